@@ -1,0 +1,3 @@
+from amqpmgr.cli import main
+
+main()

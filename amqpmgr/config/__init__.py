@@ -1,0 +1,1 @@
+"""Turns ini text into frozen, typed settings."""

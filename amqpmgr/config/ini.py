@@ -1,0 +1,170 @@
+"""Splits ini text into sections and entries, each with its line.
+
+`configparser` keeps no line numbers, cuts quoted values at ` ;`, and silently joins an indented
+key to the value above it. No message here repeats a value, since it may be a password.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from amqpmgr.config.findings import Findings, Place
+from amqpmgr.errors import cause
+
+MAX_FILE_SIZE = 4 * 1024 * 1024
+
+QUOTED = r""" "(?:[^"\\]|\\.)*+" | '[^']*+' """
+# A quote opens only at the start of a word, so the apostrophe in `it's` is plain text.
+_QUOTED_OR_MARK = re.compile(rf"""(?<![^\s=,"'])(?:{QUOTED}) | [;\#\uff1b]""", re.X | re.S)
+_WHOLLY_QUOTED = re.compile(QUOTED, re.X | re.S)
+_HEADER = re.compile(r"\[([^\]]*)\]\s*(?:[;#].*)?")
+_ENTRY = re.compile(r"(\w[\w.-]*)\s*([=:])(.*)")
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
+
+
+class Entry(NamedTuple):
+    key: str
+    value: str  # without its comment, but with its quotes
+    place: Place
+
+
+@dataclass
+class Section:
+    kind: str  # `consumer` in [consumer:mail]; empty for keys above the first header
+    name: str | None
+    place: Place
+    entries: list[Entry] = field(default_factory=list)
+    is_damaged: bool = False  # one of its lines could not be read
+
+    def __str__(self) -> str:
+        return f"[{self.kind}]" if self.name is None else f"[{self.kind}:{self.name}]"
+
+
+def read_file(path: str, shown_as: str, findings: Findings) -> list[Section]:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_FILE_SIZE + 1)
+    except OSError as error:
+        findings.mistake(Place(shown_as), f"cannot be read: {cause(error)}")
+        return []
+    try:
+        lines = text_lines(content)
+    except LineError as error:
+        findings.mistake(Place(shown_as, error.line), str(error))
+        return []
+    return _Reader(shown_as, findings).read(lines)
+
+
+class LineError(ValueError):
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def text_lines(content: bytes) -> list[str]:
+    """The lines of a UTF-8 file, with or without a BOM and with any line ending."""
+    if len(content) > MAX_FILE_SIZE:
+        raise LineError(0, f"the file is larger than {MAX_FILE_SIZE >> 20} MiB")
+    lines = []
+    for number, line in enumerate(content.splitlines(), 1):
+        try:
+            lines.append(line.decode("utf-8-sig"))
+        except UnicodeDecodeError:
+            raise LineError(number, "this is not UTF-8 text; save the file as UTF-8") from None
+        if b"\0" in line:
+            raise LineError(number, "this line holds a NUL byte; save the file as UTF-8 text")
+    return lines
+
+
+def strip_comment(value: str) -> str:
+    """Cuts the comment off a value. Raises ValueError where it could be read two ways."""
+    for match in _QUOTED_OR_MARK.finditer(value):
+        mark, before, after = match[0], value[: match.start()], value[match.end() :]
+        if len(mark) > 1:
+            continue
+        if mark == "\uff1b":
+            raise ValueError("a full-width semicolon starts no comment; type ; or quote the value")
+        if before[-1:].isspace():
+            if mark == "#" and before.isspace() and after[:1].strip():
+                raise ValueError("# could start a comment or the value; quote the value")
+            return before.strip()
+        if mark == ";":
+            raise ValueError(
+                "; could start a comment or belong to the value; "
+                "put a space before it, or quote the value"
+            )
+    return value.strip()
+
+
+def unquote(value: str) -> str:
+    """Removes the quotes around a whole value, with the escapes that PHP's reader knows."""
+    if value.startswith(tuple(_CURLY_QUOTES)):
+        raise ValueError('the value has curly quotes; type plain ones (")')
+    quoted = _WHOLLY_QUOTED.match(value)
+    if not quoted and value.startswith(('"', "'")):
+        raise ValueError("the quote is not closed")
+    if not quoted or quoted.end() < len(value):
+        return value
+    return re.sub(r'\\(["\\$])', r"\1", value[1:-1]) if value[0] == '"' else value[1:-1]
+
+
+class _Reader:
+    def __init__(self, file: str, findings: Findings) -> None:
+        self._file = file
+        self._findings = findings
+        self._sections = [Section("", None, Place(file, 1))]
+        self._key_indent: int | None = None  # of the entry that a deeper line would continue
+
+    def read(self, lines: list[str]) -> list[Section]:
+        for number, line in enumerate(lines, 1):
+            text = line.strip()
+            if text and not text.startswith((";", "#")):
+                place = Place(self._file, number)
+                try:
+                    self._read_line(text, len(line) - len(line.lstrip()), place)
+                except ValueError as error:
+                    self._findings.mistake(place, str(error))
+                    self._sections[-1].is_damaged = True
+        return [section for section in self._sections if section.kind or section.entries]
+
+    def _read_line(self, text: str, indent: int, place: Place) -> None:
+        if header := _HEADER.fullmatch(text):
+            self._open_section(header[1], place)
+        elif self._key_indent is not None and indent > self._key_indent:
+            self._continue_entry(text)
+        else:
+            self._key_indent = None
+            self._add_entry(text, place)
+            self._key_indent = indent
+
+    def _open_section(self, header: str, place: Place) -> None:
+        kind, colon, name = (part.strip() for part in header.partition(":"))
+        if not kind:
+            raise ValueError("the section has no name")
+        self._sections.append(Section(kind.lower(), name if colon else None, place))
+        self._key_indent = None
+
+    def _add_entry(self, text: str, place: Place) -> None:
+        if text.startswith("["):
+            raise ValueError("a section header is [name] alone on its line")
+        entry = _ENTRY.fullmatch(text)
+        if not entry:
+            raise ValueError("expected key = value, a [section] or a ; comment")
+        key, sign, value = entry.groups()
+        if sign == ":":
+            raise ValueError(f"write {key} = value, with = and not a colon")
+        try:
+            self._sections[-1].entries.append(Entry(key, strip_comment(value), place))
+        except ValueError as error:
+            raise ValueError(f"{key}: {error}") from None
+
+    def _continue_entry(self, text: str) -> None:
+        entries = self._sections[-1].entries
+        above = entries[-1]
+        entry = _ENTRY.fullmatch(text)
+        if entry and entry[2] == "=" and not above.value.endswith(","):
+            raise ValueError(
+                f"{entry[1]} is indented under {above.key}, so it could be a new key or more of "
+                f"that value; line it up with {above.key}"
+            )
+        entries[-1] = above._replace(value=f"{above.value}\n{strip_comment(text)}".strip())

@@ -1,0 +1,245 @@
+"""The types that a setting can have. Each reads a Value or raises ValueError with the cause."""
+
+import os
+import re
+import signal
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from amqpmgr.config.value import Value, literal
+from amqpmgr.errors import suggest
+
+T = TypeVar("T")
+Kind = Callable[[Value], T]
+
+LEVELS = ("DEBUG", "INFO", "NOTICE", "WARNING", "ERROR", "CRITICAL", "ALERT", "EMERGENCY")
+COMMAND_PLACEHOLDERS = ("php", "script", "request", "queueName", "qos", "program", "index", "node")
+LOG_PLACEHOLDERS = ("queueName", "program", "index", "node")
+MAX_QUEUE_NAME = 240  # AMQP allows 255 bytes, and `_N` and `.dead` must fit behind the name
+
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: 1024**power
+    for power, prefix in enumerate("kmg", 1)
+    for suffix in ("", "b", "ib")
+}
+
+
+def text(value: Value) -> str:
+    return value.text
+
+
+def name(value: Value) -> str:
+    return checked_name(value.text)
+
+
+def checked_name(given: str) -> str:
+    """Names appear in targets, file names and the process file, so they stay plain."""
+    if not re.fullmatch(r"\w[\w.@+-]{0,99}", given):
+        raise ValueError(f"{given!r} is not a usable name; use letters, digits and _ . - @ +")
+    return given
+
+
+def boolean(value: Value) -> bool:
+    word = value.text.lower()
+    if word not in _BOOLEANS:
+        raise ValueError(f"expected yes or no, not {value.text!r}")
+    return _BOOLEANS[word]
+
+
+def integer(lowest: int, highest: int) -> Kind[int]:
+    return lambda value: checked_integer(value.text, lowest, highest)
+
+
+def checked_integer(given: str, lowest: int, highest: int) -> int:
+    if not re.fullmatch(r"[+-]?\d{1,18}", given) or not lowest <= int(given) <= highest:
+        raise ValueError(f"expected a whole number from {lowest} to {highest}, not {given!r}")
+    return int(given)
+
+
+def octal(value: Value) -> int:
+    if not re.fullmatch(r"(0o?)?[0-7]{1,3}", value.text):
+        raise ValueError(f"expected an octal mode such as 022 or 0660, not {value.text!r}")
+    return int(value.text, 8)
+
+
+def duration(value: Value) -> float:
+    return _measure(value.text, _SECONDS, "a time such as 30, 500ms, 10s, 5m, 2h or 1d")
+
+
+def size(value: Value) -> int:
+    return int(_measure(value.text, _BYTES, "a size such as 500KB, 50MB or 2GB"))
+
+
+def _measure(given: str, units: dict[str, int] | dict[str, float], expected: str) -> float:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*([a-z]*)", given.lower())
+    if not match or match[2] not in units:
+        raise ValueError(f"expected {expected}, not {given!r}")
+    return float(match[1]) * units[match[2]]
+
+
+def choice(*words: str) -> Kind[str]:
+    return lambda value: _chosen(value.text, words)
+
+
+def _chosen(given: str, words: Iterable[str]) -> str:
+    for word in words:
+        if word.lower() == given.lower():
+            return word
+    raise ValueError(f"{given!r} is not one of {', '.join(words)}{suggest(given, words)}")
+
+
+def restart_rule(value: Value) -> str:
+    if (known := _BOOLEANS.get(value.text.lower())) is not None:
+        return "true" if known else "false"
+    return _chosen(value.text, ("true", "false", "unexpected"))
+
+
+def items(given: str) -> list[str]:
+    return [item for item in re.split(r"[,\s]+", given) if item]
+
+
+def levels(value: Value) -> frozenset[str]:
+    listed = {_chosen(item, LEVELS) for item in items(value.text)}
+    if "ERROR" in listed:
+        listed.update(LEVELS[LEVELS.index("ERROR") :])
+    return frozenset(listed)
+
+
+def exit_codes(value: Value) -> tuple[int, ...]:
+    return tuple(checked_integer(item, 0, 255) for item in items(value.text))
+
+
+def signal_name(value: Value) -> signal.Signals:
+    return checked_signal(value.text)
+
+
+def checked_signal(given: str) -> signal.Signals:
+    word = given.upper().removeprefix("SIG")
+    names = {name.removeprefix("SIG"): known for name, known in signal.Signals.__members__.items()}
+    for spelling, known in names.items():
+        if word in (spelling, str(known.value)):
+            return known
+    raise ValueError(f"unknown signal {given!r}{suggest(word, names)}")
+
+
+def path(value: Value) -> str:
+    return absolute(value.text, value.folder)
+
+
+def absolute(given: str, folder: str) -> str:
+    """Leaves links such as `current/` in the path, so that each use follows them afresh."""
+    joined = os.path.join(folder, os.path.expanduser(given))
+    tidy = os.path.normpath(joined)
+    # `link/..` is not the folder that holds the link.
+    if ".." in given and os.path.realpath(tidy) != os.path.realpath(joined):
+        return joined
+    return tidy
+
+
+def path_template(value: Value) -> str:
+    return absolute(value.template(), literal(value.folder))
+
+
+def executable(value: Value) -> str:
+    """A path, or a bare name to be looked up on PATH."""
+    return path(value) if "/" in value.text else value.text
+
+
+def strftime_literal(given: str) -> str:
+    return given.replace("%", "%%")
+
+
+def dated_path(value: Value) -> str:
+    """A pattern for `strftime` in which only %Y, %y, %m and %d stand for anything."""
+    return absolute(_dated(value.text), strftime_literal(value.folder))
+
+
+def log_template(value: Value) -> str:
+    """A template that gives a dated path, or AUTO."""
+    template = value.template(LOG_PLACEHOLDERS)
+    if template.lower() in ("none", "off"):
+        return os.devnull
+    if template.lower() == "auto":
+        return "AUTO"
+    return absolute(_dated(template), literal(strftime_literal(value.folder)))
+
+
+def _dated(given: str) -> str:
+    return re.sub(r"%(?![Yymd])", "%%", given)
+
+
+def command(value: Value) -> tuple[str, ...]:
+    words = value.words(COMMAND_PLACEHOLDERS)
+    if not words or not words[0]:
+        raise ValueError("the command names no program to run")
+    return tuple(words)
+
+
+def function(value: Value) -> str:
+    module, _, attribute = value.text.partition(":")
+    if not all(part.isidentifier() for part in (*module.split("."), *attribute.split("."))):
+        raise ValueError(f"expected module:callable, as in shop.mail:handle, not {value.text!r}")
+    return value.text
+
+
+def environment(value: Value) -> tuple[tuple[str, str], ...]:
+    return tuple(value.pairs())
+
+
+def queue_list(value: Value) -> tuple[str, ...]:
+    if not value.raw.startswith(('"', "'")) and re.search(r"[^,\s]\s+[^,\s]", value.raw):
+        raise ValueError("put commas between queues, or quote a name that has a space")
+    names = (item.strip() for item in value.template(("node",)).split(","))
+    templates = tuple(dict.fromkeys(checked_queue(item) for item in names if item))
+    if not templates:
+        raise ValueError("the list names no queue")
+    return templates
+
+
+def checked_queue(given: str) -> str:
+    if given in ("", "-") or not given.isprintable() or set(given) & set("\uff0c\u3001"):
+        raise ValueError(f"{given!a} is not a usable queue name")
+    if len(given.encode()) > MAX_QUEUE_NAME:
+        raise ValueError(f"a queue name may have at most {MAX_QUEUE_NAME} bytes")
+    return given
+
+
+def hosts(value: Value) -> tuple[str, ...]:
+    listed = tuple(items(value.text))
+    for item in listed:
+        if set(item) & set("/@"):
+            raise ValueError("expected a host name; a whole address belongs in the key url")
+        split_host(item, 1)
+    if not listed:
+        raise ValueError("the list names no host")
+    return listed
+
+
+def split_host(given: str, default_port: int) -> tuple[str, int]:
+    """Reads `host`, `host:port`, a bare IPv6 address or `[address]:port`."""
+    match = re.fullmatch(r"\[([\w:.%]+)\](?::(.*))?|([\w.-]+)(?::([^:]*))?|([\w:.%]+)", given)
+    if not match:
+        raise ValueError(f"{given!r} is not a host name")
+    host, port = match[1] or match[3] or match[5], match[2] or match[4]
+    try:
+        host.encode("idna")
+    except UnicodeError:
+        raise ValueError(f"{given!r} is not a host name") from None
+    return host, checked_integer(port, 1, 65535) if port else default_port
+
+
+def host(value: Value) -> str:
+    first, *others = hosts(value)
+    if others:
+        raise ValueError("expected one host")
+    return first
+
+
+def globs(value: Value) -> tuple[str, ...]:
+    return tuple(
+        pattern for word in value.words() for pattern in word.format().split(",") if pattern
+    )

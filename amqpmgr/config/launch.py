@@ -1,0 +1,89 @@
+"""Fills in a program's templates for one of its processes."""
+
+import sys
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from amqpmgr.config.kinds import strftime_literal
+from amqpmgr.config.program import Program, Queues
+from amqpmgr.config.sections import Common
+
+
+class LogSpec(NamedTuple):
+    pattern: str  # for strftime
+    max_bytes: int
+    backups: int
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    name: str
+    program: Program
+    queues: Queues
+    argv: tuple[str, ...]
+    directory: str
+    environment: dict[str, str]  # only what the config sets
+    logs: tuple[LogSpec, ...]  # stdout's, and stderr's if that is kept apart
+
+    @property
+    def pid(self) -> None:
+        """It is only a plan, but can be named as a target all the same."""
+
+
+def process_name(program: Program, index: int) -> str:
+    return f"{program.name}:{index}"
+
+
+def plan_launch(common: Common, program: Program, queues: Queues, index: int) -> Launch:
+    values = {
+        "php": common.php,
+        "script": program.script,
+        "request": program.request,
+        "queueName": ",".join(queues),
+        "qos": program.qos,
+        "program": program.name,
+        "index": index,
+        "node": common.node,
+    }
+    name = process_name(program, index)
+    return Launch(
+        name=name,
+        program=program,
+        queues=queues,
+        argv=worker_argv(program) if program.function else _filled(program.command, values),
+        directory=program.directory.format_map(values),
+        environment={key: text.format_map(values) for key, text in program.environment},
+        logs=_logs(program, f"{common.state_dir}/logs/{name}", values),
+    )
+
+
+def worker_argv(program: Program) -> tuple[str, ...]:
+    # -P keeps the application's modules from shadowing ours while the worker loads.
+    python = (program.python or sys.executable, "-u", "-P", "-m", "amqpmgr.worker")
+    return (*python, str(program.function), "--stop-signal", program.stopsignal.name)
+
+
+def _filled(words: tuple[str, ...], values: dict[str, object]) -> tuple[str, ...]:
+    return tuple(word.format_map(values) for word in words)
+
+
+def _logs(program: Program, stem: str, values: dict[str, object]) -> tuple[LogSpec, ...]:
+    def pattern(template: str, suffix: str) -> str:
+        if template == "AUTO":
+            return strftime_literal(stem + suffix)
+        queue = strftime_literal(str(values["queueName"])).replace("/", "_")
+        return template.format_map(values | {"queueName": queue})
+
+    stdout = LogSpec(
+        pattern(program.stdout_logfile, ".log"),
+        program.stdout_logfile_maxbytes,
+        program.stdout_logfile_backups,
+    )
+    if program.redirect_stderr or (program.redirect_stderr is None and not program.stderr_logfile):
+        return (stdout,)
+    stderr = LogSpec(
+        pattern(program.stderr_logfile or "AUTO", ".err.log"),
+        program.stderr_logfile_maxbytes,
+        program.stderr_logfile_backups,
+    )
+    return stdout, stderr

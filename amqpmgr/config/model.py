@@ -1,0 +1,53 @@
+"""A whole config, as the rest of the program sees it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from amqpmgr.config.launch import Launch, plan_launch
+from amqpmgr.config.program import Program, Queues
+from amqpmgr.config.sections import Common, Communication, Handler, Pipe
+from amqpmgr.config.servers import Amqp, Beanstalk, Redis, Server
+
+_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^/\s]+@")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    path: str
+    common: Common
+    amqp: Amqp
+    redis: Redis
+    beanstalk: Beanstalk
+    pipe: Pipe
+    communication: Communication
+    handler: Handler
+    programs: Mapping[str, Program]  # in starting order
+    names_broker: bool  # it has an [amqp] section
+    warnings: tuple[str, ...]
+
+    def server(self, back_end: str) -> Server | None:
+        """The server behind a `class`, or None for `local` and `pipe`."""
+        servers = {"amqp": self.amqp, "redis": self.redis, "beanstalk": self.beanstalk}
+        return servers.get(back_end)
+
+    def is_on_broker(self, program: Program) -> bool:
+        """Without an [amqp] section, nothing says where a command's queues are."""
+        return bool(program.queues and (self.names_broker or program.function))
+
+    def launches(self) -> Iterator[Launch]:
+        """The processes that the config asks for."""
+        for program in self.programs.values():
+            for number, queues in enumerate(program.pools):
+                for offset in range(program.numprocs):
+                    yield self.launch(program, queues, number * program.numprocs + offset)
+
+    def launch(self, program: Program, queues: Queues, index: int) -> Launch:
+        return plan_launch(self.common, program, queues, index)
+
+    def redact(self, text: str) -> str:
+        """Masks passwords in text that amqpmgr did not write, such as a child's last lines."""
+        for server in (self.amqp, self.redis):
+            if server.password and server.password != server.user:
+                text = re.sub(rf"(?<!\w){re.escape(server.password)}(?!\w)", "***", text)
+        return _URL_PASSWORD.sub(r"\1***@", text)

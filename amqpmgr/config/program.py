@@ -1,0 +1,102 @@
+"""The keys of a program: a [consumer] section."""
+
+import signal
+from dataclasses import dataclass
+
+from amqpmgr.config import kinds
+from amqpmgr.config.findings import Place
+from amqpmgr.config.keys import Settings, key
+
+MAX_PROCESSES = 10_000
+
+Queues = tuple[str, ...]
+
+_COUNT = kinds.integer(0, MAX_PROCESSES)
+_MAX_LOG_SIZE = 50 * 1024 * 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program(Settings):
+    """`command`, `directory`, the values of `environment` and the log files are templates."""
+
+    place: Place = Place("")
+
+    name: str = key(kinds.name, "", "Its name. NAME, or the file's stem, if unset.", "program")
+    queues: Queues = key(
+        kinds.queue_list,
+        (),
+        "Its queue; may hold `{node}`. Each process serves all the queues of a list.",
+        "queueName",
+    )
+    duplicate: int = key(_COUNT, 0, "N above 1 means the queues `NAME_0` to `NAME_{N-1}`.")
+    numprocs: int = key(_COUNT, 1, "Processes for each `duplicate` copy.")
+    qos: int = key(kinds.integer(0, 65535), 1, "The prefetch count; 0 for no limit.")
+
+    command: tuple[str, ...] = key(kinds.command, (), "A long-running consumer in any language.")
+    script: str | None = key(kinds.path, None, "The value of `{script}`, a path.")
+    request: str | None = key(kinds.text, None, "The value of `{request}`.")
+    function: str | None = key(
+        kinds.function, None, "Instead of `command`: `module:callable`, called for each message."
+    )
+    python: str | None = key(
+        kinds.executable, None, "An interpreter that has amqpmgr, to run `function` with."
+    )
+
+    directory: str = key(kinds.path_template, "", "Where it runs. The config's folder if unset.")
+    environment: tuple[tuple[str, str], ...] = key(
+        kinds.environment, (), '`A=1,B="x, y"`, added to the environment of the dispatcher.'
+    )
+    user: str | None = key(kinds.text, None, "A name or uid to run as, with its home and groups.")
+    umask: int | None = key(kinds.octal, None, "That of whoever ran `amqpmgr start` if unset.")
+    priority: int = key(
+        kinds.integer(-(2**31), 2**31), 999, "The lowest starts first and stops last."
+    )
+    program_group: str | None = key(kinds.name, None, "A name that several programs answer to.")
+
+    autostart: bool = key(kinds.boolean, True, "Start it with the dispatcher.")
+    autorestart: str = key(
+        kinds.restart_rule, "true", "`true`, `false`, or `unexpected` for other than `exitcodes`."
+    )
+    exitcodes: tuple[int, ...] = key(kinds.exit_codes, (0,), "The exit codes that are no failure.")
+    startsecs: float = key(kinds.duration, 1.0, "How long it must live to count as started.")
+    startretries: int | None = key(
+        kinds.integer(0, 2**31), None, "Retries of a failed start before `fatal`. No end if unset."
+    )
+    stopsignal: signal.Signals = key(kinds.signal_name, signal.SIGTERM, "What asks it to stop.")
+    stopwaitsecs: float = key(kinds.duration, 60.0, "How long it has before it is killed.")
+    stopasgroup: bool = key(
+        kinds.boolean, True, "Send `stopsignal` to the whole process group of a `command`."
+    )
+    killasgroup: bool = key(kinds.boolean, True, "Always so: nothing of a group is left behind.")
+
+    overlap: bool = key(kinds.boolean, True, "In a restart, start the new before stopping the old.")
+
+    stdout_logfile: str = key(
+        kinds.log_template,
+        "AUTO",
+        "A path, `NONE`, or `AUTO` for `STATE_DIR/logs/PROCESS.log`.",
+        "stdout_logfile",
+        "logfile",
+    )
+    stdout_logfile_maxbytes: int = key(kinds.size, _MAX_LOG_SIZE, "Rotate at this size; 0: never.")
+    stdout_logfile_backups: int = key(kinds.integer(0, 1000), 10, "Rotated files to keep.")
+    redirect_stderr: bool | None = key(
+        kinds.boolean, None, "Log stderr with stdout. Yes, unless `stderr_logfile` is set."
+    )
+    stderr_logfile: str | None = key(kinds.log_template, None, "As for stdout.")
+    stderr_logfile_maxbytes: int = key(kinds.size, _MAX_LOG_SIZE, "As for stdout.")
+    stderr_logfile_backups: int = key(kinds.integer(0, 1000), 10, "As for stdout.")
+
+    @property
+    def pools(self) -> list[Queues]:
+        """The queues of each of its pools."""
+        if self.duplicate <= 1:
+            return [self.queues]
+        return [
+            tuple(f"{queue}_{copy}" for queue in self.queues) for copy in range(self.duplicate)
+        ]
+
+    @property
+    def proving_time(self) -> float:
+        """How long a process must live before its exit is no longer a failed start."""
+        return max(self.startsecs, 1.0)

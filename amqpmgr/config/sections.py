@@ -1,0 +1,73 @@
+"""The sections of amqp.ini that set up the dispatcher itself."""
+
+from dataclasses import dataclass
+
+from amqpmgr.config import kinds
+from amqpmgr.config.keys import Settings, key
+
+_SERVERS = ("amqp", "redis", "beanstalk")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Common(Settings):
+    """The loader fills in the paths and the node name that are left empty."""
+
+    access_log: str = key(
+        kinds.dated_path, "", "Takes DEBUG, INFO and NOTICE. `STATE_DIR/logs/access.log` if unset."
+    )
+    error_log: str = key(
+        kinds.dated_path, "", "Takes WARNING and above. `STATE_DIR/logs/error.log` if unset."
+    )
+    level: frozenset[str] = key(
+        kinds.levels,
+        frozenset(kinds.LEVELS[1:]),
+        "The levels to write, as a list. ERROR includes the three above it.",
+    )
+    pidfile: str = key(kinds.path, "", "`STATE_DIR/amqpmgr.pid` if unset.")
+    php: str = key(kinds.executable, "php", "The value of `{php}`.", "command")
+    unix: str = key(
+        kinds.path, "", "The socket. `STATE_DIR/amqpmgr.sock` if unset.", "unix", "listen"
+    )
+    socket_mode: int | None = key(kinds.octal, None, "0600, or 0660 with `socket_group`.")
+    socket_group: str | None = key(kinds.text, None, "A group that may use the socket.")
+    process_file: str = key(
+        kinds.path,
+        "",
+        "If unset, `process_manager.ini` beside a config named amqp.ini in a writable folder, "
+        "and otherwise in `STATE_DIR`.",
+    )
+    state_dir: str = key(kinds.path, "", "Holds this instance's state; see [Files](#files).")
+    node: str = key(kinds.name, "", "The value of `{node}`. The short host name if unset.")
+    exit_on_fatal: bool = key(kinds.boolean, False, "Shut down and exit 1 if a process is fatal.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pipe(Settings):
+    pipe_file: str = key(kinds.path, "", "The FIFO for reports. `STATE_DIR/reports.pipe` if unset.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Communication(Settings):
+    back_end: str = key(
+        kinds.choice("pipe", *_SERVERS),
+        "pipe",
+        "What carries reports: `pipe`, `amqp`, `redis` or `beanstalk`.",
+        "class",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Handler(Settings):
+    back_end: str = key(
+        kinds.choice("local", *_SERVERS),
+        "local",
+        "What carries changes to the process file: `local`, `amqp`, `redis` or `beanstalk`.",
+        "class",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Include(Settings):
+    files: tuple[str, ...] = key(
+        kinds.globs, ("./consumer/*.ini",), "Globs of the files to read as well."
+    )

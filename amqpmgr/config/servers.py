@@ -1,0 +1,150 @@
+"""The [amqp], [redis] and [beanstalk] sections."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
+
+from amqpmgr.config import kinds
+from amqpmgr.config.keys import Settings, declared, key
+from amqpmgr.config.value import Value
+
+_PORT = kinds.integer(1, 65535)
+_HEARTBEAT_LIMITS = (0, 65535)
+
+
+def _heartbeat(value: Value) -> int:
+    seconds = kinds.duration(value)
+    if seconds != int(seconds) or seconds > _HEARTBEAT_LIMITS[1]:
+        raise ValueError(f"expected whole seconds, {_HEARTBEAT_LIMITS[1]} at most")
+    return int(seconds)
+
+
+def _split_url(url: str, scheme: str) -> tuple[SplitResult, dict[str, Any]]:
+    """The parts that both kinds of URL share. Its errors never repeat any of the URL."""
+    try:
+        parts = urlsplit(url)
+        port = parts.port
+        if parts.hostname:
+            kinds.split_host(parts.hostname, 1)
+    except ValueError:
+        parts = None
+    if not parts or parts.fragment or "@" in parts.path + parts.query:
+        raise ValueError("the URL cannot be read; write / ? # and @ in a password as %2F and so on")
+    if parts.scheme not in (scheme, scheme + "s") or not parts.hostname:
+        raise ValueError(f"expected {scheme}://HOST or {scheme}s://HOST")
+    found = {
+        "host": parts.hostname,
+        "port": port,
+        "user": parts.username and unquote(parts.username),
+        "password": parts.password and unquote(parts.password),
+        "tls": parts.scheme != scheme,
+    }
+    return parts, {name: value for name, value in found.items() if value}
+
+
+def _amqp_url(value: Value) -> dict[str, Any]:
+    parts, found = _split_url(value.text, "amqp")
+    found["host"] = (found["host"],)
+    if vhost := unquote(parts.path[1:]):
+        found["vhost"] = vhost
+    for name, given in parse_qsl(parts.query):
+        if name != "heartbeat":
+            raise ValueError("heartbeat is the only parameter that the URL may have")
+        found["heartbeat"] = kinds.checked_integer(given, *_HEARTBEAT_LIMITS)
+    return found
+
+
+def _redis_url(value: Value) -> dict[str, Any]:
+    parts, found = _split_url(value.text, "redis")
+    if parts.query:
+        raise ValueError("the URL may have no parameters")
+    if database := parts.path[1:]:
+        found["db"] = kinds.checked_integer(database, 0, 65535)
+    return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class Server(Settings):
+    section: ClassVar[str]
+
+    def as_json(self) -> dict[str, Any]:
+        """For a child, which may have no right to read the config. It holds the password."""
+        values = {known.attribute: getattr(self, known.attribute) for known in declared(type(self))}
+        return {"section": self.section, **values}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Amqp(Server):
+    section = "amqp"
+
+    host: tuple[str, ...] = key(
+        kinds.hosts, ("127.0.0.1",), "One host, or several with commas; each may have `:port`."
+    )
+    port: int | None = key(_PORT, None, "5672, or 5671 with TLS.")
+    user: str = key(kinds.text, "guest", "The user to sign in as.")
+    password: str = key(kinds.text, "guest", "That user's password.", secret=True)
+    vhost: str = key(kinds.text, "/", "The virtual host.")
+    heartbeat: int = key(_heartbeat, 30, "Seconds of silence that end a connection; 0 for never.")
+    url: dict[str, Any] | None = key(
+        _amqp_url, None, "`amqp[s]://user:password@host:port/vhost`, for those keys.", secret=True
+    )
+    tls: bool = key(kinds.boolean, False, "Use TLS and verify the server. Implied by `tls_*`.")
+    tls_ca_file: str | None = key(kinds.path, None, "Authorities to trust, else the system's.")
+    tls_cert_file: str | None = key(kinds.path, None, "A client certificate.")
+    tls_key_file: str | None = key(kinds.path, None, "Its key, if that is in a file of its own.")
+
+    @property
+    def uses_tls(self) -> bool:
+        return bool(self.tls or self.tls_ca_file or self.tls_cert_file)
+
+    @property
+    def addresses(self) -> list[tuple[str, int]]:
+        port = self.port or (5671 if self.uses_tls else 5672)
+        return [kinds.split_host(host, port) for host in self.host]
+
+    def __str__(self) -> str:
+        return "RabbitMQ at " + ", ".join(f"{host}:{port}" for host, port in self.addresses)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Redis(Server):
+    section = "redis"
+
+    host: str = key(kinds.host, "127.0.0.1", "The server's host.")
+    port: int = key(_PORT, 6379, "Its port.")
+    user: str | None = key(kinds.text, None, "The user to sign in as.")
+    password: str | None = key(kinds.text, None, "The password.", secret=True)
+    db: int = key(kinds.integer(0, 65535), 0, "The database number.")
+    url: dict[str, Any] | None = key(
+        _redis_url, None, "`redis[s]://user:password@host:port/db`, for those keys.", secret=True
+    )
+    tls: bool = key(kinds.boolean, False, "Use TLS and verify the server.")
+
+    @property
+    def address(self) -> tuple[str, int]:
+        return kinds.split_host(self.host, self.port)
+
+    def __str__(self) -> str:
+        return "Redis at {}:{}".format(*self.address)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Beanstalk(Server):
+    section = "beanstalk"
+
+    host: str = key(kinds.host, "127.0.0.1", "The server's host.")
+    port: int = key(_PORT, 11300, "Its port.")
+
+    @property
+    def address(self) -> tuple[str, int]:
+        return kinds.split_host(self.host, self.port)
+
+    def __str__(self) -> str:
+        return "beanstalkd at {}:{}".format(*self.address)
+
+
+def server_from_json(values: dict[str, Any]) -> Server:
+    kind = {kind.section: kind for kind in (Amqp, Redis, Beanstalk)}[values["section"]]
+    # A newer dispatcher may know keys that this, a child which outlived the upgrade, does not.
+    known = (declaration.attribute for declaration in declared(kind))
+    return kind(**{name: values[name] for name in known if name in values})

@@ -1,0 +1,41 @@
+"""Failures that are shown to a person as they are, without a traceback."""
+
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """An operation failed. The text gives the action, its object and the cause."""
+
+    exit_code = 1
+
+
+class UsageError(Error):
+    """The request itself is wrong, so nothing was done."""
+
+    exit_code = 2
+
+
+class NoDaemonError(Error):
+    """No dispatcher answers on the socket."""
+
+    exit_code = 4
+
+
+class ServerError(Error):
+    """RabbitMQ, Redis or beanstalkd is away, or refused a request."""
+
+
+def cause(error: BaseException) -> str:
+    """The reason alone, as it reads after a colon: "no such file or directory"."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror[0].lower() + error.strerror[1:]
+    return str(error) or type(error).__name__
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """Ends a message about an unknown name with the nearest valid one, if any is near."""
+    from difflib import get_close_matches
+
+    spellings = {candidate.lower(): candidate for candidate in known}
+    nearest = get_close_matches(name.lower()[:100], spellings, n=1, cutoff=0.5)
+    return f"; did you mean {spellings[nearest[0]]}?" if nearest else ""

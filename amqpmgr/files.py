@@ -1,0 +1,104 @@
+"""Creating, replacing and locking files in folders that other users may share."""
+
+import fcntl
+import os
+import stat
+import tempfile
+from contextlib import suppress
+
+
+def make_folder(path: str, mode: int = 0o755) -> None:
+    """Creates a folder and its missing parents with `mode`, whatever the umask."""
+    if os.path.isdir(path):
+        return
+    make_folder(os.path.dirname(path))
+    try:
+        os.mkdir(path, mode)
+    except FileExistsError:
+        if not os.path.isdir(path):
+            raise NotADirectoryError(f"{path} is not a folder") from None
+    else:
+        os.chmod(path, mode)
+
+
+def write_beside(path: str, content: bytes, mode: int, owner: int = -1) -> str:
+    """Writes a hidden temporary file in the folder of `path`, and returns its name."""
+    folder, name = os.path.split(path)
+    descriptor, temporary = tempfile.mkstemp(prefix=f".{name}.", dir=folder)
+    try:
+        with open(descriptor, "wb") as file:
+            os.fchmod(descriptor, mode)
+            os.fchown(descriptor, owner, -1)
+            file.write(content)
+    except OSError:
+        os.unlink(temporary)
+        raise
+    return temporary
+
+
+def replace(path: str, content: bytes, mode: int = 0o600, owner: int = -1) -> None:
+    """Writes a file so that no reader sees half of it and no link is followed."""
+    temporary = write_beside(path, content, mode, owner)
+    try:
+        os.replace(temporary, path)
+    except OSError:
+        os.unlink(temporary)
+        raise
+
+
+def remove(path: str) -> None:
+    """Tidies a file away. One that stays is never an obstacle later, so failure is ignored."""
+    with suppress(OSError):
+        os.unlink(path)
+
+
+def refuse_foreign(info: os.stat_result, owner: int) -> None:
+    """Raises unless `info`, from lstat, describes something that `owner` put there."""
+    if stat.S_ISLNK(info.st_mode):
+        raise PermissionError("it is a symbolic link")
+    if info.st_uid != owner:
+        raise PermissionError(f"it belongs to another user (uid {info.st_uid})")
+
+
+class LockHeldError(Exception):
+    def __init__(self, pid: str) -> None:
+        super().__init__(f"another amqpmgr{f' (pid {pid})' if pid else ''} is using it")
+
+
+class PidLock:
+    """A file that holds this process's pid, locked for as long as the process lives.
+
+    The kernel drops the lock on any kind of exit, so a file left behind means nothing.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        make_folder(os.path.dirname(self._path))
+        while not self._acquire():
+            pass
+        os.ftruncate(self._descriptor, 0)
+        os.write(self._descriptor, b"%d\n" % os.getpid())
+
+    def __exit__(self, *_: object) -> None:
+        remove(self._path)
+        os.close(self._descriptor)
+
+    def _acquire(self) -> bool:
+        with suppress(FileNotFoundError):
+            info = os.lstat(self._path)
+            if not stat.S_ISREG(info.st_mode) or info.st_nlink > 1:
+                raise PermissionError("it is a link, or not a regular file")
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            holder = os.read(descriptor, 20).decode(errors="replace").strip()
+            os.close(descriptor)
+            raise LockHeldError(holder) from None
+        if os.fstat(descriptor).st_nlink == 0:  # its last holder removed it as we opened it
+            os.close(descriptor)
+            return False
+        self._descriptor = descriptor
+        return True
