@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from amqpmgr.config.findings import Findings, Place
 from amqpmgr.config.ini import Entry
@@ -29,6 +29,11 @@ def key(kind: Kind[T], default: T, help: str, *spellings: str, secret: bool = Fa
 
 
 def declared(settings: type) -> list[Key]:
+    return _declared(settings)
+
+
+@cache
+def _declared(settings: type) -> list[Key]:
     return [
         Key(
             field.name,
@@ -54,12 +59,20 @@ class Settings:
         place = self.places.get(attribute)
         return f" ({name}, {place})" if place else f" (the default for {name})"
 
+    def differences(self, other: Self) -> list[str]:
+        """The keys that have another value in `other`."""
+        return [
+            known.spellings[0]
+            for known in declared(type(self))
+            if getattr(self, known.attribute) != getattr(other, known.attribute)
+        ]
+
 
 class Reading:
     """The values that one section gives, by attribute."""
 
     def __init__(self, settings: type[Settings], findings: Findings) -> None:
-        self._settings = settings
+        self._settings: type = settings
         self._findings = findings
         self.values: dict[str, Any] = {}
         self.places: dict[str, Place] = {}

@@ -1,5 +1,7 @@
 """Fills in a program's templates for one of its processes."""
 
+import hashlib
+import json
 import sys
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,6 +9,7 @@ from typing import NamedTuple
 from amqpmgr.config.kinds import strftime_literal
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.config.sections import Common
+from amqpmgr.config.servers import Amqp
 
 
 class LogSpec(NamedTuple):
@@ -24,6 +27,7 @@ class Launch:
     directory: str
     environment: dict[str, str]  # only what the config sets
     logs: tuple[LogSpec, ...]  # stdout's, and stderr's if that is kept apart
+    fingerprint: str  # of all that a running process cannot be told afterwards
 
     @property
     def pid(self) -> None:
@@ -34,8 +38,10 @@ def process_name(program: Program, index: int) -> str:
     return f"{program.name}:{index}"
 
 
-def plan_launch(common: Common, program: Program, queues: Queues, index: int) -> Launch:
-    values = {
+def plan_launch(
+    common: Common, broker: Amqp, program: Program, queues: Queues, index: int
+) -> Launch:
+    values: dict[str, object] = {
         "php": common.php,
         "script": program.script,
         "request": program.request,
@@ -46,14 +52,26 @@ def plan_launch(common: Common, program: Program, queues: Queues, index: int) ->
         "node": common.node,
     }
     name = process_name(program, index)
+    command = tuple(word.format_map(values) for word in program.command)
+    directory = program.directory.format_map(values)
+    environment = {key: text.format_map(values) for key, text in program.environment}
+    logs = _logs(program, f"{common.state_dir}/logs/{name}", values)
+    # This is saved, so a change here would restart every consumer at the next upgrade.
+    fixed = [name, queues, command, directory, sorted(environment.items()), len(logs)]
+    fixed += [program.qos, program.user, program.umask]
+    if program.function:
+        fixed += [program.function, program.python, program.stopsignal.name]
+        fixed += [broker.addresses, broker.vhost, broker.user, broker.password, broker.heartbeat]
+        fixed += [broker.tls, broker.tls_ca_file, broker.tls_cert_file, broker.tls_key_file]
     return Launch(
         name=name,
         program=program,
         queues=queues,
-        argv=worker_argv(program) if program.function else _filled(program.command, values),
-        directory=program.directory.format_map(values),
-        environment={key: text.format_map(values) for key, text in program.environment},
-        logs=_logs(program, f"{common.state_dir}/logs/{name}", values),
+        argv=worker_argv(program) if program.function else command,
+        directory=directory,
+        environment=environment,
+        logs=logs,
+        fingerprint=hashlib.sha256(json.dumps(fixed).encode()).hexdigest()[:16],
     )
 
 
@@ -61,10 +79,6 @@ def worker_argv(program: Program) -> tuple[str, ...]:
     # -P keeps the application's modules from shadowing ours while the worker loads.
     python = (program.python or sys.executable, "-u", "-P", "-m", "amqpmgr.worker")
     return (*python, str(program.function), "--stop-signal", program.stopsignal.name)
-
-
-def _filled(words: tuple[str, ...], values: dict[str, object]) -> tuple[str, ...]:
-    return tuple(word.format_map(values) for word in words)
 
 
 def _logs(program: Program, stem: str, values: dict[str, object]) -> tuple[LogSpec, ...]:

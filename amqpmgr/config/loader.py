@@ -48,6 +48,11 @@ def load_common(path: str) -> Common:
     return loader.common()
 
 
+def load_broker(path: str) -> Amqp:
+    """Reads only [amqp], for a producer whose environment lacks what the consumers need."""
+    return _Loader(path).broker()
+
+
 class _Loader:
     def __init__(self, path: str) -> None:
         self.path = path
@@ -84,6 +89,13 @@ class _Loader:
                 "level is a list, not a threshold, and without ERROR no error is logged",
             )
         return with_locations(common, self.path)
+
+    def broker(self) -> Amqp:
+        self._read_included()
+        self._refuse_unknown_sections()
+        broker = self._settings(Amqp, "amqp")
+        self.findings.raise_mistakes()
+        return broker
 
     def _read_file(self, path: str) -> list[Section]:
         is_inside = path.startswith(self.folder + os.sep)

@@ -12,7 +12,9 @@ from amqpmgr.config.sections import Common
 from amqpmgr.errors import UsageError
 
 SEARCHED = ("./amqp.ini", "./conf/amqp.ini", "/etc/amqpmgr/amqp.ini")
-CONFIG_LINK = "config"  # in the state folder: a link to the config that it belongs to
+# Links in the state folder: to the config that it belongs to, and to the socket that is in use.
+CONFIG_LINK = "config"
+SOCKET_LINK = "socket"
 
 
 def find_config(given: str | None) -> str:
@@ -52,6 +54,15 @@ def with_locations(common: Common, config_path: str) -> Common:
         or f"{folder if beside_config else state}/process_manager.ini",
         node=common.node or socket.gethostname().partition(".")[0],
     )
+
+
+def socket_path(common: Common) -> str:
+    """Finds a running daemon even after `unix` was changed in its config."""
+    if not os.path.exists(common.unix):
+        with suppress(OSError):
+            if os.path.exists(in_use := os.readlink(f"{common.state_dir}/{SOCKET_LINK}")):
+                return in_use
+    return common.unix
 
 
 def state_root() -> str:

@@ -43,7 +43,7 @@ class Config:
                     yield self.launch(program, queues, number * program.numprocs + offset)
 
     def launch(self, program: Program, queues: Queues, index: int) -> Launch:
-        return plan_launch(self.common, program, queues, index)
+        return plan_launch(self.common, self.amqp, program, queues, index)
 
     def redact(self, text: str) -> str:
         """Masks passwords in text that amqpmgr did not write, such as a child's last lines."""

@@ -11,6 +11,7 @@ MAX_PROCESSES = 10_000
 
 Queues = tuple[str, ...]
 
+_NOWHERE = Place("")
 _COUNT = kinds.integer(0, MAX_PROCESSES)
 _MAX_LOG_SIZE = 50 * 1024 * 1024
 
@@ -19,7 +20,7 @@ _MAX_LOG_SIZE = 50 * 1024 * 1024
 class Program(Settings):
     """`command`, `directory`, the values of `environment` and the log files are templates."""
 
-    place: Place = Place("")
+    place: Place = _NOWHERE
 
     name: str = key(kinds.name, "", "Its name. NAME, or the file's stem, if unset.", "program")
     queues: Queues = key(
@@ -70,6 +71,14 @@ class Program(Settings):
     killasgroup: bool = key(kinds.boolean, True, "Always so: nothing of a group is left behind.")
 
     overlap: bool = key(kinds.boolean, True, "In a restart, start the new before stopping the old.")
+    ready: str | None = key(
+        kinds.choice("alive", "report", "consuming"),
+        None,
+        "What makes a new process ready: `alive`, `report` or `consuming`.",
+    )
+    ready_timeout: float = key(
+        kinds.duration, 60.0, "How long after `startsecs` a restart waits for that."
+    )
 
     stdout_logfile: str = key(
         kinds.log_template,
@@ -92,11 +101,13 @@ class Program(Settings):
         """The queues of each of its pools."""
         if self.duplicate <= 1:
             return [self.queues]
-        return [
-            tuple(f"{queue}_{copy}" for queue in self.queues) for copy in range(self.duplicate)
-        ]
+        return [tuple(f"{queue}_{copy}" for queue in self.queues) for copy in range(self.duplicate)]
 
     @property
     def proving_time(self) -> float:
         """How long a process must live before its exit is no longer a failed start."""
         return max(self.startsecs, 1.0)
+
+    def cite_executable(self) -> str:
+        attribute = "python" if self.function else "command"
+        return self.cite(attribute) if attribute in self.places else f" ({self.place})"

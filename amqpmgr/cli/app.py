@@ -1,0 +1,66 @@
+"""The command group, which loads each command only when it is used."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from amqpmgr.cli.common import config_option, show_error
+from amqpmgr.errors import Error, suggest
+
+# Under each heading of --help: the commands, and the module of each.
+_COMMANDS = {
+    "Set up": {"init": "setup", "check": "setup", "demo": "setup", "completion": "setup"},
+    "Run": {"start": "daemon", "reload": "daemon", "shutdown": "daemon"},
+    "Control": dict.fromkeys(("stop", "restart", "scale", "copy", "signal"), "processes"),
+    "Look": {"status": "status", "logs": "logs", "events": "status"},
+    "Send": {"publish": "publish", "report": "report"},
+}
+_MODULES = {name: module for group in _COMMANDS.values() for name, module in group.items()}
+_ALIASES = {"update": "reload"}
+
+
+class _App(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        name = _ALIASES.get(cmd_name, cmd_name)
+        if name in _MODULES:
+            command: click.Command = getattr(import_module(f"amqpmgr.cli.{_MODULES[name]}"), name)
+            return command
+        if not ctx.resilient_parsing and not name.startswith("-"):
+            ctx.fail(f"no such command {name!r}{suggest(name, _MODULES)}")
+        return None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, names in _COMMANDS.items():
+            commands = {name: self.get_command(ctx, name) for name in names}
+            with formatter.section(heading):
+                formatter.write_dl(
+                    [
+                        (name.ljust(10), c.get_short_help_str(66))
+                        for name, c in commands.items()
+                        if c
+                    ]
+                )
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Error as error:
+            show_error(str(error))
+            ctx.exit(error.exit_code)
+
+
+@click.group(
+    cls=_App,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="A TARGET is all, a group, a program, a process, a queue or a pid, tried in that order."
+    "\n\nExit codes: 0 done, 1 failed, 2 bad usage or config, 3 status found a problem, "
+    "4 no daemon.",
+)
+@click.version_option(package_name="amqpmgr", message="%(prog)s %(version)s")
+@config_option
+def app() -> None:
+    """The process manager for RabbitMQ consumers."""

@@ -1,0 +1,97 @@
+"""What the commands share: finding the config, calling the daemon, and printing."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from amqpmgr.config.loader import load_common
+from amqpmgr.config.locations import find_config, socket_path
+from amqpmgr.control import client
+from amqpmgr.control.status_text import process_table
+from amqpmgr.errors import Error
+
+
+def _remember_config(context: click.Context, _option: click.Parameter, path: str | None) -> None:
+    if path:
+        context.meta["config"] = path
+
+
+config_option = click.option(
+    "-c",
+    "--config",
+    metavar="FILE",
+    type=click.Path(),
+    expose_value=False,
+    callback=_remember_config,
+    help="Default: $AMQPMGR_CONFIG, ./amqp.ini, ./conf/amqp.ini or /etc/amqpmgr/amqp.ini.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def config_path(context: click.Context | None = None) -> str:
+    return find_config((context or click.get_current_context()).meta.get("config"))
+
+
+def daemon_socket(context: click.Context | None = None) -> str:
+    path = config_path(context)
+    require_linux()
+    return socket_path(load_common(path))
+
+
+def call(command: str, progress: Callable[[str], None] | None = None, **arguments: object) -> Any:
+    return client.call(daemon_socket(), command, progress, **arguments)
+
+
+def require_linux() -> None:
+    if sys.platform != "linux" or not hasattr(os, "pidfd_open"):
+        raise Error("the daemon needs Linux 5.3 or newer, and a Python built with os.pidfd_open")
+
+
+def complete_target(context: click.Context, _argument: click.Parameter, start: str) -> list[str]:
+    names = {"all"}
+    with suppress(Error):
+        for process in client.call(daemon_socket(context), "status")["processes"]:
+            names.update((process["name"], process["program"]))
+    return sorted(name for name in names if name.startswith(start))
+
+
+def targets_argument(required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.argument(
+        "targets",
+        metavar="TARGET..." if required else "[TARGET]...",
+        nargs=-1,
+        required=required,
+        shell_complete=complete_target,
+    )
+
+
+def paint(text: str, colour: str) -> str:
+    """click.echo takes the colour out again when the output is not a terminal."""
+    return text if os.environ.get("NO_COLOR") else click.style(text, fg=colour)
+
+
+def show_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
+
+
+def show_error(message: str) -> None:
+    for line in message.splitlines():
+        click.echo(line if line.startswith(" ") else f"{paint('error:', 'red')} {line}", err=True)
+
+
+def show_notes(notes: Iterable[str], label: str = "note") -> None:
+    for note in notes:
+        click.echo(f"{paint(f'{label}:', 'yellow')} {note}")
+
+
+def show_processes(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        show_json(result)
+    else:
+        click.echo(process_table(result["processes"], paint))
+        show_notes(result["notes"])

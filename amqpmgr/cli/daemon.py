@@ -1,0 +1,146 @@
+"""The commands that start, reload and end the daemon."""
+
+import os
+import select
+import time
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from amqpmgr.cli.common import (
+    call,
+    config_option,
+    config_path,
+    json_option,
+    paint,
+    require_linux,
+    show_error,
+    show_json,
+    show_notes,
+    show_processes,
+    targets_argument,
+)
+from amqpmgr.config.loader import load
+from amqpmgr.control.status_text import status_text
+from amqpmgr.errors import Error, NoDaemonError
+
+_RIVAL_TIMEOUT = 5.0  # for a daemon that has the lock to open its socket, or to finish exiting
+
+
+@click.command()
+@targets_argument(required=False)
+@click.option("--foreground", is_flag=True, help="Stay attached, and log to stdout as well.")
+@json_option
+@config_option
+def start(targets: tuple[str, ...], foreground: bool, as_json: bool) -> None:
+    """Start the daemon, or the processes named.
+
+    Returns when every first start has succeeded or failed, or after 30 s. Exits 1 if a consumer
+    fails; the daemon then stays up and keeps trying.
+    """
+    if targets and foreground:
+        raise click.UsageError("--foreground starts the daemon, so it takes no TARGET")
+    if targets:
+        show_processes(call("start", targets=targets), as_json)
+        return
+    require_linux()
+    from amqpmgr.dispatcher.dispatcher import AlreadyRunningError
+
+    deadline = time.monotonic() + _RIVAL_TIMEOUT
+    while not _show_running_daemon(foreground, as_json):
+        try:
+            _start_new_daemon(foreground, as_json)
+            return
+        except AlreadyRunningError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
+
+
+def _show_running_daemon(foreground: bool, as_json: bool) -> bool:
+    try:
+        status = call("status")
+    except Error:  # if the config or its paths are at fault, starting says so better
+        return False
+    if foreground or status["shutting_down"]:
+        doing = "still shutting down" if status["shutting_down"] else "already running"
+        raise Error(f"a daemon is {doing} as pid {status['pid']}")
+    if as_json:
+        show_json(status)
+        return True
+    click.echo(f"amqpmgr is already running as pid {status['pid']}")
+    idle = (p["name"] for p in status["processes"] if p["state"] in ("stopped", "exited", "fatal"))
+    if names := " ".join(idle):
+        click.echo(f"not running: {names}\n  try: amqpmgr start all")
+    return True
+
+
+def _start_new_daemon(foreground: bool, as_json: bool) -> None:
+    config = load(config_path())
+    if foreground:
+        from amqpmgr.dispatcher.serve import serve
+
+        raise SystemExit(serve(config))
+    from amqpmgr.dispatcher.background import start_daemon
+
+    outcome = start_daemon(config)
+    with suppress(NoDaemonError):  # with exit_on_fatal it may have gone already
+        status = call("status")
+        if as_json:
+            show_json(status)
+        else:
+            click.echo(f"amqpmgr is running as pid {status['pid']}\n")
+            click.echo(status_text(status | {"problems": _other_problems(status, outcome)}, paint))
+            show_notes(config.warnings, "warning")
+            show_notes(outcome["notes"])
+    if outcome["errors"]:
+        show_error("\n".join(outcome["errors"]))
+        raise SystemExit(1)
+
+
+def _other_problems(status: dict[str, Any], outcome: dict[str, Any]) -> list[str]:
+    """The errors already tell of failing processes."""
+    return [p for p in status["problems"] if not outcome["errors"] or " failing, " not in p]
+
+
+@click.command()
+@click.option("--dry-run", is_flag=True, help="Print the plan and change nothing.")
+@json_option
+@config_option
+def reload(dry_run: bool, as_json: bool) -> None:
+    """Apply what changed in the config, and only that.
+
+    A broken config changes nothing. SIGHUP and `update` do the same.
+    """
+    result = call("reload", None if as_json or dry_run else click.echo, dry_run=dry_run)
+    if as_json:
+        show_json(result)
+        return
+    if dry_run and result["plan"]:
+        click.echo("\n".join(result["plan"]))
+    if not result["plan"]:
+        click.echo("no program has changed in the config; to load new code, use: amqpmgr restart")
+    show_notes(result["notes"])
+    if stale := ", ".join(result["needs_new_daemon"]):
+        advice = "amqpmgr shutdown --keep-running && amqpmgr start"
+        show_notes([f"only a new daemon applies {stale}\n  try: {advice}"], "warning")
+
+
+@click.command()
+@click.option("--keep-running", is_flag=True, help="Leave consumers for the next daemon to adopt.")
+@config_option
+def shutdown(keep_running: bool) -> None:
+    """Stop every process gracefully, then the daemon."""
+    result = call("shutdown", keep_running=keep_running)
+    _await_exit(result["pid"])
+    left = result["left_running"]
+    click.echo("amqpmgr has exited" + (f", leaving {left} running" if left else ""))
+
+
+def _await_exit(pid: int) -> None:
+    """It answers a moment before it lets go of its files."""
+    with suppress(OSError):
+        descriptor = os.pidfd_open(pid)
+        select.select([descriptor], [], [], _RIVAL_TIMEOUT)
+        os.close(descriptor)

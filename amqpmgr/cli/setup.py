@@ -1,0 +1,138 @@
+"""The commands for getting started."""
+
+import os
+import shlex
+import shutil
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import click
+
+from amqpmgr.cli.common import (
+    config_option,
+    config_path,
+    json_option,
+    paint,
+    require_linux,
+    show_error,
+    show_json,
+    show_notes,
+)
+from amqpmgr.config.findings import ConfigError
+from amqpmgr.config.launch import Launch
+from amqpmgr.config.loader import load
+from amqpmgr.config.model import Config
+from amqpmgr.control.status_text import table
+from amqpmgr.errors import Error, cause
+
+_STARTER = Path(__file__).parent.parent / "config" / "starter"
+
+
+@click.command()
+@click.argument("folder", metavar="[DIR]", default=".", type=click.Path(path_type=Path))
+@config_option
+def init(folder: Path) -> None:
+    """Write a working config with one sample consumer."""
+    sources = sorted(chain(_STARTER.rglob("*.ini"), _STARTER.glob("*.py")))
+    copies = {source: folder / source.relative_to(_STARTER) for source in sources}
+    if taken := [str(copy) for copy in copies.values() if os.path.lexists(copy)]:
+        raise Error(f"cannot write {', '.join(taken)}: already there, so nothing was written")
+    try:
+        for source, copy in copies.items():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, copy)
+            click.echo(f"wrote {copy}")
+    except OSError as error:
+        raise Error(f"cannot write {error.filename}: {cause(error)}") from None
+    move = "" if folder == Path(".") else f"cd {shlex.quote(str(folder))} && "
+    click.echo(f"\nWith RabbitMQ running, try: {move}amqpmgr check && amqpmgr start")
+
+
+@click.command()
+@json_option
+@config_option
+def check(as_json: bool) -> None:
+    """Show what would run, and try paths, users and servers.
+
+    It starts nothing. Exits 2 for a config that it cannot understand, and 1 for trouble with this
+    machine.
+    """
+    require_linux()
+    from amqpmgr.dispatcher.preflight import find_problems
+
+    try:
+        config = load(config_path())
+    except ConfigError as error:
+        if as_json:
+            show_json({"processes": [], "warnings": [], "problems": error.mistakes})
+        raise
+    problems = find_problems(config)
+    if as_json:
+        processes = [_described(launch) for launch in config.launches()]
+        show_json({"processes": processes, "warnings": config.warnings, "problems": problems})
+    else:
+        _show_plan(config)
+        show_notes(config.warnings, "warning")
+        show_error("\n".join(problems))
+        if not problems:
+            click.echo(paint("ok", "green"))
+    if problems:
+        raise SystemExit(1)
+
+
+def _described(launch: Launch) -> dict[str, Any]:
+    return {
+        "name": launch.name,
+        "program": launch.program.name,
+        "queue": ",".join(launch.queues) or None,
+        "argv": launch.argv,
+        "directory": launch.directory,
+        "environment": launch.environment,
+    }
+
+
+def _show_plan(config: Config) -> None:
+    rows = [
+        (
+            x.name,
+            ",".join(x.queues) or None,
+            x.program.function or config.redact(shlex.join(x.argv)),
+        )
+        for x in config.launches()
+    ]
+    if rows:
+        click.echo(table(("PROCESS", "QUEUE", "RUNS"), rows) + "\n")
+    common = config.common
+    click.echo(f"process file  {common.process_file}")
+    click.echo(f"socket        {common.unix}")
+    click.echo(f"state folder  {common.state_dir}\n")
+
+
+@click.command()
+@click.option("--seconds", type=click.FloatRange(0), help="End by itself after this long.")
+@config_option
+def demo(seconds: float | None) -> None:
+    """Watch sample consumers work, on a private RabbitMQ.
+
+    Everything lives in a temporary folder and listens on loopback. Ctrl-C leaves nothing behind.
+    """
+    require_linux()
+    from amqpmgr.demo.run import run_demo
+
+    run_demo(paint, seconds)
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script that completes commands and targets.
+
+    For bash, add this to ~/.bashrc:  eval "$(amqpmgr completion bash)"
+    """
+    from click.shell_completion import shell_complete
+
+    shell_complete(
+        context.find_root().command, {}, "amqpmgr", "_AMQPMGR_COMPLETE", f"{shell}_source"
+    )

@@ -1,0 +1,107 @@
+"""Reads the end of a log, and then whatever is added to it."""
+
+import itertools
+import os
+import time
+from typing import BinaryIO
+
+from amqpmgr.errors import Error, cause
+
+_BLOCK = 256 * 1024
+
+
+class Tail:
+    """Goes on to the next file after a rotation or at midnight, skipping none."""
+
+    def __init__(self, pattern: str) -> None:
+        self._pattern = pattern
+        self._path = time.strftime(pattern)
+        self._file = _open(self._path)
+        self._unfinished = b""
+
+    def last_lines(self, count: int, whole_only: bool) -> list[bytes]:
+        text = _end_of(self._file, count) if self._file else b""
+        if text.count(b"\n") < count and (backup := _open(f"{self._path}.1")):
+            with backup:
+                text = _end_of(backup, count) + text
+        lines = self._split(text)
+        if self._unfinished and not whole_only:
+            lines.append(self._unfinished)
+        return lines[-count:] if count else []
+
+    def new_lines(self) -> list[bytes]:
+        # Looked up before the last read, so that nothing can be written between the two.
+        successor = self._successor()
+        text = self._file.read(_BLOCK) if self._file else b""
+        if successor and not text:
+            if self._file:
+                self._file.close()
+            self._file = successor
+            return self.new_lines()
+        if successor:
+            successor.close()
+        return self._split(text)
+
+    def _successor(self) -> BinaryIO | None:
+        if not self._file:
+            self._path = time.strftime(self._pattern)
+            return _open(self._path)
+        ours = os.fstat(self._file.fileno())
+        if ours.st_size < self._file.tell():  # it was truncated
+            self._file.seek(0)
+        real = os.path.realpath(self._path)
+        newer = None
+        for path in itertools.chain([real], (f"{real}.{n}" for n in itertools.count(1))):
+            if not os.path.exists(path) and path != real:
+                break
+            if _is_same(path, ours):
+                if newer:
+                    return _open(newer)
+                today = time.strftime(self._pattern)
+                return None if today == self._path else self._next_day(today, ours)
+            newer = path
+        return _open(newer or real)  # ours was deleted, so the oldest that is left comes next
+
+    def _next_day(self, path: str, ours: os.stat_result) -> BinaryIO | None:
+        if not self._file or self._file.tell() < ours.st_size or not os.path.exists(path):
+            return None
+        self._path = path
+        return _open(path)
+
+    def _split(self, text: bytes) -> list[bytes]:
+        *lines, self._unfinished = (self._unfinished + text).split(b"\n")
+        return lines
+
+
+def _is_same(path: str, info: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), info)
+    except FileNotFoundError:
+        return False
+
+
+def _open(path: str) -> BinaryIO | None:
+    try:
+        return open(path, "rb") if os.path.isfile(path) or _is_hidden(path) else None
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise Error(f"cannot read {path}: {cause(error)}") from None
+
+
+def _is_hidden(path: str) -> bool:
+    """So that a folder which we may not enter gives an error, not an empty log."""
+    return not os.access(os.path.dirname(path), os.X_OK)
+
+
+def _end_of(file: BinaryIO, lines: int) -> bytes:
+    """At least that many lines, if it has them. Leaves the file at its end."""
+    end = start = file.seek(0, os.SEEK_END)
+    blocks: list[bytes] = []
+    while start and lines >= 0:
+        size = min(start, _BLOCK)
+        start -= size
+        blocks.append(os.pread(file.fileno(), size, start))
+        lines -= blocks[-1].count(b"\n")
+    file.seek(end)
+    return b"".join(reversed(blocks))

@@ -1,0 +1,1 @@
+"""Reports from children to the dispatcher."""

@@ -1,0 +1,71 @@
+"""The two forms of a report.
+
+On the pipe it is `ID EVENT [JSON]`. Others can read a server's queue, so there the ID stays
+secret and signs the report: `SENDER SIGNATURE STAMP EVENT [JSON]`.
+"""
+
+import hashlib
+import hmac
+import json
+import math
+from typing import Any, NamedTuple
+
+EVENTS = ("ready", "busy", "idle", "stats")
+# A write to a FIFO of up to 4,096 bytes never interleaves with another.
+MAX_REPORT_SIZE = 4000
+
+
+class Report(NamedTuple):
+    event: str
+    stats: dict[str, Any]
+
+    def encode(self) -> bytes:
+        details = f" {json.dumps(self.stats, separators=(',', ':'))}" if self.stats else ""
+        return (self.event + details).encode()
+
+    @classmethod
+    def decode(cls, text: bytes) -> "Report":
+        """Reads `EVENT [JSON]`. A ValueError repeats none of it, as it may hold an ID."""
+        if len(text) > MAX_REPORT_SIZE:
+            raise ValueError(f"it is longer than {MAX_REPORT_SIZE} bytes")
+        word, details = split_word(text)
+        event = word.decode(errors="replace").lower()
+        if event not in EVENTS:
+            raise ValueError(f"its event is not one of {', '.join(EVENTS)}")
+        try:
+            stats = json.loads(details or b"{}", parse_float=_finite, parse_constant=_finite)
+        except (ValueError, RecursionError):
+            stats = None
+        if not isinstance(stats, dict) or not all(map(_is_scalar, stats.values())):
+            raise ValueError("what follows its event is not a JSON object of plain values")
+        return cls(event, stats)
+
+
+def split_word(text: bytes) -> tuple[bytes, bytes]:
+    first, rest, *_ = *text.split(None, 1), b"", b""
+    return first, rest.strip()
+
+
+def sender_name(process_id: bytes) -> bytes:
+    return hashlib.sha256(process_id).hexdigest()[:24].encode()
+
+
+def signature(process_id: bytes, content: bytes) -> bytes:
+    return hmac.new(process_id, content, "sha256").hexdigest().encode()
+
+
+def sign(process_id: bytes, stamp: int, report: Report) -> bytes:
+    """`stamp` must grow from one report to the next, which makes a replay worthless."""
+    content = b"%d %s" % (stamp, report.encode())
+    return b" ".join((sender_name(process_id), signature(process_id, content), content))
+
+
+def _finite(text: str) -> float:
+    """NaN would make `status --json` something other than JSON."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError
+    return number
+
+
+def _is_scalar(value: object) -> bool:
+    return not isinstance(value, dict | list)

@@ -1,0 +1,79 @@
+"""Sends a child's reports. Nothing here blocks the child or raises: a report is only a hint."""
+
+import json
+import os
+import threading
+import time
+from contextlib import suppress
+
+from amqpmgr.comm.report import Report, sign
+from amqpmgr.errors import ServerError
+from amqpmgr.transports.address import Address
+from amqpmgr.transports.base import Transport
+from amqpmgr.transports.link import Link, Outbox
+
+# Names a private file with the server's address, since an environment ends up in crash dumps.
+ADDRESS_VARIABLE = "AMQPMGR_REPORTS"
+_SINGLE_REPORT_TIMEOUT = 0.5
+
+
+class Reporter:
+    """For a process that reports all its life. While the server is away, it uses the pipe."""
+
+    def __init__(self) -> None:
+        self._outbox: Outbox[bytes] = Outbox()
+        address = _server_address()
+        self._link = address and Link("reports", address.connect, self._forward)
+        if self._link:
+            self._link.start()
+
+    def send(self, report: Report) -> None:
+        if self._link and not self._link.trouble:
+            self._outbox.put(_signed(report))
+        else:
+            _write_to_pipe(report)
+
+    def _forward(self, transport: Transport) -> None:
+        if items := self._outbox.take(timeout=1):
+            transport.send(items)
+
+
+def report_once(report: Report) -> None:
+    """For a process that is about to exit, and so cannot repeat itself."""
+    sent = threading.Event()
+
+    def send(address: Address) -> None:
+        with suppress(ServerError), address.connect() as transport:
+            transport.send([_signed(report)])
+            sent.set()
+
+    if address := _server_address():
+        sender = threading.Thread(target=send, args=[address], daemon=True)
+        sender.start()
+        sender.join(_SINGLE_REPORT_TIMEOUT)
+    if not sent.is_set():
+        _write_to_pipe(report)
+
+
+def _process_id() -> bytes:
+    return os.fsencode(os.environ.get("AMQPMGR_ID", ""))
+
+
+def _signed(report: Report) -> bytes:
+    return sign(_process_id(), time.monotonic_ns(), report)
+
+
+def _server_address() -> Address | None:
+    with suppress(KeyError, OSError, ValueError), open(os.environ[ADDRESS_VARIABLE]) as file:
+        return Address.from_json(json.load(file))
+    return None
+
+
+def _write_to_pipe(report: Report) -> None:
+    with suppress(KeyError, OSError):
+        # Opened for reading too, it neither waits for a dispatcher nor raises SIGPIPE.
+        descriptor = os.open(os.environ["AMQPMGR_PIPE"], os.O_RDWR | os.O_NONBLOCK)
+        try:
+            os.write(descriptor, b"%s %s\n" % (_process_id(), report.encode()))
+        finally:
+            os.close(descriptor)

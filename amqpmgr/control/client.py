@@ -1,0 +1,47 @@
+"""Sends one command to the dispatcher and waits for its answer."""
+
+import json
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from amqpmgr.control.protocol import encode
+from amqpmgr.errors import Error, NoDaemonError, UsageError, cause
+
+_ANSWER_TIMEOUT = 10.0
+_QUESTIONS = ("status", "logs", "events")  # the others are bounded by the processes' own limits
+
+
+def call(
+    path: str, command: str, progress: Callable[[str], None] | None = None, **arguments: object
+) -> Any:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(_ANSWER_TIMEOUT)
+        try:
+            connection.connect(path)
+        except (FileNotFoundError, ConnectionRefusedError):
+            raise NoDaemonError(f"no daemon is running at {path}; try: amqpmgr start") from None
+        except OSError as error:
+            raise Error(f"cannot connect to {path}: {cause(error)}") from None
+        if command not in _QUESTIONS:
+            connection.settimeout(None)
+        try:
+            connection.sendall(encode(command=command, progress=bool(progress), **arguments))
+            with connection.makefile("rb") as lines:
+                for answer in map(json.loads, lines):
+                    if "ok" in answer:
+                        return _result(answer)
+                    if progress:
+                        progress(answer["progress"])
+        except TimeoutError:
+            raise Error(f"the daemon at {path} did not answer in {_ANSWER_TIMEOUT:g} s") from None
+        except (ConnectionError, ValueError):
+            pass
+    raise NoDaemonError(f"the daemon at {path} went away before it answered")
+
+
+def _result(answer: dict[str, Any]) -> Any:
+    if answer["ok"]:
+        return answer["result"]
+    kind = UsageError if answer.get("code") == UsageError.exit_code else Error
+    raise kind(answer["error"])

@@ -1,0 +1,79 @@
+"""Lays out the result of `status` for people."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+Paint = Callable[[str, str], str]  # takes text and the name of a colour
+
+_COLOURS = {
+    "running": "green",
+    "ok": "green",
+    "starting": "yellow",
+    "stopping": "yellow",
+    "backoff": "yellow",
+    "held": "yellow",
+    "fatal": "red",
+    "crashing": "red",
+    "stalled": "red",
+    "disconnected": "red",
+}
+
+
+def _plain(text: str, _colour: str) -> str:
+    return text
+
+
+def status_text(status: dict[str, Any], paint: Paint = _plain) -> str:
+    blocks = [_problem(problem, paint) for problem in status["problems"]]
+    blocks.append(process_table(status["processes"], paint))
+    if queues := status["queues"]:
+        rows = [(queue["name"], queue["ready"], queue["consumers"]) for queue in queues]
+        blocks.append(table(("QUEUE", "READY", "CONSUMERS"), rows, paint))
+    return "\n\n".join(blocks)
+
+
+def process_table(processes: Sequence[dict[str, Any]], paint: Paint = _plain) -> str:
+    if not processes:
+        return "no processes"
+    heads = ("PROCESS", "STATE", "HEALTH", "PID", "UPTIME", "RESTARTS", "QUEUE")
+    rows = [
+        (
+            process["name"],
+            process["state"],
+            process["health"],
+            process["pid"],
+            span(process["uptime"]) if process["pid"] else None,
+            process["restarts"],
+            process["queue"],
+        )
+        for process in processes
+    ]
+    return table(heads, rows, paint)
+
+
+def table(heads: Sequence[str], rows: Sequence[Sequence[object]], paint: Paint = _plain) -> str:
+    cells = [heads, *(["-" if cell is None else str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+
+    def show(head: str, cell: str, width: int) -> str:
+        colour = _COLOURS.get(cell) if head in ("STATE", "HEALTH") else None
+        return (paint(cell, colour) if colour else cell) + " " * (width - len(cell))
+
+    return "\n".join("  ".join(map(show, heads, row, widths)).rstrip() for row in cells)
+
+
+def span(seconds: float) -> str:
+    """The two largest units: 42s, 3m07s, 5h12m, 2d03h."""
+    minutes, seconds = divmod(int(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours:02}h"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def _problem(problem: str, paint: Paint) -> str:
+    summary, newline, details = problem.partition("\n")
+    return paint(f"! {summary}", "red") + newline + details

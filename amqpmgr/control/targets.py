@@ -1,0 +1,68 @@
+"""What a TARGET on the command line or the socket stands for."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+from amqpmgr.config.program import Program, Queues
+from amqpmgr.errors import Error, suggest
+
+
+class Targetable(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def program(self) -> Program: ...
+    @property
+    def queues(self) -> Queues: ...
+    @property
+    def pid(self) -> int | None: ...
+
+
+T = TypeVar("T", bound=Targetable)
+
+
+def select(targets: Iterable[str], candidates: Sequence[T], programs: Iterable[Program]) -> list[T]:
+    """The candidates that any target names, in their own order. An unknown target is an error."""
+    meanings: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for program in programs:  # one that is scaled to 0 is still a known name
+        for rank, name in _program_names(program):
+            meanings[name][rank] = []
+    for position, candidate in enumerate(candidates):
+        for rank, name in _names(candidate):
+            meanings[name][rank].append(position)
+    chosen: set[int] = set()
+    for target in set(targets):
+        if target.lower() == "all":
+            chosen.update(range(len(candidates)))
+        elif ranks := meanings.get(target):
+            chosen.update(ranks[min(ranks)])
+        else:
+            raise Error(_unknown(target, meanings))
+    return [candidates[position] for position in sorted(chosen)]
+
+
+def _program_names(program: Program) -> Iterator[tuple[int, str]]:
+    for rank, name in enumerate((program.program_group, program.name)):
+        if name:
+            yield from ((rank, name + suffix) for suffix in ("", ":", ":*"))
+
+
+def _names(candidate: Targetable) -> Iterator[tuple[int, str]]:
+    """Each name that it answers to, ranked: the lowest rank decides what a name means."""
+    yield from _program_names(candidate.program)
+    yield 2, candidate.name
+    if ":" not in candidate.name:
+        yield 2, f"{candidate.name}:{candidate.name}"
+    yield from ((3, queue) for queue in candidate.queues)
+    if candidate.pid:
+        yield 4, str(candidate.pid)
+    if candidate.program.duplicate > 1:
+        yield from ((5, queue) for queue in candidate.program.queues)
+
+
+def _unknown(target: str, known: Iterable[str]) -> str:
+    if target.isdecimal():
+        return f"{target[:20]} is not the pid of any of our processes"
+    names = (name for name in known if not name.endswith((":", ":*")) and not name.isdecimal())
+    return f"no group, program, process or queue is named {target[:100]!r}{suggest(target, names)}"

@@ -1,0 +1,139 @@
+"""Runs the demo: a broker, a daemon, steady traffic and a view of it."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import click
+from pika import BasicProperties
+
+from amqpmgr.control.client import call
+from amqpmgr.control.status_text import Paint, status_text
+from amqpmgr.demo.servers import RabbitMQ
+from amqpmgr.errors import Error, NoDaemonError
+from amqpmgr.messaging.connection import Connection
+from amqpmgr.messaging.message import JSON
+from amqpmgr.messaging.publisher import Publisher
+from amqpmgr.messaging.queues import Queues
+
+_QUEUES = ("payments", "receipts")
+_ORDERS_PER_TICK = 10
+_TICK = 0.5
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_CONFIG = """\
+[common]
+state_dir = state
+
+[amqp]
+port = {port}
+
+[handler]
+class = amqp
+
+[consumer:payments]
+queueName = payments
+numprocs = 3
+function = shop:charge
+
+[consumer:receipts]
+queueName = receipts
+numprocs = 2
+function = shop:send_receipt
+"""
+_IDEAS = """\
+In another terminal:
+  cd {folder}{path}
+  amqpmgr restart            replace every process, with no gap
+  amqpmgr scale payments 1   watch a backlog grow; 6 clears it
+  amqpmgr logs -f payments   every 200th order fails, into payments.dead
+  edit process_manager.ini   delete or copy a line
+
+Ctrl-C ends the demo and removes all of it."""
+
+
+def run_demo(paint: Paint, seconds: float | None) -> None:
+    for number in _ENDING_SIGNALS:
+        signal.signal(number, _interrupt)
+    with suppress(KeyboardInterrupt), ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="amqpmgr-demo-")))
+        click.echo(f"Starting a private RabbitMQ in {folder}; that takes a few seconds.")
+        broker = cleanup.enter_context(RabbitMQ(folder / "rabbitmq"))
+        (folder / "amqp.ini").write_text(_CONFIG.format(port=broker.port))
+        shutil.copy(Path(__file__).with_name("shop.py"), folder)
+        cleanup.callback(_stop_daemon, folder)
+        if (started := _amqpmgr(folder, "start")).returncode:
+            raise Error(f"the demo's daemon did not start:\n{started.stderr}")
+        connection = cleanup.enter_context(Connection(broker.settings, "amqpmgr demo"))
+        _show_traffic(folder, connection, paint, seconds)
+    click.echo("\nThe demo has ended, and nothing of it is left.")
+
+
+def _interrupt(*_: object) -> None:
+    for number in _ENDING_SIGNALS:  # a second one must not cut the cleaning short
+        signal.signal(number, lambda *_: None)
+    raise KeyboardInterrupt
+
+
+def _amqpmgr(folder: Path, *words: str) -> "subprocess.CompletedProcess[str]":
+    argv = [sys.executable, "-m", "amqpmgr", "-c", str(folder / "amqp.ini"), *words]
+    # In its own session and never killed, so that Ctrl-C cannot leave a daemon half started.
+    process = subprocess.Popen(
+        argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
+    )
+    with process:
+        try:
+            output = process.communicate()
+        finally:
+            process.wait()
+    return subprocess.CompletedProcess(argv, process.returncode, *output)
+
+
+def _stop_daemon(folder: Path) -> None:
+    if _amqpmgr(folder, "shutdown").returncode == NoDaemonError.exit_code:
+        # The user ended it, and may have left consumers that only a daemon can claim.
+        _amqpmgr(folder, "start")
+        _amqpmgr(folder, "shutdown")
+
+
+def _show_traffic(
+    folder: Path, connection: Connection, paint: Paint, seconds: float | None
+) -> None:
+    for queue in _QUEUES:
+        Queues(connection).ensure(queue)
+    publisher, orders = Publisher(connection), count(1)
+    programs = Path(sys.executable).parent
+    path = "" if shutil.which("amqpmgr") else f" && PATH={programs}:$PATH"
+    ideas = _IDEAS.format(folder=folder, path=path)
+    began = time.monotonic()
+    for tick in count():
+        for _ in range(_ORDERS_PER_TICK):
+            body = json.dumps({"id": next(orders)}).encode()
+            for queue in _QUEUES:
+                publisher.publish("", queue, body, BasicProperties(content_type=JSON))
+        publisher.flush()
+        time.sleep(_TICK)
+        is_last = seconds is not None and time.monotonic() - began > seconds
+        if sys.stdout.isatty() or tick % 10 == 0 or is_last:
+            click.clear()
+            click.echo(f"{_view(folder, publisher.queued, paint)}\n\n{ideas}")
+        if is_last:
+            return
+
+
+def _view(folder: Path, published: int, paint: Paint) -> str:
+    try:
+        status = call(str(folder / "state" / "amqpmgr.sock"), "status")
+    except Error as error:
+        return str(error)
+    stats: list[dict[str, Any]] = [process["stats"] or {} for process in status["processes"]]
+    handled, failed = (sum(s.get(name, 0) for s in stats) for name in ("handled", "failed"))
+    totals = f"{published} published; these processes have handled {handled} and failed {failed}"
+    return f"amqpmgr demo: {totals}\n\n{status_text(status, paint)}"

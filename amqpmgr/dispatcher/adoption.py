@@ -1,0 +1,156 @@
+"""Saves the process table in the journal, and rebuilds it around the children that survived."""
+
+import itertools
+import os
+import signal
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from amqpmgr.config.launch import LogSpec
+from amqpmgr.config.program import Program
+from amqpmgr.dispatcher import procfs
+from amqpmgr.dispatcher.child import Child, ChildRecord, Ending
+from amqpmgr.dispatcher.journal import Journal, Saved
+from amqpmgr.dispatcher.pool import Pool
+from amqpmgr.dispatcher.process import Process, State
+from amqpmgr.dispatcher.spawner import Spawner
+from amqpmgr.dispatcher.table import Table
+
+
+def keep_saved(table: Table, journal: Journal) -> None:
+    def save_pool(pool: Pool) -> None:
+        fields = {"program": pool.program.name, "queues": pool.queues, "numprocs": pool.numprocs}
+        journal.put("pool", pool.serial, fields if pool in table.pools[pool.program.name] else None)
+
+    def save_process(process: Process) -> None:
+        pool = table.processes.get(process)
+        journal.put("process", process.serial, _fields(process, pool) if pool else None)
+
+    table.pool_observers.append(save_pool)
+    table.process_observers.append(save_process)
+
+
+def _fields(process: Process, pool: Pool) -> dict[str, Any]:
+    ending = process.ending if process.state in (State.EXITED, State.FATAL) else None
+    return {
+        "pool": pool.serial,
+        "lineage": process.lineage,
+        "program": process.program.name,
+        "index": process.index,
+        "name": process.name,
+        "queues": process.queues,
+        "wanted": process.wanted,
+        "retired": process.is_retired,
+        "restarts": process.restarts,
+        "ended": ending and [process.state, ending.status, ending.error],
+    }
+
+
+def restore(table: Table, saved: Saved) -> list[Process]:
+    """Returns the processes that are wanted but have died, for the caller to start."""
+    entries = saved.entries
+    children = _survivors(table.spawner, saved)
+    last_serial = max(map(int, (*entries["pool"], *entries["process"])), default=0)
+    table.serials = itertools.count(last_serial + 1)
+    pools = {int(key): _pool(table, int(key), fields) for key, fields in entries["pool"].items()}
+    lineages: dict[int, list[tuple[Process, dict[str, Any]]]] = defaultdict(list)
+    for key, fields in entries["process"].items():
+        process = _process(table, int(key), fields, children.get(int(key)))
+        lineages[process.lineage].append((process, fields))
+    dead, retired = [], []
+    for family in lineages.values():
+        keeper = _keeper([p for p, fields in family if fields["pool"] in pools], children)
+        for process, fields in family:
+            child = children.get(process.serial)
+            if process is not keeper and not child:
+                continue
+            process.is_retired = process is not keeper
+            process.wanted &= process is keeper
+            pool = pools.get(fields["pool"]) or Pool(0, process.program, process.queues, None)
+            table.enrol(process, pool)
+            if child:
+                process.adopt(child)
+                retired += [] if process.wanted else [process]
+            elif fields["ended"] and saved.is_this_boot:
+                state, status, error = fields["ended"]
+                process.rest(State(state), Ending(status, 0, error=error))
+            elif process.wanted:
+                process.restarts += 1
+                dead.append(process)
+    table.drain_by_priority(retired)
+    return table.members(dead)
+
+
+def _keeper(family: list[Process], children: dict[int, Child]) -> Process | None:
+    """Of a half-replaced pair the old one stays, unless it is dead or was told to stop."""
+
+    def preference(process: Process) -> tuple[bool, int]:
+        child = children.get(process.serial)
+        return not child or child.record.kill_at is not None, process.serial
+
+    return min((p for p in family if not p.is_retired), key=preference, default=None)
+
+
+def _program(table: Table, name: str) -> Program:
+    """One that has left the config is needed only until its processes have been stopped."""
+    return table.config.programs.get(name) or Program(name=name)
+
+
+def _pool(table: Table, serial: int, fields: dict[str, Any]) -> Pool:
+    program = _program(table, fields["program"])
+    pool = Pool(serial, program, tuple(fields["queues"]), fields["numprocs"])
+    table.pools[program.name].append(pool)
+    table.note_pool_change(pool)
+    return pool
+
+
+def _process(table: Table, serial: int, fields: dict[str, Any], child: Child | None) -> Process:
+    program = _program(table, fields["program"])
+    launch = table.config.launch(program, tuple(fields["queues"]), fields["index"])
+    if child:
+        launch = replace(launch, name=fields["name"])
+    process = Process(table, serial, fields["lineage"], fields["index"], launch)
+    process.wanted, process.is_retired = fields["wanted"], fields["retired"]
+    process.restarts = fields["restarts"]
+    return process
+
+
+def _survivors(spawner: Spawner, saved: Saved) -> dict[int, Child]:
+    """By the serial of their process. After a reboot there are none, whatever has their pids."""
+    records = [
+        ChildRecord(**fields | {"logs": [LogSpec(*spec) for spec in fields["logs"]]})
+        for fields in saved.entries["child"].values()
+    ]
+    children = {}
+    if saved.is_this_boot:
+        _complete_intents(spawner, [record for record in records if not record.pid])
+        adopted = (spawner.adopt(record) for record in records if record.pid)
+        children = {child.record.process: child for child in adopted if child}
+    dead = [record for record in records if record.process not in children]
+    if saved.is_this_boot:
+        _kill_leftovers(spawner, dead)
+    for record in dead:
+        spawner.forget(record)
+    return children
+
+
+def _holders(spawner: Spawner, records: list[ChildRecord]) -> list[tuple[ChildRecord, procfs.Stat]]:
+    owners = {path: record for record in records for path in spawner.fifos(record)}
+    return [(owners[path], found) for path, found in procfs.holders(owners)] if owners else []
+
+
+def _complete_intents(spawner: Spawner, intents: list[ChildRecord]) -> None:
+    """If the spawn did happen, its child is the oldest session leader that holds the FIFO."""
+    for record, found in sorted(_holders(spawner, intents), key=lambda pair: pair[1].started):
+        if not record.pid and found.session == found.pid:
+            record.pid, record.started = found.pid, found.started
+
+
+def _kill_leftovers(spawner: Spawner, dead: list[ChildRecord]) -> None:
+    """A group is proved ours by having the dead leader's number and holding that leader's FIFO."""
+    for record, found in _holders(spawner, dead):
+        if found.group == record.pid:
+            with suppress(OSError):
+                os.killpg(found.group, signal.SIGKILL)

@@ -1,0 +1,41 @@
+"""Checks the arguments of a socket command."""
+
+from typing import Any
+
+from amqpmgr.control.protocol import Request
+from amqpmgr.errors import UsageError, suggest
+
+
+class Arguments:
+    def __init__(self, request: Request, known: tuple[str, ...]) -> None:
+        self._command = request.command
+        self._values: dict[str, Any] = request.arguments
+        for name in self._values:
+            if name not in known:
+                raise UsageError(f"{self._command} takes no {name[:40]!r}{suggest(name, known)}")
+
+    def targets(self, default: list[str] | None = None) -> list[str]:
+        given = self._values.get("targets") or default
+        if not given:
+            raise UsageError(f'{self._command} needs targets, such as "targets": ["all"]')
+        listed = given if isinstance(given, list) else [given]
+        if not all(type(target) in (str, int) for target in listed):
+            raise UsageError("targets must be a list of names or pids")
+        return [str(target) for target in listed]
+
+    def word(self, name: str) -> str:
+        if type(self._values.get(name)) not in (str, int):
+            raise UsageError(f"{self._command} needs a {name}")
+        return str(self._values[name])
+
+    def flag(self, name: str) -> bool:
+        given = self._values.get(name, False)
+        if not isinstance(given, bool):
+            raise UsageError(f"{name} must be true or false")
+        return given
+
+    def number(self, name: str, lowest: int) -> int | None:
+        given = self._values.get(name)
+        if given is not None and (type(given) is not int or given < lowest):
+            raise UsageError(f"{name} must be a whole number, {lowest} or more")
+        return given

@@ -1,0 +1,61 @@
+"""Decides what follows the exit of a process that nobody asked to stop."""
+
+import random
+from typing import NamedTuple
+
+from amqpmgr.config.program import Program
+from amqpmgr.dispatcher.child import Ending
+
+FIRST_DELAY = 0.2
+MAX_DELAY = 30.0
+MAX_DELAY_AFTER_EXPECTED_EXIT = 0.9  # so that the next one is running within a second
+# Crashes further apart than this are no loop.
+STEADY_AFTER = 30.0
+_CRASHES_IN_A_LOOP = 3
+
+
+class Streak(NamedTuple):
+    """Consecutive exits."""
+
+    quick: int = 0  # before the program's proving time
+    crashes: int = 0
+
+    def is_loop(self, uptime: float) -> bool:
+        if self.quick and self.crashes:
+            return True
+        return self.crashes >= _CRASHES_IN_A_LOOP and uptime < STEADY_AFTER
+
+
+class Decision(NamedTuple):
+    state: str  # starting (at once), backoff, exited or fatal
+    streak: Streak
+    delay: float = 0.0
+
+
+def after_exit(
+    program: Program,
+    ending: Ending,
+    had_started: bool,
+    streak: Streak,
+    chance: random.Random,
+) -> Decision:
+    is_expected = ending.status in program.exitcodes
+    # With a limit on retries, even a clean exit before `startsecs` is a failed start.
+    retries = None if had_started else program.startretries
+    is_crash = retries is not None or not is_expected
+    streak = Streak(
+        quick=streak.quick + 1 if ending.lifetime < program.proving_time else 0,
+        crashes=(streak.crashes if ending.lifetime < STEADY_AFTER else 0) + 1 if is_crash else 0,
+    )
+    if retries is not None:
+        if streak.quick > retries:
+            return Decision("fatal", streak)
+    elif program.autorestart == "false" or (program.autorestart == "unexpected" and is_expected):
+        return Decision("fatal" if ending.error else "exited", streak)
+    if not streak.quick:
+        return Decision("starting", streak)
+    # A long run of clean exits must not make the first crash wait the longest.
+    count = min(streak.quick, streak.crashes or streak.quick, 20)
+    cap = MAX_DELAY_AFTER_EXPECTED_EXIT if is_expected else MAX_DELAY
+    delay = min(FIRST_DELAY * 2 ** (count - 1), cap) * chance.uniform(0.5, 1)
+    return Decision("backoff", streak, delay)

@@ -1,0 +1,68 @@
+"""What a child finds in its environment, and the pipes and files that it names."""
+
+import os
+
+from amqpmgr import files
+from amqpmgr.comm.inbox import Inbox
+from amqpmgr.comm.listeners import PipeListener
+from amqpmgr.comm.reporter import ADDRESS_VARIABLE
+from amqpmgr.config.launch import Launch
+from amqpmgr.config.model import Config
+from amqpmgr.dispatcher.accounts import Account
+from amqpmgr.dispatcher.state_dir import StateDir
+from amqpmgr.errors import Error, cause
+from amqpmgr.transports.address import Address
+from amqpmgr.worker import BROKER_VARIABLE
+
+# Meant for the dispatcher alone, by systemd or by an amqpmgr that runs it.
+_NOT_INHERITED = ("NOTIFY_SOCKET", ADDRESS_VARIABLE, BROKER_VARIABLE)
+
+
+class ChildEnvironment:
+    def __init__(
+        self, config: Config, state: StateDir, reports: Address | None, inbox: Inbox
+    ) -> None:
+        self._config = config
+        self._state = state
+        self._reports = reports
+        self._inbox = inbox
+        self._pipes: dict[str, PipeListener] = {}
+        self._inherited = {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
+
+    def of(self, launch: Launch, account: Account, secret: str) -> dict[str, str]:
+        program = launch.program
+        ours = {
+            "AMQPMGR_ID": secret,
+            "AMQPMGR_PROCESS": launch.name,
+            "AMQPMGR_PROGRAM": program.name,
+            "AMQPMGR_QUEUE": ",".join(launch.queues),
+            "AMQPMGR_QOS": str(program.qos),
+            "AMQPMGR_NODE": self._config.common.node,
+            **self.prepare_for(account.uid),
+        }
+        if program.function:
+            broker = self._config.amqp.as_json()
+            ours[BROKER_VARIABLE] = self._state.share("broker", broker, account.uid)
+        where = {"PWD": launch.directory}
+        return self._inherited | where | account.environment | launch.environment | ours
+
+    def prepare_for(self, uid: int) -> dict[str, str]:
+        """Opens the ways by which that user's processes report, and returns their variables.
+
+        Each user has a pipe of its own, since whoever can read one can collect the IDs in it.
+        """
+        settings = self._config.pipe
+        path = settings.pipe_file if uid == os.geteuid() else f"{settings.pipe_file}.{uid}"
+        variables = {"AMQPMGR_PIPE": path}
+        try:
+            if path not in self._pipes:
+                self._pipes[path] = PipeListener(path, uid, self._inbox.take_line)
+        except (OSError, files.LockHeldError) as error:
+            raise Error(f"cannot use {path}: {cause(error)}{settings.cite('pipe_file')}") from None
+        if self._reports:
+            variables[ADDRESS_VARIABLE] = self._state.share("reports", self._reports.as_json(), uid)
+        return variables
+
+    def close(self) -> None:
+        for pipe in self._pipes.values():
+            pipe.close()

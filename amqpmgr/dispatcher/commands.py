@@ -1,0 +1,182 @@
+"""The commands that the socket offers. Each changes what is wanted, then waits for the outcome."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Protocol
+
+from amqpmgr.config import kinds
+from amqpmgr.config.program import MAX_PROCESSES
+from amqpmgr.control.protocol import Request
+from amqpmgr.control.server import Caller
+from amqpmgr.control.targets import select
+from amqpmgr.dispatcher.arguments import Arguments
+from amqpmgr.dispatcher.events import MAX_EVENTS
+from amqpmgr.dispatcher.own_logs import NOTICE
+from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.readiness import await_starts, failures
+from amqpmgr.dispatcher.restart import Restart, Restarter
+from amqpmgr.dispatcher.scaling import add_running, scale
+from amqpmgr.dispatcher.status import describe
+from amqpmgr.dispatcher.table import Table, has_stopped
+from amqpmgr.errors import Error, UsageError, cause, suggest
+
+Result = dict[str, Any]
+_QUESTIONS = ("status", "logs", "events", "shutdown")
+
+
+class Node(Protocol):
+    table: Table
+    restarter: Restarter
+    is_closing: bool
+
+    async def status(self, processes: list[Process]) -> Result: ...
+    async def reload(self, caller: Caller, dry_run: bool) -> Result: ...
+    async def shut_down(self, by: str, keep_running: bool) -> None: ...
+
+
+class Commands:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._table = node.table
+        self._known: dict[
+            str, tuple[Callable[[Arguments, Caller], Awaitable[Result]], tuple[str, ...]]
+        ] = {
+            "status": (self._status, ("targets",)),
+            "start": (self._start, ("targets",)),
+            "stop": (self._stop, ("targets",)),
+            "restart": (self._restart, ("targets", "batch")),
+            "copy": (self._copy, ("targets",)),
+            "scale": (self._scale, ("program", "count")),
+            "signal": (self._signal, ("targets", "signal")),
+            "reload": (self._reload, ("dry_run",)),
+            "logs": (self._logs, ("targets",)),
+            "events": (self._events, ("limit", "after")),
+            "shutdown": (self._shutdown, ("keep_running",)),
+        }
+
+    async def execute(self, request: Request, caller: Caller) -> Result:
+        name = request.command
+        if name not in self._known:
+            raise UsageError(f"unknown command {name[:40]!r}{suggest(name, self._known)}")
+        if self._node.is_closing and name not in (*_QUESTIONS, "signal"):
+            raise Error(f"cannot {name}: the daemon is shutting down")
+        handler, known = self._known[name]
+        return await handler(Arguments(request, known), caller)
+
+    async def _status(self, arguments: Arguments, caller: Caller) -> Result:
+        return await self._node.status(self._select(arguments.targets(["all"])))
+
+    async def _start(self, arguments: Arguments, caller: Caller) -> Result:
+        members = self._members("start", arguments.targets(), caller)
+        idle = [member for member in members if not member.is_live or member.streak.quick]
+        self._table.start(idle, caller.name)
+        return self._result(members, failures("start", await await_starts(idle)))
+
+    async def _stop(self, arguments: Arguments, caller: Caller) -> Result:
+        targets = arguments.targets()
+        draining = [process for process in self._select(targets) if process.is_retired]
+        members = self._members("stop", targets, caller)
+        await _stopped([*self._table.stop(members, caller.name), *draining])
+        return self._result(members)
+
+    async def _restart(self, arguments: Arguments, caller: Caller) -> Result:
+        restart = Restart(caller.name, caller.progress, arguments.number("batch", 1))
+        members = self._members("restart", arguments.targets(["all"]), caller)
+        await self._node.restarter.run(members, restart)
+        return self._result(members, restart.errors, restart.notes)
+
+    async def _copy(self, arguments: Arguments, caller: Caller) -> Result:
+        targets = arguments.targets()
+        found = self._select(targets)
+        pools = {self._table.processes[member] for member in self._table.members(found)}
+        if len(pools) != 1:
+            some = ", ".join(sorted(map(str, pools))[:5]) or "no process"
+            raise Error(f"cannot copy {' '.join(targets)}: it means {some}; name one process")
+        pool = pools.pop()
+        self._table.require_room([(pool.program, pool.queues, 1)])
+        self._note("copy", targets, caller)
+        added = add_running(self._table, pool, 1, caller.name)
+        return self._result(added, failures("start", await await_starts(added)))
+
+    async def _scale(self, arguments: Arguments, caller: Caller) -> Result:
+        table, name, wish = self._table, arguments.word("program"), arguments.word("count")
+        try:
+            count = (
+                None if wish.lower() == "auto" else kinds.checked_integer(wish, 0, MAX_PROCESSES)
+            )
+        except ValueError as error:
+            raise UsageError(f"cannot scale {name[:100]}: {error}") from None
+        if name not in table.config.programs:
+            raise Error(f"there is no program {name[:100]!r}{suggest(name, table.config.programs)}")
+        sizes = {p: (p.numprocs or 0) if count is None else count for p in table.pools[name]}
+        table.require_room((p.program, p.queues, n - len(p.members)) for p, n in sizes.items())
+        self._note(f"scale to {wish}", [name], caller)
+        changes = [scale(table, pool, size, caller.name) for pool, size in sizes.items()]
+        starts = await_starts(process for started, _ in changes for process in started)
+        await _stopped(process for _, retired in changes for process in retired)
+        members = [member for pool in sizes for member in pool.members.values()]
+        result = self._result(members, failures("start", await starts))
+        return result | {"total": sum(sizes.values())}
+
+    async def _signal(self, arguments: Arguments, caller: Caller) -> Result:
+        try:
+            number = kinds.checked_signal(arguments.word("signal")[:40])
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        targets = arguments.targets()
+        running = {process: process.child for process in self._select(targets) if process.child}
+        if not running:
+            raise Error(f"cannot signal {' '.join(targets)}: no process is running")
+        self._note(f"signal {number.name}", targets, caller)
+        errors = []
+        for process, child in running.items():
+            try:
+                child.send(number)
+            except PermissionError as error:
+                errors.append(f"cannot signal {process.name}: {cause(error)}")
+        return self._result(running, errors)
+
+    async def _reload(self, arguments: Arguments, caller: Caller) -> Result:
+        return await self._node.reload(caller, arguments.flag("dry_run"))
+
+    async def _logs(self, arguments: Arguments, caller: Caller) -> Result:
+        logs = [
+            {"name": process.name, "file": spec.pattern}
+            for process in self._select(arguments.targets())
+            for spec in (process.child.record.logs if process.child else process.launch.logs)
+        ]
+        return {"logs": logs}
+
+    async def _events(self, arguments: Arguments, caller: Caller) -> Result:
+        limit, after = arguments.number("limit", 0), arguments.number("after", 0)
+        events = self._table.events.recent(MAX_EVENTS if limit is None else limit, after or 0)
+        return {"events": events}
+
+    async def _shutdown(self, arguments: Arguments, caller: Caller) -> Result:
+        await self._node.shut_down(caller.name, arguments.flag("keep_running"))
+        left = sum(bool(process.child) for process in self._table.processes)
+        return {"pid": os.getpid(), "left_running": left}
+
+    def _select(self, targets: list[str]) -> list[Process]:
+        return select(targets, self._table.listed(), self._table.config.programs.values())
+
+    def _members(self, action: str, targets: list[str], caller: Caller) -> list[Process]:
+        members = self._table.members(self._select(targets))
+        self._note(action, targets, caller)
+        return members
+
+    def _note(self, action: str, targets: list[str], caller: Caller) -> None:
+        self._table.events.emit("command", " ".join(targets)[:200], action, caller.name, NOTICE)
+
+    def _result(
+        self, processes: Iterable[Process], errors: Iterable[str] = (), notes: Iterable[str] = ()
+    ) -> Result:
+        if message := "\n".join(errors):
+            raise Error(self._table.config.redact(message))
+        described = [describe(member, self._table) for member in self._table.members(processes)]
+        return {"processes": described, "notes": list(notes)}
+
+
+async def _stopped(processes: Iterable[Process]) -> None:
+    await asyncio.gather(*(process.until(has_stopped) for process in processes))

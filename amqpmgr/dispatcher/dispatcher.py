@@ -1,0 +1,257 @@
+"""Puts the parts of a running dispatcher together, and takes them apart again."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Coroutine, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from amqpmgr import files
+from amqpmgr.comm.inbox import Inbox
+from amqpmgr.comm.listeners import server_listener
+from amqpmgr.config.ini import LineError
+from amqpmgr.config.keys import Settings
+from amqpmgr.config.loader import load
+from amqpmgr.config.model import Config
+from amqpmgr.control.server import Caller, ControlServer
+from amqpmgr.dispatcher import adoption
+from amqpmgr.dispatcher.accounts import socket_gid
+from amqpmgr.dispatcher.child_environment import ChildEnvironment
+from amqpmgr.dispatcher.commands import Commands
+from amqpmgr.dispatcher.events import Events
+from amqpmgr.dispatcher.file_rows import apply_edit, row_of
+from amqpmgr.dispatcher.journal import Journal
+from amqpmgr.dispatcher.limits import descriptors_needed, require_descriptors
+from amqpmgr.dispatcher.log_files import Logs
+from amqpmgr.dispatcher.own_logs import NOTICE, OwnLogs
+from amqpmgr.dispatcher.plan import needing_new_daemon, plan
+from amqpmgr.dispatcher.process import Process, State
+from amqpmgr.dispatcher.queue_watcher import QueueWatcher
+from amqpmgr.dispatcher.readiness import await_starts, failures
+from amqpmgr.dispatcher.reload import apply_plan, require_room
+from amqpmgr.dispatcher.restart import Restart, Restarter
+from amqpmgr.dispatcher.spawner import Spawner
+from amqpmgr.dispatcher.state_dir import StateDir
+from amqpmgr.dispatcher.status import status
+from amqpmgr.dispatcher.table import Table, has_stopped
+from amqpmgr.errors import Error, cause
+from amqpmgr.handlers.merge import Edit
+from amqpmgr.handlers.process_file import ProcessFile
+from amqpmgr.handlers.write_queue import WriteQueue
+from amqpmgr.transports.address import Address
+
+_REPAIR_INTERVAL = 2.0
+
+log = logging.getLogger(__name__)
+
+
+class AlreadyRunningError(Error):
+    pass
+
+
+class Dispatcher:
+    def __init__(self, config: Config, cleanup: ExitStack, in_foreground: bool) -> None:
+        """Takes every file that it needs, or raises Error. It starts no process yet."""
+        common = config.common
+        self._cleanup = cleanup
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self.is_closing = False
+        self.exit_code = 0
+        self.finished = asyncio.Event()
+        require_descriptors(descriptors_needed(config.launches()))
+        self._state = self._take_state_dir(config)
+        self._logs = self._open_logs(config, in_foreground)
+        with _using(common.pidfile, common, "pidfile"):
+            cleanup.enter_context(files.PidLock(common.pidfile))
+        with _using(common.unix, common, "unix"):
+            mode = common.socket_mode or (0o660 if common.socket_group else 0o600)
+            self._server = ControlServer(common.unix, mode, socket_gid(common))
+            cleanup.callback(self._server.close)
+        self._journal = Journal(self._state.journal)
+        cleanup.callback(self._journal.close)
+        inbox = Inbox()
+        spawner = Spawner(
+            self._state.fifos, self._open_reports(config, inbox), self._journal, self._logs
+        )
+        events = Events(self._state.events, self._logs, config.redact)
+        self.table = Table(config, spawner, inbox, events)
+        self._open_process_file(config)
+        self._watcher = QueueWatcher(config.amqp)
+        cleanup.callback(self._watcher.stop)
+        self.restarter = Restarter(self.table, self._watcher)
+
+    def start(self) -> Coroutine[Any, Any, Restart]:
+        """Adopts what survived and starts the rest. The result waits for those first starts."""
+        table, config = self.table, self.table.config
+        adoption.keep_saved(table, self._journal)
+        with _using(self._state.journal, config.common, "state_dir"):
+            saved = self._journal.read()
+            table.events.emit("daemon", "amqpmgr", f"started as pid {os.getpid()}", level=NOTICE)
+            dead = adoption.restore(table, saved)
+            self._journal.open()
+        for warning in config.warnings:
+            log.warning("%s", warning)
+        if config.common.exit_on_fatal:
+            table.process_observers.append(self._exit_if_fatal)
+        if any(map(config.is_on_broker, config.programs.values())):
+            self._watcher.start()
+        outcome = Restart("the config")
+        if adopted := sum(bool(process.child) for process in table.processes):
+            outcome.notes.append(f"adopted {adopted} running from the last daemon")
+        applied = apply_plan(
+            table, self.restarter, config, plan(table.all_pools(), config), outcome
+        )
+        dead = table.members(dead)
+        table.start(dead, None)
+        starts = await_starts(dead)
+        self._server.serve(Commands(self).execute)
+        self.in_background(self._keep_journal_whole())
+
+        async def finish() -> Restart:
+            await applied
+            outcome.errors += failures("start", await starts)
+            return outcome
+
+        return finish()
+
+    async def status(self, processes: list[Process]) -> dict[str, Any]:
+        queue = self._write_queue
+        troubles = [self._process_file.trouble, self._journal.trouble, *self._logs.troubles]
+        if queue.trouble:
+            troubles.append(f"write queue: {queue.trouble}; the process file is written directly")
+        if self._reports and self._reports.trouble:
+            troubles.append(f"reports: {self._reports.trouble}; they come by the pipe instead")
+        result = await status(self.table, self._watcher, processes, filter(None, troubles))
+        back_end = self.table.config.handler.back_end
+        counts = {"carried": queue.carried, "bypassed": queue.bypassed}
+        result["write_queue"] = {"class": back_end, "trouble": queue.trouble, **counts}
+        return result | {"shutting_down": self.is_closing}
+
+    async def reload(self, caller: Caller, dry_run: bool) -> dict[str, Any]:
+        table, old = self.table, self.table.config
+        new = load(old.path)
+        config = replace(old, programs=new.programs)
+        steps = plan(table.all_pools(), config)
+        require_room(table, steps)
+        lines = [line for step in steps for line in step.described()]
+        outcome = Restart(caller.name, caller.progress, notes=list(new.warnings))
+        if not dry_run:
+            text = "\n".join(("reload", *lines))
+            table.events.emit("command", "config", text, caller.name, NOTICE)
+            for line in lines:
+                caller.progress(line)
+            await apply_plan(table, self.restarter, config, steps, outcome)
+        if outcome.errors:
+            raise Error(config.redact("\n".join(outcome.errors)))
+        stale = needing_new_daemon(old, new)
+        return {"plan": lines, "needs_new_daemon": stale, "notes": outcome.notes}
+
+    async def shut_down(self, by: str, keep_running: bool) -> None:
+        table = self.table
+        was_closing, self.is_closing = self.is_closing, True
+        text = "shutdown, leaving consumers running" if keep_running else "shutdown"
+        table.events.emit("command", "amqpmgr", text, by, NOTICE)
+        table.cancel_starts()
+        if keep_running:
+            self.finished.set()
+        elif not was_closing:
+            # With the pools gone from the journal, the next start follows the config alone.
+            table.remove_pools(table.all_pools(), by)
+            await asyncio.gather(*(process.until(has_stopped) for process in list(table.processes)))
+            self.finished.set()
+        await self.finished.wait()
+
+    async def close(self) -> None:
+        await self._server.finish_answers()
+        for process in self.table.processes:
+            process.leave_running()
+        self.table.events.emit("daemon", "amqpmgr", "exiting", level=NOTICE)
+
+    def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
+        """For work that no client waits for, so its failure goes to the log."""
+
+        async def logged() -> None:
+            try:
+                await work
+            except Error as error:
+                log.error("%s", error)
+
+        task = asyncio.create_task(logged())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _take_state_dir(self, config: Config) -> StateDir:
+        state = StateDir(config.common.state_dir)
+        with _using(state.path, config.common, "state_dir"):
+            state.create()
+            try:
+                self._cleanup.enter_context(files.PidLock(state.lock))
+            except files.LockHeldError as error:
+                raise AlreadyRunningError(f"cannot use {state.path}: {error}") from None
+            state.point_to(config.path, config.common.unix)
+            self._instance = state.instance_id()
+        return state
+
+    def _open_logs(self, config: Config, in_foreground: bool) -> Logs:
+        logs = Logs()
+        self._cleanup.callback(logs.flush)
+        own = OwnLogs(config.common, logs, config.redact, echo=in_foreground)
+        for key, destination in (("access_log", own.access), ("error_log", own.error)):
+            with _using(destination.spec.pattern, config.common, key):
+                destination.probe()
+        own.install()
+        return logs
+
+    def _open_reports(self, config: Config, inbox: Inbox) -> ChildEnvironment:
+        address = self._address(config, config.communication.back_end, "reports")
+        environment = ChildEnvironment(config, self._state, address, inbox)
+        self._cleanup.callback(environment.close)
+        environment.prepare_for(os.geteuid())
+        self._reports = address and server_listener(address, inbox.take_signed)
+        if self._reports:
+            self._reports.start()
+            self._cleanup.callback(self._reports.stop)
+        return environment
+
+    def _open_process_file(self, config: Config) -> None:
+        path = os.path.realpath(config.common.process_file)
+        folder, name = os.path.split(path)
+        with _using(path, config.common, "process_file"):
+            # Two daemons on one file would each take the other's writes for edits.
+            self._cleanup.enter_context(files.PidLock(f"{folder}/.{name}.lock"))
+            self._process_file = ProcessFile(path, self._state.process_file_copy, self._apply_edit)
+        self._cleanup.callback(self._process_file.close)
+        address = self._address(config, config.handler.back_end, "changes")
+        queue = self._write_queue = WriteQueue(address, self._process_file.change)
+        self._cleanup.callback(queue.close)
+        self.table.process_observers.append(lambda p: queue.put(p.serial, row_of(p)))
+
+    def _address(self, config: Config, back_end: str, purpose: str) -> Address | None:
+        server = config.server(back_end)
+        return Address(server, f"amqpmgr.{self._instance}.{purpose}") if server else None
+
+    def _apply_edit(self, edit: Edit) -> None:
+        if self.is_closing:
+            raise LineError(0, "the daemon is shutting down")
+        apply_edit(self.table, edit)
+
+    def _exit_if_fatal(self, process: Process) -> None:
+        is_member = self.table.member(process.lineage) is process
+        if process.state == State.FATAL and is_member and not self.exit_code:
+            self.exit_code = 1
+            self.in_background(self.shut_down(f"exit_on_fatal, for {process.name}", False))
+
+    async def _keep_journal_whole(self) -> None:
+        while True:
+            await asyncio.sleep(_REPAIR_INTERVAL)
+            self._journal.repair()
+
+
+@contextmanager
+def _using(path: str, settings: Settings, key: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, files.LockHeldError) as error:
+        raise Error(f"cannot use {path}: {cause(error)}{settings.cite(key)}") from None

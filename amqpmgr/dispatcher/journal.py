@@ -1,0 +1,123 @@
+"""A map that survives `kill -9`: what was wanted, and which processes were started for it.
+
+Each change appends one line, `[KIND, KEY, VALUE]`, in which a null value deletes the key. There
+is no fsync: a crash of the machine ends the processes too.
+"""
+
+import json
+import logging
+import os
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from amqpmgr import files
+from amqpmgr.dispatcher import procfs
+from amqpmgr.errors import Error, cause
+
+FORMAT = 1
+_SLACK = 2000  # lines beyond twice the live ones, before it is written afresh
+
+log = logging.getLogger(__name__)
+
+
+class Saved(NamedTuple):
+    is_this_boot: bool
+    entries: dict[str, dict[str, Any]]  # by kind, then key
+
+
+class Journal:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._lines: dict[tuple[str, str], bytes] = {}
+        self._descriptor: int | None = None
+        self._appended = 0
+        self.trouble: str | None = None
+
+    def read(self) -> Saved:
+        entries: dict[str, dict[str, Any]] = defaultdict(dict)
+        try:
+            with open(self._path, "rb") as file:
+                *lines, _torn = file.read().split(b"\n")
+        except FileNotFoundError:
+            lines = []
+        if not lines:
+            return Saved(False, entries)
+        header = self._header(lines[0])
+        is_this_boot = header.get("boot") == procfs.boot_id()
+        for number, line in enumerate(lines[1:], 2):
+            try:
+                kind, key, value = json.loads(line)
+                entries[kind][key] = value
+            except (ValueError, TypeError):
+                if is_this_boot:  # skipping it could start a second copy of a live process
+                    raise self._damaged(number) from None
+                break  # a power cut leaves the end of a file unwritten
+            if value is None:
+                del entries[kind][key]
+        return Saved(is_this_boot, entries)
+
+    def open(self) -> None:
+        """Replaces the file with what was put so far, in one step, and appends from then on."""
+        header = json.dumps({"format": FORMAT, "boot": procfs.boot_id()}).encode() + b"\n"
+        files.replace(self._path, header + b"".join(self._lines.values()))
+        self.close()
+        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+        self._appended = 0
+        self.trouble = None
+
+    def put(self, kind: str, key: object, value: dict[str, Any] | None) -> None:
+        name = (kind, str(key))
+        line = json.dumps([*name, value], separators=(",", ":")).encode() + b"\n"
+        if value is None:
+            if not self._lines.pop(name, None):
+                return
+        elif self._lines.get(name) == line:
+            return
+        else:
+            self._lines[name] = line
+        if self._descriptor is not None:
+            self._append(self._descriptor, line)
+
+    def repair(self) -> None:
+        """Catches up after a failed write, such as on a full disk."""
+        if self.trouble:
+            with suppress(OSError):
+                self.open()
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def _append(self, descriptor: int, line: bytes) -> None:
+        if self.trouble:  # it would follow a torn line
+            return
+        try:
+            while line:
+                line = line[os.write(descriptor, line) :]
+            self._appended += 1
+            if self._appended > len(self._lines) + _SLACK:
+                self.open()
+        except OSError as error:
+            self.trouble = f"cannot save state in {self._path}: {cause(error)}"
+            log.error("%s", self.trouble)
+
+    def _header(self, line: bytes) -> dict[str, Any]:
+        try:
+            header: dict[str, Any] = json.loads(line)
+            is_newer = header["format"] > FORMAT
+        except (ValueError, TypeError, KeyError):
+            raise self._damaged(1) from None
+        if is_newer:
+            raise Error(
+                f"{self._path} has format {header['format']}, from a newer amqpmgr; "
+                "start that version and run `amqpmgr shutdown` before going back"
+            )
+        return header
+
+    def _damaged(self, number: int) -> Error:
+        return Error(
+            f"{self._path}:{number} is damaged, so running consumers cannot be told from others; "
+            "stop any that are left, then delete that file"
+        )

@@ -1,0 +1,205 @@
+"""Writes logs. A log that cannot be written loses lines and says so, but stops nothing."""
+
+import errno
+import logging
+import os
+import queue
+import select
+import stat
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from amqpmgr import files
+from amqpmgr.config.launch import LogSpec
+from amqpmgr.errors import cause
+
+_STANDARD_STREAMS = {
+    name: number
+    for number, stream in ((1, "stdout"), (2, "stderr"))
+    for name in (f"/dev/{stream}", f"/dev/fd/{number}", f"/proc/self/fd/{number}")
+}
+_MAX_STREAM_BACKLOG = 256  # chunks
+_TROUBLE_SPAN = 300.0
+
+log = logging.getLogger(__name__)
+
+
+class Log:
+    """Takes whole lines and discards them; subclasses keep them."""
+
+    def __init__(self, spec: LogSpec) -> None:
+        self.spec = spec
+        self.writers = 0
+        self._failure: str | None = None
+        self._failed_at = 0.0
+
+    @property
+    def trouble(self) -> str | None:
+        """A quiet log cannot show that it has been mended, so a failure is told only so long."""
+        return self._failure if time.monotonic() - self._failed_at < _TROUBLE_SPAN else None
+
+    @property
+    def is_congested(self) -> bool:
+        return False
+
+    def probe(self) -> None:
+        """Raises OSError if it cannot be written, unless that is only for a full disk."""
+
+    def write(self, data: bytes) -> None:
+        pass
+
+    def flush(self, deadline: float) -> None:
+        pass
+
+    def _note_failure(self, error: OSError) -> None:
+        is_news = not self.trouble
+        self._failure = f"cannot write {time.strftime(self.spec.pattern)}: {cause(error)}"
+        self._failed_at = time.monotonic()
+        if is_news:
+            log.error("%s; its lines are lost until that is mended", self.trouble)
+
+
+class FileLog(Log):
+    """Opens its file for each write, which follows midnight, logrotate and a moved link alike."""
+
+    def probe(self) -> None:
+        try:
+            os.close(self._open(time.strftime(self.spec.pattern)))
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+
+    def write(self, data: bytes) -> None:
+        try:
+            while data:
+                data = self._write_what_fits(time.strftime(self.spec.pattern), data)
+        except OSError as error:
+            self._note_failure(error)
+        else:
+            self._failure = None
+
+    def _write_what_fits(self, path: str, data: bytes) -> bytes:
+        descriptor = self._open(path)
+        try:
+            info = os.fstat(descriptor)
+            room = self.spec.max_bytes - info.st_size
+            fits = len(data)
+            if self.spec.max_bytes and fits > room and stat.S_ISREG(info.st_mode):
+                fits = data.rfind(b"\n", 0, max(room, 0)) + 1
+                if not fits and not info.st_size:  # a line longer than a whole file stays whole
+                    fits = data.find(b"\n") + 1 or len(data)
+            if fits:
+                return data[os.write(descriptor, data[:fits]) :]
+        finally:
+            os.close(descriptor)
+        _rotate(os.path.realpath(path), self.spec.backups)
+        return data
+
+    @staticmethod
+    def _open(path: str) -> int:
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK
+        try:
+            return os.open(path, flags, 0o644)
+        except FileNotFoundError:
+            files.make_folder(os.path.dirname(path))
+            return os.open(path, flags, 0o644)
+
+
+def _rotate(path: str, backups: int) -> None:
+    if not backups:
+        os.unlink(path)
+        return
+    last = next((n for n in range(1, backups) if not os.path.exists(f"{path}.{n}")), backups)
+    for number in range(last, 1, -1):
+        os.replace(f"{path}.{number - 1}", f"{path}.{number}")
+    os.replace(path, f"{path}.1")
+
+
+class StreamLog(Log):
+    """A terminal or a pipe. Its reader may stall, so a thread does the writing."""
+
+    def __init__(self, spec: LogSpec, open_stream: Callable[[], int]) -> None:
+        super().__init__(spec)
+        self._chunks: queue.Queue[bytes] = queue.Queue(_MAX_STREAM_BACKLOG * 100)
+        threading.Thread(target=self._run, args=[open_stream], name="log", daemon=True).start()
+
+    @property
+    def is_congested(self) -> bool:
+        return self._chunks.qsize() > _MAX_STREAM_BACKLOG
+
+    def write(self, data: bytes) -> None:
+        with suppress(queue.Full):
+            self._chunks.put_nowait(data)
+
+    def flush(self, deadline: float) -> None:
+        done = self._chunks.all_tasks_done
+        with done:
+            done.wait_for(lambda: not self._chunks.unfinished_tasks, deadline - time.monotonic())
+
+    def _run(self, open_stream: Callable[[], int]) -> None:
+        descriptor = None
+        while True:
+            data = self._chunks.get()
+            try:
+                descriptor = open_stream() if descriptor is None else descriptor
+                _write_all(descriptor, data)
+                self._failure = None
+            except OSError as error:
+                self._note_failure(error)
+            self._chunks.task_done()
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:  # whoever shares the stream made it non-blocking
+            writable = select.poll()
+            writable.register(descriptor, select.POLLOUT)
+            writable.poll()
+
+
+def standard_stream(path: str) -> int | None:
+    """1 or 2 if the path, or the link that it is, means our stdout or stderr."""
+    with suppress(OSError):
+        return _STANDARD_STREAMS.get(path) or _STANDARD_STREAMS.get(os.readlink(path))
+    return None
+
+
+class Logs:
+    """Gives all who name one file the same Log, so that it has a single writer."""
+
+    def __init__(self) -> None:
+        self._files: WeakValueDictionary[str, Log] = WeakValueDictionary()
+        self._streams: dict[str | int, Log] = {}
+
+    def get(self, spec: LogSpec) -> Log:
+        path = spec.pattern
+        if path == os.devnull:
+            return Log(spec)
+        if number := standard_stream(path):
+            # Reopening fails when it is a socket, as under systemd.
+            return self._stream(number, spec, lambda: number)
+        if os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path):
+            return self._stream(path, spec, lambda: os.open(path, os.O_WRONLY | os.O_NOCTTY))
+        found = self._files.setdefault(path, FileLog(spec))
+        found.spec = spec
+        return found
+
+    @property
+    def troubles(self) -> list[str]:
+        logs = (*self._files.values(), *self._streams.values())
+        return [found.trouble for found in logs if found.trouble]
+
+    def flush(self) -> None:
+        deadline = time.monotonic() + 2
+        for stream in self._streams.values():
+            stream.flush(deadline)
+
+    def _stream(self, key: str | int, spec: LogSpec, open_stream: Callable[[], int]) -> Log:
+        if key not in self._streams:
+            self._streams[key] = StreamLog(spec, open_stream)
+        return self._streams[key]

@@ -1,0 +1,44 @@
+"""Sends what amqpmgr logs to the access log and the error log."""
+
+import logging
+from collections.abc import Callable
+
+from amqpmgr.config.launch import LogSpec
+from amqpmgr.config.sections import Common
+from amqpmgr.dispatcher.log_files import Log, Logs
+
+NOTICE = 25
+_MAX_BYTES = 50 * 1024 * 1024
+_BACKUPS = 10
+
+
+class OwnLogs(logging.Handler):
+    def __init__(
+        self, common: Common, logs: Logs, redact: Callable[[str], str], echo: bool
+    ) -> None:
+        super().__init__()
+        self._levels = common.level
+        self._redact = redact
+        self.access = logs.get(LogSpec(common.access_log, _MAX_BYTES, _BACKUPS))
+        self.error = logs.get(LogSpec(common.error_log, _MAX_BYTES, _BACKUPS))
+        self._echo = logs.get(LogSpec("/dev/stdout", 0, 0)) if echo else None
+        logging.addLevelName(NOTICE, "NOTICE")
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+
+    def install(self) -> None:
+        logging.getLogger("amqpmgr").setLevel(
+            logging.DEBUG if "DEBUG" in self._levels else logging.INFO
+        )
+        for name in ("amqpmgr", "asyncio"):  # asyncio logs what a callback raised
+            logging.getLogger(name).addHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelname not in self._levels:
+            return
+        # Indented, no line of a child's output can pass for an entry.
+        text = self._redact(self.format(record)).replace("\n", "\n    ")
+        line = f"{text}\n".encode(errors="backslashreplace")
+        destination: Log = self.error if record.levelno >= logging.WARNING else self.access
+        destination.write(line)
+        if self._echo and self._echo is not destination:
+            self._echo.write(line)

@@ -1,0 +1,116 @@
+"""Compares the pools with a config, and lists the least that makes them match it."""
+
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
+from typing import NamedTuple
+
+from amqpmgr.config.model import Config
+from amqpmgr.config.program import Program, Queues
+from amqpmgr.dispatcher.pool import Pool
+from amqpmgr.dispatcher.process import Process
+
+_SECTIONS = ("common", "amqp", "redis", "beanstalk", "pipe", "communication", "handler")
+
+
+class Step(NamedTuple):
+    """What becomes of one pool."""
+
+    pool: Pool | None  # None if it is new
+    program: Program | None  # None if it goes
+    queues: Queues
+    numprocs: int | None
+    size: int
+    outdated: int = 0  # members that would run something else if they started now
+
+    @property
+    def growth(self) -> int:
+        return self.size - (len(self.pool.members) if self.pool else 0)
+
+    def described(self) -> Iterator[str]:
+        pool, program = self.pool, self.program
+        if pool and not program:
+            yield f"remove {pool}: stop {len(pool.members)}"
+        elif program and not pool:
+            where = f" on {','.join(self.queues)}" if self.queues else ""
+            action = f"start {self.size}" if program.autostart else f"{self.size}, not started"
+            yield f"add {program.name}{where}: {action}"
+        elif pool and program:
+            if self.growth:
+                yield f"scale {pool}: {len(pool.members)} -> {self.size}"
+            changes = program.differences(pool.program)
+            what = ", ".join(change for change in changes if change != "numprocs")
+            if self.outdated:
+                yield f"restart {pool}: {self.outdated} to replace ({what or 'older settings'})"
+            elif what:
+                yield f"update {pool} in place ({what})"
+
+
+def plan(pools: Iterable[Pool], config: Config) -> list[Step]:
+    existing: dict[str, list[Pool]] = {}
+    for pool in pools:
+        existing.setdefault(pool.program.name, []).append(pool)
+    steps = [
+        step
+        for program in config.programs.values()
+        for step in _plan_program(existing.pop(program.name, []), program, config)
+    ]
+    return steps + [_removal(pool) for gone in existing.values() for pool in gone]
+
+
+def is_outdated(member: Process, fingerprint: str) -> bool:
+    """One that the operator stopped needs nothing: it takes the newest settings when started."""
+    running = member.child.record.fingerprint if member.child else member.launch.fingerprint
+    return member.wanted and running != fingerprint
+
+
+def surplus(pool: Pool, size: int) -> list[Process]:
+    return sorted(pool.members.values(), key=lambda member: member.index)[size:]
+
+
+def needing_new_daemon(old: Config, new: Config) -> list[str]:
+    changed = [
+        f"[{section}] {key}"
+        for section in _SECTIONS
+        for key in getattr(new, section).differences(getattr(old, section))
+    ]
+    return changed or (["[amqp]"] if old.names_broker != new.names_broker else [])
+
+
+def _plan_program(pools: list[Pool], program: Program, config: Config) -> Iterator[Step]:
+    by_queues = {pool.queues: pool for pool in pools}
+    unplaced = []
+    for queues in program.pools:
+        if pool := by_queues.pop(queues, None):
+            yield _change(pool, program, queues, program.numprocs, config)
+        else:
+            unplaced.append(queues)
+    for pool in by_queues.values():
+        if pool.numprocs is None:  # a hand edit made it, and the config has no say in its size
+            yield _change(pool, program, pool.queues, None, config)
+    # A pool whose queues changed is rolled onto the new ones, which leaves no gap on any it keeps.
+    left = [pool for pool in by_queues.values() if pool.numprocs is not None]
+    for moved, destination in zip_longest(left, unplaced):
+        if destination is None:
+            yield _removal(moved)
+        elif moved is None:
+            yield Step(None, program, destination, program.numprocs, program.numprocs)
+        else:
+            yield _change(moved, program, destination, program.numprocs, config)
+
+
+def _change(
+    pool: Pool, program: Program, queues: Queues, numprocs: int | None, config: Config
+) -> Step:
+    # What an operator scaled stays so, until the config's own count changes.
+    size = len(pool.members) if numprocs in (None, pool.numprocs) else program.numprocs
+    leaving = set(surplus(pool, size))
+    outdated = sum(
+        is_outdated(member, config.launch(program, queues, member.index).fingerprint)
+        for member in pool.members.values()
+        if member not in leaving
+    )
+    return Step(pool, program, queues, numprocs, size, outdated)
+
+
+def _removal(pool: Pool) -> Step:
+    return Step(pool, None, pool.queues, None, 0)

@@ -1,0 +1,22 @@
+"""The processes of one program on one queue."""
+
+from dataclasses import dataclass, field
+
+from amqpmgr.config.program import Program, Queues
+from amqpmgr.dispatcher.process import Process
+
+
+@dataclass(eq=False)
+class Pool:
+    serial: int
+    program: Program  # as the config now has it; a member may still run an earlier version
+    queues: Queues
+    numprocs: int | None  # the config's count when last applied; None if a hand edit made the pool
+    members: dict[int, Process] = field(default_factory=dict)  # by lineage
+    # During a restart: the replacement that is being tried for a member, by lineage.
+    candidates: dict[int, Process] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        if self.program.duplicate > 1 or self.numprocs is None:
+            return f"{self.program.name} on {','.join(self.queues)}"
+        return self.program.name

@@ -1,0 +1,193 @@
+"""Finds what on this machine would keep a config from running. It creates and starts nothing."""
+
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from amqpmgr.comm.listeners import refuse_unsafe_pipe
+from amqpmgr.config.keys import Settings
+from amqpmgr.config.launch import Launch
+from amqpmgr.config.model import Config
+from amqpmgr.config.servers import Amqp, Server
+from amqpmgr.control.protocol import printable
+from amqpmgr.control.server import refuse_unusable_path
+from amqpmgr.dispatcher.accounts import account_for, socket_gid
+from amqpmgr.dispatcher.limits import descriptors_needed, require_descriptors
+from amqpmgr.dispatcher.log_files import standard_stream
+from amqpmgr.dispatcher.state_dir import StateDir
+from amqpmgr.errors import Error, cause
+from amqpmgr.transports.address import Address
+
+_IMPORT_TIMEOUT = 30
+
+Check = Callable[[], object]  # raises Error
+
+
+def find_problems(config: Config) -> list[str]:
+    launches = list(config.launches())
+    checks = [
+        *_daemon_checks(config, launches),
+        *(partial(_reach, server) for server in _needed_servers(config)),
+        *(check for launch in _one_of_each(launches) for check in _program_checks(launch)),
+    ]
+    with ThreadPoolExecutor(8) as threads:
+        problems = threads.map(_outcome, checks)
+    return list(dict.fromkeys(config.redact(problem) for problem in problems if problem))
+
+
+def _outcome(check: Check) -> str | None:
+    try:
+        check()
+    except Error as error:
+        return str(error)
+    return None
+
+
+def _daemon_checks(config: Config, launches: list[Launch]) -> Iterator[Check]:
+    common, pipe = config.common, config.pipe
+    state = StateDir(common.state_dir)
+
+    def usable_state_dir(path: str) -> None:
+        _writable_folder(path)
+        state.refuse_unsafe()
+
+    def usable_socket(path: str) -> None:
+        refuse_unusable_path(path)
+        _writable_folder(os.path.dirname(path))
+
+    def usable_pipe(path: str) -> None:
+        if os.path.lexists(path):
+            refuse_unsafe_pipe(os.lstat(path), os.geteuid())
+        _writable_file(path)
+
+    def replaceable(path: str) -> None:
+        _writable_folder(os.path.dirname(os.path.realpath(path)))
+        if os.path.isdir(path):
+            raise IsADirectoryError("it is a folder")
+
+    yield partial(_try, usable_state_dir, state.path, common, "state_dir")
+    yield partial(_try, replaceable, common.process_file, common, "process_file")
+    for attempt, path, settings, key in (
+        (_writable_file, time.strftime(common.access_log), common, "access_log"),
+        (_writable_file, time.strftime(common.error_log), common, "error_log"),
+        (_writable_file, common.pidfile, common, "pidfile"),
+        (usable_pipe, pipe.pipe_file, pipe, "pipe_file"),
+    ):
+        if key in settings.places:  # otherwise it is in the state folder
+            yield partial(_try, attempt, path, settings, key)
+    yield partial(_try, usable_socket, common.unix, common, "unix")
+    yield partial(socket_gid, common)
+    yield partial(require_descriptors, descriptors_needed(launches))
+
+
+def _needed_servers(config: Config) -> list[Server]:
+    back_ends = {config.handler.back_end, config.communication.back_end}
+    if any(map(config.is_on_broker, config.programs.values())):
+        back_ends.add("amqp")
+    return [server for name in sorted(back_ends) if (server := config.server(name))]
+
+
+def _reach(server: Server) -> None:
+    if isinstance(server, Amqp):  # its transport would declare a queue
+        from amqpmgr.messaging.connection import Connection
+
+        Connection(server, "amqpmgr check").close()
+    else:
+        Address(server, "amqpmgr.check").connect().close()
+
+
+def _one_of_each(launches: list[Launch]) -> list[Launch]:
+    distinct = {(x.program.name, x.argv[0], x.directory): x for x in reversed(launches)}
+    return list(distinct.values())[::-1]
+
+
+def _program_checks(launch: Launch) -> Iterator[Check]:
+    program = launch.program
+
+    def named(check: Check) -> Check:
+        def run() -> None:
+            try:
+                check()
+            except Error as error:
+                raise Error(f"{program.name}: {error}") from None
+
+        return run
+
+    yield named(partial(account_for, program))
+    yield named(partial(_runnable, launch))
+    if program.script and program.script in launch.argv:
+        yield named(partial(_try, os.stat, program.script, program, "script"))
+    for spec, key in zip(launch.logs, ("stdout_logfile", "stderr_logfile"), strict=False):
+        if key in program.places:
+            yield named(partial(_try, _writable_file, time.strftime(spec.pattern), program, key))
+
+
+def _runnable(launch: Launch) -> None:
+    program, executable = launch.program, launch.argv[0]
+    _try(os.stat, os.path.join(launch.directory, ""), program, "directory")
+    environment = os.environ | launch.environment
+    path = os.path.join(launch.directory, executable) if "/" in executable else executable
+    if not shutil.which(path, path=environment.get("PATH")):
+        missing = "no such file" if "/" in path else "not found on PATH"
+        reason = "not executable" if "/" in path and os.path.exists(path) else missing
+        raise Error(f"{path}: {reason}{program.cite_executable()}")
+    if program.function:
+        _try_import(launch, environment)
+
+
+def _try_import(launch: Launch, environment: dict[str, str]) -> None:
+    program = launch.program
+    account = account_for(program)
+    try:
+        result = subprocess.run(
+            [launch.argv[0], "-B", *launch.argv[1:], "--check"],
+            cwd=launch.directory,
+            env=environment | account.environment | launch.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            timeout=_IMPORT_TIMEOUT,
+            **account.popen_options,
+        )
+    except subprocess.TimeoutExpired:
+        reason = f"its import did not end in {_IMPORT_TIMEOUT} s"
+    except OSError as error:
+        reason = cause(error)
+    else:
+        if not result.returncode:
+            return
+        lines = result.stderr.decode(errors="replace").strip().splitlines()
+        reason = printable(lines[-1]) if lines else f"exit {result.returncode}"
+    raise Error(f"cannot load {program.function}: {reason}{program.cite('function')}")
+
+
+def _try(attempt: Callable[[str], object], path: str, settings: Settings, key: str) -> None:
+    try:
+        attempt(path)
+    except OSError as error:
+        raise Error(f"cannot use {path}: {cause(error)}{settings.cite(key)}") from None
+
+
+def _writable_file(path: str) -> None:
+    if standard_stream(path):
+        return
+    if os.path.isdir(path):
+        raise IsADirectoryError("it is a folder")
+    if not os.path.exists(path):
+        _writable_folder(os.path.dirname(path))
+    elif not os.access(path, os.W_OK):
+        raise PermissionError("permission denied")
+
+
+def _writable_folder(path: str) -> None:
+    """It is writable, or can be created."""
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    if not os.path.isdir(path):
+        raise NotADirectoryError(f"{path} is not a folder")
+    if not os.access(path, os.W_OK | os.X_OK):
+        raise PermissionError(f"no permission to write in {path}")

@@ -1,0 +1,261 @@
+"""The state machine of one process.
+
+`wanted` says whether it should run, and only `start` and `stop` change it. `state` says what it is
+doing, and only `_enter` changes it. Each `_on_…` method handles one thing that can happen to it.
+"""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable
+from enum import StrEnum
+from typing import Any, Protocol, TypeVar
+
+from amqpmgr.comm.inbox import Inbox
+from amqpmgr.comm.report import Report
+from amqpmgr.config.launch import Launch
+from amqpmgr.config.program import Program, Queues
+from amqpmgr.dispatcher.backoff import Streak, after_exit
+from amqpmgr.dispatcher.child import Child, Ending, signal_name
+from amqpmgr.dispatcher.events import Events
+from amqpmgr.dispatcher.spawner import Spawner
+from amqpmgr.errors import Error
+
+T = TypeVar("T")
+
+_chance = random.Random()
+
+
+class State(StrEnum):
+    STOPPED = "stopped"
+    STARTING = "starting"  # it has no child yet while it waits for its turn
+    RUNNING = "running"
+    STOPPING = "stopping"
+    BACKOFF = "backoff"
+    EXITED = "exited"
+    FATAL = "fatal"
+
+
+class Host(Protocol):
+    spawner: Spawner
+    inbox: Inbox
+    events: Events
+
+    def queue_start(self, process: "Process") -> None:
+        """Calls `on_turn` soon."""
+
+    def note_change(self, process: "Process") -> None: ...
+
+
+class Process:
+    def __init__(self, host: Host, serial: int, lineage: int, index: int, launch: Launch) -> None:
+        self.serial = serial
+        self.lineage = lineage  # shared with its replacements
+        self.index = index
+        self.launch = launch
+        self.wanted = False
+        self.is_retired = False  # it is forgotten once it has stopped
+        self.state = State.STOPPED
+        self.child: Child | None = None
+        self.restarts = 0
+        self.streak = Streak()
+        self.ending: Ending | None = None  # of its last child
+        self.is_proven = False  # its child has lived the proving time
+        self.report: Report | None = None  # its child's last event, with the last stats
+        self._host = host
+        self._asked_by: str | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._waiters: list[tuple[Callable[[Process], Any], asyncio.Future[Any]]] = []
+
+    @property
+    def name(self) -> str:
+        return self.launch.name
+
+    @property
+    def program(self) -> Program:
+        return self.launch.program
+
+    @property
+    def queues(self) -> Queues:
+        return self.launch.queues
+
+    @property
+    def pid(self) -> int | None:
+        return self.child.record.pid if self.child else None
+
+    @property
+    def is_live(self) -> bool:
+        """It has a child, which is meant to stay."""
+        return bool(self.wanted and self.child and self.state != State.STOPPING)
+
+    @property
+    def has_reported_ready(self) -> bool:
+        return bool(self.report and self.report.event != "stats")
+
+    def stat(self, name: str) -> Any:
+        return self.report.stats.get(name) if self.report else None
+
+    def start(self, by: str | None = None) -> None:
+        """One that is still stopping starts when that is done."""
+        self.wanted, self._asked_by = True, by
+        if self.child or self.state == State.STARTING:
+            self._changed()
+        else:
+            self.streak, self.ending = Streak(), None
+            self._queue_start()
+
+    def stop(self, by: str | None = None) -> None:
+        """Only says what is wanted, so that the caller can order the `drain` of many."""
+        self.wanted, self._asked_by = False, by
+        if self.child:
+            self._changed()
+        else:
+            self._enter(State.STOPPED, "stopped" if self.state != State.STOPPED else None)
+
+    def drain(self) -> None:
+        """Asks its child to stop. If the process is wanted, another child follows."""
+        if self.child and self.state != State.STOPPING:
+            left = self.child.ask_to_stop()
+            name = signal_name(self.child.record.stop_signal)
+            self._enter(State.STOPPING, f"stopping pid {self.pid} with {name}")
+            self._set_timer(left, self.on_overdue)
+
+    def adopt(self, child: Child) -> None:
+        self._attach(child, f"adopted pid {child.record.pid}")
+        if child.record.kill_at is not None:
+            self.drain()
+
+    def leave_running(self) -> None:
+        """Lets go of its child, for the next dispatcher. Nothing may happen to it afterwards."""
+        if self._timer:
+            self._timer.cancel()
+        self._waiters.clear()
+        if self.child:
+            self.child.leave_running()
+
+    def rest(self, state: State, ending: Ending) -> None:
+        """Takes up an `exited` or `fatal` state that an earlier dispatcher had reached."""
+        self.ending = ending
+        is_crash = state == State.FATAL or ending.status not in self.program.exitcodes
+        self.streak = Streak(crashes=int(is_crash))
+        self._enter(state, None)
+
+    def until(self, outcome: Callable[["Process"], T | None]) -> asyncio.Future[T]:
+        """The first result of `outcome` that is not None. No change of state is missed."""
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._waiters.append((outcome, future))
+        self._wake_waiters()
+        return future
+
+    def on_turn(self) -> None:
+        if self.child or self.state != State.STARTING:  # it was stopped while it waited
+            return
+        try:
+            child = self._host.spawner.spawn(self.launch, self.serial)
+        except Error as error:
+            self._on_unasked_end(Ending(None, 0, error=str(error)), "cannot start")
+        else:
+            self._attach(child, f"started as pid {child.record.pid}")
+
+    def on_exit(self) -> None:
+        assert self.child
+        pid = self.pid
+        self._host.inbox.forget(self.child.record.secret)
+        ending = self._host.spawner.reap(self.child)
+        self.child = self.report = None
+        if self.wanted and self.state != State.STOPPING:
+            self._on_unasked_end(ending, f"pid {pid} ended after {ending.lifetime:.1f} s")
+            return
+        self.streak, self.ending = Streak(), None
+        self._enter(State.STOPPED, f"pid {pid} stopped: {ending}")
+        if self.wanted:
+            self.restarts += 1
+            self._queue_start()
+
+    def on_overdue(self) -> None:
+        assert self.child
+        text = f"pid {self.pid} has not stopped in time, so its process group gets SIGKILL"
+        self._host.events.emit("killed", self.name, text, level=logging.WARNING)
+        self.child.kill()
+
+    def _on_unasked_end(self, ending: Ending, what: str) -> None:
+        had_started = self.state == State.RUNNING or ending.lifetime > self.program.startsecs
+        decision = after_exit(self.program, ending, had_started, self.streak, _chance)
+        self.ending, self.streak, self._asked_by = ending, decision.streak, None
+        state = State(decision.state)
+        sequel = {
+            State.STARTING: "starting another",
+            State.BACKOFF: f"next try in {decision.delay:.1f} s",
+            State.EXITED: "it is not to be restarted",
+            State.FATAL: "giving up",
+        }[state]
+        if self.streak.crashes:
+            self._enter(state, f"{what}; {sequel}: {ending.explained()}", logging.ERROR, "exited")
+        else:
+            self._enter(state, f"{what}; {sequel}: {ending}", kind="exited")
+        if self.state == State.STARTING:
+            self._on_retry()
+        elif self.state == State.BACKOFF:
+            self._set_timer(decision.delay, self._on_retry)
+
+    def _on_retry(self) -> None:
+        self.restarts += 1
+        self._queue_start()
+
+    def _on_lived_startsecs(self) -> None:
+        assert self.child
+        if self.state == State.STARTING and self.program.ready != "report":
+            self._enter(State.RUNNING, "running")
+        self._set_timer(self.program.proving_time - self.child.uptime, self._on_proven)
+
+    def _on_proven(self) -> None:
+        self.is_proven = True
+        self.streak = self.streak._replace(quick=0)
+        self._changed()
+
+    def _on_report(self, report: Report) -> None:
+        event, stats = report
+        if self.report:
+            event = self.report.event if event == "stats" else event
+            stats = stats or self.report.stats
+        self.report = Report(event, stats)
+        if self.state == State.STARTING and event != "stats" and self.program.ready != "alive":
+            self._enter(State.RUNNING, "running, as it reports")
+        else:
+            self._wake_waiters()
+
+    def _queue_start(self) -> None:
+        self._enter(State.STARTING, None)
+        self._host.queue_start(self)
+
+    def _attach(self, child: Child, text: str) -> None:
+        self.child, self.is_proven = child, False
+        child.watch(self.on_exit)
+        self._host.inbox.expect(child.record.secret, self.name, self._on_report)
+        self._enter(State.STARTING, text, kind="started")
+        self._asked_by = None
+        self._set_timer(self.program.startsecs - child.uptime, self._on_lived_startsecs)
+
+    def _enter(
+        self, state: State, text: str | None, level: int = logging.INFO, kind: str | None = None
+    ) -> None:
+        if state != State.RUNNING and self._timer:  # the timer that proves a child runs on
+            self._timer.cancel()
+        self.state = state
+        if text:
+            kind = "fatal" if state == State.FATAL else kind or state.value
+            self._host.events.emit(kind, self.name, text, self._asked_by, level)
+        self._changed()
+
+    def _set_timer(self, delay: float, handler: Callable[[], None]) -> None:
+        self._timer = asyncio.get_running_loop().call_later(delay, handler)
+
+    def _changed(self) -> None:
+        self._host.note_change(self)
+        self._wake_waiters()
+
+    def _wake_waiters(self) -> None:
+        for outcome, future in self._waiters:
+            if not future.done() and (result := outcome(self)) is not None:
+                future.set_result(result)
+        self._waiters = [waiter for waiter in self._waiters if not waiter[1].done()]

@@ -1,0 +1,95 @@
+"""Replaces processes a few at a time, and only with ones that have shown that they work."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from math import ceil
+from weakref import WeakValueDictionary
+
+from amqpmgr.dispatcher.batch import Batch
+from amqpmgr.dispatcher.consumer_count import ConsumerCount
+from amqpmgr.dispatcher.pool import Pool
+from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.queue_watcher import QueueWatcher
+from amqpmgr.dispatcher.readiness import await_starts, failures, some_of
+from amqpmgr.dispatcher.table import Table, has_stopped
+
+_BATCHES = 4
+
+
+@dataclass
+class Restart:
+    """One request, and what came of it."""
+
+    by: str
+    progress: Callable[[str], None] = lambda text: None
+    batch_size: int | None = None
+    # Asked when a process's turn comes, since an earlier restart may have done the work.
+    is_needed: Callable[[Process], bool] = lambda member: True
+    errors: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    draining: list[Process] = field(default_factory=list)
+
+
+class Restarter:
+    def __init__(self, table: Table, watcher: QueueWatcher) -> None:
+        self._table = table
+        self._watcher = watcher
+        self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+
+    def run(self, members: Iterable[Process], restart: Restart) -> Awaitable[None]:
+        """Those that are not live just start, at once. The result is in `restart`."""
+        by_pool: dict[Pool, list[int]] = defaultdict(list)
+        idle = []
+        for member in members:
+            if member.is_live:
+                by_pool[self._table.processes[member]].append(member.lineage)
+            else:
+                idle.append(member)
+        self._table.start(idle, restart.by)
+        return self._finish(by_pool, await_starts(idle), restart)
+
+    async def _finish(
+        self,
+        by_pool: dict[Pool, list[int]],
+        starts: Awaitable[list[tuple[str, str]]],
+        restart: Restart,
+    ) -> None:
+        await asyncio.gather(*(self._roll(*item, restart) for item in by_pool.items()))
+        restart.errors += failures("start", await starts)
+        # Outside the pool's turn, so that one slow drain holds up no other restart.
+        await asyncio.gather(*(process.until(has_stopped) for process in restart.draining))
+
+    async def _roll(self, pool: Pool, lineages: list[int], restart: Restart) -> None:
+        program = pool.program
+        size = restart.batch_size or (ceil(len(lineages) / _BATCHES) if program.overlap else 1)
+        # Programs on one queue share a turn, because they share its consumer count.
+        turn = (program.overlap and pool.queues) or program.name
+        async with self._turns.setdefault(turn, asyncio.Lock()):
+            count = ConsumerCount(self._table, self._watcher, pool.queues)
+            is_verified = True
+            for done in range(0, len(lineages), size):
+                batch = Batch(self._table, pool, count, restart.by)
+                await batch.run(lineages[done : done + size], restart.is_needed)
+                restart.draining += batch.draining
+                is_verified &= batch.is_verified
+                if errors := failures("restart", batch.outcomes):
+                    self._fail(pool, errors, done, len(lineages), restart)
+                    return
+                if names := [name for name, _ in batch.outcomes]:
+                    progress = f"{min(done + size, len(lineages))}/{len(lineages)}"
+                    restart.progress(f"{pool}: {progress} replaced ({some_of(names)})")
+        if not is_verified:
+            restart.notes.append(
+                f"{pool}: unverified: the new processes lived startsecs, but were not seen to "
+                "subscribe"
+            )
+
+    def _fail(self, pool: Pool, errors: list[str], done: int, total: int, restart: Restart) -> None:
+        serving = sum(member.is_live for member in pool.members.values())
+        summary = f"the restart stopped after {done} of {total}; {serving} go on serving"
+        restart.errors += [*errors, f"{pool}: {summary}"]
+        text = "\n".join((summary, *errors))
+        self._table.events.emit("restart_failed", str(pool), text, restart.by, logging.ERROR)

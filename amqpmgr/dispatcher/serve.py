@@ -1,0 +1,104 @@
+"""Runs a dispatcher in this process, from its first start to its exit."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from amqpmgr.config.model import Config
+from amqpmgr.control.server import Caller
+from amqpmgr.dispatcher.dispatcher import Dispatcher
+from amqpmgr.dispatcher.table import Table
+
+FIRST_STARTS_TIMEOUT = 30.0
+
+Announce = Callable[[dict[str, Any]], None]
+
+log = logging.getLogger(__name__)
+
+
+def serve(config: Config, announce: Announce | None = None) -> int:
+    """Returns the exit code. A daemon passes `announce`, to be told how the first starts went."""
+    _reset_inherited_signals()
+    return asyncio.run(_serve(config, announce))
+
+
+async def _serve(config: Config, announce: Announce | None) -> int:
+    with ExitStack() as cleanup:
+        dispatcher = Dispatcher(config, cleanup, in_foreground=not announce)
+        first_starts = asyncio.create_task(dispatcher.start())
+        _handle_signals(dispatcher)
+        _tell_systemd("READY=1")
+        finished = asyncio.create_task(dispatcher.finished.wait())
+        await asyncio.wait(
+            [first_starts, finished],
+            timeout=FIRST_STARTS_TIMEOUT,
+            return_when=asyncio.FIRST_COMPLETED,
+        )
+        if announce:
+            outcome = first_starts.result() if first_starts.done() else None
+            errors = [config.redact(error) for error in outcome.errors] if outcome else []
+            if dispatcher.exit_code:
+                errors.append("the daemon is exiting, since a process is fatal (exit_on_fatal)")
+            announce({"errors": errors, "notes": outcome.notes if outcome else []})
+        await finished
+        _tell_systemd("STOPPING=1")
+        await dispatcher.close()
+    return dispatcher.exit_code
+
+
+def _reset_inherited_signals() -> None:
+    """An ignored or blocked signal stays so in a child, but a handled one is reset by exec."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    restored_by_popen = (signal.SIGPIPE, signal.SIGXFSZ)
+    for number in signal.valid_signals():
+        if signal.getsignal(number) == signal.SIG_IGN and number not in restored_by_popen:
+            signal.signal(number, lambda *_: None)
+
+
+def _handle_signals(dispatcher: Dispatcher) -> None:
+    def shut_down(name: str) -> None:
+        if dispatcher.is_closing and name == "SIGINT":  # a second Ctrl-C
+            for process in dispatcher.table.processes:
+                if process.child:
+                    process.on_overdue()
+        dispatcher.in_background(dispatcher.shut_down(name, keep_running=False))
+
+    async def reload() -> None:
+        if not dispatcher.is_closing:
+            result = await dispatcher.reload(Caller("SIGHUP"), dry_run=False)
+            if stale := result["needs_new_daemon"]:
+                log.warning("reload: only a new daemon applies %s", ", ".join(stale))
+
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
+        loop.add_signal_handler(number, shut_down, number.name)
+    loop.add_signal_handler(signal.SIGHUP, lambda: dispatcher.in_background(reload()))
+    # A logrotate script sends these to have logs reopened, which every write does anyway.
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        loop.add_signal_handler(number, lambda: None)
+    if os.getpid() == 1:
+        loop.add_signal_handler(signal.SIGCHLD, _reap_orphans, dispatcher.table)
+
+
+def _reap_orphans(table: Table) -> None:
+    """As pid 1 we inherit every orphan. Our own children still go through their state machine."""
+    ours = {process.pid: process for process in table.processes}
+    with suppress(ChildProcessError):
+        while found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if process := ours.pop(found.si_pid, None):
+                process.on_exit()
+            else:
+                os.waitpid(found.si_pid, 0)
+
+
+def _tell_systemd(message: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
+            connection.setblocking(False)
+            abstract = address.startswith("@")
+            connection.sendto(message.encode(), "\0" + address[1:] if abstract else address)

@@ -1,0 +1,160 @@
+"""Starts children, and takes over those that an earlier dispatcher started."""
+
+import errno
+import os
+import secrets
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from amqpmgr import files
+from amqpmgr.config.launch import Launch
+from amqpmgr.dispatcher import procfs
+from amqpmgr.dispatcher.accounts import Account, account_for
+from amqpmgr.dispatcher.child import Child, ChildRecord, Ending
+from amqpmgr.dispatcher.child_environment import ChildEnvironment
+from amqpmgr.dispatcher.journal import Journal
+from amqpmgr.dispatcher.limits import OpenFileLimit
+from amqpmgr.dispatcher.log_files import Log, Logs
+from amqpmgr.dispatcher.output import Output
+from amqpmgr.errors import Error, cause
+
+_NOT_A_PROCESS = (errno.ESRCH, errno.EINVAL, errno.ENOENT)  # the last two: it is now a thread's id
+
+
+class Spawner:
+    def __init__(
+        self, fifo_folder: str, environment: ChildEnvironment, journal: Journal, logs: Logs
+    ) -> None:
+        self._fifo_folder = fifo_folder
+        self._environment = environment
+        self._journal = journal
+        self._logs = logs
+        self._limit = OpenFileLimit()
+
+    def spawn(self, launch: Launch, process: int) -> Child:
+        """Raises Error, with the cause and the key behind it."""
+        account = account_for(launch.program)
+        logs = self._writable_logs(launch)
+        record = ChildRecord(
+            key=secrets.token_hex(8),
+            process=process,
+            secret=secrets.token_hex(16),
+            uid=account.uid,
+            fingerprint=launch.fingerprint,
+            began=time.monotonic(),
+        )
+        record.follow(launch)
+        self.save(record)  # first, so that a crash at any later point leaves a trace
+        try:
+            return self._start(launch, account, record, logs)
+        except (OSError, ValueError) as error:
+            self.forget(record)
+            raise Error(_explain(error, launch)) from None
+
+    def adopt(self, record: ChildRecord) -> Child | None:
+        """None if that very process no longer exists."""
+        try:
+            pidfd = self._limit.park(os.pidfd_open(record.pid))
+        except OSError as error:
+            if error.errno not in _NOT_A_PROCESS:
+                raise
+            return None
+        # Checked after opening: the pidfd then cannot name a later holder of the pid.
+        found = procfs.stat(record.pid)
+        if not found or found.started != record.started:
+            os.close(pidfd)
+            return None
+        outputs = []
+        for path, spec in zip(self.fifos(record), record.logs, strict=True):
+            with suppress(FileNotFoundError):
+                outputs.append(Output(self._open_for_reading(path), self._logs.get(spec)))
+        self.save(record)
+        with suppress(Error):
+            self._environment.prepare_for(record.uid)
+        return Child(record, pidfd, outputs, self.save, None)
+
+    def retune(self, child: Child, launch: Launch) -> None:
+        """Applies the settings that need no restart."""
+        child.record.follow(launch)
+        self.save(child.record)
+        for output, spec in zip(child.outputs, launch.logs, strict=False):
+            output.redirect(self._logs.get(spec))
+
+    def reap(self, child: Child) -> Ending:
+        ending = child.reap()
+        self.forget(child.record)
+        return ending
+
+    def save(self, record: ChildRecord) -> None:
+        fields = {name: getattr(record, name) for name in ChildRecord.__slots__}
+        self._journal.put("child", record.key, fields)
+
+    def forget(self, record: ChildRecord) -> None:
+        for path in self.fifos(record):
+            files.remove(path)
+        self._journal.put("child", record.key, None)
+
+    def fifos(self, record: ChildRecord) -> list[str]:
+        return [f"{self._fifo_folder}/{record.key}.{n + 1}" for n in range(len(record.logs))]
+
+    def _writable_logs(self, launch: Launch) -> list[Log]:
+        logs = [self._logs.get(spec) for spec in launch.logs]
+        for log, key in zip(logs, ("stdout_logfile", "stderr_logfile"), strict=False):
+            try:
+                log.probe()
+            except OSError as error:
+                path = time.strftime(log.spec.pattern)
+                raise Error(f"{path}: {cause(error)}{launch.program.cite(key)}") from None
+        return logs
+
+    def _start(
+        self, launch: Launch, account: Account, record: ChildRecord, logs: Sequence[Log]
+    ) -> Child:
+        environment = self._environment.of(launch, account, record.secret)
+        umask = launch.program.umask
+        with ExitStack() as always, ExitStack() as on_failure:
+            ours, theirs = [], []
+            for path in self.fifos(record):
+                os.mkfifo(path, 0o600)
+                theirs.append(os.open(path, os.O_RDWR))
+                always.callback(os.close, theirs[-1])
+                os.fchown(theirs[-1], account.uid, -1)  # so that it can reopen /dev/stdout
+                ours.append(self._open_for_reading(path))
+                on_failure.callback(os.close, ours[-1])
+            with self._limit.as_inherited():
+                popen = subprocess.Popen(
+                    launch.argv,
+                    cwd=launch.directory,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=theirs[0],
+                    stderr=theirs[-1],
+                    start_new_session=True,
+                    umask=-1 if umask is None else umask,
+                    **account.popen_options,
+                )
+            on_failure.callback(popen.wait)
+            on_failure.callback(os.killpg, popen.pid, signal.SIGKILL)
+            pidfd = self._limit.park(os.pidfd_open(popen.pid))
+            on_failure.pop_all()
+        found = procfs.stat(popen.pid)
+        record.pid, record.started = popen.pid, found.started if found else 0
+        record.began = time.monotonic()
+        self.save(record)
+        return Child(record, pidfd, list(map(Output, ours, logs)), self.save, popen)
+
+    def _open_for_reading(self, path: str) -> int:
+        return self._limit.park(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+
+
+def _explain(error: OSError | ValueError, launch: Launch) -> str:
+    program = launch.program
+    path = getattr(error, "filename", None)
+    if path == launch.directory:
+        return f"{path}: {cause(error)}{program.cite('directory')}"
+    if path == launch.argv[0]:
+        return f"{path}: {cause(error)}{program.cite_executable()}"
+    return f"{path}: {cause(error)}" if path else cause(error)

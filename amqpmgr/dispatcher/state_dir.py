@@ -1,0 +1,62 @@
+"""The folder in which one instance keeps its lock, its identity and its children's files."""
+
+import json
+import os
+import secrets
+import stat
+from contextlib import suppress
+
+from amqpmgr import files
+from amqpmgr.config.locations import CONFIG_LINK, SOCKET_LINK, state_root
+
+
+class StateDir:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.lock = f"{path}/lock"
+        self.journal = f"{path}/journal.jsonl"
+        self.events = f"{path}/events.jsonl"
+        self.process_file_copy = f"{path}/process_file.last"
+        self.fifos = f"{path}/output"
+        self._shared: set[str] = set()
+
+    def refuse_unsafe(self) -> None:
+        """The journal says which pids to signal, so nobody else may be able to write here."""
+        is_default = os.path.dirname(self.path) == state_root()
+        for folder in (state_root(), self.path) if is_default else (self.path,):
+            if os.path.lexists(folder):
+                if os.lstat(folder).st_uid not in (0, os.geteuid()):
+                    raise PermissionError(f"{folder} belongs to another user")
+                info = os.stat(folder)
+                files.refuse_foreign(info, os.geteuid())
+                if info.st_mode & stat.S_IWOTH:
+                    raise PermissionError(f"any user can write in {folder}")
+
+    def create(self) -> None:
+        files.make_folder(self.path)
+        self.refuse_unsafe()
+        files.make_folder(self.fifos, 0o711)
+        files.make_folder(f"{self.path}/logs", 0o750)
+
+    def point_to(self, config_path: str, socket_path: str) -> None:
+        for name, target in ((CONFIG_LINK, config_path), (SOCKET_LINK, socket_path)):
+            files.remove(f"{self.path}/{name}")
+            os.symlink(target, f"{self.path}/{name}")
+
+    def instance_id(self) -> str:
+        """Names this instance's queues, so that two on one server never mix."""
+        path = f"{self.path}/instance"
+        with suppress(FileNotFoundError), open(path, "rb") as file:
+            if (saved := file.read().strip()).isalnum():
+                return saved.decode()
+        created = secrets.token_hex(8)
+        files.replace(path, f"{created}\n".encode())
+        return created
+
+    def share(self, name: str, values: object, uid: int) -> str:
+        """The path of a file that gives settings with passwords to one user alone."""
+        path = f"{self.path}/{name}.{uid}.json"
+        if path not in self._shared or not os.path.exists(path):
+            files.replace(path, json.dumps(values).encode(), owner=uid)
+            self._shared.add(path)
+        return path

@@ -1,0 +1,207 @@
+"""Every pool and process of this node. All that changes the wanted state comes through here."""
+
+import asyncio
+import itertools
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+
+from amqpmgr.comm.inbox import Inbox
+from amqpmgr.config.launch import Launch
+from amqpmgr.config.model import Config
+from amqpmgr.config.program import MAX_PROCESSES, Program, Queues
+from amqpmgr.dispatcher.events import Events
+from amqpmgr.dispatcher.limits import descriptors_needed, require_descriptors
+from amqpmgr.dispatcher.pool import Pool
+from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.spawner import Spawner
+from amqpmgr.errors import Error
+
+_SPAWNING_SLICE = 0.02  # then the loop gets a turn
+
+
+class Table:
+    def __init__(self, config: Config, spawner: Spawner, inbox: Inbox, events: Events) -> None:
+        self.config = config
+        self.spawner = spawner
+        self.inbox = inbox
+        self.events = events
+        self.pools: dict[str, list[Pool]] = defaultdict(list)  # by program
+        self.processes: dict[Process, Pool] = {}  # members, candidates and retired ones
+        self.process_observers: list[Callable[[Process], None]] = []
+        self.pool_observers: list[Callable[[Pool], None]] = []
+        self.serials = itertools.count(1)
+        self._pool_of_lineage: dict[int, Pool] = {}
+        self._retired: dict[str, set[Process]] = {}  # by name
+        self._waiting_to_start: deque[Process] = deque()
+
+    def listed(self) -> list[Process]:
+        return sorted(self.processes, key=lambda p: (p.program.name, p.index, p.serial))
+
+    def all_pools(self) -> Iterator[Pool]:
+        return itertools.chain.from_iterable(self.pools.values())
+
+    def member(self, lineage: int) -> Process | None:
+        """The process that now holds the place of any process of that lineage."""
+        pool = self._pool_of_lineage.get(lineage)
+        return pool.members[lineage] if pool else None
+
+    def members(self, processes: Iterable[Process]) -> list[Process]:
+        """Those that hold the places of `processes`, in starting order."""
+        found = {member for p in processes if (member := self.member(p.lineage))}
+        return sorted(found, key=lambda p: (p.program.priority, p.program.name, p.index))
+
+    def newest_launch(self, pool: Pool, index: int) -> Launch:
+        return self.config.launch(pool.program, pool.queues, index)
+
+    def require_room(self, more: Iterable[tuple[Program, Queues, int]]) -> None:
+        """Raises unless that many more processes of each program fit."""
+        counts = [(self.config.launch(program, queues, 0), n) for program, queues, n in more if n]
+        if len(self._pool_of_lineage) + sum(n for _, n in counts) > MAX_PROCESSES:
+            raise Error(f"that would make more than {MAX_PROCESSES} processes, the limit")
+        if any(n > 0 for _, n in counts):
+            added = (launch for launch, n in counts for _ in range(n))
+            running = (process.launch for process in self.processes if process.wanted)
+            require_descriptors(descriptors_needed(itertools.chain(running, added)))
+
+    def add_pool(self, program: Program, queues: Queues, numprocs: int | None) -> Pool:
+        pool = Pool(next(self.serials), program, queues, numprocs)
+        self.pools[program.name].append(pool)
+        self.note_pool_change(pool)
+        return pool
+
+    def remove_pools(self, pools: Iterable[Pool], by: str | None) -> None:
+        pools = list(pools)
+        self.retire([member for pool in pools for member in pool.members.values()], by)
+        for pool in pools:
+            self.pools[pool.program.name].remove(pool)
+            self.note_pool_change(pool)
+
+    def add_members(self, pool: Pool, count: int) -> list[Process]:
+        """Adds stopped processes at the program's lowest free indexes."""
+        pools = self.pools[pool.program.name]
+        taken = {member.index for sibling in pools for member in sibling.members.values()}
+        free = (index for index in itertools.count() if index not in taken)
+        added = []
+        for index in itertools.islice(free, count):
+            serial = next(self.serials)
+            added.append(Process(self, serial, serial, index, self.newest_launch(pool, index)))
+            self.enrol(added[-1], pool)
+        return added
+
+    def enrol(self, process: Process, pool: Pool) -> None:
+        self.processes[process] = pool
+        if process.is_retired:
+            self._retired.setdefault(process.name, set()).add(process)
+        else:
+            pool.members[process.lineage] = process
+            self._pool_of_lineage[process.lineage] = pool
+            self.note_change(process)
+
+    def add_candidate(self, member: Process) -> Process:
+        pool = self.processes[member]
+        launch = self.newest_launch(pool, member.index)
+        candidate = Process(self, next(self.serials), member.lineage, member.index, launch)
+        candidate.restarts = member.restarts + 1
+        self.processes[candidate] = pool
+        pool.candidates[member.lineage] = candidate
+        return candidate
+
+    def promote(self, candidate: Process, by: str | None) -> Process:
+        """Gives a candidate the member's place, and returns that member, which now drains."""
+        pool = self.processes[candidate]
+        del pool.candidates[candidate.lineage]
+        replaced, pool.members[candidate.lineage] = pool.members[candidate.lineage], candidate
+        self.retire([replaced], by)
+        return replaced
+
+    def start(self, members: Iterable[Process], by: str | None) -> None:
+        for member in members:
+            if not member.is_live:
+                member.launch = self.newest_launch(self.processes[member], member.index)
+            member.start(by)
+
+    def stop(self, members: Iterable[Process], by: str | None) -> list[Process]:
+        """Stops them and whatever was about to replace them, and returns all of those."""
+        members = list(members)
+        pools = self.processes
+        candidates = [c for m in members if (c := pools[m].candidates.get(m.lineage))]
+        self.retire(candidates, by)
+        for member in members:
+            member.stop(by)
+        self.drain_by_priority(members)
+        return members + candidates
+
+    def retire(self, processes: Iterable[Process], by: str | None) -> None:
+        """Stops them for good."""
+        retiring = [process for process in processes if not process.is_retired]
+        for process in retiring:  # grows by the candidates of members
+            pool = self.processes[process]
+            if pool.members.get(process.lineage) is process:
+                del pool.members[process.lineage], self._pool_of_lineage[process.lineage]
+                if candidate := pool.candidates.pop(process.lineage, None):
+                    retiring.append(candidate)
+            elif pool.candidates.get(process.lineage) is process:
+                del pool.candidates[process.lineage]
+            process.is_retired = True
+            self._retired.setdefault(process.name, set()).add(process)
+        for process in retiring:
+            process.stop(by)
+        self.drain_by_priority(retiring)
+
+    def queue_start(self, process: Process) -> None:
+        namesakes = self._retired.get(process.name)
+        if namesakes and not process.program.overlap:
+            gone = next(iter(namesakes)).until(has_stopped)
+            gone.add_done_callback(lambda _: self.queue_start(process))
+            return
+        if not self._waiting_to_start:
+            asyncio.get_running_loop().call_soon(self._start_some)
+        if process.ending:  # replacing the dead comes before a long line of first starts
+            self._waiting_to_start.appendleft(process)
+        else:
+            self._waiting_to_start.append(process)
+
+    def cancel_starts(self) -> None:
+        self._waiting_to_start = deque(maxlen=0)
+
+    def note_change(self, process: Process) -> None:
+        if process.is_retired and not process.child and process in self.processes:
+            del self.processes[process]
+            self._retired[process.name].discard(process)
+            if not self._retired[process.name]:
+                del self._retired[process.name]
+        for observer in self.process_observers:
+            observer(process)
+
+    def note_pool_change(self, pool: Pool) -> None:
+        for observer in self.pool_observers:
+            observer(pool)
+
+    def _start_some(self) -> None:
+        deadline = time.monotonic() + _SPAWNING_SLICE
+        try:
+            while self._waiting_to_start and time.monotonic() < deadline:
+                self._waiting_to_start.popleft().on_turn()
+        finally:
+            if self._waiting_to_start:
+                asyncio.get_running_loop().call_soon(self._start_some)
+
+    def drain_by_priority(self, processes: list[Process]) -> None:
+        """The highest priority now, and each lower one when those above it have stopped."""
+        running = [process for process in processes if process.child and not process.wanted]
+        if not running:
+            return
+        highest = max(process.program.priority for process in running)
+        first = [process for process in running if process.program.priority == highest]
+        later = [process for process in running if process.program.priority != highest]
+        for process in first:
+            process.drain()
+        if later:
+            stopped = asyncio.gather(*(process.until(has_stopped) for process in first))
+            stopped.add_done_callback(lambda _: self.drain_by_priority(later))
+
+
+def has_stopped(process: Process) -> bool | None:
+    """For `Process.until`. A later `start` ends the wait too."""
+    return True if not process.child or process.is_live else None

@@ -1,0 +1,1 @@
+"""The process file, and the write queue that feeds it."""

@@ -1,0 +1,80 @@
+"""The text of process_manager.ini."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from amqpmgr.config.ini import LineError, strip_comment, text_lines, unquote
+
+_HEADER = "; revision {}. Delete a line to stop that consumer; copy a line to start another.\n"
+_REVISION = re.compile(r"[;#]\s*revision\s+(\d{1,18})\b", re.I)
+# PHP's parse_ini_file gives any other character a meaning, unless it is in quotes.
+_PLAIN = re.compile(r"[\w.,+@:/-]+", re.ASCII)
+
+
+class Row(NamedTuple):
+    """What the file says of one process."""
+
+    program: str
+    slot: int  # the process's index in its program
+    lineage: int  # shared with those that it replaced, and that will replace it
+    queue: str  # as `queue_label` writes it
+    pid: int | None  # only while it is live
+    note: str  # what it is doing otherwise, as in "mail:0 is stopped"
+
+
+class Line(NamedTuple):
+    key: str
+    queue: str
+    program: str
+
+
+class Contents(NamedTuple):
+    revision: int | None
+    lines: list[tuple[int, Line]]  # each with its line number
+
+
+def queue_label(queues: Iterable[str]) -> str:
+    return "+".join(queues) or "-"
+
+
+def line_of(row: Row, parent: int) -> Line:
+    return Line(f"{row.pid}_{parent}", row.queue, row.program)
+
+
+def render(revision: int, rows: Iterable[Row], parent: int) -> bytes:
+    text = [_HEADER.format(revision)]
+    for row in rows:
+        value = f"{row.queue},{row.program}"
+        if not row.pid:
+            text.append(f"; {row.note} ({value})\n")
+        elif _PLAIN.fullmatch(value):
+            text.append(f"{row.pid}_{parent} = {value}\n")
+        else:
+            escaped = re.sub(r'["\\$]', r"\\\g<0>", value)
+            text.append(f'{row.pid}_{parent} = "{escaped}"\n')
+    return "".join(text).encode()
+
+
+def parse(content: bytes) -> Contents:
+    """Raises LineError for the first line that cannot be understood."""
+    revision, lines = None, []
+    for number, text in enumerate(map(str.strip, text_lines(content)), 1):
+        if header := _REVISION.match(text):
+            if revision not in (None, int(header[1])):
+                raise LineError(number, "the file has the headers of two revisions")
+            revision = int(header[1])
+        elif text and not text.startswith((";", "#")):
+            try:
+                lines.append((number, _parse_line(text)))
+            except ValueError as error:
+                raise LineError(number, str(error)) from None
+    return Contents(revision, lines)
+
+
+def _parse_line(text: str) -> Line:
+    key, _, value = text.partition("=")
+    parts = [part.strip() for part in unquote(strip_comment(value)).split(",")]
+    if not key or len(parts) != 2 or not all(parts):
+        raise ValueError("expected anything = QUEUE,PROGRAM")
+    return Line(key.strip(), *parts)

@@ -1,0 +1,81 @@
+"""Works out what a person changed, against the revision that their editor had opened."""
+
+from collections import Counter, deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from amqpmgr.config.ini import LineError
+from amqpmgr.handlers.format import Contents, Line
+
+REMEMBERED_LINES = 20_000
+_REMEMBERED_EDITS = 1000
+
+
+class Edit(NamedTuple):
+    revision: int
+    removed: dict[Line, int]  # with the lineage of each
+    added: list[tuple[int, Line]]  # with the line number of each
+
+
+class _Span(NamedTuple):
+    line: Line
+    lineage: int
+    first: int
+    last: int
+
+
+class Revisions:
+    """Remembers in which revisions each line stood, which is far less than every revision."""
+
+    def __init__(self, last: int) -> None:
+        self.current = last
+        self._oldest = last + 1
+        self._standing: dict[tuple[Line, int], int] = {}  # the first revision of each
+        self._ended: deque[_Span] = deque()
+        self._applied: dict[int, Counter[tuple[str, Line]]] = {}
+
+    def add(self, lines: Mapping[Line, int]) -> int:
+        """Records the next revision, from its lines and their lineages, and returns its number."""
+        self.current += 1
+        before = self._standing
+        self._standing = {item: before.pop(item, self.current) for item in lines.items()}
+        self._ended.extend(_Span(*item, first, self.current - 1) for item, first in before.items())
+        while len(self._ended) > REMEMBERED_LINES:
+            self._oldest = self._ended.popleft().last + 1
+        return self.current
+
+    def merge(self, saved: Contents) -> Edit:
+        """What `saved` changes, less what earlier saves of that revision have already done."""
+        revision = self.current if saved.revision is None else saved.revision
+        if not self._oldest <= revision <= self.current:
+            raise LineError(1, f"revision {revision} is not a recent one; open the file afresh")
+        base = self._lines_of(revision)
+        applied = self._applied.get(revision, Counter())
+        seen: Counter[Line] = Counter()
+        added = []
+        for number, line in saved.lines:
+            seen[line] += 1
+            if seen[line] > (line in base) + applied["added", line]:
+                added.append((number, line))
+        removed = {
+            line: lineage
+            for line, lineage in base.items()
+            if not seen[line] and not applied["removed", line]
+        }
+        if removed and saved.revision is None:
+            raise LineError(1, "lines are missing, and so is the `; revision` header")
+        return Edit(revision, removed, added)
+
+    def note_applied(self, edit: Edit) -> None:
+        applied = self._applied.setdefault(edit.revision, Counter())
+        applied.update(("removed", line) for line in edit.removed)
+        applied.update(("added", line) for _, line in edit.added)
+        if len(self._applied) > _REMEMBERED_EDITS:
+            forgotten = min(self._applied)
+            del self._applied[forgotten]
+            self._oldest = max(self._oldest, forgotten + 1)
+
+    def _lines_of(self, revision: int) -> dict[Line, int]:
+        ended = (span for span in self._ended if span.first <= revision <= span.last)
+        standing = (item for item, first in self._standing.items() if first <= revision)
+        return {span.line: span.lineage for span in ended} | dict(standing)

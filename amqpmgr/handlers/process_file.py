@@ -1,0 +1,120 @@
+"""The one writer of process_manager.ini, which also reads people's edits to it."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from amqpmgr import files
+from amqpmgr.config.ini import LineError
+from amqpmgr.errors import cause
+from amqpmgr.handlers.format import Row, line_of, parse, render
+from amqpmgr.handlers.merge import Edit, Revisions
+from amqpmgr.handlers.shared_file import SharedFile
+
+_LOOK_INTERVAL = 0.25
+_BURST = 0.05  # changes this close together become one write
+_COURTESY = 0.35  # how long a write may wait for somebody who is saving
+
+log = logging.getLogger(__name__)
+
+
+class ProcessFile:
+    def __init__(self, path: str, copy_path: str, apply_edit: Callable[[Edit], None]) -> None:
+        """`apply_edit` does all of an edit, or raises LineError and does none of it.
+
+        `copy_path` keeps what was last written, so that the next run can tell it from an edit.
+        """
+        self._path = path
+        self._copy_path = copy_path
+        self._apply_edit = apply_edit
+        self._rows: dict[int, Row] = {}
+        self._stale_since: float | None = None
+        self._loop = asyncio.get_running_loop()
+        self._file = SharedFile(path)
+        self._revisions = Revisions(self._take_over())
+        self.trouble: str | None = None
+        self._write()
+        self._timer = self._loop.call_later(_LOOK_INTERVAL, self._look)
+
+    def change(self, serial: int, row: Row | None) -> None:
+        if row:
+            self._rows[serial] = row
+        else:
+            self._rows.pop(serial, None)
+        if self._stale_since is None:
+            self._stale_since = time.monotonic()
+            self._look_in(_BURST)
+
+    def close(self) -> None:
+        self._timer.cancel()
+        with suppress(OSError):
+            self._write()
+            for content in self._file.unread():
+                self._reject(content, LineError(0, "the dispatcher is exiting"))
+        self._file.close()
+
+    def _take_over(self) -> int:
+        """Sets aside what was saved while no dispatcher ran, and returns the last revision."""
+        written = b""
+        with suppress(FileNotFoundError), open(self._copy_path, "rb") as copy:
+            written = copy.read()
+        if self._file.found not in (written, b""):
+            self._reject(self._file.found, LineError(0, "it was saved while no dispatcher ran"))
+        # Numbering runs on, so that an editor left open is never matched with a later revision.
+        revisions = [0]
+        for content in (written, self._file.found):
+            with suppress(LineError):
+                revisions.append(parse(content.partition(b"\n")[0]).revision or 0)
+        return max(revisions)
+
+    def _look_in(self, delay: float) -> None:
+        self._timer.cancel()
+        self._timer = self._loop.call_later(delay, self._look)
+
+    def _look(self) -> None:
+        self._look_in(_LOOK_INTERVAL)
+        try:
+            for content in self._file.edits():
+                self._stale_since = float("-inf")
+                self._take_edit(content)
+            if self._stale_since is None:
+                return
+            if self._file.is_being_edited and time.monotonic() - self._stale_since < _COURTESY:
+                self._look_in(_BURST)
+                return
+            self._write()
+        except OSError as error:
+            if not self.trouble:
+                log.error("cannot write %s: %s", self._path, cause(error))
+            self.trouble = f"cannot write {self._path}: {cause(error)}"
+
+    def _take_edit(self, content: bytes) -> None:
+        if not content:
+            log.warning("%s was deleted, emptied or made unreadable; nothing stops", self._path)
+            return
+        try:
+            edit = self._revisions.merge(parse(content))
+            self._apply_edit(edit)
+        except LineError as error:
+            self._reject(content, error)
+        else:
+            self._revisions.note_applied(edit)
+
+    def _reject(self, content: bytes, error: LineError) -> None:
+        place = f"{self._path}:{error.line}" if error.line else self._path
+        log.error("%s: %s; the edit changed nothing, and is kept as .rejected", place, error)
+        files.replace(f"{self._path}.rejected", content, 0o644)
+
+    def _write(self) -> None:
+        parent = os.getpid()
+        rows = sorted(self._rows.values(), key=lambda row: (row.program, row.slot))
+        lines = {line_of(row, parent): row.lineage for row in rows if row.pid}
+        content = render(self._revisions.current + 1, rows, parent)
+        self._file.replace(content)
+        self._revisions.add(lines)
+        self._stale_since = self.trouble = None
+        with suppress(OSError):  # without the copy, the next run only keeps a needless .rejected
+            files.replace(self._copy_path, content)

@@ -1,0 +1,167 @@
+"""A file that we replace and that people edit, without either side losing a write.
+
+Replacing the file swaps it for the new one and keeps the old one open. So an edit that landed a
+moment before, or that an editor is still writing, is read all the same.
+
+Edits are found by reading the file several times a second. Unlike inotify, that works on any
+file system and survives the folder being replaced.
+"""
+
+import ctypes
+import errno
+import fcntl
+import os
+import signal
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from amqpmgr import files
+from amqpmgr.config.ini import MAX_FILE_SIZE
+
+SETTLING_TIME = 0.2  # some editors save in several steps
+_MAX_DISPLACED = 32
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class _Version:
+    """Follows the content of one file, to tell when a change to it is complete."""
+
+    def __init__(self, known: bytes) -> None:
+        self.known = self._seen = known
+        self._seen_at = time.monotonic()
+
+    def is_settled(self, descriptor: int | None) -> bool:
+        content = b"" if descriptor is None else os.pread(descriptor, MAX_FILE_SIZE + 1, 0)
+        if content != self._seen:
+            self._seen, self._seen_at = content, time.monotonic()
+        if time.monotonic() - self._seen_at < SETTLING_TIME:
+            return False
+        return descriptor is None or not _has_writer(descriptor)
+
+    @property
+    def is_changed(self) -> bool:
+        return self._seen != self.known
+
+    def take_change(self) -> bytes:
+        self.known = self._seen
+        return self.known
+
+
+class SharedFile:
+    """A missing file reads as empty, and so does anything but a regular file."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        with self._opened() as descriptor:
+            self.found = b"" if descriptor is None else os.pread(descriptor, MAX_FILE_SIZE + 1, 0)
+        self._current = _Version(self.found)
+        self._displaced: dict[int, _Version] = {}
+
+    def edits(self) -> list[bytes]:
+        """The contents that others have finished saving since the last call, oldest first."""
+        saved = []
+        for descriptor, version in list(self._displaced.items()):
+            if version.is_settled(descriptor):
+                os.close(descriptor)
+                del self._displaced[descriptor]
+                if version.is_changed:
+                    saved.append(version.take_change())
+        with self._opened() as current:
+            if self._current.is_settled(current) and self._current.is_changed:
+                saved.append(self._current.take_change())
+        return saved
+
+    @property
+    def is_being_edited(self) -> bool:
+        """As of the last call to `edits`."""
+        return self._current.is_changed
+
+    def unread(self) -> list[bytes]:
+        """Every change that `edits` has not returned, finished or not."""
+        saved = self.edits()
+        versions = (*self._displaced.values(), self._current)
+        return saved + [version.take_change() for version in versions if version.is_changed]
+
+    def replace(self, content: bytes) -> None:
+        if len(self._displaced) >= _MAX_DISPLACED:
+            raise BlockingIOError("other programs keep it open for writing")
+        files.make_folder(os.path.dirname(self._path))
+        temporary = files.write_beside(self._path, content, 0o644)
+        try:
+            displaced = self._swap_in(temporary)
+        finally:
+            files.remove(temporary)
+        if displaced is not None:
+            self._displaced[displaced] = _Version(self._current.known)
+        self._current = _Version(content)
+
+    def close(self) -> None:
+        while self._displaced:
+            os.close(self._displaced.popitem()[0])
+
+    def _swap_in(self, temporary: str) -> int | None:
+        if os.path.isdir(self._path):
+            raise IsADirectoryError("it is a folder")
+        with suppress(FileExistsError, PermissionError):
+            os.link(temporary, self._path)  # succeeds only where there is no file yet
+            return None
+        if _exchange(temporary, self._path):
+            return _open_regular(temporary)
+        displaced = _open_regular(self._path)
+        os.replace(temporary, self._path)
+        return displaced
+
+    @contextmanager
+    def _opened(self) -> Iterator[int | None]:
+        descriptor = _open_regular(self._path)
+        try:
+            yield descriptor
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+
+
+def _open_regular(path: str) -> int | None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENXIO):
+            return None
+        raise
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):
+        return descriptor
+    os.close(descriptor)
+    return None
+
+
+def _exchange(first: str, second: str) -> bool:
+    """Swaps two names in one step. False where the C library or the file system (NFS) cannot."""
+    if not hasattr(_libc, "renameat2"):
+        return False
+    names = _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second)
+    return bool(_libc.renameat2(*names, _RENAME_EXCHANGE) == 0)
+
+
+def _has_writer(descriptor: int) -> bool:
+    """Linux refuses a read lease on a file that anybody has open for writing."""
+    try:
+        # If a writer comes during the lease we get this signal, which unlike SIGIO is harmless.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError as error:  # with any other error, such as another user's file, we cannot tell
+        return error.errno == errno.EAGAIN and _gives_leases(descriptor)
+    fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return False
+
+
+def _gives_leases(descriptor: int) -> bool:
+    """NFS version 4 answers EAGAIN whenever it holds no delegation for the file."""
+    device = os.fstat(descriptor).st_dev
+    with open("/proc/self/mountinfo", "rb") as mounts:
+        ours = b" %d:%d " % (os.major(device), os.minor(device))
+        return not any(ours in mount and b" - nfs" in mount for mount in mounts)

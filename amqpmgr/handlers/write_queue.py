@@ -1,0 +1,131 @@
+"""Carries numbered changes, in order, from the dispatcher to the writer of the process file."""
+
+import asyncio
+import json
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from amqpmgr.errors import ServerError
+from amqpmgr.handlers.format import Row
+from amqpmgr.transports.address import Address
+from amqpmgr.transports.base import TIMEOUT, Transport
+from amqpmgr.transports.link import Link, Outbox
+
+# The file must be true within a second, so a slower server is bypassed.
+_OVERDUE_AFTER = 0.4
+
+log = logging.getLogger(__name__)
+
+
+class _Change(NamedTuple):
+    item: bytes
+    due: float
+
+
+class WriteQueue:
+    """Only the very bytes that this run sent are accepted back, so nobody can forge a line.
+
+    A change that the server loses or delays reaches the writer directly, in its turn.
+    """
+
+    def __init__(self, address: Address | None, write: Callable[[int, Row | None], None]) -> None:
+        """With no address the queue is local: changes go to the writer on the loop's next turn."""
+        self._write = write
+        self._loop = asyncio.get_running_loop()
+        self._run = secrets.token_hex(8)
+        self._rows: dict[int, Row] = {}
+        self._last_number = 0
+        self._pending: deque[_Change] = deque()
+        self._pending_items: set[bytes] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._outbox: Outbox[bytes] = Outbox()
+        self._link = address and Link("write queue", address.connect, self._send_and_receive)
+        self.carried = self.bypassed = 0
+        if self._link:
+            self._link.start()
+
+    @property
+    def trouble(self) -> str | None:
+        return self._link.trouble if self._link else None
+
+    def put(self, serial: int, row: Row | None) -> None:
+        """Sets or removes the row of one process."""
+        if self._rows.get(serial) == row:
+            return
+        if row:
+            self._rows[serial] = row
+        else:
+            del self._rows[serial]
+        self._last_number += 1
+        item = json.dumps([self._run, self._last_number, serial, row]).encode()
+        self._pending.append(_Change(item, time.monotonic() + _OVERDUE_AFTER))
+        self._pending_items.add(item)
+        if not self._link:
+            self._loop.call_soon(self._accept, [item])
+        elif self._link.trouble:
+            self._bypass_all()
+        else:
+            self._outbox.put(item)
+            self._watch_oldest()
+
+    def close(self) -> None:
+        if self._link:
+            self._link.stop()
+        self._bypass_all()
+
+    def _send_and_receive(self, transport: Transport) -> None:
+        """Runs in the link's thread. With nothing to send, it only shows that the server is up."""
+        sent = self._outbox.take(timeout=1)
+        if sent:
+            transport.send(sent)
+        deadline = time.monotonic() + TIMEOUT
+        while True:
+            received = transport.receive(wait=bool(sent))
+            if received:
+                self._loop.call_soon_threadsafe(self._accept, received)
+            if not sent or sent[-1] in received:
+                return
+            if time.monotonic() > deadline:
+                raise ServerError("changes do not come back; is something else reading the queue?")
+
+    def _accept(self, items: list[bytes]) -> None:
+        foreign = 0
+        for item in items:
+            if item in self._pending_items:
+                while self._pending[0].item != item:
+                    self._bypass_oldest()
+                self._write_oldest()
+                self.carried += 1
+            elif self._run.encode() not in item:
+                foreign += 1
+        if foreign:
+            log.warning("write queue: dropped %d changes that this dispatcher never made", foreign)
+
+    def _watch_oldest(self) -> None:
+        if self._pending and not self._timer:
+            delay = self._pending[0].due - time.monotonic()
+            self._timer = self._loop.call_later(delay, self._bypass_overdue)
+
+    def _bypass_overdue(self) -> None:
+        self._timer = None
+        while self._pending and self._pending[0].due <= time.monotonic():
+            self._bypass_oldest()
+        self._watch_oldest()
+
+    def _bypass_all(self) -> None:
+        while self._pending:
+            self._bypass_oldest()
+
+    def _bypass_oldest(self) -> None:
+        self._write_oldest()
+        self.bypassed += 1
+
+    def _write_oldest(self) -> None:
+        item = self._pending.popleft().item
+        self._pending_items.remove(item)
+        _, _, serial, row = json.loads(item)
+        self._write(serial, row and Row(*row))

@@ -1,0 +1,1 @@
+"""Talks to RabbitMQ: connections, queues, publishing and messages."""

@@ -1,0 +1,236 @@
+"""A connection to RabbitMQ that its owner polls, and on which every wait has a deadline.
+
+It wraps pika's `SelectConnection`, the fastest adapter and the only one that needs no thread.
+It is not thread-safe.
+"""
+
+import ssl
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
+
+import pika
+from pika import exceptions
+from pika.adapters.select_connection import IOLoop
+
+from amqpmgr.config.servers import Amqp
+from amqpmgr.errors import ServerError, cause
+
+TIMEOUT = 5.0
+_CLOSE_TIMEOUT = 0.5
+
+
+class RefusedError(ServerError):
+    """The broker closed a channel. Its connection is still usable."""
+
+    def __init__(self, message: str, code: int) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Connection:
+    def __init__(
+        self,
+        settings: Amqp,
+        name: str,
+        timeout: float = TIMEOUT,
+        give_up: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Connects to the first host that answers, unless `give_up` turns true before."""
+        self._settings = settings
+        self._timeout = timeout
+        self._failure: BaseException | None = None
+        self._blocked = False
+        candidates = _parameters(settings, name, timeout)
+        self._loop = IOLoop()
+        self._loop.activate_poller()
+        for parameters in candidates:
+            if self._open(parameters, give_up):
+                return
+        self._loop.close()
+        reason = _explain(self._failure) if self._failure else "no answer"
+        raise ServerError(f"cannot reach {settings}: {reason}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __str__(self) -> str:
+        return str(self._settings)
+
+    def channel(self) -> "Channel":
+        self.raise_if_lost()
+        raw = self._raw.channel()
+        channel = Channel(self, raw)
+        channel.wait(lambda: raw.is_open)
+        return channel
+
+    def poll(self, timeout: float | None = None) -> None:
+        """Sends and receives once, waiting for up to `timeout` if there is nothing to do."""
+        self._turn(timeout)
+        self.raise_if_lost()
+
+    def wait(self, done: Callable[[], object], timeout: float | None = None) -> None:
+        timeout = timeout or self._timeout
+        deadline = time.monotonic() + timeout
+        while not done():
+            self.raise_if_lost()
+            if (left := deadline - time.monotonic()) <= 0:
+                why = "is in a memory or disk alarm" if self._blocked else "did not answer"
+                raise ServerError(f"{self} {why}; gave up after {timeout:g} s")
+            self._turn(left)
+
+    def wake(self) -> None:
+        """Ends a `poll`. Safe from any thread, and from a signal handler."""
+        self._loop.add_callback_threadsafe(_nothing)
+
+    def raise_if_lost(self) -> None:
+        if self._failure:
+            raise ServerError(f"lost {self}: {_explain(self._failure)}")
+
+    def close(self, timeout: float = _CLOSE_TIMEOUT) -> None:
+        """Sends what is still buffered, acks included, and waits for the broker to confirm."""
+        if self._raw.is_open:
+            with suppress(ServerError, exceptions.AMQPError):
+                self._raw.close()
+                self.wait(lambda: self._raw.is_closed, timeout)
+        self._drop()
+        self._loop.close()
+
+    def _open(self, parameters: pika.ConnectionParameters, give_up: Callable[[], bool]) -> bool:
+        self._failure = None
+        self._raw = pika.SelectConnection(
+            parameters,
+            on_open_error_callback=self._note_failure,
+            on_close_callback=self._note_failure,
+            custom_ioloop=self._loop,
+        )
+        # pika's own timeouts do not cover the name lookup.
+        deadline = time.monotonic() + self._timeout
+        while not (self._raw.is_open or self._failure or give_up() or time.monotonic() > deadline):
+            self._turn(0.1)
+        if not self._raw.is_open:
+            failure = self._failure
+            self._drop()
+            self._failure = failure
+            return False
+        self._raw.add_on_connection_blocked_callback(lambda *_: self._note_blocked(True))
+        self._raw.add_on_connection_unblocked_callback(lambda *_: self._note_blocked(False))
+        return True
+
+    def _drop(self) -> None:
+        """Closes the socket without a goodbye, for which pika has no public call."""
+        if not self._raw.is_closed:
+            self._raw._terminate_stream(exceptions.ConnectionOpenAborted())
+            deadline = time.monotonic() + _CLOSE_TIMEOUT
+            while not self._raw.is_closed and time.monotonic() < deadline:
+                self._turn(0.01)
+
+    def _turn(self, timeout: float | None) -> None:
+        timer = None if timeout is None else self._loop.call_later(timeout, _nothing)
+        self._loop.poll()
+        if timer:
+            self._loop.remove_timeout(timer)
+        self._loop.process_timeouts()
+
+    def _note_failure(self, _connection: object, error: BaseException) -> None:
+        self._failure = error
+
+    def _note_blocked(self, blocked: bool) -> None:
+        self._blocked = blocked
+
+
+class Channel:
+    """Adds requests that wait for their reply to a pika channel, which is `raw`."""
+
+    def __init__(self, connection: Connection, raw: pika.channel.Channel) -> None:
+        self.connection = connection
+        self.raw = raw
+        self._closed_by: Exception | None = None
+        raw.add_on_close_callback(self._note_close)
+
+    def call(self, request: Callable[..., object], *args: Any, **options: Any) -> Any:
+        """Sends a request, such as `raw.queue_declare`, and returns the broker's reply."""
+        self.raise_if_closed()
+        replies: list[Any] = []
+        request(*args, **options, callback=replies.append)
+        self.wait(lambda: replies)
+        return replies[0].method
+
+    def wait(self, done: Callable[[], object], timeout: float | None = None) -> None:
+        self.connection.wait(lambda: done() or self._closed_by, timeout)
+        if not done():
+            self.raise_if_closed()
+
+    def raise_if_closed(self) -> None:
+        if self.raw.is_open:
+            return
+        if isinstance(refusal := self._closed_by, exceptions.ChannelClosedByBroker):
+            raise RefusedError(
+                f"{self.connection} refused: {refusal.reply_text}", refusal.reply_code
+            )
+        self.connection.raise_if_lost()
+        raise ServerError(f"{self.connection} is closing the connection")
+
+    def _note_close(self, _channel: object, reason: Exception) -> None:
+        self._closed_by = reason
+
+
+def _nothing() -> None:
+    pass
+
+
+def _parameters(settings: Amqp, name: str, timeout: float) -> list[pika.ConnectionParameters]:
+    context = _tls_context(settings) if settings.uses_tls else None
+    return [
+        pika.ConnectionParameters(
+            host=host,
+            port=port,
+            virtual_host=settings.vhost,
+            credentials=pika.PlainCredentials(settings.user, settings.password),
+            heartbeat=settings.heartbeat,
+            ssl_options=pika.SSLOptions(context, host) if context else None,
+            socket_timeout=timeout,
+            stack_timeout=timeout * 2,
+            client_properties={"connection_name": name},
+            # Below the broker's own limit, one large message would end every connection.
+            max_inbound_message_body_size=512 * 1024 * 1024,
+        )
+        for host, port in settings.addresses
+    ]
+
+
+def _tls_context(settings: Amqp) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=settings.tls_ca_file)
+        if settings.tls_cert_file:
+            context.load_cert_chain(settings.tls_cert_file, settings.tls_key_file, password="")
+    except OSError as error:
+        raise ServerError(f"cannot load the tls_* files for {settings}: {cause(error)}") from None
+    return context
+
+
+def _explain(error: BaseException) -> str:
+    """Digs the cause out of the layers that pika wraps it in."""
+    if attempts := getattr(error, "exceptions", None):
+        return _explain(attempts[-1])
+    if inner := getattr(error, "exception", None):
+        return _explain(inner)
+    if error.args and isinstance(error.args[0], BaseException):
+        return _explain(error.args[0])
+    if isinstance(error, exceptions.ProbableAuthenticationError) and "403" in str(error):
+        return "it refused the user or password"
+    if isinstance(error, exceptions.ProbableAccessDeniedError):
+        return "the vhost does not exist, or the user may not use it"
+    if isinstance(error, exceptions.ConnectionClosed):
+        return error.reply_text
+    if isinstance(error, exceptions.AMQPHeartbeatTimeout):
+        return "it stopped sending heartbeats"
+    if isinstance(error, TimeoutError):
+        return "no answer"
+    if isinstance(error, exceptions.AMQPConnectionError):
+        return "the connection was cut"
+    return cause(error)

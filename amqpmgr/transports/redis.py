@@ -1,0 +1,60 @@
+"""A transport on a Redis list."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from amqpmgr.config.servers import Redis
+from amqpmgr.errors import ServerError, cause
+from amqpmgr.transports.base import EXPIRY_SECONDS, MAX_BATCH, MAX_WAITING, TIMEOUT, Transport
+
+
+class RedisTransport(Transport):
+    def __init__(self, server: Redis, queue: str) -> None:
+        self._server = server
+        self._key = queue
+        host, port = server.address
+        self._client = redis.Redis(
+            host=host,
+            port=port,
+            db=server.db,
+            username=server.user,
+            password=server.password,
+            ssl=server.tls,
+            socket_timeout=TIMEOUT,
+            socket_connect_timeout=TIMEOUT,
+            retry=Retry(NoBackoff(), 0),  # by default a call to a dead server takes seconds
+        )
+        with self._talking():
+            self._client.ping()
+
+    def send(self, items: Sequence[bytes]) -> None:
+        with self._talking(), self._client.pipeline() as commands:
+            commands.rpush(self._key, *items)
+            commands.ltrim(self._key, -MAX_WAITING, -1)
+            commands.expire(self._key, EXPIRY_SECONDS)
+            commands.execute()
+
+    def receive(self, wait: bool) -> list[bytes]:
+        with self._talking(), self._client.pipeline() as commands:
+            commands.lrange(self._key, 0, MAX_BATCH - 1)
+            commands.ltrim(self._key, MAX_BATCH, -1)
+            items: list[bytes] = commands.execute()[0]
+            if not items and wait and (popped := self._client.blpop([self._key], 1)):
+                items.append(cast(tuple[bytes, bytes], popped)[1])
+            return items
+
+    def close(self) -> None:
+        self._client.close()
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except redis.RedisError as error:
+            reason = cause(error.__context__ if isinstance(error.__context__, OSError) else error)
+            raise ServerError(f"cannot use {self._server}: {reason}") from None
