@@ -46,7 +46,7 @@ def restart(targets: tuple[str, ...], batch: int | None, as_json: bool) -> None:
     the old processes go on serving and the command exits 1. Stopped processes are started.
     """
     progress = None if as_json else click.echo
-    show_processes(call("restart", progress, targets=targets, batch=batch), as_json)
+    show_processes(call("restart", progress, targets=targets or ["all"], batch=batch), as_json)
 
 
 @click.command()

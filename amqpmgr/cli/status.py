@@ -23,7 +23,7 @@ def status(targets: tuple[str, ...], as_json: bool) -> None:
 
     Exits 3 if there is a problem, and 4 if no daemon is running.
     """
-    result = call("status", targets=targets)
+    result = call("status", targets=targets or ["all"])
     if as_json:
         show_json(result)
     else:

@@ -1,6 +1,7 @@
 """Reads a [consumer] section, and checks that its keys make sense together."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from string import Formatter
@@ -62,6 +63,12 @@ def check_program(program: Program, findings: Findings) -> None:
             f"no shell runs the command, so {min(operators)} is passed to it as an argument; "
             "use sh -c '...' if you need one",
         )
+    meanings = {name.lower(): name for name in kinds.COMMAND_PLACEHOLDERS}
+    for given in re.findall(r"(?<!\$)\{\{(\w+)\}\}", " ".join(program.command)):
+        if meant := meanings.get(given.lower().replace("_", "")):
+            findings.warn(
+                program.places["command"], f"{{{given}}} stays as it is; did you mean {{{meant}}}?"
+            )
 
 
 def _conflicts(program: Program) -> Iterator[tuple[str, str]]:

@@ -35,7 +35,7 @@ def parse_plain(line: bytes) -> Request:
     word, _, target = (part.strip() for part in line.decode(errors="replace").partition("|"))
     word = word.lower()
     if word == "status":
-        return Request(word, {"targets": [] if target in ("", "0") else [target]})
+        return Request(word, {"targets": ["all" if target in ("", "0") else target]})
     if word in _PLAIN_FOR_ALL:
         if target not in ("", "0"):
             raise UsageError(f"{word} takes no pid")

@@ -15,7 +15,7 @@ class Arguments:
                 raise UsageError(f"{self._command} takes no {name[:40]!r}{suggest(name, known)}")
 
     def targets(self, default: list[str] | None = None) -> list[str]:
-        given = self._values.get("targets") or default
+        given = self._values.get("targets", default)
         if not given:
             raise UsageError(f'{self._command} needs targets, such as "targets": ["all"]')
         listed = given if isinstance(given, list) else [given]

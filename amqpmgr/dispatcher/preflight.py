@@ -10,6 +10,7 @@ from functools import partial
 
 from amqpmgr.comm.listeners import refuse_unsafe_pipe
 from amqpmgr.config.keys import Settings
+from amqpmgr.config.kinds import absolute
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.model import Config
 from amqpmgr.config.servers import Amqp, Server
@@ -128,9 +129,9 @@ def _program_checks(launch: Launch) -> Iterator[Check]:
 
 def _runnable(launch: Launch) -> None:
     program, executable = launch.program, launch.argv[0]
-    _try(os.stat, os.path.join(launch.directory, ""), program, "directory")
+    _try(lambda path: os.stat(f"{path}/"), launch.directory, program, "directory")
     environment = os.environ | launch.environment
-    path = os.path.join(launch.directory, executable) if "/" in executable else executable
+    path = absolute(executable, launch.directory) if "/" in executable else executable
     if not shutil.which(path, path=environment.get("PATH")):
         missing = "no such file" if "/" in path else "not found on PATH"
         reason = "not executable" if "/" in path and os.path.exists(path) else missing

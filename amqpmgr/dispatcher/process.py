@@ -210,7 +210,8 @@ class Process:
 
     def _on_proven(self) -> None:
         self.is_proven = True
-        self.streak = self.streak._replace(quick=0)
+        if self.streak.quick:  # it could not start, and now it can; later crashes count afresh
+            self.streak = Streak()
         self._changed()
 
     def _on_report(self, report: Report) -> None:

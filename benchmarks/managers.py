@@ -1,0 +1,93 @@
+"""The process managers under test, each running N copies of a command as its own docs advise."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+BIN = Path(sys.executable).parent
+
+
+class Manager(NamedTuple):
+    name: str
+    config: str  # with {folder}, {command} and {count}
+    daemon: str  # commands, with {config} and {folder}
+    status: str
+
+
+AMQPMGR = Manager(
+    "amqpmgr",
+    """
+[common]
+state_dir = state
+
+[consumer:child]
+command = {command}
+numprocs = {count}
+""",
+    "amqpmgr -c {config} start --foreground",
+    "amqpmgr -c {config} status",
+)
+
+SUPERVISORD = Manager(
+    "supervisord",
+    """
+[supervisord]
+logfile = {folder}/supervisord.log
+childlogdir = {folder}
+minfds = 10000
+
+[unix_http_server]
+file = {folder}/socket
+
+[rpcinterface:supervisor]
+supervisor.rpcinterface_factory = supervisor.rpcinterface:make_main_rpcinterface
+
+[supervisorctl]
+serverurl = unix://{folder}/socket
+
+[program:child]
+command = {command}
+numprocs = {count}
+process_name = %(process_num)d
+autorestart = true
+redirect_stderr = true
+""",
+    "supervisord --nodaemon -c {config}",
+    "supervisorctl -c {config} status",
+)
+
+
+class Running(NamedTuple):
+    daemon: psutil.Popen
+    launched_at: float
+    status_argv: list[str]
+
+
+@contextmanager
+def running(manager: Manager, command: str, count: int) -> Iterator[Running]:
+    with tempfile.TemporaryDirectory(prefix="amqpmgr-bench-") as folder:
+        config = Path(folder, "amqp.ini")
+        config.write_text(manager.config.format(folder=folder, command=command, count=count))
+
+        def argv(line: str) -> list[str]:
+            program, *words = line.format(config=config, folder=folder).split()
+            return [str(BIN / program), *words]
+
+        quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        launched_at = time.monotonic()
+        daemon = psutil.Popen(argv(manager.daemon), cwd=folder, **quiet)
+        try:
+            yield Running(daemon, launched_at, argv(manager.status))
+        finally:
+            daemon.suspend()  # so that it starts no more while they are listed
+            for process in (*daemon.children(), daemon):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            daemon.wait()

@@ -1,0 +1,86 @@
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from amqpmgr.demo.servers import Beanstalkd, RabbitMQ, RedisServer
+from tests.support.broker import Broker
+from tests.support.instance import Instance
+from tests.support.proxy import Proxy
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def rabbitmq(tmp_path_factory):
+    with RabbitMQ(tmp_path_factory.mktemp("rabbitmq")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def beanstalkd(tmp_path_factory):
+    with Beanstalkd(tmp_path_factory.mktemp("beanstalkd")) as server:
+        yield server
+
+
+@pytest.fixture
+def server_for(request):
+    """The real server behind a `class`, started only if a test asks for it."""
+    fixtures = {"amqp": "rabbitmq", "redis": "redis_server", "beanstalk": "beanstalkd"}
+    return lambda back_end: request.getfixturevalue(fixtures[back_end])
+
+
+@pytest.fixture
+def broker(rabbitmq):
+    with Broker(rabbitmq) as client:
+        yield client
+
+
+@pytest.fixture
+def proxy(rabbitmq):
+    with Proxy(rabbitmq.port) as relay:
+        yield relay
+
+
+@pytest.fixture
+def queue():
+    return f"q{uuid.uuid4().hex[:10]}"
+
+
+@pytest.fixture
+def new_instance():
+    instances = []
+
+    def create():
+        # Short enough for a socket, and open to children that run as another user.
+        folder = Path(tempfile.mkdtemp(prefix="amqpmgr-test-"))
+        folder.chmod(0o755)
+        instances.append(Instance(folder))
+        return instances[-1]
+
+    yield create
+    tracebacks = [instance.close() for instance in instances]
+    for instance in instances:
+        shutil.rmtree(instance.folder)
+    assert not any(tracebacks), "\n".join(tracebacks)
+
+
+@pytest.fixture
+def mgr(new_instance):
+    return new_instance()

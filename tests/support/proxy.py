@@ -1,0 +1,56 @@
+import socket
+import threading
+from contextlib import suppress
+
+from amqpmgr.demo.servers import HOST, free_port
+
+
+class Proxy:
+    """A loopback relay to a private server, which a test can cut or silence."""
+
+    def __init__(self, target_port):
+        self.port = free_port()
+        self.section = f"[amqp]\nport = {self.port}\n"
+        self._target_port = target_port
+        self._sockets = []
+        self._silent = set()
+
+    def __enter__(self):
+        self.restore()
+        return self
+
+    def __exit__(self, *_):
+        self.cut()
+
+    def restore(self):
+        listener = socket.create_server((HOST, self.port))
+        self._sockets.append(listener)
+        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+
+    def cut(self):
+        """Ends every connection, and refuses new ones until `restore`."""
+        while self._sockets:
+            with self._sockets.pop(0) as connection, suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def silence(self):
+        """The connections that exist carry nothing more, but stay open."""
+        self._silent.update(self._sockets)
+
+    def _accept(self, listener):
+        with suppress(OSError):
+            while True:
+                near, _ = listener.accept()
+                far = socket.create_connection((HOST, self._target_port))
+                self._sockets += [near, far]
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=self._relay, args=ends, daemon=True).start()
+
+    def _relay(self, source, destination):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                if source not in self._silent:
+                    destination.sendall(data)
+        if source not in self._silent:
+            with suppress(OSError):
+                destination.shutdown(socket.SHUT_RDWR)
