@@ -20,6 +20,7 @@ demo: .venv/product
 
 bench: .venv/dev
 	$(BIN)/python -m benchmarks.respawn
+	$(BIN)/python -m benchmarks.thousand
 
 docs: .venv/product
 	$(BIN)/python scripts/config_reference.py

@@ -21,6 +21,10 @@ class NoDaemonError(Error):
     exit_code = 4
 
 
+class AlreadyRunningError(Error):
+    """Another dispatcher has this instance, and may be starting or exiting."""
+
+
 class ServerError(Error):
     """RabbitMQ, Redis or beanstalkd is away, or refused a request."""
 
@@ -32,10 +36,10 @@ def cause(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], cutoff: float = 0.5) -> str:
     """Ends a message about an unknown name with the nearest valid one, if any is near."""
     from difflib import get_close_matches
 
     spellings = {candidate.lower(): candidate for candidate in known}
-    nearest = get_close_matches(name.lower()[:100], spellings, n=1, cutoff=0.5)
+    nearest = get_close_matches(name.lower()[:100], spellings, n=1, cutoff=cutoff)
     return f"; did you mean {spellings[nearest[0]]}?" if nearest else ""

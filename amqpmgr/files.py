@@ -5,6 +5,7 @@ import os
 import stat
 import tempfile
 from contextlib import suppress
+from typing import Self
 
 
 def make_folder(path: str, mode: int = 0o755) -> None:
@@ -65,6 +66,15 @@ class LockHeldError(Exception):
         super().__init__(f"another amqpmgr{f' (pid {pid})' if pid else ''} is using it")
 
 
+def lock_holder(path: str) -> tuple[int, int] | None:
+    """The pid and uid behind a PidLock that is held. Unlike trying the lock, it disturbs nobody."""
+    with suppress(OSError, ValueError), open(path, "rb") as file, open("/proc/locks") as locks:
+        pid, info = int(file.read(20)), os.fstat(file.fileno())
+        if any(f" {pid} " in lock and f":{info.st_ino} " in lock for lock in locks):
+            return pid, info.st_uid
+    return None
+
+
 class PidLock:
     """A file that holds this process's pid, locked for as long as the process lives.
 
@@ -74,12 +84,20 @@ class PidLock:
     def __init__(self, path: str) -> None:
         self._path = path
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         make_folder(os.path.dirname(self._path))
         while not self._acquire():
             pass
         os.ftruncate(self._descriptor, 0)
         os.write(self._descriptor, b"%d\n" % os.getpid())
+        return self
+
+    def mend(self) -> None:
+        """Puts the file back if it was deleted."""
+        if not os.path.lexists(self._path):
+            deleted = self._descriptor
+            self.__enter__()
+            os.close(deleted)
 
     def __exit__(self, *_: object) -> None:
         remove(self._path)

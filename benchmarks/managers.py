@@ -63,6 +63,26 @@ redirect_stderr = true
     "supervisorctl -c {config} status",
 )
 
+CIRCUS = Manager(
+    "circus",
+    """
+[circus]
+endpoint = ipc://{folder}/endpoint
+pubsub_endpoint = ipc://{folder}/pubsub
+
+[watcher:child]
+cmd = {command}
+numprocesses = {count}
+copy_env = true
+stdout_stream.class = FileStream
+stdout_stream.filename = {folder}/out.log
+stderr_stream.class = FileStream
+stderr_stream.filename = {folder}/err.log
+""",
+    "circusd {config}",
+    "circusctl --endpoint ipc://{folder}/endpoint --timeout 120 list child",
+)
+
 
 class Running(NamedTuple):
     daemon: psutil.Popen

@@ -14,7 +14,7 @@ MARK = "<!-- `make docs` writes the rest of this page. -->\n"
 
 def default_of(key: Key) -> str:
     value = key.default
-    if value in (None, "", ()):
+    if value in (None, "", ()) or (key.attribute.startswith("max_") and not value):
         return ""
     if isinstance(value, bool):
         value = "yes" if value else "no"

@@ -1,3 +1,4 @@
+import logging
 import shutil
 import tempfile
 import uuid
@@ -19,6 +20,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+logging.getLogger("pika").setLevel(logging.CRITICAL)  # it logs each probe of a booting broker
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from amqpmgr.config.loader import load_common
+from amqpmgr.config.locations import load_common
 from tests.support.instance import AMQPMGR, ROOT, SAMPLES, is_alive, needs_root
 from tests.support.scripts import PRINTER
 from tests.support.waiting import wait_for

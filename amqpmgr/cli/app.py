@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from amqpmgr.cli.common import config_option, show_error
-from amqpmgr.errors import Error, suggest
+from amqpmgr.errors import Error, cause, suggest
 
 # Under each heading of --help: the commands, and the module of each.
 _COMMANDS = {
@@ -51,6 +51,11 @@ class _App(click.Group):
         except Error as error:
             show_error(str(error))
             ctx.exit(error.exit_code)
+        except BrokenPipeError:  # as in `| head`, which click ends quietly
+            raise
+        except OSError as error:
+            show_error(f"{error.filename}: {cause(error)}" if error.filename else cause(error))
+            ctx.exit(1)
 
 
 @click.group(

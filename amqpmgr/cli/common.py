@@ -9,11 +9,11 @@ from typing import Any
 
 import click
 
-from amqpmgr.config.loader import load_common
-from amqpmgr.config.locations import find_config, socket_path
+from amqpmgr import files
+from amqpmgr.config.locations import find_config, load_common, locks, socket_path
 from amqpmgr.control import client
 from amqpmgr.control.status_text import process_table
-from amqpmgr.errors import Error
+from amqpmgr.errors import AlreadyRunningError, Error
 
 
 def _remember_config(context: click.Context, _option: click.Parameter, path: str | None) -> None:
@@ -44,7 +44,26 @@ def daemon_socket(context: click.Context | None = None) -> str:
 
 
 def call(command: str, progress: Callable[[str], None] | None = None, **arguments: object) -> Any:
-    return client.call(daemon_socket(), command, progress, **arguments)
+    try:
+        return client.call(daemon_socket(), command, progress, **arguments)
+    except client.NotListeningError:
+        refuse_unreachable_daemon()
+        raise
+
+
+def refuse_unreachable_daemon() -> None:
+    """Taking it for no daemon would lead to a `start`, and to every process running twice."""
+    import pwd
+
+    common = load_common(path := config_path())
+    for pid, uid in filter(None, map(files.lock_holder, locks(common, path))):
+        if uid == os.geteuid():
+            raise AlreadyRunningError(
+                f"a daemon (pid {pid}) is using this config's files, but does not answer at "
+                f"{common.unix}; if that lasts, end it with: kill {pid}"
+            )
+        name = next((user.pw_name for user in pwd.getpwall() if user.pw_uid == uid), uid)
+        raise Error(f"user {name} is running this config, as pid {pid}; run amqpmgr as that user")
 
 
 def require_linux() -> None:

@@ -1,6 +1,7 @@
 """The commands that start, reload and end the daemon."""
 
 import os
+import re
 import select
 import time
 from contextlib import suppress
@@ -14,6 +15,7 @@ from amqpmgr.cli.common import (
     config_path,
     json_option,
     paint,
+    refuse_unreachable_daemon,
     require_linux,
     show_error,
     show_json,
@@ -22,8 +24,8 @@ from amqpmgr.cli.common import (
     targets_argument,
 )
 from amqpmgr.config.loader import load
-from amqpmgr.control.status_text import status_text
-from amqpmgr.errors import Error, NoDaemonError
+from amqpmgr.control.status_text import problem_text, status_text
+from amqpmgr.errors import AlreadyRunningError, Error, NoDaemonError
 
 _RIVAL_TIMEOUT = 5.0  # for a daemon that has the lock to open its socket, or to finish exiting
 
@@ -45,8 +47,6 @@ def start(targets: tuple[str, ...], foreground: bool, as_json: bool) -> None:
         show_processes(call("start", targets=targets), as_json)
         return
     require_linux()
-    from amqpmgr.dispatcher.dispatcher import AlreadyRunningError
-
     deadline = time.monotonic() + _RIVAL_TIMEOUT
     while not _show_running_daemon(foreground, as_json):
         try:
@@ -70,6 +70,8 @@ def _show_running_daemon(foreground: bool, as_json: bool) -> bool:
         show_json(status)
         return True
     click.echo(f"amqpmgr is already running as pid {status['pid']}")
+    for problem in status["problems"]:
+        click.echo(problem_text(problem, paint))
     idle = (p["name"] for p in status["processes"] if p["state"] in ("stopped", "exited", "fatal"))
     if names := " ".join(idle):
         click.echo(f"not running: {names}\n  try: amqpmgr start all")
@@ -78,7 +80,8 @@ def _show_running_daemon(foreground: bool, as_json: bool) -> bool:
 
 def _start_new_daemon(foreground: bool, as_json: bool) -> None:
     config = load(config_path())
-    if foreground:
+    refuse_unreachable_daemon()
+    if foreground or (config.supervisord and config.supervisord.nodaemon):
         from amqpmgr.dispatcher.serve import serve
 
         raise SystemExit(serve(config))
@@ -101,7 +104,9 @@ def _start_new_daemon(foreground: bool, as_json: bool) -> None:
 
 def _other_problems(status: dict[str, Any], outcome: dict[str, Any]) -> list[str]:
     """The errors already tell of failing processes."""
-    return [p for p in status["problems"] if not outcome["errors"] or " failing, " not in p]
+    return [
+        p for p in status["problems"] if not outcome["errors"] or not re.match(r"\S+: \d+ of", p)
+    ]
 
 
 @click.command()
@@ -129,11 +134,15 @@ def reload(dry_run: bool, as_json: bool) -> None:
 
 @click.command()
 @click.option("--keep-running", is_flag=True, help="Leave consumers for the next daemon to adopt.")
+@json_option
 @config_option
-def shutdown(keep_running: bool) -> None:
+def shutdown(keep_running: bool, as_json: bool) -> None:
     """Stop every process gracefully, then the daemon."""
     result = call("shutdown", keep_running=keep_running)
     _await_exit(result["pid"])
+    if as_json:
+        show_json(result)
+        return
     left = result["left_running"]
     click.echo("amqpmgr has exited" + (f", leaving {left} running" if left else ""))
 

@@ -1,8 +1,10 @@
 """`logs`: prints and follows the log files of processes."""
 
+import json
 import sys
 import time
 from collections import defaultdict
+from contextlib import suppress
 
 import click
 
@@ -22,8 +24,9 @@ _LOOKUP_INTERVAL = 1.0
     "-n", "--lines", type=click.IntRange(0), default=20, help="From each log; 20 by default."
 )
 @click.option("-f", "--follow", is_flag=True, help="Go on printing, across rotation and restarts.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each line.")
 @config_option
-def logs(targets: tuple[str, ...], lines: int, follow: bool) -> None:
+def logs(targets: tuple[str, ...], lines: int, follow: bool, as_json: bool) -> None:
     """Print the output of processes.
 
     With several logs, each line starts with the name of its process. It works with no daemon too.
@@ -31,31 +34,25 @@ def logs(targets: tuple[str, ...], lines: int, follow: bool) -> None:
     labels = _labels(targets)
     if not labels:
         raise Error(f"{' '.join(targets)} writes to no log file")
-    tails = {pattern: Tail(pattern) for pattern in labels}
-    for pattern, tail in tails.items():
-        _show(tail.last_lines(lines, whole_only=follow), pattern, labels)
+    show = _show_json if as_json else _show
+    tails: dict[str, Tail] = {}
     next_lookup = time.monotonic() + _LOOKUP_INTERVAL
-    while follow:
+    while True:
         found = {pattern: tail.new_lines() for pattern, tail in tails.items()}
+        for pattern in [pattern for pattern in labels if pattern not in tails]:
+            tails[pattern] = Tail(pattern)
+            found[pattern] = tails[pattern].last_lines(lines, whole_only=follow)
         for pattern, new_lines in found.items():
-            _show(new_lines, pattern, labels)
+            if new_lines:
+                show(new_lines, pattern, labels)
+        if not follow:
+            return
         if not any(found.values()):
             time.sleep(_FOLLOW_INTERVAL)
-        if time.monotonic() > next_lookup:
+        if time.monotonic() > next_lookup:  # for processes that have been added since
             next_lookup = time.monotonic() + _LOOKUP_INTERVAL
-            _follow_newcomers(targets, labels, tails)
-
-
-def _follow_newcomers(
-    targets: tuple[str, ...], labels: dict[str, str], tails: dict[str, Tail]
-) -> None:
-    try:
-        labels |= _labels(targets)
-    except Error:  # a pid that was a target has since been replaced
-        return
-    for pattern in labels.keys() - tails.keys():
-        tails[pattern] = Tail(pattern)
-        _show(tails[pattern].last_lines(20, whole_only=True), pattern, labels)
+            with suppress(Error):  # a pid that was a target has been replaced
+                labels |= _labels(targets)
 
 
 def _labels(targets: tuple[str, ...]) -> dict[str, str]:
@@ -82,5 +79,9 @@ def _show(lines: list[bytes], pattern: str, labels: dict[str, str]) -> None:
     if len(set(labels.values())) > 1:
         prefix = f"{labels[pattern].ljust(max(map(len, labels.values())))} | "
         prefix = paint(prefix, "cyan") if sys.stdout.isatty() else prefix
-    if lines:
-        click.echo(b"".join(prefix.encode() + line + b"\n" for line in lines), nl=False)
+    click.echo(b"".join(prefix.encode() + line + b"\n" for line in lines), nl=False)
+
+
+def _show_json(lines: list[bytes], pattern: str, labels: dict[str, str]) -> None:
+    for line in lines:
+        click.echo(json.dumps({"name": labels[pattern], "line": line.decode(errors="replace")}))

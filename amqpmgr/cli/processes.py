@@ -26,7 +26,7 @@ def stop(context: click.Context, targets: tuple[str, ...], as_json: bool) -> Non
     if targets:
         show_processes(call("stop", targets=targets), as_json)
     else:
-        context.invoke(daemon.shutdown)
+        context.invoke(daemon.shutdown, as_json=as_json)
 
 
 @click.command()

@@ -45,6 +45,8 @@ def publish(
     from amqpmgr.messaging.connection import Connection
     from amqpmgr.messaging.publisher import Publisher
 
+    if body is None and not sys.stdin:
+        raise UsageError("there is no BODY, and stdin is closed")
     table = dict(map(_header, headers)) or None
     batches = _stdin_lines() if body is None else iter([[os.fsencode(body)]])
     with Connection(load_broker(config_path()), "amqpmgr publish") as connection:
@@ -92,10 +94,10 @@ def _stdin_lines() -> Iterator[list[bytes]]:
     """The lines that are not empty, as they come. It yields at least twice a second."""
     unfinished = bytearray()
     while True:
-        if not select.select([sys.stdin], [], [], 0.5)[0]:
+        if not select.select([0], [], [], 0.5)[0]:
             yield []
             continue
-        chunk = os.read(sys.stdin.fileno(), 64 * 1024)
+        chunk = os.read(0, 64 * 1024)
         whole, newline, rest = (chunk or b"\n").rpartition(b"\n")
         if newline:
             lines = (bytes(unfinished) + whole).split(b"\n")

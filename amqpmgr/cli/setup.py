@@ -19,6 +19,7 @@ from amqpmgr.cli.common import (
     show_json,
     show_notes,
 )
+from amqpmgr.config.advice import advice
 from amqpmgr.config.findings import ConfigError
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.loader import load
@@ -67,13 +68,13 @@ def check(as_json: bool) -> None:
         if as_json:
             show_json({"processes": [], "warnings": [], "problems": error.mistakes})
         raise
-    problems = find_problems(config)
+    problems, warnings = find_problems(config), [*config.warnings, *advice(config)]
     if as_json:
         processes = [_described(launch) for launch in config.launches()]
-        show_json({"processes": processes, "warnings": config.warnings, "problems": problems})
+        show_json({"processes": processes, "warnings": warnings, "problems": problems})
     else:
         _show_plan(config)
-        show_notes(config.warnings, "warning")
+        show_notes(warnings, "warning")
         show_error("\n".join(problems))
         if not problems:
             click.echo(paint("ok", "green"))

@@ -36,6 +36,10 @@ class PipeListener:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._descriptor, self._read)
 
+    @property
+    def is_in_place(self) -> bool:
+        return os.fstat(self._descriptor).st_nlink > 0
+
     def close(self) -> None:
         self._loop.remove_reader(self._descriptor)
         os.close(self._descriptor)

@@ -12,6 +12,7 @@ from amqpmgr.config.ini import Section
 from amqpmgr.config.keys import Reading
 from amqpmgr.config.program import Program
 from amqpmgr.config.value import literal
+from amqpmgr.errors import suggest
 
 _YII_COMMAND = ("{php}", "{script}", "{request}", "{queueName}", "{qos}")
 _SHELL_OPERATORS = frozenset(("|", "||", "&&", "&", ">", ">>", "<", "2>", "2>&1", "&>"))
@@ -29,8 +30,6 @@ def read_consumer(
             program = replace(program, name=kinds.checked_name(section.name or stem))
         except ValueError as error:
             findings.mistake(section.place, f"{error}, or set the key program")
-    if not program.command and not program.function and program.script and program.request:
-        program = replace(program, command=_YII_COMMAND)
     # A key that could not be read would only be reported again, as missing.
     if len(findings) > mistakes_before or section.is_damaged:
         return None
@@ -45,12 +44,17 @@ def with_defaults(
     if "command" in own.values or "function" in own.values:  # a program has one or the other
         values["command"] = own.values.get("command", ())
         values["function"] = own.values.get("function")
+    if not values.get("function"):
+        values["max_messages"] = own.values.get("max_messages", 0)
     values["environment"] = (
         *defaults.values.get("environment", ()),
         *own.values.get("environment", ()),
     )
     values["queues"] = tuple(queue.format(node=node) for queue in values.get("queues", ()))
     values["directory"] = values.get("directory") or literal(folder)
+    is_yii = values.get("script") and values.get("request")
+    if is_yii and not values.get("command") and not values.get("function"):
+        values["command"] = _YII_COMMAND
     return Program(place=section.place, places=defaults.places | own.places, **values)
 
 
@@ -63,12 +67,13 @@ def check_program(program: Program, findings: Findings) -> None:
             f"no shell runs the command, so {min(operators)} is passed to it as an argument; "
             "use sh -c '...' if you need one",
         )
-    meanings = {name.lower(): name for name in kinds.COMMAND_PLACEHOLDERS}
-    for given in re.findall(r"(?<!\$)\{\{(\w+)\}\}", " ".join(program.command)):
-        if meant := meanings.get(given.lower().replace("_", "")):
-            findings.warn(
-                program.places["command"], f"{{{given}}} stays as it is; did you mean {{{meant}}}?"
-            )
+    for key in ("stdout_logfile", "stderr_logfile"):
+        if getattr(program, key) == "syslog":
+            findings.warn(program.places[key], f"syslog is not supported, so {key} is AUTO")
+    left_alone = re.findall(r"(?<!\$)\{\{(\w+)\}\}", " ".join(program.command))
+    for given in () if program.process_name else left_alone:
+        if hint := suggest(given, kinds.COMMAND_PLACEHOLDERS, cutoff=0.7):
+            findings.warn(program.places["command"], f"{{{given}}} stays as it is{hint}")
 
 
 def _conflicts(program: Program) -> Iterator[tuple[str, str]]:
@@ -80,6 +85,8 @@ def _conflicts(program: Program) -> Iterator[tuple[str, str]]:
         yield "command", f"{program.name} needs a command, a function, or a script and a request"
     if program.function and not program.queues:
         yield "function", "a function needs a queueName to take messages from"
+    if program.max_messages and not program.function:
+        yield "max_messages", "max_messages needs a function; a command can exit by itself"
     if program.duplicate > 1 and not program.queues:
         yield "duplicate", "duplicate needs a queueName to make copies of"
     used = {field for word in program.command for _, field, _, _ in Formatter().parse(word)}

@@ -19,6 +19,26 @@ _QUOTED_OR_MARK = re.compile(rf"""(?<![^\s=,"'])(?:{QUOTED}) | [;\#\uff1b]""", r
 _WHOLLY_QUOTED = re.compile(QUOTED, re.X | re.S)
 _HEADER = re.compile(r"\[([^\]]*)\]\s*(?:[;#].*)?")
 _ENTRY = re.compile(r"(\w[\w.-]*)\s*([=:])(.*)")
+_SUPERVISORS_ENTRY = re.compile(r"([^=:]+?)\s*([=:])(.*)")
+_SUPERVISORS_HEADER = re.compile(
+    r"\s*\[\s*(supervisor(d|ctl)|(unix|inet)_http_server"
+    r"|program|group|eventlistener|fcgi-program|rpcinterface)\s*[]:]",
+    re.I,
+)
+# In a file with one of those headers, every section but these follows Supervisor's rules.
+_ALWAYS_OURS = frozenset(
+    {
+        "common",
+        "defaults",
+        "consumer",
+        "amqp",
+        "redis",
+        "beanstalk",
+        "pipe",
+        "communication",
+        "handler",
+    }
+)
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
 
@@ -34,6 +54,7 @@ class Section:
     name: str | None
     place: Place
     entries: list[Entry] = field(default_factory=list)
+    is_supervisors: bool = False
     is_damaged: bool = False  # one of its lines could not be read
 
     def __str__(self) -> str:
@@ -76,11 +97,15 @@ def text_lines(content: bytes) -> list[str]:
     return lines
 
 
-def strip_comment(value: str) -> str:
-    """Cuts the comment off a value. Raises ValueError where it could be read two ways."""
+def strip_comment(value: str, is_strict: bool = True) -> str:
+    """Cuts the comment off a value. If strict, raises ValueError where it reads two ways."""
     for match in _QUOTED_OR_MARK.finditer(value):
         mark, before, after = match[0], value[: match.start()], value[match.end() :]
         if len(mark) > 1:
+            continue
+        if not is_strict:
+            if mark in ";#" and before[-1:].isspace():
+                return before.strip()
             continue
         if mark == "\uff1b":
             raise ValueError("a full-width semicolon starts no comment; type ; or quote the value")
@@ -114,8 +139,10 @@ class _Reader:
         self._findings = findings
         self._sections = [Section("", None, Place(file, 1))]
         self._key_indent: int | None = None  # of the entry that a deeper line would continue
+        self._has_supervisors = False
 
     def read(self, lines: list[str]) -> list[Section]:
+        self._has_supervisors = any(map(_SUPERVISORS_HEADER.match, lines))
         for number, line in enumerate(lines, 1):
             text = line.strip()
             if text and not text.startswith((";", "#")):
@@ -127,11 +154,17 @@ class _Reader:
                     self._sections[-1].is_damaged = True
         return [section for section in self._sections if section.kind or section.entries]
 
+    @property
+    def _is_strict(self) -> bool:
+        return not self._sections[-1].is_supervisors
+
     def _read_line(self, text: str, indent: int, place: Place) -> None:
-        if header := _HEADER.fullmatch(text):
+        header = _HEADER.fullmatch(text)
+        is_deeper = self._key_indent is not None and indent > self._key_indent
+        if is_deeper and not (header and self._is_strict):
+            self._continue_entry(text, place)
+        elif header:
             self._open_section(header[1], place)
-        elif self._key_indent is not None and indent > self._key_indent:
-            self._continue_entry(text)
         else:
             self._key_indent = None
             self._add_entry(text, place)
@@ -141,30 +174,37 @@ class _Reader:
         kind, colon, name = (part.strip() for part in header.partition(":"))
         if not kind:
             raise ValueError("the section has no name")
-        self._sections.append(Section(kind.lower(), name if colon else None, place))
+        section = Section(kind.lower(), name if colon else None, place)
+        section.is_supervisors = self._has_supervisors and section.kind not in _ALWAYS_OURS
+        self._sections.append(section)
         self._key_indent = None
 
     def _add_entry(self, text: str, place: Place) -> None:
         if text.startswith("["):
             raise ValueError("a section header is [name] alone on its line")
-        entry = _ENTRY.fullmatch(text)
+        entry = (_ENTRY if self._is_strict else _SUPERVISORS_ENTRY).fullmatch(text)
         if not entry:
             raise ValueError("expected key = value, a [section] or a ; comment")
         key, sign, value = entry.groups()
-        if sign == ":":
+        if sign == ":" and self._is_strict:
             raise ValueError(f"write {key} = value, with = and not a colon")
         try:
-            self._sections[-1].entries.append(Entry(key, strip_comment(value), place))
+            value = strip_comment(value, self._is_strict)
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from None
+        self._sections[-1].entries.append(Entry(key, value, place))
 
-    def _continue_entry(self, text: str) -> None:
+    def _continue_entry(self, text: str, place: Place) -> None:
         entries = self._sections[-1].entries
         above = entries[-1]
         entry = _ENTRY.fullmatch(text)
         if entry and entry[2] == "=" and not above.value.endswith(","):
-            raise ValueError(
-                f"{entry[1]} is indented under {above.key}, so it could be a new key or more of "
-                f"that value; line it up with {above.key}"
-            )
-        entries[-1] = above._replace(value=f"{above.value}\n{strip_comment(text)}".strip())
+            if self._is_strict:
+                raise ValueError(
+                    f"{entry[1]} is indented under {above.key}, so it could be a new key or more "
+                    f"of that value; line it up with {above.key}"
+                )
+            if entry[1].islower() and above.key.lower() != "environment":
+                self._findings.warn(place, f"{entry[1]} is indented, so it is part of {above.key}")
+        more = strip_comment(text, self._is_strict)
+        entries[-1] = above._replace(value=f"{above.value}\n{more}".strip())

@@ -105,9 +105,12 @@ class Reading:
         self.values[known.attribute] = result
         self.places[known.attribute] = entry.place
 
+    @property
+    def spellings(self) -> list[str]:
+        return [spelling for known in declared(self._settings) for spelling in known.spellings]
+
     def hint(self, name: str) -> str:
-        names = [spelling for known in declared(self._settings) for spelling in known.spellings]
-        return suggest(name, names) or f"; the keys are {', '.join(names)}"
+        return suggest(name, self.spellings) or f"; the keys are {', '.join(self.spellings)}"
 
 
 def _normal(name: str) -> str:

@@ -60,8 +60,15 @@ def checked_integer(given: str, lowest: int, highest: int) -> int:
     return int(given)
 
 
+priority = integer(-(2**31), 2**31)
+
+
+def retries(value: Value) -> int | None:
+    return None if value.text.lower() == "unlimited" else checked_integer(value.text, 0, 2**63)
+
+
 def octal(value: Value) -> int:
-    if not re.fullmatch(r"(0o?)?[0-7]{1,3}", value.text):
+    if not re.fullmatch(r"(0o|0*)[0-7]{1,3}", value.text):
         raise ValueError(f"expected an octal mode such as 022 or 0660, not {value.text!r}")
     return int(value.text, 8)
 
@@ -123,7 +130,7 @@ def checked_signal(given: str) -> signal.Signals:
     for spelling, known in names.items():
         if word in (spelling, str(known.value)):
             return known
-    raise ValueError(f"unknown signal {given!r}{suggest(word, names)}")
+    raise ValueError(f"unknown signal {given!r}{suggest(word, names, cutoff=0.7)}")
 
 
 def path(value: Value) -> str:
@@ -159,16 +166,20 @@ def dated_path(value: Value) -> str:
 
 
 def log_template(value: Value) -> str:
-    """A template that gives a dated path, or AUTO."""
+    """A template that gives a dated path; or AUTO, or syslog."""
     template = value.template(LOG_PLACEHOLDERS)
     if template.lower() in ("none", "off"):
         return os.devnull
     if template.lower() == "auto":
         return "AUTO"
+    if template.lower() == "syslog":
+        return "syslog"
     return absolute(_dated(template), literal(strftime_literal(value.folder)))
 
 
 def _dated(given: str) -> str:
+    if given.endswith("/"):
+        raise ValueError("expected a file, not a folder")
     return re.sub(r"%(?![Yymd])", "%%", given)
 
 

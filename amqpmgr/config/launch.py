@@ -34,8 +34,21 @@ class Launch:
         """It is only a plan, but can be named as a target all the same."""
 
 
+class _Index(int):
+    """Takes Supervisor's formats too, as in `{index:~02d}` for `%(process_num)02d`."""
+
+    def __format__(self, form: str) -> str:
+        return f"%{form[1:]}" % int(self) if form.startswith("~") else format(int(self), form)
+
+
 def process_name(program: Program, index: int) -> str:
-    return f"{program.name}:{index}"
+    if program.process_name is None:
+        return f"{program.name}:{index}"
+    name = program.process_name.format(index=_Index(index))
+    if not program.is_numbered and index != program.first_index:  # a copy
+        name = f"{name}_{index}"
+    group = program.name if program.group_priority is None else program.program_group
+    return name if name == group else f"{group}:{name}"
 
 
 def plan_launch(
@@ -48,14 +61,14 @@ def plan_launch(
         "queueName": ",".join(queues),
         "qos": program.qos,
         "program": program.name,
-        "index": index,
+        "index": _Index(index),
         "node": common.node,
     }
     name = process_name(program, index)
     command = tuple(word.format_map(values) for word in program.command)
     directory = program.directory.format_map(values)
     environment = {key: text.format_map(values) for key, text in program.environment}
-    logs = _logs(program, f"{common.state_dir}/logs/{name}", values)
+    logs = _logs(program, f"{program.log_folder or common.state_dir + '/logs'}/{name}", values)
     # This is saved, so a change here would restart every consumer at the next upgrade.
     fixed = [name, queues, command, directory, sorted(environment.items()), len(logs)]
     fixed += [program.qos, program.user, program.umask]
@@ -83,7 +96,7 @@ def worker_argv(program: Program) -> tuple[str, ...]:
 
 def _logs(program: Program, stem: str, values: dict[str, object]) -> tuple[LogSpec, ...]:
     def pattern(template: str, suffix: str) -> str:
-        if template == "AUTO":
+        if template in ("AUTO", "syslog"):
             return strftime_literal(stem + suffix)
         queue = strftime_literal(str(values["queueName"])).replace("/", "_")
         return template.format_map(values | {"queueName": queue})

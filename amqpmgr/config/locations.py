@@ -4,9 +4,13 @@ import hashlib
 import os
 import re
 import socket
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from amqpmgr.config.findings import Findings
+from amqpmgr.config.ini import read_file
+from amqpmgr.config.keys import Reading
 from amqpmgr.config.kinds import absolute, strftime_literal
 from amqpmgr.config.sections import Common
 from amqpmgr.errors import UsageError
@@ -15,6 +19,7 @@ SEARCHED = ("./amqp.ini", "./conf/amqp.ini", "/etc/amqpmgr/amqp.ini")
 # Links in the state folder: to the config that it belongs to, and to the socket that is in use.
 CONFIG_LINK = "config"
 SOCKET_LINK = "socket"
+STATE_LOCK = "lock"
 
 
 def find_config(given: str | None) -> str:
@@ -38,8 +43,18 @@ def _working_folder() -> str:
     return os.getcwd()
 
 
+def load_common(path: str) -> Common:
+    """Reads just enough to find the socket: a typo elsewhere must not lock an operator out."""
+    findings = Findings()
+    if not (sections := read_file(path, path, findings)):
+        findings.raise_mistakes()
+    entries = (entry for s in sections if s.kind == "common" for entry in s.entries)
+    reading = Reading(Common, findings).add_all(entries, "[common]", os.path.dirname(path))
+    return with_locations(Common(**reading.values), path)
+
+
 def with_locations(common: Common, config_path: str) -> Common:
-    state = common.state_dir or _default_state_dir(config_path)
+    state = common.state_dir or _default_state_dir(config_path, os.geteuid())
     folder, name = os.path.split(config_path)
     # Under another name it may share its folder with other configs.
     beside_config = name == "amqp.ini" and os.access(folder, os.W_OK)
@@ -65,11 +80,26 @@ def socket_path(common: Common) -> str:
     return common.unix
 
 
-def state_root() -> str:
+def process_file_lock(process_file: str) -> str:
+    folder, name = os.path.split(os.path.realpath(process_file))
+    return f"{folder}/.{name}.lock"
+
+
+def locks(common: Common, config_path: str) -> Iterator[str]:
+    """What a daemon that runs this config would hold, whichever account had started it."""
+    yield f"{common.state_dir}/{STATE_LOCK}"
+    yield process_file_lock(common.process_file)
+    if os.path.dirname(common.state_dir) == state_root(os.geteuid()):
+        for user in {0, os.stat(config_path).st_uid}:
+            yield f"{_default_state_dir(config_path, user)}/{STATE_LOCK}"
+        if config_path.endswith("/amqp.ini"):
+            yield process_file_lock(f"{os.path.dirname(config_path)}/process_manager.ini")
+
+
+def state_root(user: int) -> str:
     """Depends on no variable, so that a shell, cron and systemd all find the same instance."""
     import pwd
 
-    user = os.geteuid()
     if user == 0:
         return "/var/lib/amqpmgr"
     with suppress(KeyError, OSError):
@@ -79,8 +109,8 @@ def state_root() -> str:
     return f"/var/tmp/amqpmgr-{user}"
 
 
-def _default_state_dir(config_path: str) -> str:
-    root = state_root()
+def _default_state_dir(config_path: str, user: int) -> str:
+    root = state_root(user)
     label = re.sub(r"[^A-Za-z0-9]", "", os.path.basename(os.path.dirname(config_path)))[:16]
     own = f"{root}/{label}-{hashlib.sha256(os.fsencode(config_path)).hexdigest()[:10]}"
     if not os.path.isdir(own) and os.path.isdir(root):

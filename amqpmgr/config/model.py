@@ -8,6 +8,7 @@ from amqpmgr.config.launch import Launch, plan_launch
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.config.sections import Common, Communication, Handler, Pipe
 from amqpmgr.config.servers import Amqp, Beanstalk, Redis, Server
+from amqpmgr.config.supervisor.sections import Supervisord
 
 _URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^/\s]+@")
 
@@ -24,6 +25,7 @@ class Config:
     handler: Handler
     programs: Mapping[str, Program]  # in starting order
     names_broker: bool  # it has an [amqp] section
+    supervisord: Supervisord | None
     warnings: tuple[str, ...]
 
     def server(self, back_end: str) -> Server | None:
@@ -39,8 +41,9 @@ class Config:
         """The processes that the config asks for."""
         for program in self.programs.values():
             for number, queues in enumerate(program.pools):
-                for offset in range(program.numprocs):
-                    yield self.launch(program, queues, number * program.numprocs + offset)
+                first = program.first_index + number * program.numprocs
+                for index in range(first, first + program.numprocs):
+                    yield self.launch(program, queues, index)
 
     def launch(self, program: Program, queues: Queues, index: int) -> Launch:
         return plan_launch(self.common, self.amqp, program, queues, index)

@@ -1,4 +1,4 @@
-"""The keys of a program: a [consumer] section."""
+"""The keys of a program: a [consumer] or [program:x] section."""
 
 import signal
 from dataclasses import dataclass
@@ -21,6 +21,11 @@ class Program(Settings):
     """`command`, `directory`, the values of `environment` and the log files are templates."""
 
     place: Place = _NOWHERE
+    # Only a [program:x] has these.
+    process_name: str | None = None  # a template
+    first_index: int = 0
+    group_priority: int | None = None
+    log_folder: str | None = None
 
     name: str = key(kinds.name, "", "Its name. NAME, or the file's stem, if unset.", "program")
     queues: Queues = key(
@@ -49,9 +54,7 @@ class Program(Settings):
     )
     user: str | None = key(kinds.text, None, "A name or uid to run as, with its home and groups.")
     umask: int | None = key(kinds.octal, None, "That of whoever ran `amqpmgr start` if unset.")
-    priority: int = key(
-        kinds.integer(-(2**31), 2**31), 999, "The lowest starts first and stops last."
-    )
+    priority: int = key(kinds.priority, 999, "The lowest starts first and stops last.")
     program_group: str | None = key(kinds.name, None, "A name that several programs answer to.")
 
     autostart: bool = key(kinds.boolean, True, "Start it with the dispatcher.")
@@ -61,7 +64,7 @@ class Program(Settings):
     exitcodes: tuple[int, ...] = key(kinds.exit_codes, (0,), "The exit codes that are no failure.")
     startsecs: float = key(kinds.duration, 1.0, "How long it must live to count as started.")
     startretries: int | None = key(
-        kinds.integer(0, 2**31), None, "Retries of a failed start before `fatal`. No end if unset."
+        kinds.retries, None, "Retries of a failed start before `fatal`; `unlimited` if unset."
     )
     stopsignal: signal.Signals = key(kinds.signal_name, signal.SIGTERM, "What asks it to stop.")
     stopwaitsecs: float = key(kinds.duration, 60.0, "How long it has before it is killed.")
@@ -78,6 +81,12 @@ class Program(Settings):
     )
     ready_timeout: float = key(
         kinds.duration, 60.0, "How long after `startsecs` a restart waits for that."
+    )
+
+    max_memory: int = key(kinds.size, 0, "Replace it when it and its descendants hold this much.")
+    max_age: float = key(kinds.duration, 0.0, "Replace it at between 90% and 100% of this age.")
+    max_messages: int = key(
+        kinds.integer(0, 10**15), 0, "Replace a worker once it has taken this many messages."
     )
 
     stdout_logfile: str = key(
@@ -102,6 +111,15 @@ class Program(Settings):
         if self.duplicate <= 1:
             return [self.queues]
         return [tuple(f"{queue}_{copy}" for queue in self.queues) for copy in range(self.duplicate)]
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """The lowest starts first and stops last."""
+        return self.priority if self.group_priority is None else self.group_priority, self.priority
+
+    @property
+    def is_numbered(self) -> bool:
+        return "{index:" in (self.process_name or "").replace("{{", "")
 
     @property
     def proving_time(self) -> float:

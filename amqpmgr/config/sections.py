@@ -12,6 +12,10 @@ _SERVERS = ("amqp", "redis", "beanstalk")
 class Common(Settings):
     """The loader fills in the paths and the node name that are left empty."""
 
+    # Only [supervisord] sets these.
+    log_maxbytes: int = 50 * 1024 * 1024
+    log_backups: int = 10
+
     access_log: str = key(
         kinds.dated_path, "", "Takes DEBUG, INFO and NOTICE. `STATE_DIR/logs/access.log` if unset."
     )

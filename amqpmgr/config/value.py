@@ -66,11 +66,11 @@ def split_words(text: str) -> list[str]:
         raise ValueError("a quote is not closed, or the line ends in a backslash") from None
 
 
-def split_pairs(text: str) -> list[tuple[str, str]]:
+def split_pairs(text: str, syntax: re.Pattern[str] = _PAIR) -> list[tuple[str, str]]:
     """Splits `A=1,B="x, y"` at its commas. The values keep their quotes."""
     pairs, position = [], 0
     while position < len(text.rstrip()):
-        pair = _PAIR.match(text, position)
+        pair = syntax.match(text, position)
         if not pair:
             raise ValueError('expected NAME=value,NAME="value"; quote a value that has a comma')
         name, value = pair[1].strip("\"'"), pair[2]

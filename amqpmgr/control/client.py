@@ -12,6 +12,10 @@ _ANSWER_TIMEOUT = 10.0
 _QUESTIONS = ("status", "logs", "events")  # the others are bounded by the processes' own limits
 
 
+class NotListeningError(NoDaemonError):
+    pass
+
+
 def call(
     path: str, command: str, progress: Callable[[str], None] | None = None, **arguments: object
 ) -> Any:
@@ -20,7 +24,7 @@ def call(
         try:
             connection.connect(path)
         except (FileNotFoundError, ConnectionRefusedError):
-            raise NoDaemonError(f"no daemon is running at {path}; try: amqpmgr start") from None
+            raise NotListeningError(f"no daemon is running at {path}; try: amqpmgr start") from None
         except OSError as error:
             raise Error(f"cannot connect to {path}: {cause(error)}") from None
         if command not in _QUESTIONS:

@@ -13,6 +13,7 @@ import stat
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from amqpmgr import files
@@ -42,12 +43,21 @@ class ControlServer:
     def __init__(self, path: str, mode: int, group: int) -> None:
         """Takes the path at once; clients wait in the backlog until `serve`."""
         self._path = path
-        self._listener = _listen(path, mode, group)
+        self._listen = partial(_listen, path, mode, group)
+        self._listener = self._listen()
         self._loop = asyncio.get_running_loop()
         self._clients: dict[_Client, asyncio.Task[None]] = {}
 
     def serve(self, execute: Execute) -> None:
         self._loop.add_reader(self._listener, self._accept, execute)
+
+    def mend(self, execute: Execute) -> None:
+        """Puts the socket back if it was deleted."""
+        if not os.path.lexists(self._path):
+            deleted, self._listener = self._listener, self._listen()
+            self._loop.remove_reader(deleted)
+            deleted.close()
+            self.serve(execute)
 
     async def finish_answers(self) -> None:
         """Gives commands that have just ended, such as `shutdown`, time to say so."""

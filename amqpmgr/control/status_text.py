@@ -24,7 +24,7 @@ def _plain(text: str, _colour: str) -> str:
 
 
 def status_text(status: dict[str, Any], paint: Paint = _plain) -> str:
-    blocks = [_problem(problem, paint) for problem in status["problems"]]
+    blocks = [problem_text(problem, paint) for problem in status["problems"]]
     blocks.append(process_table(status["processes"], paint))
     if queues := status["queues"]:
         rows = [(queue["name"], queue["ready"], queue["consumers"]) for queue in queues]
@@ -74,6 +74,6 @@ def span(seconds: float) -> str:
     return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
 
 
-def _problem(problem: str, paint: Paint) -> str:
+def problem_text(problem: str, paint: Paint) -> str:
     summary, newline, details = problem.partition("\n")
     return paint(f"! {summary}", "red") + newline + details

@@ -15,9 +15,8 @@ from typing import Any, NoReturn
 from daemon import DaemonContext
 
 from amqpmgr.config.model import Config
-from amqpmgr.dispatcher.dispatcher import AlreadyRunningError
 from amqpmgr.dispatcher.serve import serve
-from amqpmgr.errors import Error
+from amqpmgr.errors import AlreadyRunningError, Error
 
 log = logging.getLogger(__name__)
 

@@ -75,7 +75,7 @@ class Batch:
             # A worker that was adopted a moment ago has not said yet, so it gets the benefit.
             was = (old.stat("subscribed") is not False for old in self._members(lineages))
             return Proof.REQUIRED if insists or any(was) else Proof.IMPOSSIBLE
-        if not self._table.config.is_on_broker(program) or not await self._count.begin_batch():
+        if not self._table.config.is_on_broker(program) or not await self._count.begin():
             return Proof.IMPOSSIBLE
         if insists or self._count.covers_ours:
             return Proof.REQUIRED
@@ -113,13 +113,13 @@ class Batch:
         self, new: list[Process], starts: "asyncio.Future[list[tuple[str, str]]]"
     ) -> bool:
         if self._program.overlap and not self._program.function:
-            await self._count.rise_by(len(new))
+            await self._count.await_arrival(set(new))
             return True
         await asyncio.shield(starts)  # until then, the old process may be what is seen
         if self._program.function:
             await asyncio.gather(*(p.until(lambda p: p.stat("subscribed") or None) for p in new))
         else:
-            await self._count.recover()
+            await self._count.await_arrival(set(new))
         return True
 
 

@@ -88,6 +88,10 @@ class Child:
         self._popen = popen
 
     @property
+    def is_adopted(self) -> bool:
+        return not self._popen
+
+    @property
     def uptime(self) -> float:
         return time.monotonic() - self.record.began
 
@@ -140,7 +144,7 @@ class Child:
         os.close(self._pidfd)
 
     def _send_to_group(self, number: int) -> None:
-        if not self._popen:
+        if self.is_adopted:
             # Init reaps an adopted child. Its number is reused only once its group is empty.
             holder = procfs.stat(self.record.pid)
             if holder and holder.started != self.record.started:

@@ -26,7 +26,7 @@ class ChildEnvironment:
         self._state = state
         self._reports = reports
         self._inbox = inbox
-        self._pipes: dict[str, PipeListener] = {}
+        self._pipes: dict[int, PipeListener] = {}
         self._inherited = {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
 
     def of(self, launch: Launch, account: Account, secret: str) -> dict[str, str]:
@@ -43,8 +43,12 @@ class ChildEnvironment:
         if program.function:
             broker = self._config.amqp.as_json()
             ours[BROKER_VARIABLE] = self._state.share("broker", broker, account.uid)
-        where = {"PWD": launch.directory}
-        return self._inherited | where | account.environment | launch.environment | ours
+        usual = {"PWD": launch.directory}
+        if program.process_name is not None:
+            usual["SUPERVISOR_ENABLED"] = "1"
+            usual["SUPERVISOR_GROUP_NAME"] = launch.name.partition(":")[0]
+            usual["SUPERVISOR_PROCESS_NAME"] = launch.name.rpartition(":")[2]
+        return self._inherited | usual | account.environment | launch.environment | ours
 
     def prepare_for(self, uid: int) -> dict[str, str]:
         """Opens the ways by which that user's processes report, and returns their variables.
@@ -55,13 +59,26 @@ class ChildEnvironment:
         path = settings.pipe_file if uid == os.geteuid() else f"{settings.pipe_file}.{uid}"
         variables = {"AMQPMGR_PIPE": path}
         try:
-            if path not in self._pipes:
-                self._pipes[path] = PipeListener(path, uid, self._inbox.take_line)
+            if uid not in self._pipes or not self._pipes[uid].is_in_place:
+                self._replace_pipe(path, uid)
         except (OSError, files.LockHeldError) as error:
             raise Error(f"cannot use {path}: {cause(error)}{settings.cite('pipe_file')}") from None
         if self._reports:
             variables[ADDRESS_VARIABLE] = self._state.share("reports", self._reports.as_json(), uid)
         return variables
+
+    def mend(self) -> None:
+        """Puts back pipes that were deleted."""
+        for uid in self._pipes:
+            self.prepare_for(uid)
+
+    def _replace_pipe(self, path: str, uid: int) -> None:
+        deleted = self._pipes.get(uid)
+        if deleted and os.path.isfile(path):  # a child's `1<>` made that in the meantime
+            os.unlink(path)
+        self._pipes[uid] = PipeListener(path, uid, self._inbox.take_line)
+        if deleted:
+            deleted.close()
 
     def close(self) -> None:
         for pipe in self._pipes.values():

@@ -16,7 +16,7 @@ from amqpmgr.dispatcher.own_logs import NOTICE
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.readiness import await_starts, failures
 from amqpmgr.dispatcher.restart import Restart, Restarter
-from amqpmgr.dispatcher.scaling import add_running, scale
+from amqpmgr.dispatcher.scaling import add_running, pinned_size, scale
 from amqpmgr.dispatcher.status import describe
 from amqpmgr.dispatcher.table import Table, has_stopped
 from amqpmgr.errors import Error, UsageError, cause, suggest
@@ -109,7 +109,7 @@ class Commands:
             raise UsageError(f"cannot scale {name[:100]}: {error}") from None
         if name not in table.config.programs:
             raise Error(f"there is no program {name[:100]!r}{suggest(name, table.config.programs)}")
-        sizes = {p: (p.numprocs or 0) if count is None else count for p in table.pools[name]}
+        sizes = {pool: pinned_size(pool, count) for pool in table.pools[name]}
         table.require_room((p.program, p.queues, n - len(p.members)) for p, n in sizes.items())
         self._note(f"scale to {wish}", [name], caller)
         changes = [scale(table, pool, size, caller.name) for pool, size in sizes.items()]

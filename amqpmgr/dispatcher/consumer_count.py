@@ -1,9 +1,11 @@
 """Tells from a queue's consumer count whether new processes have subscribed to it."""
 
 import asyncio
+from collections.abc import Collection
 
 from amqpmgr.config.program import Queues
-from amqpmgr.dispatcher.process import Process, State
+from amqpmgr.dispatcher.child import Child
+from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.queue_watcher import QueueWatcher
 from amqpmgr.dispatcher.table import Table
 
@@ -11,67 +13,66 @@ _INTERVAL = 0.05
 
 
 class ConsumerCount:
-    """Follows the queues of one pool through a restart.
+    """Follows the queues of one batch.
 
-    A draining process may or may not still count, and may leave just as a new one arrives. So
-    an arrival is taken as proved by a rise that was seen, or by a count too high to be otherwise.
+    Any other process of ours may or may not count, and may leave just as a new one arrives. So
+    an arrival is proved by a rise that was seen, or by a count too high to be anybody else.
     """
 
-    def __init__(self, table: Table, watcher: QueueWatcher, queues: Queues) -> None:
+    def __init__(
+        self, table: Table, watcher: QueueWatcher, queues: Queues, strangers: dict[str, int]
+    ) -> None:
+        """`strangers` carries over between batches: the consumers that are not ours, by queue."""
         self._table = table
         self._watcher = watcher
         self._queues = queues
-        self._ours: dict[str, list[Process]] = {}
+        self._strangers = strangers
         self._before: dict[str, int] = {}
-        self._steady: dict[str, int] = {}  # the count without any that are draining
+        self._ours_before: dict[str, set[Child]] = {}
+        self.covers_ours = False  # there is a consumer for each live process of ours
 
-    async def begin_batch(self) -> bool:
+    async def begin(self) -> bool:
         """False if the broker cannot say."""
         self._before = await self._counts()
+        self.covers_ours = self.has_any
         for queue, count in self._before.items():
-            self._ours[queue] = [p for p in self._table.processes if queue in p.queues]
-            known = self._steady.get(queue, count) if self._draining(queue) else count
-            self._steady[queue] = min(count, known)
+            ours = self._ours(queue, ())
+            self._ours_before[queue] = set(ours)
+            most = count - sum(process.is_live for process in ours.values())
+            fewest = count - len(ours)  # if all that are draining still count
+            self._strangers[queue] = max(fewest, min(self._strangers.get(queue, most), most))
+            self.covers_ours &= most >= 0
         return bool(self._before)
 
     @property
     def has_any(self) -> bool:
         return all(self._before.values())
 
-    @property
-    def covers_ours(self) -> bool:
-        """There is a consumer for each of our live processes, so they are taken to be those."""
-        return self.has_any and all(
-            count >= sum(process.is_live for process in self._ours[queue])
-            for queue, count in self._before.items()
-        )
-
-    async def rise_by(self, expected: int) -> None:
+    async def await_arrival(self, new: Collection[Process]) -> None:
         last = self._before
         rises = dict.fromkeys(last, 0)
-        floors = {queue: count - self._draining(queue) for queue, count in last.items()}
-
-        def arrivals(queue: str, count: int) -> int:
-            seen = min(rises[queue], count - floors[queue])  # not those that only reconnected
-            return max(seen, count - self._steady[queue] - self._draining(queue))
-
-        while not all(arrivals(queue, count) >= expected for queue, count in last.items()):
-            await asyncio.sleep(_INTERVAL)
-            counts = await self._counts() or last
-            for queue, count in counts.items():
-                rises[queue] += max(count - last[queue], 0)
-            last = counts
-
-    async def recover(self) -> None:
-        """Returns once the count is back where it was before the old processes stopped."""
         while True:
-            counts = await self._counts()
-            if counts and all(n >= max(self._steady[queue], 1) for queue, n in counts.items()):
-                return
+            if counts := await self._counts():
+                for queue, count in counts.items():
+                    rises[queue] += max(count - last[queue], 0)
+                last = counts
+                if all(self._arrivals(q, n, rises[q], new) >= len(new) for q, n in last.items()):
+                    return
             await asyncio.sleep(_INTERVAL)
 
-    def _draining(self, queue: str) -> int:
-        return sum(process.state == State.STOPPING for process in self._ours[queue])
+    def _arrivals(self, queue: str, count: int, rises: int, new: Collection[Process]) -> int:
+        """At least this many of the new processes have subscribed."""
+        others = self._ours(queue, new)
+        unexplained = count - self._strangers[queue] - len(others)
+        draining = sum(not process.is_live for process in others.values())
+        newcomers = len(others.keys() - self._ours_before[queue])
+        # Rises alone would also count old consumers that had only reconnected.
+        seen = min(rises - newcomers, unexplained + draining)
+        return min(max(seen, unexplained), count)
+
+    def _ours(self, queue: str, except_for: Collection[Process]) -> dict[Child, Process]:
+        found = (p for p in self._table.processes if queue in p.queues)
+        return {p.child: p for p in found if p.child and p not in except_for}
 
     async def _counts(self) -> dict[str, int]:
         if not await self._watcher.refresh(self._queues):

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import os
-from collections.abc import Coroutine, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from amqpmgr.comm.listeners import server_listener
 from amqpmgr.config.ini import LineError
 from amqpmgr.config.keys import Settings
 from amqpmgr.config.loader import load
+from amqpmgr.config.locations import process_file_lock
 from amqpmgr.config.model import Config
 from amqpmgr.control.server import Caller, ControlServer
 from amqpmgr.dispatcher import adoption
@@ -23,32 +24,28 @@ from amqpmgr.dispatcher.commands import Commands
 from amqpmgr.dispatcher.events import Events
 from amqpmgr.dispatcher.file_rows import apply_edit, row_of
 from amqpmgr.dispatcher.journal import Journal
-from amqpmgr.dispatcher.limits import descriptors_needed, require_descriptors
+from amqpmgr.dispatcher.limits import OpenFileLimit, descriptors_needed, require_descriptors
 from amqpmgr.dispatcher.log_files import Logs
 from amqpmgr.dispatcher.own_logs import NOTICE, OwnLogs
 from amqpmgr.dispatcher.plan import needing_new_daemon, plan
 from amqpmgr.dispatcher.process import Process, State
 from amqpmgr.dispatcher.queue_watcher import QueueWatcher
 from amqpmgr.dispatcher.readiness import await_starts, failures
+from amqpmgr.dispatcher.recycling import Recycler
 from amqpmgr.dispatcher.reload import apply_plan, require_room
 from amqpmgr.dispatcher.restart import Restart, Restarter
 from amqpmgr.dispatcher.spawner import Spawner
 from amqpmgr.dispatcher.state_dir import StateDir
 from amqpmgr.dispatcher.status import status
 from amqpmgr.dispatcher.table import Table, has_stopped
-from amqpmgr.errors import Error, cause
+from amqpmgr.dispatcher.takeover import refuse_live_supervisord
+from amqpmgr.errors import AlreadyRunningError, Error, cause
 from amqpmgr.handlers.merge import Edit
 from amqpmgr.handlers.process_file import ProcessFile
 from amqpmgr.handlers.write_queue import WriteQueue
 from amqpmgr.transports.address import Address
 
-_REPAIR_INTERVAL = 2.0
-
 log = logging.getLogger(__name__)
-
-
-class AlreadyRunningError(Error):
-    pass
 
 
 class Dispatcher:
@@ -57,14 +54,16 @@ class Dispatcher:
         common = config.common
         self._cleanup = cleanup
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._menders: list[Callable[[], None]] = []  # each puts back a file that was deleted
         self.is_closing = False
         self.exit_code = 0
         self.finished = asyncio.Event()
         require_descriptors(descriptors_needed(config.launches()))
+        refuse_live_supervisord(config)
         self._state = self._take_state_dir(config)
         self._logs = self._open_logs(config, in_foreground)
         with _using(common.pidfile, common, "pidfile"):
-            cleanup.enter_context(files.PidLock(common.pidfile))
+            self._lock(common.pidfile)
         with _using(common.unix, common, "unix"):
             mode = common.socket_mode or (0o660 if common.socket_group else 0o600)
             self._server = ControlServer(common.unix, mode, socket_gid(common))
@@ -72,9 +71,9 @@ class Dispatcher:
         self._journal = Journal(self._state.journal)
         cleanup.callback(self._journal.close)
         inbox = Inbox()
-        spawner = Spawner(
-            self._state.fifos, self._open_reports(config, inbox), self._journal, self._logs
-        )
+        environment = self._open_reports(config, inbox)
+        limit = OpenFileLimit(config.supervisord.minfds if config.supervisord else 0)
+        spawner = Spawner(self._state.fifos, environment, self._journal, self._logs, limit)
         events = Events(self._state.events, self._logs, config.redact)
         self.table = Table(config, spawner, inbox, events)
         self._open_process_file(config)
@@ -106,8 +105,10 @@ class Dispatcher:
         dead = table.members(dead)
         table.start(dead, None)
         starts = await_starts(dead)
-        self._server.serve(Commands(self).execute)
-        self.in_background(self._keep_journal_whole())
+        execute = Commands(self).execute
+        self._server.serve(execute)
+        self._menders += self._journal.mend, lambda: self._server.mend(execute)
+        self.in_background(self._look_after())
 
         async def finish() -> Restart:
             await applied
@@ -182,12 +183,16 @@ class Dispatcher:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
+    def _lock(self, path: str) -> None:
+        self._menders.append(self._cleanup.enter_context(files.PidLock(path)).mend)
+
     def _take_state_dir(self, config: Config) -> StateDir:
         state = StateDir(config.common.state_dir)
         with _using(state.path, config.common, "state_dir"):
             state.create()
+            self._menders.append(state.mend)
             try:
-                self._cleanup.enter_context(files.PidLock(state.lock))
+                self._lock(state.lock)
             except files.LockHeldError as error:
                 raise AlreadyRunningError(f"cannot use {state.path}: {error}") from None
             state.point_to(config.path, config.common.unix)
@@ -208,6 +213,7 @@ class Dispatcher:
         address = self._address(config, config.communication.back_end, "reports")
         environment = ChildEnvironment(config, self._state, address, inbox)
         self._cleanup.callback(environment.close)
+        self._menders.append(environment.mend)
         environment.prepare_for(os.geteuid())
         self._reports = address and server_listener(address, inbox.take_signed)
         if self._reports:
@@ -217,10 +223,9 @@ class Dispatcher:
 
     def _open_process_file(self, config: Config) -> None:
         path = os.path.realpath(config.common.process_file)
-        folder, name = os.path.split(path)
         with _using(path, config.common, "process_file"):
             # Two daemons on one file would each take the other's writes for edits.
-            self._cleanup.enter_context(files.PidLock(f"{folder}/.{name}.lock"))
+            self._lock(process_file_lock(path))
             self._process_file = ProcessFile(path, self._state.process_file_copy, self._apply_edit)
         self._cleanup.callback(self._process_file.close)
         address = self._address(config, config.handler.back_end, "changes")
@@ -232,10 +237,10 @@ class Dispatcher:
         server = config.server(back_end)
         return Address(server, f"amqpmgr.{self._instance}.{purpose}") if server else None
 
-    def _apply_edit(self, edit: Edit) -> None:
+    def _apply_edit(self, edit: Edit) -> list[int]:
         if self.is_closing:
             raise LineError(0, "the daemon is shutting down")
-        apply_edit(self.table, edit)
+        return apply_edit(self.table, edit)
 
     def _exit_if_fatal(self, process: Process) -> None:
         is_member = self.table.member(process.lineage) is process
@@ -243,10 +248,15 @@ class Dispatcher:
             self.exit_code = 1
             self.in_background(self.shut_down(f"exit_on_fatal, for {process.name}", False))
 
-    async def _keep_journal_whole(self) -> None:
-        while True:
-            await asyncio.sleep(_REPAIR_INTERVAL)
-            self._journal.repair()
+    async def _look_after(self) -> None:
+        recycler = Recycler(self.table, self.restarter)
+        while not self.is_closing:
+            for mend in self._menders:
+                with suppress(OSError, Error, files.LockHeldError):  # it is tried again
+                    mend()
+            for replacement in recycler.due():
+                self.in_background(replacement)
+            await asyncio.sleep(recycler.interval)
 
 
 @contextmanager

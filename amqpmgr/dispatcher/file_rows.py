@@ -33,23 +33,29 @@ def row_of(process: Process) -> Row | None:
     return Row(process.program.name, process.index, process.lineage, label, pid, note)
 
 
-def apply_edit(table: Table, edit: Edit) -> None:
+def apply_edit(table: Table, edit: Edit) -> list[int]:
     """Does all of it, or raises LineError and does none of it.
 
     A removed line is looked up by the lineage that we noted for it, never by the pid in the file.
     """
-    additions = Counter(_destination(table, number, line) for number, line in edit.added)
+    destinations = [_destination(table, number, line) for number, line in edit.added]
+    additions = Counter(destinations)
     try:
         table.require_room((table.config.programs[p], q, n) for (p, q), n in additions.items())
     except Error as error:
         raise LineError(edit.added[-1][0], str(error)) from None
-    members = {member for lineage in edit.removed.values() if (member := table.member(lineage))}
+    members = {member for lineage in edit.removed if (member := table.member(lineage))}
     if members or additions:
         text = f"stop {len(members)}, start {additions.total()}"
         table.events.emit("command", "process file", text, _BY, NOTICE)
     table.stop(members, _BY)
-    for (program, queues), count in additions.items():
-        add_running(table, _pool(table, table.config.programs[program], queues), count, _BY)
+    started = {
+        (name, queues): add_running(
+            table, _pool(table, table.config.programs[name], queues), n, _BY
+        )
+        for (name, queues), n in additions.items()
+    }
+    return [started[destination].pop().lineage for destination in destinations]
 
 
 def _destination(table: Table, number: int, line: Line) -> tuple[str, Queues]:

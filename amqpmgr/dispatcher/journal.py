@@ -8,7 +8,6 @@ import json
 import logging
 import os
 from collections import defaultdict
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from amqpmgr import files
@@ -79,11 +78,10 @@ class Journal:
         if self._descriptor is not None:
             self._append(self._descriptor, line)
 
-    def repair(self) -> None:
-        """Catches up after a failed write, such as on a full disk."""
-        if self.trouble:
-            with suppress(OSError):
-                self.open()
+    def mend(self) -> None:
+        """Catches up after a failed write, such as on a full disk, or if the file was deleted."""
+        if self.trouble or not os.path.exists(self._path):
+            self.open()
 
     def close(self) -> None:
         if self._descriptor is not None:

@@ -30,8 +30,9 @@ def require_descriptors(needed: int) -> None:
 
 
 class OpenFileLimit:
-    def __init__(self) -> None:
-        self._inherited, self._hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    def __init__(self, at_least: int) -> None:
+        soft, self._hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._inherited = min(max(soft, at_least), self._hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (self._hard, self._hard))
 
     @contextmanager

@@ -22,7 +22,7 @@ _STANDARD_STREAMS = {
     for name in (f"/dev/{stream}", f"/dev/fd/{number}", f"/proc/self/fd/{number}")
 }
 _MAX_STREAM_BACKLOG = 256  # chunks
-_TROUBLE_SPAN = 300.0
+_QUIET_AFTER = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +33,8 @@ class Log:
     def __init__(self, spec: LogSpec) -> None:
         self.spec = spec
         self.writers = 0
-        self._failure: str | None = None
+        self.trouble: str | None = None
         self._failed_at = 0.0
-
-    @property
-    def trouble(self) -> str | None:
-        """A quiet log cannot show that it has been mended, so a failure is told only so long."""
-        return self._failure if time.monotonic() - self._failed_at < _TROUBLE_SPAN else None
 
     @property
     def is_congested(self) -> bool:
@@ -54,9 +49,12 @@ class Log:
     def flush(self, deadline: float) -> None:
         pass
 
+    def recheck(self) -> None:
+        """Ends its trouble if that is over, which a quiet log would not find out by writing."""
+
     def _note_failure(self, error: OSError) -> None:
         is_news = not self.trouble
-        self._failure = f"cannot write {time.strftime(self.spec.pattern)}: {cause(error)}"
+        self.trouble = f"cannot write {time.strftime(self.spec.pattern)}: {cause(error)}"
         self._failed_at = time.monotonic()
         if is_news:
             log.error("%s; its lines are lost until that is mended", self.trouble)
@@ -79,7 +77,14 @@ class FileLog(Log):
         except OSError as error:
             self._note_failure(error)
         else:
-            self._failure = None
+            self.trouble = None
+
+    def recheck(self) -> None:
+        if self.trouble and time.monotonic() - self._failed_at > _QUIET_AFTER:
+            with suppress(OSError):
+                self.probe()
+                if os.statvfs(time.strftime(self.spec.pattern)).f_bavail:
+                    self.trouble = None
 
     def _write_what_fits(self, path: str, data: bytes) -> bytes:
         descriptor = self._open(path)
@@ -146,7 +151,7 @@ class StreamLog(Log):
             try:
                 descriptor = open_stream() if descriptor is None else descriptor
                 _write_all(descriptor, data)
-                self._failure = None
+                self.trouble = None
             except OSError as error:
                 self._note_failure(error)
             self._chunks.task_done()
@@ -192,6 +197,8 @@ class Logs:
     @property
     def troubles(self) -> list[str]:
         logs = (*self._files.values(), *self._streams.values())
+        for found in logs:
+            found.recheck()
         return [found.trouble for found in logs if found.trouble]
 
     def flush(self) -> None:

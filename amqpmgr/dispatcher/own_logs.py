@@ -8,8 +8,6 @@ from amqpmgr.config.sections import Common
 from amqpmgr.dispatcher.log_files import Log, Logs
 
 NOTICE = 25
-_MAX_BYTES = 50 * 1024 * 1024
-_BACKUPS = 10
 
 
 class OwnLogs(logging.Handler):
@@ -19,8 +17,8 @@ class OwnLogs(logging.Handler):
         super().__init__()
         self._levels = common.level
         self._redact = redact
-        self.access = logs.get(LogSpec(common.access_log, _MAX_BYTES, _BACKUPS))
-        self.error = logs.get(LogSpec(common.error_log, _MAX_BYTES, _BACKUPS))
+        self.access = logs.get(LogSpec(common.access_log, common.log_maxbytes, common.log_backups))
+        self.error = logs.get(LogSpec(common.error_log, common.log_maxbytes, common.log_backups))
         self._echo = logs.get(LogSpec("/dev/stdout", 0, 0)) if echo else None
         logging.addLevelName(NOTICE, "NOTICE")
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))

@@ -20,6 +20,7 @@ from amqpmgr.dispatcher.accounts import account_for, socket_gid
 from amqpmgr.dispatcher.limits import descriptors_needed, require_descriptors
 from amqpmgr.dispatcher.log_files import standard_stream
 from amqpmgr.dispatcher.state_dir import StateDir
+from amqpmgr.dispatcher.takeover import refuse_live_supervisord
 from amqpmgr.errors import Error, cause
 from amqpmgr.transports.address import Address
 
@@ -82,6 +83,7 @@ def _daemon_checks(config: Config, launches: list[Launch]) -> Iterator[Check]:
             yield partial(_try, attempt, path, settings, key)
     yield partial(_try, usable_socket, common.unix, common, "unix")
     yield partial(socket_gid, common)
+    yield partial(refuse_live_supervisord, config)
     yield partial(require_descriptors, descriptors_needed(launches))
 
 

@@ -204,7 +204,9 @@ class Process:
 
     def _on_lived_startsecs(self) -> None:
         assert self.child
-        if self.state == State.STARTING and self.program.ready != "report":
+        # An adopted child may have reported while no dispatcher listened.
+        needs_report = self.program.ready == "report" and not self.child.is_adopted
+        if self.state == State.STARTING and not needs_report:
             self._enter(State.RUNNING, "running")
         self._set_timer(self.program.proving_time - self.child.uptime, self._on_proven)
 

@@ -43,3 +43,22 @@ def _open_files(pid: int) -> set[str]:
             with suppress(OSError):
                 paths.add(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
     return paths
+
+
+def command_line(pid: int) -> bytes:
+    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return file.read()
+    return b""
+
+
+def resident_memory(pid: int) -> int:
+    """In bytes, with that of its descendants, since the consumer may be behind a wrapper."""
+    total, pids = 0, [pid]
+    for member in pids:  # grows
+        with suppress(OSError):
+            with open(f"/proc/{member}/statm", "rb") as file:
+                total += int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+            for thread in os.listdir(f"/proc/{member}/task"):
+                with open(f"/proc/{member}/task/{thread}/children", "rb") as file:
+                    pids += map(int, file.read().split())
+    return total

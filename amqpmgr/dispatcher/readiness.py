@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from typing import Any
 
+from amqpmgr.control.protocol import printable
 from amqpmgr.dispatcher.process import Process, State
 
 
@@ -14,6 +15,8 @@ def start_outcome(process: Process) -> str | None:
     if process.ending and not process.child:
         is_failure = process.streak.crashes or process.state == State.FATAL
         return process.ending.explained() if is_failure else ""
+    if process.stat("refused"):  # unlike an outage, that will not pass by itself
+        return printable(str(process.stat("trouble")))
     if process.state != State.RUNNING:
         return None
     if process.has_reported_ready and process.program.ready != "alive":

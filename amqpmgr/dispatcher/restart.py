@@ -37,6 +37,7 @@ class Restarter:
     def __init__(self, table: Table, watcher: QueueWatcher) -> None:
         self._table = table
         self._watcher = watcher
+        self._strangers: dict[str, int] = {}
         self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
     def run(self, members: Iterable[Process], restart: Restart) -> Awaitable[None]:
@@ -68,9 +69,9 @@ class Restarter:
         # Programs on one queue share a turn, because they share its consumer count.
         turn = (program.overlap and pool.queues) or program.name
         async with self._turns.setdefault(turn, asyncio.Lock()):
-            count = ConsumerCount(self._table, self._watcher, pool.queues)
             is_verified = True
             for done in range(0, len(lineages), size):
+                count = ConsumerCount(self._table, self._watcher, pool.queues, self._strangers)
                 batch = Batch(self._table, pool, count, restart.by)
                 await batch.run(lineages[done : done + size], restart.is_needed)
                 restart.draining += batch.draining

@@ -11,11 +11,21 @@ def add_running(table: Table, pool: Pool, count: int, by: str | None) -> list[Pr
     return added
 
 
+def pinned_size(pool: Pool, count: int | None) -> int:
+    """For `scale`, where None is `auto`. A pool that only a hand edit made is never revived."""
+    if pool.numprocs is None and not any(member.wanted for member in pool.members.values()):
+        return 0
+    return (pool.numprocs or 0) if count is None else count
+
+
 def scale(table: Table, pool: Pool, count: int, by: str) -> tuple[list[Process], list[Process]]:
     """Leaves exactly `count` processes, all wanted. Returns those started and those retired."""
     ranked = sorted(pool.members.values(), key=_keeping_order)
     kept, surplus = ranked[:count], ranked[count:]
-    table.retire(surplus, by)
+    if count or pool.numprocs is not None:
+        table.retire(surplus, by)
+    else:
+        table.remove_pools([pool], by)
     revived = [member for member in kept if not member.is_live]
     table.start(revived, by)
     return revived + add_running(table, pool, count - len(kept), by), surplus

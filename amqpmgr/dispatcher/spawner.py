@@ -26,13 +26,18 @@ _NOT_A_PROCESS = (errno.ESRCH, errno.EINVAL, errno.ENOENT)  # the last two: it i
 
 class Spawner:
     def __init__(
-        self, fifo_folder: str, environment: ChildEnvironment, journal: Journal, logs: Logs
+        self,
+        fifo_folder: str,
+        environment: ChildEnvironment,
+        journal: Journal,
+        logs: Logs,
+        limit: OpenFileLimit,
     ) -> None:
         self._fifo_folder = fifo_folder
         self._environment = environment
         self._journal = journal
         self._logs = logs
-        self._limit = OpenFileLimit()
+        self._limit = limit
 
     def spawn(self, launch: Launch, process: int) -> Child:
         """Raises Error, with the cause and the key behind it."""

@@ -7,13 +7,13 @@ import stat
 from contextlib import suppress
 
 from amqpmgr import files
-from amqpmgr.config.locations import CONFIG_LINK, SOCKET_LINK, state_root
+from amqpmgr.config.locations import CONFIG_LINK, SOCKET_LINK, STATE_LOCK, state_root
 
 
 class StateDir:
     def __init__(self, path: str) -> None:
         self.path = path
-        self.lock = f"{path}/lock"
+        self.lock = f"{path}/{STATE_LOCK}"
         self.journal = f"{path}/journal.jsonl"
         self.events = f"{path}/events.jsonl"
         self.process_file_copy = f"{path}/process_file.last"
@@ -22,8 +22,8 @@ class StateDir:
 
     def refuse_unsafe(self) -> None:
         """The journal says which pids to signal, so nobody else may be able to write here."""
-        is_default = os.path.dirname(self.path) == state_root()
-        for folder in (state_root(), self.path) if is_default else (self.path,):
+        root = state_root(os.geteuid())
+        for folder in (root, self.path) if os.path.dirname(self.path) == root else (self.path,):
             if os.path.lexists(folder):
                 if os.lstat(folder).st_uid not in (0, os.geteuid()):
                     raise PermissionError(f"{folder} belongs to another user")
@@ -37,6 +37,10 @@ class StateDir:
         self.refuse_unsafe()
         files.make_folder(self.fifos, 0o711)
         files.make_folder(f"{self.path}/logs", 0o750)
+
+    def mend(self) -> None:
+        if not os.path.isdir(self.fifos):
+            self.create()
 
     def point_to(self, config_path: str, socket_path: str) -> None:
         for name, target in ((CONFIG_LINK, config_path), (SOCKET_LINK, socket_path)):

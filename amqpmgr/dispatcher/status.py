@@ -90,7 +90,8 @@ def _process_problems(processes: Sequence[Process]) -> Iterator[str]:
         first, share = group[0], f"{len(group)} of {totals[program]}"
         target = shlex.quote(program)
         if condition == "disconnected":
-            yield f"{program}: {share} disconnected, {health(first)[1]}\n  try: amqpmgr check"
+            reason = health(first)[1]
+            yield f"{program}: {share} disconnected, {reason}\n  try: amqpmgr logs {target}"
         elif first.ending:
             advice = "amqpmgr check" if first.ending.error else f"amqpmgr logs {target}"
             if first.state in (State.FATAL, State.EXITED):

@@ -49,7 +49,7 @@ class Table:
     def members(self, processes: Iterable[Process]) -> list[Process]:
         """Those that hold the places of `processes`, in starting order."""
         found = {member for p in processes if (member := self.member(p.lineage))}
-        return sorted(found, key=lambda p: (p.program.priority, p.program.name, p.index))
+        return sorted(found, key=lambda p: (p.program.rank, p.program.name, p.index))
 
     def newest_launch(self, pool: Pool, index: int) -> Launch:
         return self.config.launch(pool.program, pool.queues, index)
@@ -81,7 +81,7 @@ class Table:
         """Adds stopped processes at the program's lowest free indexes."""
         pools = self.pools[pool.program.name]
         taken = {member.index for sibling in pools for member in sibling.members.values()}
-        free = (index for index in itertools.count() if index not in taken)
+        free = (index for index in itertools.count(pool.program.first_index) if index not in taken)
         added = []
         for index in itertools.islice(free, count):
             serial = next(self.serials)
@@ -192,9 +192,9 @@ class Table:
         running = [process for process in processes if process.child and not process.wanted]
         if not running:
             return
-        highest = max(process.program.priority for process in running)
-        first = [process for process in running if process.program.priority == highest]
-        later = [process for process in running if process.program.priority != highest]
+        highest = max(process.program.rank for process in running)
+        first = [process for process in running if process.program.rank == highest]
+        later = [process for process in running if process.program.rank != highest]
         for process in first:
             process.drain()
         if later:

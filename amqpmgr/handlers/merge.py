@@ -1,7 +1,7 @@
 """Works out what a person changed, against the revision that their editor had opened."""
 
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from amqpmgr.config.ini import LineError
@@ -13,7 +13,7 @@ _REMEMBERED_EDITS = 1000
 
 class Edit(NamedTuple):
     revision: int
-    removed: dict[Line, int]  # with the lineage of each
+    removed: set[int]  # lineages
     added: list[tuple[int, Line]]  # with the line number of each
 
 
@@ -24,6 +24,13 @@ class _Span(NamedTuple):
     last: int
 
 
+class _Done(NamedTuple):
+    """What the saves of one revision have done so far, as lineages."""
+
+    removed: set[int]
+    added: dict[Line, list[int]]
+
+
 class Revisions:
     """Remembers in which revisions each line stood, which is far less than every revision."""
 
@@ -32,7 +39,7 @@ class Revisions:
         self._oldest = last + 1
         self._standing: dict[tuple[Line, int], int] = {}  # the first revision of each
         self._ended: deque[_Span] = deque()
-        self._applied: dict[int, Counter[tuple[str, Line]]] = {}
+        self._done: dict[int, _Done] = {}
 
     def add(self, lines: Mapping[Line, int]) -> int:
         """Records the next revision, from its lines and their lineages, and returns its number."""
@@ -45,34 +52,42 @@ class Revisions:
         return self.current
 
     def merge(self, saved: Contents) -> Edit:
-        """What `saved` changes, less what earlier saves of that revision have already done."""
+        """What `saved` changes, less what earlier saves of that revision have already done.
+
+        A later save undoes nothing, since it may come from a second editor. But if it gives an
+        added line a new value, it is taken to correct that line.
+        """
         revision = self.current if saved.revision is None else saved.revision
         if not self._oldest <= revision <= self.current:
             raise LineError(1, f"revision {revision} is not a recent one; open the file afresh")
         base = self._lines_of(revision)
-        applied = self._applied.get(revision, Counter())
+        done = self._done.get(revision) or _Done(set(), {})
         seen: Counter[Line] = Counter()
         added = []
         for number, line in saved.lines:
             seen[line] += 1
-            if seen[line] > (line in base) + applied["added", line]:
+            if seen[line] > (line in base) + len(done.added.get(line, ())):
                 added.append((number, line))
-        removed = {
-            line: lineage
-            for line, lineage in base.items()
-            if not seen[line] and not applied["removed", line]
-        }
+        removed = {base[line] for line in base if not seen[line]} - done.removed
         if removed and saved.revision is None:
             raise LineError(1, "lines are missing, and so is the `; revision` header")
+        changed_keys = {line.key for _, line in added}
+        for line, lineages in done.added.items():
+            if line.key in changed_keys:
+                removed.update(lineages[max(seen[line] - (line in base), 0) :])
         return Edit(revision, removed, added)
 
-    def note_applied(self, edit: Edit) -> None:
-        applied = self._applied.setdefault(edit.revision, Counter())
-        applied.update(("removed", line) for line in edit.removed)
-        applied.update(("added", line) for _, line in edit.added)
-        if len(self._applied) > _REMEMBERED_EDITS:
-            forgotten = min(self._applied)
-            del self._applied[forgotten]
+    def note_applied(self, edit: Edit, lineages: Sequence[int]) -> None:
+        """`lineages` are those of the processes that were started for `edit.added`."""
+        done = self._done.setdefault(edit.revision, _Done(set(), {}))
+        done.removed.update(edit.removed)
+        for earlier in done.added.values():
+            earlier[:] = [lineage for lineage in earlier if lineage not in edit.removed]
+        for (_, line), lineage in zip(edit.added, lineages, strict=True):
+            done.added.setdefault(line, []).append(lineage)
+        if len(self._done) > _REMEMBERED_EDITS:
+            forgotten = min(self._done)
+            del self._done[forgotten]
             self._oldest = max(self._oldest, forgotten + 1)
 
     def _lines_of(self, revision: int) -> dict[Line, int]:

@@ -22,8 +22,9 @@ log = logging.getLogger(__name__)
 
 
 class ProcessFile:
-    def __init__(self, path: str, copy_path: str, apply_edit: Callable[[Edit], None]) -> None:
-        """`apply_edit` does all of an edit, or raises LineError and does none of it.
+    def __init__(self, path: str, copy_path: str, apply_edit: Callable[[Edit], list[int]]) -> None:
+        """`apply_edit` does all of an edit, or raises LineError and does none of it. It returns
+        the lineage of the process that it started for each added line.
 
         `copy_path` keeps what was last written, so that the next run can tell it from an edit.
         """
@@ -97,11 +98,15 @@ class ProcessFile:
             return
         try:
             edit = self._revisions.merge(parse(content))
-            self._apply_edit(edit)
+            lineages = self._apply_edit(edit)
         except LineError as error:
             self._reject(content, error)
         else:
-            self._revisions.note_applied(edit)
+            self._revisions.note_applied(edit, lineages)
+            if not edit.added and not edit.removed:
+                log.info(
+                    "%s was saved with nothing new since revision %d", self._path, edit.revision
+                )
 
     def _reject(self, content: bytes, error: LineError) -> None:
         place = f"{self._path}:{error.line}" if error.line else self._path

@@ -60,6 +60,7 @@ class SharedFile:
         with self._opened() as descriptor:
             self.found = b"" if descriptor is None else os.pread(descriptor, MAX_FILE_SIZE + 1, 0)
         self._current = _Version(self.found)
+        self._editing_group: int | None = None
         self._displaced: dict[int, _Version] = {}
 
     def edits(self) -> list[bytes]:
@@ -93,6 +94,7 @@ class SharedFile:
         files.make_folder(os.path.dirname(self._path))
         temporary = files.write_beside(self._path, content, 0o644)
         try:
+            self._keep_group_access(temporary)
             displaced = self._swap_in(temporary)
         finally:
             files.remove(temporary)
@@ -103,6 +105,17 @@ class SharedFile:
     def close(self) -> None:
         while self._displaced:
             os.close(self._displaced.popitem()[0])
+
+    def _keep_group_access(self, temporary: str) -> None:
+        """An operator may have let a group edit it, with chgrp and chmod g+w."""
+        with suppress(OSError):
+            info = os.lstat(self._path)
+            if stat.S_ISREG(info.st_mode) and info.st_uid == os.geteuid():
+                self._editing_group = info.st_gid if info.st_mode & stat.S_IWGRP else None
+        if self._editing_group is not None:
+            with suppress(OSError):
+                os.chown(temporary, -1, self._editing_group)
+                os.chmod(temporary, 0o664)
 
     def _swap_in(self, temporary: str) -> int | None:
         if os.path.isdir(self._path):

@@ -19,10 +19,12 @@ from amqpmgr.errors import ServerError, cause
 
 TIMEOUT = 5.0
 _CLOSE_TIMEOUT = 0.5
+_WRONG_LOGIN = "it refused the user or password"
+_WRONG_VHOST = "the vhost does not exist, or the user may not use it"
 
 
 class RefusedError(ServerError):
-    """The broker closed a channel. Its connection is still usable."""
+    """The broker is there and said no. If that was to a request, the connection is usable."""
 
     def __init__(self, message: str, code: int) -> None:
         super().__init__(message)
@@ -50,6 +52,8 @@ class Connection:
                 return
         self._loop.close()
         reason = _explain(self._failure) if self._failure else "no answer"
+        if reason in (_WRONG_LOGIN, _WRONG_VHOST):
+            raise RefusedError(f"cannot use {settings}: {reason}", 403)
         raise ServerError(f"cannot reach {settings}: {reason}")
 
     def __enter__(self) -> Self:
@@ -222,9 +226,9 @@ def _explain(error: BaseException) -> str:
     if error.args and isinstance(error.args[0], BaseException):
         return _explain(error.args[0])
     if isinstance(error, exceptions.ProbableAuthenticationError) and "403" in str(error):
-        return "it refused the user or password"
+        return _WRONG_LOGIN
     if isinstance(error, exceptions.ProbableAccessDeniedError):
-        return "the vhost does not exist, or the user may not use it"
+        return _WRONG_VHOST
     if isinstance(error, exceptions.ConnectionClosed):
         return error.reply_text
     if isinstance(error, exceptions.AMQPHeartbeatTimeout):

@@ -37,10 +37,27 @@ def main() -> None:
         prefetch=int(os.environ["AMQPMGR_QOS"]),
     )
     # After the import, so that the application's own handlers cannot displace these.
-    stop_signals = {signal.SIGTERM, signal.SIGINT, signal.Signals[options.stop_signal]}
-    for number in stop_signals - {signal.SIGKILL, signal.SIGSTOP}:
-        signal.signal(number, lambda *_: worker.stop())
+    numbers = {signal.SIGTERM, signal.SIGINT, signal.Signals[options.stop_signal]}
+    _stop_on(numbers - {signal.SIGKILL, signal.SIGSTOP}, worker)
     worker.run()
+
+
+def _stop_on(numbers: set[signal.Signals], worker: Worker) -> None:
+    """A fork gets the usual handlers back, or multiprocessing could never terminate it."""
+    usual = {number: signal.signal(number, lambda *_: worker.stop()) for number in numbers}
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+
+    def restore() -> None:
+        while usual:  # once: a fork of the fork keeps whatever that has set
+            signal.signal(*usual.popitem())
+        unblock()
+
+    def block() -> None:  # a signal that came before `restore` would be lost
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
 
 
 if __name__ == "__main__":

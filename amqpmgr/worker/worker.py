@@ -20,7 +20,7 @@ from amqpmgr.comm.report import Report
 from amqpmgr.comm.reporter import Reporter
 from amqpmgr.config.servers import Amqp
 from amqpmgr.errors import ServerError
-from amqpmgr.messaging.connection import Connection
+from amqpmgr.messaging.connection import Connection, RefusedError
 from amqpmgr.messaging.message import Message
 from amqpmgr.worker.function import Handler, call
 from amqpmgr.worker.subscription import Delivery, Subscription
@@ -44,6 +44,7 @@ class Worker:
         self._lock = threading.Lock()
         self._subscription: Subscription | None = None
         self._trouble: str | None = None
+        self._is_refused = False
         self._is_stopping = False
         self._is_busy = False
         self._handled = self._failed = 0
@@ -57,6 +58,7 @@ class Worker:
             try:
                 self._serve()
             except ServerError as error:
+                self._is_refused = isinstance(error, RefusedError)
                 self._note_trouble(str(error))
                 delay = 0.0 if time.monotonic() - began > _STEADY_AFTER else delay
                 delay = min(delay * 2 or 0.2, _MAX_RECONNECT_DELAY)
@@ -148,7 +150,7 @@ class Worker:
             "failed": self._failed,
         }
         if not subscription:
-            return Report("stats", stats)
+            return Report("stats", stats | {"refused": self._is_refused})
         return Report("busy" if self._is_busy or subscription.waiting else "idle", stats)
 
     def _note_trouble(self, trouble: str | None) -> None:

@@ -65,6 +65,10 @@ def test_scale_and_copy(mgr, pids):
 def test_logs_with_and_without_a_daemon(mgr, pids):
     wait_for(lambda: mgr.log("mail:0") and mgr.log("mail:1"))
     assert mgr.cli("logs", pids["mail:1"]).stdout == "hello from mail:1\n"
+    line = json.loads(mgr.cli("logs", "mail:0", "--json").stdout)
+    assert line == {"name": "mail:0", "line": "hello from mail:0"}
+    full = mgr.cli("logs", "mail", prefix=["sh", "-c", '"$@" > /dev/full', "-"], code=None)
+    assert full.stderr.startswith("error: no space left on device\n")
     mgr.cli("shutdown")
     both = "mail:0 | hello from mail:0\nmail:1 | hello from mail:1\n"
     assert mgr.cli("logs", "mail").stdout == both

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from amqpmgr.config.loader import load, load_common
+from amqpmgr.config.loader import load
+from amqpmgr.config.locations import load_common
 from tests.support.instance import SAMPLES
 
 CLEAN = "[consumer]\nqueueName = mail\nnumprocs = 2\ncommand = run {queueName} 100%\n"
@@ -174,7 +175,7 @@ def test_level_is_a_set(read):
 
 @pytest.mark.parametrize(
     ("command", "warning"),
-    [("run {queue_name}", "did you mean {queueName}?"), ("run > log", "no shell runs the command")],
+    [("run {queue}", "did you mean queueName?"), ("run > log", "no shell runs the command")],
 )
 def test_a_command_that_is_probably_not_what_was_meant(read, command, warning):
     assert warning in read(mail=f"command = {command}").warnings[0]

@@ -3,13 +3,14 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
 
-from amqpmgr.config.loader import load_common
-from tests.support.instance import AMQPMGR, SLEEPER, is_alive
-from tests.support.scripts import PRINTER
+from amqpmgr.config.locations import load_common
+from tests.support.instance import AMQPMGR, SLEEPER, is_alive, needs_root
+from tests.support.scripts import PRINTER, READY_AT_ONCE
 from tests.support.waiting import wait_for
 
 CONFIG = f"[consumer:mail]\nnumprocs = 2\n{SLEEPER}"
@@ -60,7 +61,8 @@ def test_two_instances_never_share_a_file(new_instance, key):
     second.configure(CONFIG, common=line)
     result = second.cli("start", code=None)
     # Through a shared socket, it is the first that answers.
-    assert f"({key}, amqp.ini:" in result.stderr or "already running" in result.stdout
+    clues = (f"({key}, amqp.ini:", "already running", "is using this config's files")
+    assert any(clue in result.stdout + result.stderr for clue in clues)
     assert not second.real_pids()
     assert first.cli("status").stdout.count("running") == 2
 
@@ -117,6 +119,45 @@ def test_default_paths_find_the_same_daemon_by_any_route(mgr):
         mgr.cli("shutdown")
     finally:
         shutil.rmtree(state)
+
+
+@needs_root
+@pytest.mark.parametrize("name", ["amqp.ini", "other.ini"])
+def test_another_account_neither_misses_nor_doubles_a_daemon(mgr, name):
+    mgr.config = mgr.write(name, CONFIG)
+    state = load_common(str(mgr.config)).state_dir
+    # It becomes the user once it has loaded, since the checkout may be closed to others.
+    as_nobody = (
+        "import os, sys, pwd, hashlib, amqpmgr.cli.daemon, amqpmgr.cli.status, amqpmgr.cli.app;"
+        "os.setgid(65534); os.setuid(65534); amqpmgr.cli.main()"
+    )
+    try:
+        mgr.start()
+        for command in ("status", "start"):
+            result = mgr.run([sys.executable, "-c", as_nobody, "-c", mgr.config, command])
+            assert (result.returncode, "user root is running" in result.stderr) == (1, True)
+        assert len(mgr.real_pids()) == 2
+        mgr.cli("shutdown")
+    finally:
+        shutil.rmtree(state)
+
+
+def test_files_that_a_deploy_deletes_are_put_back(mgr):
+    mgr.script("child", READY_AT_ONCE)
+    common = "pidfile = run/pid\nunix = run/socket\n[pipe]\npipe_file = run/pipe"
+    mgr.socket = mgr.folder / "run/socket"
+    mgr.start("[consumer:a]\ncommand = ./child\nready = report", common)
+    for folder in (mgr.folder / "run", mgr.state):
+        deleted = folder.rename(mgr.folder / "deleted")
+        shutil.rmtree(deleted)
+    wait_for(
+        lambda: mgr.socket.exists() and mgr.read("run/pid") and mgr.read("state/journal.jsonl")
+    )
+    mgr.cli("restart")
+    pids = mgr.settle(1)
+    mgr.kill_daemon()
+    mgr.start()
+    assert mgr.settle(1) == pids
 
 
 def test_a_broken_config_does_not_lock_the_operator_out(mgr):

@@ -70,6 +70,8 @@ def test_a_changed_queue_moves_the_process(mgr, pids):
     wait_for(lambda: not is_alive(pids["mail:0"]))
     mgr.settle(4)
     assert sorted(mgr.file_lines().values()) == ["-,cron", "mail,mail", "mail,mail", "urgent,mail"]
+    mgr.cli("stop", "urgent")
+    assert mgr.cli("scale", "mail", 2).stdout.endswith("mail: 2 in total\n")
 
 
 def test_an_editor_left_open_acts_on_the_replacement_and_only_once(mgr, pids):

@@ -17,8 +17,8 @@ def save(revisions, revision, *lines):
     header = f"; revision {revision}.\n" if revision else ""
     text = header + "".join(f"{line.key} = {line.queue},{line.program}\n" for line in lines)
     edit = revisions.merge(parse(text.encode()))
-    revisions.note_applied(edit)
-    return sorted(edit.removed.values()), [line for _, line in edit.added]
+    revisions.note_applied(edit, [100 + number for number, _ in edit.added])
+    return sorted(edit.removed), [line for _, line in edit.added]
 
 
 @pytest.fixture
@@ -43,6 +43,19 @@ def test_saving_twice_does_it_once_and_saving_more_does_the_rest(revisions):
 def test_a_changed_line_is_a_removal_and_an_addition(revisions):
     moved = A._replace(queue="other")
     assert save(revisions, 2, moved, C) == ([10], [moved])
+
+
+def test_a_second_save_can_correct_a_line_that_the_first_added(revisions):
+    typo, meant = Line("new", "qq", "p"), Line("new", "q", "p")
+    assert save(revisions, 2, A, C, typo) == ([], [typo])
+    assert save(revisions, 2, A, C, meant) == ([104], [meant])
+    assert save(revisions, 2, A, C, meant) == ([], [])
+
+
+def test_two_editors_of_one_revision_do_not_undo_each_other(revisions):
+    first, second = Line("first", "q", "p"), Line("second", "q", "p")
+    assert save(revisions, 2, A, first) == ([20], [first])
+    assert save(revisions, 2, C, second) == ([10], [second])
 
 
 def test_without_the_header_lines_can_be_added_but_not_removed(revisions):

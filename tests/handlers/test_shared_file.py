@@ -49,3 +49,10 @@ def test_a_link_put_in_its_place_is_neither_read_nor_written_through(shared, tmp
     assert wait_for(lambda: shared.edits()) == [b""]
     shared.replace(b"ours 2\n")
     assert (tmp_path / "secret").read_bytes() == b"secret"
+
+
+def test_a_group_that_was_allowed_to_edit_stays_so(shared, tmp_path):
+    for given, kept in ((0o664, 0o664), (0o600, 0o644)):
+        (tmp_path / "file").chmod(given)
+        shared.replace(b"ours 2\n")
+        assert (tmp_path / "file").stat().st_mode & 0o777 == kept

@@ -1,4 +1,5 @@
 import time
+import traceback
 
 
 def wait_for(condition, timeout=30):
@@ -6,7 +7,7 @@ def wait_for(condition, timeout=30):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         if time.monotonic() > deadline:
-            code = condition.__code__
-            raise AssertionError(f"still {result!r} at {code.co_filename}:{code.co_firstlineno}")
+            caller = traceback.extract_stack()[-2]
+            raise AssertionError(f"still {result!r}: {caller.line}")
         time.sleep(0.02)
     return result

@@ -1,6 +1,7 @@
 import pytest
 
 from amqpmgr import Message
+from amqpmgr.demo.servers import free_port
 from tests.support.scripts import PRINTER
 from tests.support.waiting import wait_for
 
@@ -146,3 +147,28 @@ def test_a_function_that_cannot_be_loaded(mgr, start_worker, source, cause):
     assert cause in start_worker(source, code=1).stderr
     (problem,) = mgr.check(code=1)["problems"]
     assert cause in problem
+
+
+def test_a_handler_can_terminate_its_own_forks(mgr, broker, queue, start_worker):
+    start_worker(
+        """
+        import multiprocessing, time
+
+        def handle(message):
+            fork = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+            fork.start()
+            fork.terminate()
+            fork.join()
+        """
+    )
+    broker.publish(queue, "abcdefghij")
+    wait_for(lambda: handled(mgr) == 10)
+
+
+def test_a_refusal_fails_the_start_but_an_outage_does_not(mgr, broker, start_worker):
+    error = start_worker(PRINTER, amqp=f"{broker.section}vhost = absent", code=1).stderr
+    assert "the vhost does not exist" in error
+    mgr.cli("shutdown")
+    assert (
+        "connection refused" in start_worker(PRINTER, amqp=f"[amqp]\nport = {free_port()}").stdout
+    )

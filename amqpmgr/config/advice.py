@@ -1,0 +1,38 @@
+"""Names the programs that could leave a queue with no consumer, and how to change that."""
+
+from collections.abc import Callable, Iterator
+
+from amqpmgr.config.model import Config
+from amqpmgr.config.program import Program
+
+# For each key: when it is a risk, what can then happen, and the value that ends the risk.
+_RISKS: dict[str, tuple[Callable[[Program], bool], str, str]] = {
+    "startretries": (
+        lambda program: program.startretries is not None,
+        "can go fatal, and stay down after an outage",
+        "unlimited",
+    ),
+    "autorestart": (
+        lambda program: program.autorestart == "unexpected",
+        "will stay down after a clean exit",
+        "true",
+    ),
+    "overlap": (
+        lambda program: not program.overlap,
+        "will restart with a gap (keep that for a program that holds a port or needs strict order)",
+        "true",
+    ),
+}
+
+
+def advice(config: Config) -> Iterator[str]:
+    fixes = []
+    for key, (is_risk, outcome, safe) in _RISKS.items():
+        if programs := [program for program in config.programs.values() if is_risk(program)]:
+            lines = sorted({str(p.places[key]) for p in programs if key in p.places})
+            overrides = f"; {key} is set at {', '.join(lines)}" if lines else ""
+            yield f"{', '.join(program.name for program in programs)} {outcome}{overrides}"
+            fixes.append(f"  {key} = {safe}")
+    if fixes:
+        heading = "to change that for every program that does not set the key itself, add:"
+        yield "\n".join((heading, "  [defaults]", *fixes))

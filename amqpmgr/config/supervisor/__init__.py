@@ -1,0 +1,1 @@
+"""Reads Supervisor's files by Supervisor's rules."""

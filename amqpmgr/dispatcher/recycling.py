@@ -1,0 +1,76 @@
+"""Replaces processes that have grown too large or too old, or have done their share of work."""
+
+import asyncio
+import zlib
+from collections import defaultdict
+from collections.abc import Coroutine, Iterator
+from typing import Any
+
+from amqpmgr.dispatcher import procfs
+from amqpmgr.dispatcher.child import Child
+from amqpmgr.dispatcher.pool import Pool
+from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.restart import Restart, Restarter
+from amqpmgr.dispatcher.table import Table
+
+_LOOKS_PER_SECOND = 250  # beyond this many processes with limits, each is looked at less often
+_PAUSE_AFTER_FAILURE = 60.0
+# A limit below what a program needs to start must not keep it from ever working.
+_YOUNGEST_FOR_MEMORY = 5.0
+
+
+class Recycler:
+    def __init__(self, table: Table, restarter: Restarter) -> None:
+        self._table = table
+        self._restarter = restarter
+        self._in_hand: set[Child] = set()
+        self.interval = 1.0
+
+    def due(self) -> Iterator[Coroutine[Any, Any, None]]:
+        """The work of replacing those that are due, for the caller to run."""
+        watched = [
+            (pool, member)
+            for pool in self._table.all_pools()
+            if pool.program.max_memory or pool.program.max_age or pool.program.max_messages
+            for member in pool.members.values()
+        ]
+        self.interval = max(1.0, len(watched) / _LOOKS_PER_SECOND)
+        due: dict[Pool, dict[Child, Process]] = defaultdict(dict)
+        for pool, member in watched:
+            child = member.child
+            if not child or child in self._in_hand or not (member.is_live and member.is_proven):
+                continue
+            if reason := reason_to_recycle(pool, member, child):
+                self._table.events.emit("recycled", member.name, f"is to be replaced: {reason}")
+                self._in_hand.add(child)
+                due[pool][child] = member
+        return map(self._replace, due.values())
+
+    async def _replace(self, members: dict[Child, Process]) -> None:
+        restart = Restart("recycling", is_needed=lambda member: member.child in members)
+        try:
+            await self._restarter.run((m for m in members.values() if m.is_live), restart)
+            if restart.errors:
+                await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+        finally:
+            self._in_hand.difference_update(members)
+
+
+def reason_to_recycle(pool: Pool, member: Process, child: Child) -> str | None:
+    program = pool.program
+    if program.max_age and child.uptime >= jittered(program.max_age, child.record.key):
+        return f"it is {child.uptime:.0f} s old (max_age)"
+    counts = (member.stat("handled"), member.stat("failed"))
+    taken = sum(count for count in counts if isinstance(count, int))
+    if program.max_messages and taken >= program.max_messages:
+        return f"it has taken {taken} messages (max_messages)"
+    if program.max_memory and child.uptime >= _YOUNGEST_FOR_MEMORY:
+        used = procfs.resident_memory(child.record.pid)
+        if used > program.max_memory:
+            return f"it holds {used >> 20} MiB (max_memory)"
+    return None
+
+
+def jittered(max_age: float, key: str) -> float:
+    """Spreads out processes that started together. It is the same under the next dispatcher."""
+    return max_age * (1 - zlib.crc32(key.encode()) / 2**32 / 10)
