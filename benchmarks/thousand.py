@@ -23,6 +23,12 @@ class Figures(NamedTuple):
     idle_cpu_percent: float
 
 
+def cpu_seconds(pid: int) -> float:
+    """From the scheduler, since clock ticks are too coarse for an idle process."""
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+
 def measure(manager: Manager) -> Figures:
     with running(manager, f"{shutil.which('sleep')} 3600", CHILDREN) as run:
         daemon = run.daemon
@@ -31,9 +37,9 @@ def measure(manager: Manager) -> Figures:
             time.sleep(0.02)
         started = time.monotonic() - run.launched_at
         time.sleep(5)
-        before = sum(daemon.cpu_times()[:2])
+        before = cpu_seconds(daemon.pid)
         time.sleep(IDLE_SECONDS)
-        idle = (sum(daemon.cpu_times()[:2]) - before) / IDLE_SECONDS * 100
+        idle = (cpu_seconds(daemon.pid) - before) / IDLE_SECONDS * 100
         calls = []
         for _ in range(STATUS_CALLS):
             began = time.perf_counter()

@@ -1,6 +1,5 @@
 """Passes each report to the process that sent it, and drops everything else."""
 
-import hmac
 import logging
 import time
 from collections import deque
@@ -8,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from amqpmgr.comm.report import Report, sender_name, signature, split_word
+from amqpmgr.digests import is_same_secret
 
 _MOST_COMPLAINTS = 20  # in each second, so that a babbling child cannot fill the log
 _LATE_SENDERS = 1000
@@ -51,7 +51,7 @@ class Inbox:
             return
         given, content = split_word(rest)
         stamp, text = split_word(content)
-        is_signed = hmac.compare_digest(given, signature(sender.process_id, content))
+        is_signed = is_same_secret(given, signature(sender.process_id, content))
         if not is_signed or not stamp.isdigit() or len(stamp) > 20:
             self._drop(sender.name, "its signature is wrong")
         elif int(stamp) <= sender.last_stamp:

@@ -4,11 +4,11 @@ On the pipe it is `ID EVENT [JSON]`. Others can read a server's queue, so there 
 secret and signs the report: `SENDER SIGNATURE STAMP EVENT [JSON]`.
 """
 
-import hashlib
-import hmac
 import json
 import math
 from typing import Any, NamedTuple
+
+from amqpmgr.digests import digest
 
 EVENTS = ("ready", "busy", "idle", "stats")
 # A write to a FIFO of up to 4,096 bytes never interleaves with another.
@@ -47,11 +47,11 @@ def split_word(text: bytes) -> tuple[bytes, bytes]:
 
 
 def sender_name(process_id: bytes) -> bytes:
-    return hashlib.sha256(process_id).hexdigest()[:24].encode()
+    return digest(process_id, 12).encode()
 
 
 def signature(process_id: bytes, content: bytes) -> bytes:
-    return hmac.new(process_id, content, "sha256").hexdigest().encode()
+    return digest(content, 32, key=process_id).encode()
 
 
 def sign(process_id: bytes, stamp: int, report: Report) -> bytes:

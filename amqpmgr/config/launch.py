@@ -1,6 +1,5 @@
 """Fills in a program's templates for one of its processes."""
 
-import hashlib
 import json
 import sys
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from amqpmgr.config.kinds import strftime_literal
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.config.sections import Common
 from amqpmgr.config.servers import Amqp
+from amqpmgr.digests import digest
 
 
 class LogSpec(NamedTuple):
@@ -84,7 +84,7 @@ def plan_launch(
         directory=directory,
         environment=environment,
         logs=logs,
-        fingerprint=hashlib.sha256(json.dumps(fixed).encode()).hexdigest()[:16],
+        fingerprint=digest(json.dumps(fixed).encode(), 8),
     )
 
 

@@ -1,6 +1,5 @@
 """Where the config is, and where an instance keeps the files that the config does not place."""
 
-import hashlib
 import os
 import re
 import socket
@@ -13,6 +12,7 @@ from amqpmgr.config.ini import read_file
 from amqpmgr.config.keys import Reading
 from amqpmgr.config.kinds import absolute, strftime_literal
 from amqpmgr.config.sections import Common
+from amqpmgr.digests import digest
 from amqpmgr.errors import UsageError
 
 SEARCHED = ("./amqp.ini", "./conf/amqp.ini", "/etc/amqpmgr/amqp.ini")
@@ -112,7 +112,7 @@ def state_root(user: int) -> str:
 def _default_state_dir(config_path: str, user: int) -> str:
     root = state_root(user)
     label = re.sub(r"[^A-Za-z0-9]", "", os.path.basename(os.path.dirname(config_path)))[:16]
-    own = f"{root}/{label}-{hashlib.sha256(os.fsencode(config_path)).hexdigest()[:10]}"
+    own = f"{root}/{label}-{digest(os.fsencode(config_path), 5)}"
     if not os.path.isdir(own) and os.path.isdir(root):
         # The same file reached through another link is the same instance.
         real = os.path.realpath(config_path)

@@ -24,6 +24,8 @@ T = TypeVar("T", bound=Targetable)
 
 def select(targets: Iterable[str], candidates: Sequence[T], programs: Iterable[Program]) -> list[T]:
     """The candidates that any target names, in their own order. An unknown target is an error."""
+    if (targets := set(targets)) == {"all"}:
+        return list(candidates)
     meanings: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for program in programs:  # one that is scaled to 0 is still a known name
         for rank, name in _program_names(program):
@@ -32,7 +34,7 @@ def select(targets: Iterable[str], candidates: Sequence[T], programs: Iterable[P
         for rank, name in _names(candidate):
             meanings[name][rank].append(position)
     chosen: set[int] = set()
-    for target in set(targets):
+    for target in targets:
         if target.lower() == "all":
             chosen.update(range(len(candidates)))
         elif ranks := meanings.get(target):

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import subprocess
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -71,7 +70,7 @@ def signal_name(number: int) -> str:
 
 
 class Child:
-    __slots__ = ("_pidfd", "_popen", "_save", "outputs", "record")
+    __slots__ = ("_pidfd", "_save", "is_adopted", "outputs", "record")
 
     def __init__(
         self,
@@ -79,17 +78,13 @@ class Child:
         pidfd: int,
         outputs: Sequence[Output],
         save: Callable[[ChildRecord], None],
-        popen: "subprocess.Popen[bytes] | None",
+        is_adopted: bool,
     ) -> None:
         self.record = record
         self.outputs = outputs
         self._pidfd = pidfd
         self._save = save
-        self._popen = popen
-
-    @property
-    def is_adopted(self) -> bool:
-        return not self._popen
+        self.is_adopted = is_adopted
 
     @property
     def uptime(self) -> float:
@@ -128,7 +123,9 @@ class Child:
     def reap(self) -> Ending:
         """Call it once it has exited. Until then its zombie keeps the group's number ours."""
         self.kill()
-        status = self._popen.wait() if self._popen else None
+        status = None
+        if not self.is_adopted:
+            status = os.waitstatus_to_exitcode(os.waitpid(self.record.pid, 0)[1])
         for output in self.outputs:
             output.finish()
         self._unwatch()

@@ -13,7 +13,7 @@ from amqpmgr.config.kinds import strftime_literal
 from amqpmgr.config.launch import LogSpec
 from amqpmgr.dispatcher.log_files import Logs
 
-MAX_EVENTS = 2000
+MAX_EVENTS = 1000
 _MAX_FILE_SIZE = 1024 * 1024
 
 log = logging.getLogger(__name__)

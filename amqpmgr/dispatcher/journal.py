@@ -28,7 +28,7 @@ class Saved(NamedTuple):
 class Journal:
     def __init__(self, path: str) -> None:
         self._path = path
-        self._lines: dict[tuple[str, str], bytes] = {}
+        self._lines: dict[str, bytes] = {}
         self._descriptor: int | None = None
         self._appended = 0
         self.trouble: str | None = None
@@ -66,8 +66,8 @@ class Journal:
         self.trouble = None
 
     def put(self, kind: str, key: object, value: dict[str, Any] | None) -> None:
-        name = (kind, str(key))
-        line = json.dumps([*name, value], separators=(",", ":")).encode() + b"\n"
+        name = f"{kind} {key}"
+        line = json.dumps([kind, str(key), value], separators=(",", ":")).encode() + b"\n"
         if value is None:
             if not self._lines.pop(name, None):
                 return

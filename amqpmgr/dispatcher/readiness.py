@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterable
-from typing import Any
 
 from amqpmgr.control.protocol import printable
 from amqpmgr.dispatcher.process import Process, State
@@ -26,19 +25,6 @@ def start_outcome(process: Process) -> str | None:
     return "" if process.is_proven and not is_loading else None
 
 
-async def outcome_of(process: Process, outcome: "asyncio.Future[str]", waiting_for: str) -> str:
-    """Bounds a wait, counting from when the process has a child."""
-    has_child = process.until(lambda p: (p.is_live or not p.wanted) or None)
-    either: list[asyncio.Future[Any]] = [outcome, has_child]
-    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-    has_child.cancel()
-    limit = process.program.proving_time + process.program.ready_timeout
-    try:
-        return await asyncio.wait_for(outcome, limit)
-    except TimeoutError:
-        return with_last_lines(process, f"{waiting_for} in {limit:g} s")
-
-
 def with_last_lines(process: Process, text: str) -> str:
     lines = process.child.last_lines if process.child else []
     return "\n".join((text, *(f"  | {line}" for line in lines)))
@@ -46,11 +32,23 @@ def with_last_lines(process: Process, text: str) -> str:
 
 def await_starts(processes: Iterable[Process]) -> "asyncio.Future[list[tuple[str, str]]]":
     """Call it right after starting them. Gives the name and outcome of each."""
+    outcomes = {process: process.until(start_outcome) for process in processes}
+    return asyncio.create_task(_within_time(outcomes))
 
-    async def named(process: Process, outcome: "asyncio.Future[str]") -> tuple[str, str]:
-        return process.name, await outcome_of(process, outcome, "it did not report ready")
 
-    return asyncio.gather(*(named(process, process.until(start_outcome)) for process in processes))
+async def _within_time(outcomes: dict[Process, "asyncio.Future[str]"]) -> list[tuple[str, str]]:
+    """One task for all of them: with a thousand, a task each costs more than the processes do."""
+    for process, outcome in outcomes.items():
+        limit = process.program.proving_time + process.program.ready_timeout
+        while not outcome.done():
+            # Its time runs only once it has a child, which may be after a slow stop.
+            uptime = process.child.uptime if process.child and process.is_live else 0
+            if uptime >= limit:
+                text = f"it did not report ready in {limit:g} s"
+                outcome.set_result(with_last_lines(process, text))
+            else:
+                await asyncio.wait([outcome], timeout=limit - uptime)
+    return [(process.name, outcome.result()) for process, outcome in outcomes.items()]
 
 
 def failures(action: str, outcomes: Iterable[tuple[str, str]]) -> list[str]:

@@ -34,7 +34,7 @@ class Recycler:
             if pool.program.max_memory or pool.program.max_age or pool.program.max_messages
             for member in pool.members.values()
         ]
-        self.interval = max(1.0, len(watched) / _LOOKS_PER_SECOND)
+        self.interval = max(1.0, len(watched) / _LOOKS_PER_SECOND) if watched else 2.0
         due: dict[Pool, dict[Child, Process]] = defaultdict(dict)
         for pool, member in watched:
             child = member.child

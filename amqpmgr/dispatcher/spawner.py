@@ -2,7 +2,6 @@
 
 import errno
 import os
-import secrets
 import signal
 import subprocess
 import time
@@ -11,6 +10,7 @@ from contextlib import ExitStack, suppress
 
 from amqpmgr import files
 from amqpmgr.config.launch import Launch
+from amqpmgr.digests import random_hex
 from amqpmgr.dispatcher import procfs
 from amqpmgr.dispatcher.accounts import Account, account_for
 from amqpmgr.dispatcher.child import Child, ChildRecord, Ending
@@ -44,9 +44,9 @@ class Spawner:
         account = account_for(launch.program)
         logs = self._writable_logs(launch)
         record = ChildRecord(
-            key=secrets.token_hex(8),
+            key=random_hex(8),
             process=process,
-            secret=secrets.token_hex(16),
+            secret=random_hex(16),
             uid=account.uid,
             fingerprint=launch.fingerprint,
             began=time.monotonic(),
@@ -79,7 +79,7 @@ class Spawner:
         self.save(record)
         with suppress(Error):
             self._environment.prepare_for(record.uid)
-        return Child(record, pidfd, outputs, self.save, None)
+        return Child(record, pidfd, outputs, self.save, is_adopted=True)
 
     def retune(self, child: Child, launch: Launch) -> None:
         """Applies the settings that need no restart."""
@@ -145,11 +145,12 @@ class Spawner:
             on_failure.callback(os.killpg, popen.pid, signal.SIGKILL)
             pidfd = self._limit.park(os.pidfd_open(popen.pid))
             on_failure.pop_all()
+        popen.returncode = 0  # or subprocess would reap it behind our back
         found = procfs.stat(popen.pid)
         record.pid, record.started = popen.pid, found.started if found else 0
         record.began = time.monotonic()
         self.save(record)
-        return Child(record, pidfd, list(map(Output, ours, logs)), self.save, popen)
+        return Child(record, pidfd, list(map(Output, ours, logs)), self.save, is_adopted=False)
 
     def _open_for_reading(self, path: str) -> int:
         return self._limit.park(os.open(path, os.O_RDONLY | os.O_NONBLOCK))

@@ -2,12 +2,12 @@
 
 import json
 import os
-import secrets
 import stat
 from contextlib import suppress
 
 from amqpmgr import files
 from amqpmgr.config.locations import CONFIG_LINK, SOCKET_LINK, STATE_LOCK, state_root
+from amqpmgr.digests import random_hex
 
 
 class StateDir:
@@ -53,7 +53,7 @@ class StateDir:
         with suppress(FileNotFoundError), open(path, "rb") as file:
             if (saved := file.read().strip()).isalnum():
                 return saved.decode()
-        created = secrets.token_hex(8)
+        created = random_hex(8)
         files.replace(path, f"{created}\n".encode())
         return created
 

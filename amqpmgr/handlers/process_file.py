@@ -12,9 +12,9 @@ from amqpmgr.config.ini import LineError
 from amqpmgr.errors import cause
 from amqpmgr.handlers.format import Row, line_of, parse, render
 from amqpmgr.handlers.merge import Edit, Revisions
-from amqpmgr.handlers.shared_file import SharedFile
+from amqpmgr.handlers.shared_file import SETTLING_TIME, SharedFile
 
-_LOOK_INTERVAL = 0.25
+_LOOK_INTERVAL = 0.5
 _BURST = 0.05  # changes this close together become one write
 _COURTESY = 0.35  # how long a write may wait for somebody who is saving
 
@@ -82,6 +82,8 @@ class ProcessFile:
                 self._stale_since = float("-inf")
                 self._take_edit(content)
             if self._stale_since is None:
+                if not self._file.is_quiet:
+                    self._look_in(SETTLING_TIME)
                 return
             if self._file.is_being_edited and time.monotonic() - self._stale_since < _COURTESY:
                 self._look_in(_BURST)

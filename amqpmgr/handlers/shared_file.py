@@ -3,7 +3,7 @@
 Replacing the file swaps it for the new one and keeps the old one open. So an edit that landed a
 moment before, or that an editor is still writing, is read all the same.
 
-Edits are found by reading the file several times a second. Unlike inotify, that works on any
+Edits are found by reading the file twice a second. Unlike inotify, that works on any
 file system and survives the folder being replaced.
 """
 
@@ -35,13 +35,19 @@ class _Version:
         self.known = self._seen = known
         self._seen_at = time.monotonic()
 
-    def is_settled(self, descriptor: int | None) -> bool:
+    def look(self, descriptor: int | None) -> None:
         content = b"" if descriptor is None else os.pread(descriptor, MAX_FILE_SIZE + 1, 0)
         if content != self._seen:
             self._seen, self._seen_at = content, time.monotonic()
+
+    def is_settled(self, descriptor: int | None) -> bool:
         if time.monotonic() - self._seen_at < SETTLING_TIME:
             return False
-        return descriptor is None or not _has_writer(descriptor)
+        if descriptor is not None and _has_writer(descriptor):
+            return False
+        last_seen = self._seen
+        self.look(descriptor)  # its writer may have closed it only just now
+        return self._seen == last_seen
 
     @property
     def is_changed(self) -> bool:
@@ -67,13 +73,15 @@ class SharedFile:
         """The contents that others have finished saving since the last call, oldest first."""
         saved = []
         for descriptor, version in list(self._displaced.items()):
+            version.look(descriptor)
             if version.is_settled(descriptor):
                 os.close(descriptor)
                 del self._displaced[descriptor]
                 if version.is_changed:
                     saved.append(version.take_change())
         with self._opened() as current:
-            if self._current.is_settled(current) and self._current.is_changed:
+            self._current.look(current)
+            if self._current.is_changed and self._current.is_settled(current):
                 saved.append(self._current.take_change())
         return saved
 
@@ -81,6 +89,10 @@ class SharedFile:
     def is_being_edited(self) -> bool:
         """As of the last call to `edits`."""
         return self._current.is_changed
+
+    @property
+    def is_quiet(self) -> bool:
+        return not self._displaced and not self.is_being_edited
 
     def unread(self) -> list[bytes]:
         """Every change that `edits` has not returned, finished or not."""

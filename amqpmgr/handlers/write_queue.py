@@ -3,12 +3,12 @@
 import asyncio
 import json
 import logging
-import secrets
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from amqpmgr.digests import random_hex
 from amqpmgr.errors import ServerError
 from amqpmgr.handlers.format import Row
 from amqpmgr.transports.address import Address
@@ -33,10 +33,10 @@ class WriteQueue:
     """
 
     def __init__(self, address: Address | None, write: Callable[[int, Row | None], None]) -> None:
-        """With no address the queue is local: changes go to the writer on the loop's next turn."""
+        """With no address the queue is local: it hands each change straight to the writer."""
         self._write = write
         self._loop = asyncio.get_running_loop()
-        self._run = secrets.token_hex(8)
+        self._run = random_hex(8)
         self._rows: dict[int, Row] = {}
         self._last_number = 0
         self._pending: deque[_Change] = deque()
@@ -65,7 +65,7 @@ class WriteQueue:
         self._pending.append(_Change(item, time.monotonic() + _OVERDUE_AFTER))
         self._pending_items.add(item)
         if not self._link:
-            self._loop.call_soon(self._accept, [item])
+            self._accept([item])
         elif self._link.trouble:
             self._bypass_all()
         else:

@@ -107,7 +107,7 @@ def test_status_and_the_dispatcher_load_no_server_library_that_they_do_not_need(
     for command, unwanted in (("start", ()), ("status", ("asyncio",))):
         loaded = mgr.cli(command, prefix=timed).stderr.split()
         assert "click" in loaded
-        assert not {"pika", "redis", "greenstalk", *unwanted} & set(loaded)
+        assert not {"pika", "redis", "greenstalk", "_ssl", "_hashlib", *unwanted} & set(loaded)
 
 
 def test_check_lists_what_would_run_and_everything_in_the_way(mgr):

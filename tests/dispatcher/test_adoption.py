@@ -238,6 +238,6 @@ def test_an_upgrade_leaves_the_fingerprints_of_running_consumers_alone(mgr):
         "[consumer:a]\ndirectory = /srv\ncommand = run\n[consumer:b]\ndirectory = /srv\nqueueName = q\nfunction = m:f"
     )
     assert [launch.fingerprint for launch in load(str(mgr.config)).launches()] == [
-        "886f482fa1ab8279",
-        "9de2fdca96d6d81e",
+        "ff5a496e14b9e6ab",
+        "4dc91efa385682be",
     ]

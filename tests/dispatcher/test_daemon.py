@@ -128,7 +128,7 @@ def test_another_account_neither_misses_nor_doubles_a_daemon(mgr, name):
     state = load_common(str(mgr.config)).state_dir
     # It becomes the user once it has loaded, since the checkout may be closed to others.
     as_nobody = (
-        "import os, sys, pwd, hashlib, amqpmgr.cli.daemon, amqpmgr.cli.status, amqpmgr.cli.app;"
+        "import os, sys, pwd, amqpmgr.cli.daemon, amqpmgr.cli.status, amqpmgr.cli.app;"
         "os.setgid(65534); os.setuid(65534); amqpmgr.cli.main()"
     )
     try:

@@ -190,6 +190,6 @@ def test_events_say_what_happened_why_and_who_asked_across_daemons(mgr):
 def test_the_history_is_bounded(tmp_path):
     events = Events(str(tmp_path / "events"), Logs(), str)
     for number in range(MAX_EVENTS * 3):
-        events.emit("kind", "subject", f"{number:1000}")
+        events.emit("kind", "subject", f"{number:1900}")
     assert len(events.recent(10**9, 0)) == MAX_EVENTS
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 2 * 2**20

@@ -38,7 +38,7 @@ def test_an_edit_is_read_only_when_its_writer_has_closed(
         editor.write(b"half")
         assert shared.edits() == []
         editor.write(b" and the rest\n")
-    assert shared.edits() == [b"ours 1\nhalf and the rest\n"]
+    assert wait_for(shared.edits) == [b"ours 1\nhalf and the rest\n"]
     assert shared.edits() == []
 
 
