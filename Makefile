@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 test: lint
 	@scripts/install-packages rabbitmq-server redis-server beanstalkd php-cli php-amqplib \
-		socat libfaketime openssl
+		socat libfaketime openssl chromium nginx-light
 	$(BIN)/pytest -n 3 $(ARGS)
 
 lint: .venv/dev
@@ -21,6 +21,7 @@ demo: .venv/product
 bench: .venv/dev
 	$(BIN)/python -m benchmarks.respawn
 	$(BIN)/python -m benchmarks.thousand
+	$(BIN)/python -m benchmarks.open_pages
 
 docs: .venv/product
 	$(BIN)/python scripts/config_reference.py

@@ -27,6 +27,9 @@ AMQPMGR = Manager(
 [common]
 state_dir = state
 
+[web]
+port = 0
+
 [consumer:child]
 command = {command}
 numprocs = {count}

@@ -33,7 +33,8 @@ def measure(manager: Manager) -> Figures:
     with running(manager, f"{shutil.which('sleep')} 3600", CHILDREN) as run:
         daemon = run.daemon
         children = Path(f"/proc/{daemon.pid}/task/{daemon.pid}/children")
-        while len(children.read_bytes().split()) < CHILDREN:
+        expected = CHILDREN + (manager is AMQPMGR)  # with its web process
+        while len(children.read_bytes().split()) < expected:
             time.sleep(0.02)
         started = time.monotonic() - run.launched_at
         time.sleep(5)
@@ -47,6 +48,8 @@ def measure(manager: Manager) -> Figures:
             calls.append(time.perf_counter() - began)
         # After the status calls, so that it includes what they leave behind.
         memory = daemon.memory_info().rss / 2**20
+        for helper in (child for child in daemon.children() if child.name() != "sleep"):
+            print(f"{manager.name}'s web process: {helper.memory_info().rss / 2**20:.0f} MiB")
     return Figures(started, statistics.median(calls), memory, idle)
 
 

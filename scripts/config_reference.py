@@ -1,34 +1,19 @@
 """Rewrites the tables of keys in docs/config.md from the declarations in amqpmgr.config."""
 
-import signal
 from pathlib import Path
 
-from amqpmgr.config import kinds
 from amqpmgr.config.keys import Key, declared
 from amqpmgr.config.loader import SECTIONS
 from amqpmgr.config.program import Program
+from amqpmgr.config.shown import shown
 
 PAGE = Path(__file__).parent.parent / "docs" / "config.md"
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"
 
 
 def default_of(key: Key) -> str:
-    value = key.default
-    if value in (None, "", ()) or (key.attribute.startswith("max_") and not value):
-        return ""
-    if isinstance(value, bool):
-        value = "yes" if value else "no"
-    elif isinstance(value, signal.Signals):
-        value = value.name.removeprefix("SIG")
-    elif isinstance(value, frozenset):
-        return "all but DEBUG"
-    elif isinstance(value, tuple):
-        value = ",".join(map(str, value))
-    elif key.kind is kinds.duration:
-        value = f"{value:g}s"
-    elif key.kind is kinds.size:
-        value = f"{value >> 20}MB"
-    return f"`{value}`"
+    text = shown(key, key.default)
+    return text and f"`{text}`"
 
 
 def table(heading: str, settings: type) -> str:

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 
 import psutil
 import pytest
@@ -40,7 +41,12 @@ def sample(request, mgr, broker, beanstalkd):
     mgr.process_file = mgr.folder / "conf/process_manager.ini"
     mgr.error_log_file = mgr.folder / "log/error.log"
     mgr.environment["AMQP_PORT"] = str(broker.port)
-    replace_in(mgr.config, ("= 5672", f"= {broker.port}"), ("= 11300", f"= {beanstalkd.port}"))
+    replace_in(
+        mgr.config,
+        ("= 5672", f"= {broker.port}"),
+        ("= 11300", f"= {beanstalkd.port}"),
+        ("[include]", "[web]\nport = 0\n[include]"),
+    )
     if request.param == "python":
         mgr.write("conf/orders.py", PRINTER)
         replace_in(
@@ -135,7 +141,10 @@ def test_the_shipped_configs_work(mgr, broker, source):
         assert "nothing was written" in mgr.cli("init", mgr.folder, code=1).stderr
     else:
         shutil.copytree(ROOT / "conf", mgr.folder, dirs_exist_ok=True)
-    replace_in(mgr.config, ("= 5672", f"= {broker.port}\n[common]\nstate_dir = state\n[amqp]"))
+    replace_in(
+        mgr.config,
+        ("= 5672", f"= {broker.port}\n[common]\nstate_dir = state\n[web]\nport = 0\n[amqp]"),
+    )
     assert mgr.check()["warnings"] == []
     mgr.start()
     mgr.cli("publish", "hello", '{"id": 1}')
@@ -148,6 +157,8 @@ def test_the_built_wheel_is_complete(mgr):
     (wheel,) = mgr.folder.glob("*.whl")
     shutil.unpack_archive(wheel, mgr.folder / "site", "zip")
     assert {path.name.partition("-")[0] for path in (mgr.folder / "site").iterdir()} == {"amqpmgr"}
+    for kind in ("templates/page.html", "static/main.js"):
+        assert (mgr.folder / "site/amqpmgr/web" / kind).exists()
     init = [sys.executable, "-m", "amqpmgr", "init", mgr.folder / "new"]
     assert mgr.run(init, cwd=mgr.folder / "site").stdout.count("wrote") == 3
 
@@ -163,6 +174,9 @@ def test_the_demo_consumes_and_ctrl_c_leaves_nothing(mgr):
             headline = next(
                 line for line in demo.stdout if "have handled" in line and "handled 0" not in line
             )
+            link = next(line for line in demo.stdout if "console" in line).split()[-1]
+            with build_opener(HTTPCookieProcessor(), ProxyHandler({})).open(link) as page:
+                assert b"payments:2" in page.read()
             started = [*mgr.marked(), *psutil.Process(demo.pid).children(recursive=True)]
             names = {process.name() for process in started}
         finally:

@@ -17,7 +17,7 @@ SHOP = """
     def greet(name):
         print("hello {} {APP_ENV} {SUPERVISOR_PROCESS_NAME}".format(name, **os.environ))
 """
-OWN_STATE = "\n[common]\nstate_dir = state\n"
+OWN_STATE = "\n[common]\nstate_dir = state\n[web]\nenabled = no\n"
 
 
 def test_real_celery_workers_run_from_a_supervisor_file(mgr, broker):
@@ -50,7 +50,7 @@ def test_it_takes_over_the_same_file_once_supervisord_has_gone(mgr):
     mgr.config = mgr.write(
         "supervisord.conf",
         "[supervisord]\npidfile=%(here)s/pid\nlogfile=%(here)s/log\nchildlogdir=%(here)s\nminfds=777\n"
-        f"[program:a]\ncommand=sleep 600\n{OWN_STATE}",
+        f"[program:a]\ncommand=sleep 600\nstopwaitsecs=0\n{OWN_STATE}",
     )
     supervisord = shutil.which("supervisord", path=AMQPMGR.rpartition("/")[0])
     with subprocess.Popen([supervisord, "-n", "-s", "-c", mgr.config], env=mgr.environment) as old:
@@ -58,9 +58,11 @@ def test_it_takes_over_the_same_file_once_supervisord_has_gone(mgr):
             wait_for(lambda: "spawned" in mgr.read("log"))
             assert f"supervisord is running as pid {old.pid}" in mgr.start(code=1).stderr
             assert int(mgr.read("pid")) == old.pid
+            start = mgr.background("start", prefix=["prlimit", "--nofile=512:4096"])
+            assert "for supervisord" in start.stderr.readline()
         finally:
             old.terminate()
-    mgr.start(prefix=["prlimit", "--nofile=512:4096"])
+    assert start.wait() == 0
     child = psutil.Process(mgr.pids()["a"])
     assert int(mgr.read("pid")) == mgr.status()["pid"]
     assert child.rlimit(psutil.RLIMIT_NOFILE) == (777, 4096)

@@ -11,7 +11,7 @@ from amqpmgr.errors import Error, cause, suggest
 # Under each heading of --help: the commands, and the module of each.
 _COMMANDS = {
     "Set up": {"init": "setup", "check": "setup", "demo": "setup", "completion": "setup"},
-    "Run": {"start": "daemon", "reload": "daemon", "shutdown": "daemon"},
+    "Run": {"start": "daemon", "reload": "daemon", "shutdown": "daemon", "web": "web"},
     "Control": dict.fromkeys(("stop", "restart", "scale", "copy", "signal"), "processes"),
     "Look": {"status": "status", "logs": "logs", "events": "status"},
     "Send": {"publish": "publish", "report": "report"},

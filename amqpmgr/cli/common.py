@@ -10,10 +10,10 @@ from typing import Any
 import click
 
 from amqpmgr import files
-from amqpmgr.config.locations import find_config, load_common, locks, socket_path
+from amqpmgr.config.locations import FIFO_FOLDER, find_config, load_common, locks, socket_path
 from amqpmgr.control import client
 from amqpmgr.control.status_text import process_table
-from amqpmgr.errors import AlreadyRunningError, Error
+from amqpmgr.errors import AlreadyRunningError, Error, NoDaemonError
 
 
 def _remember_config(context: click.Context, _option: click.Parameter, path: str | None) -> None:
@@ -46,8 +46,11 @@ def daemon_socket(context: click.Context | None = None) -> str:
 def call(command: str, progress: Callable[[str], None] | None = None, **arguments: object) -> Any:
     try:
         return client.call(daemon_socket(), command, progress, **arguments)
-    except client.NotListeningError:
+    except client.NotListeningError as error:
         refuse_unreachable_daemon()
+        with suppress(OSError):
+            if os.listdir(f"{load_common(config_path()).state_dir}/{FIFO_FOLDER}"):
+                raise NoDaemonError(f"{error}, which adopts the consumers that one left") from None
         raise
 
 

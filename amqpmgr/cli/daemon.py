@@ -24,10 +24,12 @@ from amqpmgr.cli.common import (
     targets_argument,
 )
 from amqpmgr.config.loader import load
+from amqpmgr.config.model import Config
 from amqpmgr.control.status_text import problem_text, status_text
 from amqpmgr.errors import AlreadyRunningError, Error, NoDaemonError
 
 _RIVAL_TIMEOUT = 5.0  # for a daemon that has the lock to open its socket, or to finish exiting
+_SUPERVISORD_TIMEOUT = 60.0
 
 
 @click.command()
@@ -81,6 +83,7 @@ def _show_running_daemon(foreground: bool, as_json: bool) -> bool:
 def _start_new_daemon(foreground: bool, as_json: bool) -> None:
     config = load(config_path())
     refuse_unreachable_daemon()
+    _await_supervisord(config)
     if foreground or (config.supervisord and config.supervisord.nodaemon):
         from amqpmgr.dispatcher.serve import serve
 
@@ -88,18 +91,34 @@ def _start_new_daemon(foreground: bool, as_json: bool) -> None:
     from amqpmgr.dispatcher.background import start_daemon
 
     outcome = start_daemon(config)
+    from amqpmgr.web.credentials import Credentials  # after the fork, or the daemon would carry it
+
     with suppress(NoDaemonError):  # with exit_on_fatal it may have gone already
         status = call("status")
         if as_json:
             show_json(status)
         else:
-            click.echo(f"amqpmgr is running as pid {status['pid']}\n")
+            click.echo(f"amqpmgr is running as pid {status['pid']}")
+            if status["web"]:
+                click.echo(f"console: {Credentials(config).link(status['web'])}")
+            click.echo()
             click.echo(status_text(status | {"problems": _other_problems(status, outcome)}, paint))
             show_notes(config.warnings, "warning")
             show_notes(outcome["notes"])
     if outcome["errors"]:
         show_error("\n".join(outcome["errors"]))
         raise SystemExit(1)
+
+
+def _await_supervisord(config: Config) -> None:
+    """`supervisorctl shutdown` returns while its processes are still draining."""
+    from amqpmgr.dispatcher.takeover import live_supervisord
+
+    if pid := live_supervisord(config):
+        longest = max((program.stopwaitsecs for program in config.programs.values()), default=0)
+        seconds = min(longest + 3, _SUPERVISORD_TIMEOUT)
+        click.echo(f"waiting up to {seconds:g} s for supervisord (pid {pid}) to exit", err=True)
+        _await_exit(pid, seconds)
 
 
 def _other_problems(status: dict[str, Any], outcome: dict[str, Any]) -> list[str]:
@@ -139,7 +158,7 @@ def reload(dry_run: bool, as_json: bool) -> None:
 def shutdown(keep_running: bool, as_json: bool) -> None:
     """Stop every process gracefully, then the daemon."""
     result = call("shutdown", keep_running=keep_running)
-    _await_exit(result["pid"])
+    _await_exit(result["pid"], 2 * _RIVAL_TIMEOUT)  # it answers before it lets go of its files
     if as_json:
         show_json(result)
         return
@@ -147,9 +166,8 @@ def shutdown(keep_running: bool, as_json: bool) -> None:
     click.echo("amqpmgr has exited" + (f", leaving {left} running" if left else ""))
 
 
-def _await_exit(pid: int) -> None:
-    """It answers a moment before it lets go of its files."""
+def _await_exit(pid: int, seconds: float) -> None:
     with suppress(OSError):
         descriptor = os.pidfd_open(pid)
-        select.select([descriptor], [], [], _RIVAL_TIMEOUT)
+        select.select([descriptor], [], [], seconds)
         os.close(descriptor)

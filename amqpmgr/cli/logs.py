@@ -3,14 +3,14 @@
 import json
 import sys
 import time
-from collections import defaultdict
 from contextlib import suppress
 
 import click
 
 from amqpmgr.cli.common import call, config_option, config_path, paint, targets_argument
-from amqpmgr.cli.tail import Tail
 from amqpmgr.config.loader import load
+from amqpmgr.control.log_labels import label_logs
+from amqpmgr.control.tail import Tail
 from amqpmgr.control.targets import select
 from amqpmgr.errors import Error, NoDaemonError
 
@@ -63,15 +63,7 @@ def _labels(targets: tuple[str, ...]) -> dict[str, str]:
         config = load(config_path())
         launches = select(targets, list(config.launches()), config.programs.values())
         pairs = [(launch.name, spec.pattern) for launch in launches for spec in launch.logs]
-    writers = defaultdict(set)
-    for name, pattern in pairs:
-        if not pattern.startswith(("/dev/", "/proc/")) or pattern.startswith("/dev/shm/"):
-            writers[pattern].add(name)
-    return {pattern: _shared_name(sorted(names)) for pattern, names in writers.items()}
-
-
-def _shared_name(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} +{len(names) - 1}"
+    return label_logs(pairs)
 
 
 def _show(lines: list[bytes], pattern: str, labels: dict[str, str]) -> None:

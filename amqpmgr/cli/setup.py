@@ -60,18 +60,22 @@ def check(as_json: bool) -> None:
     machine.
     """
     require_linux()
-    from amqpmgr.dispatcher.preflight import find_problems
+    from amqpmgr.dispatcher.preflight import examine
+    from amqpmgr.dispatcher.takeover import other_supervisords
 
     try:
         config = load(config_path())
     except ConfigError as error:
         if as_json:
-            show_json({"processes": [], "warnings": [], "problems": error.mistakes})
+            show_json({"processes": [], "warnings": [], "problems": error.mistakes, "servers": []})
         raise
-    problems, warnings = find_problems(config), [*config.warnings, *advice(config)]
+    problems, servers = examine(config)
+    warnings = [*config.warnings, *other_supervisords(config), *advice(config)]
     if as_json:
         processes = [_described(launch) for launch in config.launches()]
-        show_json({"processes": processes, "warnings": warnings, "problems": problems})
+        show_json(
+            {"processes": processes, "warnings": warnings, "problems": problems, "servers": servers}
+        )
     else:
         _show_plan(config)
         show_notes(warnings, "warning")

@@ -8,7 +8,7 @@ import click
 
 from amqpmgr.cli.common import call, config_option, json_option, paint, show_json, targets_argument
 from amqpmgr.control.status_text import status_text
-from amqpmgr.errors import NoDaemonError
+from amqpmgr.errors import Error
 
 EXIT_PROBLEM = 3
 _FOLLOW_INTERVAL = 0.25
@@ -54,7 +54,7 @@ def events(lines: int, follow: bool, as_json: bool) -> None:
         time.sleep(_FOLLOW_INTERVAL)
         try:
             shown = call("events", after=last_id)["events"]
-        except NoDaemonError:  # the next daemon carries the history on
+        except Error:  # the next daemon carries the history on
             shown = []
 
 

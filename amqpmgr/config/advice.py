@@ -19,13 +19,16 @@ _RISKS: dict[str, tuple[Callable[[Program], bool], str, str]] = {
     ),
     "overlap": (
         lambda program: not program.overlap,
-        "will restart with a gap (keep that for a program that holds a port or needs strict order)",
+        "will restart with a gap (keep that if two copies cannot run at once, as on one port)",
         "true",
     ),
 }
 
 
 def advice(config: Config) -> Iterator[str]:
+    for program in config.programs.values():
+        if program.ready == "consuming" and not config.is_on_broker(program):
+            yield f"{program.name}: without queueName and [amqp], nothing can show it consuming"
     fixes = []
     for key, (is_risk, outcome, safe) in _RISKS.items():
         if programs := [program for program in config.programs.values() if is_risk(program)]:

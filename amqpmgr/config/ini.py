@@ -37,6 +37,7 @@ _ALWAYS_OURS = frozenset(
         "pipe",
         "communication",
         "handler",
+        "web",
     }
 )
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"

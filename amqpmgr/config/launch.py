@@ -47,8 +47,7 @@ def process_name(program: Program, index: int) -> str:
     name = program.process_name.format(index=_Index(index))
     if not program.is_numbered and index != program.first_index:  # a copy
         name = f"{name}_{index}"
-    group = program.name if program.group_priority is None else program.program_group
-    return name if name == group else f"{group}:{name}"
+    return name if name == program.prefix else f"{program.prefix}:{name}"
 
 
 def plan_launch(

@@ -16,8 +16,9 @@ from amqpmgr.config.locations import with_locations
 from amqpmgr.config.model import Config
 from amqpmgr.config.program import MAX_PROCESSES, Program
 from amqpmgr.config.sections import Common, Communication, Handler, Include, Pipe
-from amqpmgr.config.servers import Amqp, Beanstalk, Redis
+from amqpmgr.config.servers import Amqp, Beanstalk, Redis, Server
 from amqpmgr.config.supervisor.programs import SupervisorSections
+from amqpmgr.config.web import Web
 from amqpmgr.errors import suggest
 
 S = TypeVar("S", bound=Settings)
@@ -31,6 +32,7 @@ SECTIONS: dict[str, type[Settings]] = {
     "communication": Communication,
     "handler": Handler,
     "include": Include,
+    "web": Web,
 }
 
 
@@ -80,6 +82,8 @@ class _Loader:
             pipe=pipe,
             communication=self.settings(Communication, "communication"),
             handler=self.settings(Handler, "handler"),
+            web=self._web(),
+            http_servers=supervisor.http_servers(),
             programs=self._programs(supervisor, common.node),
             names_broker=bool(self._of_kind("amqp")),
             supervisord=supervisor.supervisord,
@@ -90,12 +94,22 @@ class _Loader:
 
     def settings(self, settings: type[S], kind: str) -> S:
         reading = self._reading(settings, kind)
-        for name, value in (reading.values.pop("url", None) or {}).items():
+        from_url = reading.values.pop("url", None) if issubclass(settings, Server) else None
+        for name, value in (from_url or {}).items():
             if reading.values.setdefault(name, value) != value:
                 self.findings.mistake(
                     reading.places[name], f"{name} has another value in url; keep one of the two"
                 )
         return settings(places=reading.places, **reading.values)
+
+    def _web(self) -> Web:
+        web = self.settings(Web, "web")
+        if bool(web.user) != bool(web.password):
+            place = web.places["user" if web.user else "password"]
+            self.findings.mistake(place, "[web] needs both a user and a password, or neither")
+        if web.token and web.token == web.read_token:
+            self.findings.mistake(web.places["read_token"], "read_token must differ from token")
+        return web
 
     def _refuse_unknown_sections(self) -> None:
         known = (*SECTIONS, "defaults", "consumer")

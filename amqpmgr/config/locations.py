@@ -20,6 +20,7 @@ SEARCHED = ("./amqp.ini", "./conf/amqp.ini", "/etc/amqpmgr/amqp.ini")
 CONFIG_LINK = "config"
 SOCKET_LINK = "socket"
 STATE_LOCK = "lock"
+FIFO_FOLDER = "output"
 
 
 def find_config(given: str | None) -> str:

@@ -8,7 +8,9 @@ from amqpmgr.config.launch import Launch, plan_launch
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.config.sections import Common, Communication, Handler, Pipe
 from amqpmgr.config.servers import Amqp, Beanstalk, Redis, Server
+from amqpmgr.config.supervisor.http_servers import HttpServer
 from amqpmgr.config.supervisor.sections import Supervisord
+from amqpmgr.config.web import Web
 
 _URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^/\s]+@")
 
@@ -23,6 +25,8 @@ class Config:
     pipe: Pipe
     communication: Communication
     handler: Handler
+    web: Web
+    http_servers: tuple[HttpServer, ...]
     programs: Mapping[str, Program]  # in starting order
     names_broker: bool  # it has an [amqp] section
     supervisord: Supervisord | None
@@ -50,7 +54,9 @@ class Config:
 
     def redact(self, text: str) -> str:
         """Masks passwords in text that amqpmgr did not write, such as a child's last lines."""
-        for server in (self.amqp, self.redis):
-            if server.password and server.password != server.user:
-                text = re.sub(rf"(?<!\w){re.escape(server.password)}(?!\w)", "***", text)
+        secrets = [s.password for s in (self.amqp, self.redis, self.web) if s.password != s.user]
+        secrets += [self.web.token, self.web.read_token, *(s.password for s in self.http_servers)]
+        for secret in secrets:
+            if secret and secret in text:
+                text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
         return _URL_PASSWORD.sub(r"\1***@", text)

@@ -118,6 +118,11 @@ class Program(Settings):
         return self.priority if self.group_priority is None else self.group_priority, self.priority
 
     @property
+    def prefix(self) -> str:
+        """What its processes' names start with, which Supervisor calls their group."""
+        return self.name if self.group_priority is None else str(self.program_group)
+
+    @property
     def is_numbered(self) -> bool:
         return "{index:" in (self.process_name or "").replace("{{", "")
 

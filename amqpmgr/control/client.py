@@ -34,7 +34,7 @@ def call(
             with connection.makefile("rb") as lines:
                 for answer in map(json.loads, lines):
                     if "ok" in answer:
-                        return _result(answer)
+                        return result_of(answer)
                     if progress:
                         progress(answer["progress"])
         except TimeoutError:
@@ -44,7 +44,7 @@ def call(
     raise NoDaemonError(f"the daemon at {path} went away before it answered")
 
 
-def _result(answer: dict[str, Any]) -> Any:
+def result_of(answer: dict[str, Any]) -> Any:
     if answer["ok"]:
         return answer["result"]
     kind = UsageError if answer.get("code") == UsageError.exit_code else Error

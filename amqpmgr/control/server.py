@@ -9,7 +9,6 @@ import logging
 import os
 import pwd
 import socket
-import stat
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
@@ -18,12 +17,12 @@ from typing import Any, NamedTuple
 
 from amqpmgr import files
 from amqpmgr.control import protocol
+from amqpmgr.control.listening import listen
 from amqpmgr.control.protocol import MAX_REQUEST_SIZE, Request
 from amqpmgr.control.status_text import status_text
 from amqpmgr.errors import Error, UsageError
 
 MAX_CLIENTS = 128
-MAX_PATH_SIZE = 107
 _SEND_TIMEOUT = 30.0
 # Plain clients do not wait long: socat leaves half a second after its input has ended.
 _PLAIN_PATIENCE = 0.3
@@ -43,7 +42,7 @@ class ControlServer:
     def __init__(self, path: str, mode: int, group: int) -> None:
         """Takes the path at once; clients wait in the backlog until `serve`."""
         self._path = path
-        self._listen = partial(_listen, path, mode, group)
+        self._listen = partial(listen, path, mode, group)
         self._listener = self._listen()
         self._loop = asyncio.get_running_loop()
         self._clients: dict[_Client, asyncio.Task[None]] = {}
@@ -166,14 +165,18 @@ class _Client:
     async def _answer(self, line: bytes) -> bytes:
         if protocol.is_json(line):
             return await self._guarded(self._answer_json(line), as_json=True)
-        task = self._loop.create_task(self._guarded(self._answer_plain(line), as_json=False))
-        is_question = line.lstrip().lower().startswith(b"status")
-        await asyncio.wait([task], timeout=None if is_question else _PLAIN_PATIENCE)
+        return await self._guarded(self._answer_plain(line), as_json=False)
+
+    async def _briefly(self, request: Request, caller: Caller, patience: float) -> Any:
+        """The result or the error if it comes that soon, and otherwise None. The work goes on."""
+        task = asyncio.ensure_future(self._execute(request, caller))
+        await asyncio.wait([task], timeout=patience)
         if task.done():
             return task.result()
-        self._unanswered.add(task)
-        task.add_done_callback(self._unanswered.discard)
-        return b"ok\n"
+        rest = self._loop.create_task(self._guarded(task, as_json=False))
+        self._unanswered.add(rest)
+        rest.add_done_callback(self._unanswered.discard)
+        return None
 
     async def _guarded(self, answer: Awaitable[bytes], as_json: bool) -> bytes:
         try:
@@ -187,14 +190,21 @@ class _Client:
     async def _answer_json(self, line: bytes) -> bytes:
         request = protocol.parse_json(line)
         caller = Caller(self._name)
-        if request.arguments.pop("progress", False):
-            caller = Caller(self._name, self._send_progress)
+        if on_behalf_of := request.arguments.pop("for", None):
+            caller = Caller(f"{protocol.printable(str(on_behalf_of)[:200])}, through {self._name}")
+        wants_progress = request.arguments.pop("progress", False)
+        if not request.arguments.pop("wait", True):
+            return protocol.encode(ok=True, result=await self._briefly(request, caller, 0.05))
+        if wants_progress:
+            caller = caller._replace(progress=self._send_progress)
         return protocol.encode(ok=True, result=await self._execute(request, caller))
 
     async def _answer_plain(self, line: bytes) -> bytes:
         request = protocol.parse_plain(line)
-        result = await self._execute(request, Caller(self._name))
-        return (status_text(result) if request.command == "status" else "ok").encode() + b"\n"
+        if request.command == "status":
+            return status_text(await self._execute(request, Caller(self._name))).encode() + b"\n"
+        await self._briefly(request, Caller(self._name), _PLAIN_PATIENCE)
+        return b"ok\n"
 
     def _send_progress(self, text: str) -> None:
         if len(self._unsent) < MAX_REQUEST_SIZE:
@@ -232,36 +242,3 @@ def _peer_name(connection: socket.socket) -> str:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         return f"uid {uid}"
-
-
-def refuse_unusable_path(path: str) -> None:
-    if len(os.fsencode(path)) > MAX_PATH_SIZE:
-        raise OSError(f"the path of a socket may have at most {MAX_PATH_SIZE} bytes")
-    if os.path.lexists(path) and not stat.S_ISSOCK(os.lstat(path).st_mode):
-        raise FileExistsError("it exists and is not a socket")
-
-
-def _listen(path: str, mode: int, group: int) -> socket.socket:
-    refuse_unusable_path(path)
-    files.make_folder(os.path.dirname(path))
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        try:
-            probe.connect(path)
-        except FileNotFoundError:
-            pass
-        except ConnectionRefusedError:
-            os.unlink(path)
-        else:
-            raise FileExistsError("another program is listening on it")
-    listener = socket.socket(socket.AF_UNIX)
-    try:
-        listener.bind(path)
-        os.chown(path, -1, group)
-        os.chmod(path, mode)
-        listener.listen(socket.SOMAXCONN)  # last, so that nobody connects before the mode is set
-    except OSError:
-        listener.close()
-        raise
-    listener.setblocking(False)
-    return listener

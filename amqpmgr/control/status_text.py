@@ -29,6 +29,7 @@ def status_text(status: dict[str, Any], paint: Paint = _plain) -> str:
     if queues := status["queues"]:
         rows = [(queue["name"], queue["ready"], queue["consumers"]) for queue in queues]
         blocks.append(table(("QUEUE", "READY", "CONSUMERS"), rows, paint))
+    blocks += (f"{paint('warning:', 'yellow')} {warning}" for warning in status["warnings"])
     return "\n\n".join(blocks)
 
 

@@ -1,6 +1,7 @@
 """Runs the demo: a broker, a daemon, steady traffic and a view of it."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -35,6 +36,9 @@ state_dir = state
 [amqp]
 port = {port}
 
+[web]
+port = 0
+
 [handler]
 class = amqp
 
@@ -49,7 +53,9 @@ numprocs = 2
 function = shop:send_receipt
 """
 _IDEAS = """\
-In another terminal:
+Open the console: {link}
+
+Or, in another terminal:
   cd {folder}{path}
   amqpmgr restart            replace every process, with no gap
   amqpmgr scale payments 1   watch a backlog grow; 6 clears it
@@ -111,7 +117,10 @@ def _show_traffic(
     publisher, orders = Publisher(connection), count(1)
     programs = Path(sys.executable).parent
     path = "" if shutil.which("amqpmgr") else f" && PATH={programs}:$PATH"
-    ideas = _IDEAS.format(folder=folder, path=path)
+    link = _amqpmgr(folder, "web", "--link").stdout.strip()
+    ideas = _IDEAS.format(folder=folder, path=path, link=link)
+    if sys.stdout.isatty() and (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+        click.launch(link)
     began = time.monotonic()
     for tick in count():
         for _ in range(_ORDERS_PER_TICK):

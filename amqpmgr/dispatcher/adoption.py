@@ -3,14 +3,16 @@
 import itertools
 import os
 import signal
+import time
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from amqpmgr import procfs
 from amqpmgr.config.launch import LogSpec
 from amqpmgr.config.program import Program
-from amqpmgr.dispatcher import procfs
 from amqpmgr.dispatcher.child import Child, ChildRecord, Ending
 from amqpmgr.dispatcher.journal import Journal, Saved
 from amqpmgr.dispatcher.pool import Pool
@@ -51,9 +53,10 @@ def _fields(process: Process, pool: Pool) -> dict[str, Any]:
 def restore(table: Table, saved: Saved) -> list[Process]:
     """Returns the processes that are wanted but have died, for the caller to start."""
     entries = saved.entries
-    children = _survivors(table.spawner, saved)
     last_serial = max(map(int, (*entries["pool"], *entries["process"])), default=0)
     table.serials = itertools.count(last_serial + 1)
+    has_run = {fields["process"] for fields in entries["child"].values() if fields["pid"]}
+    children = _survivors(table, saved)
     pools = {int(key): _pool(table, int(key), fields) for key, fields in entries["pool"].items()}
     lineages: dict[int, list[tuple[Process, dict[str, Any]]]] = defaultdict(list)
     for key, fields in entries["process"].items():
@@ -76,11 +79,17 @@ def restore(table: Table, saved: Saved) -> list[Process]:
             elif fields["ended"] and saved.is_this_boot:
                 state, status, error = fields["ended"]
                 process.rest(State(state), Ending(status, 0, error=error))
+            elif saved.is_this_boot and process.serial in has_run and _is_one_shot(process):
+                process.rest(State.EXITED, Ending(None, 0))
             elif process.wanted:
                 process.restarts += 1
                 dead.append(process)
     table.drain_by_priority(retired)
     return table.members(dead)
+
+
+def _is_one_shot(process: Process) -> bool:
+    return process.wanted and process.program.autorestart == "false"
 
 
 def _keeper(family: list[Process], children: dict[int, Child]) -> Process | None:
@@ -117,13 +126,14 @@ def _process(table: Table, serial: int, fields: dict[str, Any], child: Child | N
     return process
 
 
-def _survivors(spawner: Spawner, saved: Saved) -> dict[int, Child]:
+def _survivors(table: Table, saved: Saved) -> dict[int, Child]:
     """By the serial of their process. After a reboot there are none, whatever has their pids."""
     records = [
         ChildRecord(**fields | {"logs": [LogSpec(*spec) for spec in fields["logs"]]})
         for fields in saved.entries["child"].values()
     ]
-    children = {}
+    spawner, children = table.spawner, {}
+    records += _unsaved(table, saved)
     if saved.is_this_boot:
         _complete_intents(spawner, [record for record in records if not record.pid])
         adopted = (spawner.adopt(record) for record in records if record.pid)
@@ -134,6 +144,26 @@ def _survivors(spawner: Spawner, saved: Saved) -> dict[int, Child]:
     for record in dead:
         spawner.forget(record)
     return children
+
+
+def _unsaved(table: Table, saved: Saved) -> Iterator[ChildRecord]:
+    """A FIFO with no record is from a spawn on a full disk. Its child is found, and drained."""
+    for key in table.spawner.fifo_keys() - saved.entries["child"].keys():
+        serial = next(table.serials)
+        launch = table.config.launch(Program(name="unsaved"), (), serial)
+        process = Process(table, serial, serial, serial, launch)
+        process.is_retired = True
+        saved.entries["process"][str(serial)] = _fields(process, Pool(0, launch.program, (), None))
+        yield ChildRecord(
+            key=key,
+            process=serial,
+            secret=key,
+            uid=os.geteuid(),
+            fingerprint="",
+            logs=[LogSpec(os.devnull, 0, 0)] * 2,
+            stop_wait=Program.stopwaitsecs,
+            began=time.monotonic(),
+        )
 
 
 def _holders(spawner: Spawner, records: list[ChildRecord]) -> list[tuple[ChildRecord, procfs.Stat]]:

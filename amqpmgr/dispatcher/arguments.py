@@ -23,6 +23,12 @@ class Arguments:
             raise UsageError("targets must be a list of names or pids")
         return [str(target) for target in listed]
 
+    def names(self, name: str) -> list[str] | None:
+        given = self._values.get(name)
+        if given is not None and not (type(given) is list and all(type(x) is str for x in given)):
+            raise UsageError(f"{name} must be a list of names")
+        return given
+
     def word(self, name: str) -> str:
         if type(self._values.get(name)) not in (str, int):
             raise UsageError(f"{self._command} needs a {name}")

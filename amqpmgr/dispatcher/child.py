@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from amqpmgr import procfs
 from amqpmgr.config.launch import Launch, LogSpec
-from amqpmgr.dispatcher import procfs
 from amqpmgr.dispatcher.output import Output
 
 

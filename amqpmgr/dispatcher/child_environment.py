@@ -48,6 +48,8 @@ class ChildEnvironment:
             usual["SUPERVISOR_ENABLED"] = "1"
             usual["SUPERVISOR_GROUP_NAME"] = launch.name.partition(":")[0]
             usual["SUPERVISOR_PROCESS_NAME"] = launch.name.rpartition(":")[2]
+            for server in self._config.http_servers[:1]:
+                usual["SUPERVISOR_SERVER_URL"] = str(server)
         return self._inherited | usual | account.environment | launch.environment | ours
 
     def prepare_for(self, uid: int) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from amqpmgr.config import kinds
 from amqpmgr.config.program import MAX_PROCESSES
+from amqpmgr.config.shown import effective_settings
 from amqpmgr.control.protocol import Request
 from amqpmgr.control.server import Caller
 from amqpmgr.control.targets import select
@@ -15,6 +16,7 @@ from amqpmgr.dispatcher.events import MAX_EVENTS
 from amqpmgr.dispatcher.own_logs import NOTICE
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.readiness import await_starts, failures
+from amqpmgr.dispatcher.reload import Scope, reload
 from amqpmgr.dispatcher.restart import Restart, Restarter
 from amqpmgr.dispatcher.scaling import add_running, pinned_size, scale
 from amqpmgr.dispatcher.status import describe
@@ -22,7 +24,7 @@ from amqpmgr.dispatcher.table import Table, has_stopped
 from amqpmgr.errors import Error, UsageError, cause, suggest
 
 Result = dict[str, Any]
-_QUESTIONS = ("status", "logs", "events", "shutdown")
+_QUESTIONS = ("status", "logs", "events", "programs", "settings", "shutdown")
 
 
 class Node(Protocol):
@@ -31,7 +33,7 @@ class Node(Protocol):
     is_closing: bool
 
     async def status(self, processes: list[Process]) -> Result: ...
-    async def reload(self, caller: Caller, dry_run: bool) -> Result: ...
+    async def programs(self) -> Result: ...
     async def shut_down(self, by: str, keep_running: bool) -> None: ...
 
 
@@ -43,13 +45,15 @@ class Commands:
             str, tuple[Callable[[Arguments, Caller], Awaitable[Result]], tuple[str, ...]]
         ] = {
             "status": (self._status, ("targets",)),
+            "programs": (self._programs, ()),
+            "settings": (self._settings, ("program",)),
             "start": (self._start, ("targets",)),
             "stop": (self._stop, ("targets",)),
             "restart": (self._restart, ("targets", "batch")),
-            "copy": (self._copy, ("targets",)),
+            "copy": (self._copy, ("targets", "each_pool")),
             "scale": (self._scale, ("program", "count")),
             "signal": (self._signal, ("targets", "signal")),
-            "reload": (self._reload, ("dry_run",)),
+            "reload": (self._reload, ("dry_run", "only", "remove")),
             "logs": (self._logs, ("targets",)),
             "events": (self._events, ("limit", "after")),
             "shutdown": (self._shutdown, ("keep_running",)),
@@ -66,6 +70,16 @@ class Commands:
 
     async def _status(self, arguments: Arguments, caller: Caller) -> Result:
         return await self._node.status(self._select(arguments.targets(["all"])))
+
+    async def _programs(self, arguments: Arguments, caller: Caller) -> Result:
+        return await self._node.programs()
+
+    async def _settings(self, arguments: Arguments, caller: Caller) -> Result:
+        config, name = self._table.config, arguments.word("program")
+        if name not in config.programs:
+            raise _no_program(name, config.programs)
+        settings = effective_settings(config.programs[name])
+        return {"settings": [row | {"value": config.redact(row["value"])} for row in settings]}
 
     async def _start(self, arguments: Arguments, caller: Caller) -> Result:
         members = self._members("start", arguments.targets(), caller)
@@ -90,13 +104,13 @@ class Commands:
         targets = arguments.targets()
         found = self._select(targets)
         pools = {self._table.processes[member] for member in self._table.members(found)}
-        if len(pools) != 1:
+        if not pools or (len(pools) > 1 and not arguments.flag("each_pool")):
             some = ", ".join(sorted(map(str, pools))[:5]) or "no process"
             raise Error(f"cannot copy {' '.join(targets)}: it means {some}; name one process")
-        pool = pools.pop()
-        self._table.require_room([(pool.program, pool.queues, 1)])
+        self._table.require_room((pool.program, pool.queues, 1) for pool in pools)
         self._note("copy", targets, caller)
-        added = add_running(self._table, pool, 1, caller.name)
+        ordered = sorted(pools, key=lambda pool: pool.serial)
+        added = [new for pool in ordered for new in add_running(self._table, pool, 1, caller.name)]
         return self._result(added, failures("start", await await_starts(added)))
 
     async def _scale(self, arguments: Arguments, caller: Caller) -> Result:
@@ -107,9 +121,12 @@ class Commands:
             )
         except ValueError as error:
             raise UsageError(f"cannot scale {name[:100]}: {error}") from None
-        if name not in table.config.programs:
-            raise Error(f"there is no program {name[:100]!r}{suggest(name, table.config.programs)}")
-        sizes = {pool: pinned_size(pool, count) for pool in table.pools[name]}
+        programs = table.config.programs
+        names = [p.name for p in programs.values() if p.program_group == name]
+        if not names and name not in programs:
+            raise _no_program(name, programs)
+        pools = (pool for program in names or [name] for pool in table.pools[program])
+        sizes = {pool: pinned_size(pool, count) for pool in pools}
         table.require_room((p.program, p.queues, n - len(p.members)) for p, n in sizes.items())
         self._note(f"scale to {wish}", [name], caller)
         changes = [scale(table, pool, size, caller.name) for pool, size in sizes.items()]
@@ -138,13 +155,20 @@ class Commands:
         return self._result(running, errors)
 
     async def _reload(self, arguments: Arguments, caller: Caller) -> Result:
-        return await self._node.reload(caller, arguments.flag("dry_run"))
+        scope = Scope(arguments.names("only"), arguments.names("remove"))
+        return await reload(
+            self._table, self._node.restarter, caller, scope, arguments.flag("dry_run")
+        )
 
     async def _logs(self, arguments: Arguments, caller: Caller) -> Result:
         logs = [
-            {"name": process.name, "file": spec.pattern}
+            {"name": process.name, "stream": stream, "file": spec.pattern}
             for process in self._select(arguments.targets())
-            for spec in (process.child.record.logs if process.child else process.launch.logs)
+            for stream, spec in zip(
+                ("stdout", "stderr"),
+                process.child.record.logs if process.child else process.launch.logs,
+                strict=False,
+            )
         ]
         return {"logs": logs}
 
@@ -176,6 +200,10 @@ class Commands:
             raise Error(self._table.config.redact(message))
         described = [describe(member, self._table) for member in self._table.members(processes)]
         return {"processes": described, "notes": list(notes)}
+
+
+def _no_program(name: str, known: Iterable[str]) -> Error:
+    return Error(f"there is no program {name[:100]!r}{suggest(name, known)}")
 
 
 async def _stopped(processes: Iterable[Process]) -> None:

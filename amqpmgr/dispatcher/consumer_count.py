@@ -29,33 +29,28 @@ class ConsumerCount:
         self._strangers = strangers
         self._before: dict[str, int] = {}
         self._ours_before: dict[str, set[Child]] = {}
-        self.covers_ours = False  # there is a consumer for each live process of ours
 
-    async def begin(self) -> bool:
-        """False if the broker cannot say."""
-        self._before = await self._counts()
-        self.covers_ours = self.has_any
+    async def begin(self, old_queues: Collection[str]) -> list[int]:
+        """The counts of the old processes' queues and the new ones'; none if nobody can say."""
+        counts = await self._counts({*self._queues, *old_queues})
+        self._before = {queue: count for queue, count in counts.items() if queue in self._queues}
         for queue, count in self._before.items():
             ours = self._ours(queue, ())
             self._ours_before[queue] = set(ours)
             most = count - sum(process.is_live for process in ours.values())
             fewest = count - len(ours)  # if all that are draining still count
             self._strangers[queue] = max(fewest, min(self._strangers.get(queue, most), most))
-            self.covers_ours &= most >= 0
-        return bool(self._before)
+        return list(counts.values())
 
-    @property
-    def has_any(self) -> bool:
-        return all(self._before.values())
-
-    async def await_arrival(self, new: Collection[Process]) -> None:
+    async def await_arrival(self, started: Collection[Process]) -> None:
         last = self._before
         rises = dict.fromkeys(last, 0)
-        while True:
-            if counts := await self._counts():
+        while any(process.wanted for process in started):
+            if counts := await self._counts(self._queues):
                 for queue, count in counts.items():
                     rises[queue] += max(count - last[queue], 0)
                 last = counts
+                new = {process for process in started if process.wanted}
                 if all(self._arrivals(q, n, rises[q], new) >= len(new) for q, n in last.items()):
                     return
             await asyncio.sleep(_INTERVAL)
@@ -74,8 +69,8 @@ class ConsumerCount:
         found = (p for p in self._table.processes if queue in p.queues)
         return {p.child: p for p in found if p.child and p not in except_for}
 
-    async def _counts(self) -> dict[str, int]:
-        if not await self._watcher.refresh(self._queues):
+    async def _counts(self, queues: Collection[str]) -> dict[str, int]:
+        if not await self._watcher.refresh(queues):
             return {}
-        depths = {queue: self._watcher.depth(queue) for queue in self._queues}
+        depths = {queue: self._watcher.depth(queue) for queue in queues}
         return {queue: depth.consumers if depth else 0 for queue, depth in depths.items()}

@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 from amqpmgr import files
@@ -13,10 +12,10 @@ from amqpmgr.comm.inbox import Inbox
 from amqpmgr.comm.listeners import server_listener
 from amqpmgr.config.ini import LineError
 from amqpmgr.config.keys import Settings
-from amqpmgr.config.loader import load
 from amqpmgr.config.locations import process_file_lock
 from amqpmgr.config.model import Config
-from amqpmgr.control.server import Caller, ControlServer
+from amqpmgr.control.server import ControlServer
+from amqpmgr.control.web_files import STARTED_BY_VARIABLE
 from amqpmgr.dispatcher import adoption
 from amqpmgr.dispatcher.accounts import socket_gid
 from amqpmgr.dispatcher.child_environment import ChildEnvironment
@@ -27,18 +26,19 @@ from amqpmgr.dispatcher.journal import Journal
 from amqpmgr.dispatcher.limits import OpenFileLimit, descriptors_needed, require_descriptors
 from amqpmgr.dispatcher.log_files import Logs
 from amqpmgr.dispatcher.own_logs import NOTICE, OwnLogs
-from amqpmgr.dispatcher.plan import needing_new_daemon, plan
+from amqpmgr.dispatcher.plan import plan
 from amqpmgr.dispatcher.process import Process, State
 from amqpmgr.dispatcher.queue_watcher import QueueWatcher
 from amqpmgr.dispatcher.readiness import await_starts, failures
 from amqpmgr.dispatcher.recycling import Recycler
-from amqpmgr.dispatcher.reload import apply_plan, require_room
+from amqpmgr.dispatcher.reload import apply_plan
 from amqpmgr.dispatcher.restart import Restart, Restarter
 from amqpmgr.dispatcher.spawner import Spawner
 from amqpmgr.dispatcher.state_dir import StateDir
-from amqpmgr.dispatcher.status import status
+from amqpmgr.dispatcher.status import programs, status
 from amqpmgr.dispatcher.table import Table, has_stopped
-from amqpmgr.dispatcher.takeover import refuse_live_supervisord
+from amqpmgr.dispatcher.takeover import other_supervisords, refuse_live_supervisord
+from amqpmgr.dispatcher.web_process import WebProcess
 from amqpmgr.errors import AlreadyRunningError, Error, cause
 from amqpmgr.handlers.merge import Edit
 from amqpmgr.handlers.process_file import ProcessFile
@@ -55,6 +55,7 @@ class Dispatcher:
         self._cleanup = cleanup
         self._tasks: set[asyncio.Task[Any]] = set()
         self._menders: list[Callable[[], None]] = []  # each puts back a file that was deleted
+        self._started_by = os.environ.pop(STARTED_BY_VARIABLE, None)
         self.is_closing = False
         self.exit_code = 0
         self.finished = asyncio.Event()
@@ -80,6 +81,7 @@ class Dispatcher:
         self._watcher = QueueWatcher(config.amqp)
         cleanup.callback(self._watcher.stop)
         self.restarter = Restarter(self.table, self._watcher)
+        self.web = WebProcess(config, limit)
 
     def start(self) -> Coroutine[Any, Any, Restart]:
         """Adopts what survived and starts the rest. The result waits for those first starts."""
@@ -87,7 +89,9 @@ class Dispatcher:
         adoption.keep_saved(table, self._journal)
         with _using(self._state.journal, config.common, "state_dir"):
             saved = self._journal.read()
-            table.events.emit("daemon", "amqpmgr", f"started as pid {os.getpid()}", level=NOTICE)
+            table.events.emit(
+                "daemon", "amqpmgr", f"started as pid {os.getpid()}", self._started_by, NOTICE
+            )
             dead = adoption.restore(table, saved)
             self._journal.open()
         for warning in config.warnings:
@@ -96,7 +100,7 @@ class Dispatcher:
             table.process_observers.append(self._exit_if_fatal)
         if any(map(config.is_on_broker, config.programs.values())):
             self._watcher.start()
-        outcome = Restart("the config")
+        outcome = Restart("the config", notes=list(other_supervisords(config)))
         if adopted := sum(bool(process.child) for process in table.processes):
             outcome.notes.append(f"adopted {adopted} running from the last daemon")
         applied = apply_plan(
@@ -109,6 +113,7 @@ class Dispatcher:
         self._server.serve(execute)
         self._menders += self._journal.mend, lambda: self._server.mend(execute)
         self.in_background(self._look_after())
+        self.in_background(self.web.keep_running())
 
         async def finish() -> Restart:
             await applied
@@ -128,29 +133,19 @@ class Dispatcher:
         back_end = self.table.config.handler.back_end
         counts = {"carried": queue.carried, "bypassed": queue.bypassed}
         result["write_queue"] = {"class": back_end, "trouble": queue.trouble, **counts}
-        return result | {"shutting_down": self.is_closing}
+        result["web"], result["warnings"] = self.web.announcement()
+        return result | {"shutting_down": self.is_closing, "last_event": self.table.events.last_id}
 
-    async def reload(self, caller: Caller, dry_run: bool) -> dict[str, Any]:
-        table, old = self.table, self.table.config
-        new = load(old.path)
-        config = replace(old, programs=new.programs)
-        steps = plan(table.all_pools(), config)
-        require_room(table, steps)
-        lines = [line for step in steps for line in step.described()]
-        outcome = Restart(caller.name, caller.progress, notes=list(new.warnings))
-        if not dry_run:
-            text = "\n".join(("reload", *lines))
-            table.events.emit("command", "config", text, caller.name, NOTICE)
-            for line in lines:
-                caller.progress(line)
-            await apply_plan(table, self.restarter, config, steps, outcome)
-        if outcome.errors:
-            raise Error(config.redact("\n".join(outcome.errors)))
-        stale = needing_new_daemon(old, new)
-        return {"plan": lines, "needs_new_daemon": stale, "notes": outcome.notes}
+    async def programs(self) -> dict[str, Any]:
+        return {"programs": await programs(self.table, self._watcher)}
 
     async def shut_down(self, by: str, keep_running: bool) -> None:
         table = self.table
+        if keep_running:
+            try:
+                self._journal.mend()
+            except OSError:
+                raise Error(f"cannot leave consumers running: {self._journal.trouble}") from None
         was_closing, self.is_closing = self.is_closing, True
         text = "shutdown, leaving consumers running" if keep_running else "shutdown"
         table.events.emit("command", "amqpmgr", text, by, NOTICE)
@@ -166,6 +161,7 @@ class Dispatcher:
 
     async def close(self) -> None:
         await self._server.finish_answers()
+        await self.web.stop()
         for process in self.table.processes:
             process.leave_running()
         self.table.events.emit("daemon", "amqpmgr", "exiting", level=NOTICE)
@@ -177,7 +173,7 @@ class Dispatcher:
             try:
                 await work
             except Error as error:
-                log.error("%s", error)
+                self.table.events.emit("failed", "amqpmgr", str(error), level=logging.ERROR)
 
         task = asyncio.create_task(logged())
         self._tasks.add(task)

@@ -24,21 +24,21 @@ class Events:
         self._redact = redact
         self._file = logs.get(LogSpec(strftime_literal(path), _MAX_FILE_SIZE, 1))
         self._recent: deque[bytes] = deque(maxlen=MAX_EVENTS)
-        self._last_id = 0
+        self.last_id = 0
         for name in (f"{path}.1", path):
             with suppress(OSError), open(name, "rb") as file:
                 for line in deque(file, MAX_EVENTS):
                     with suppress(ValueError, KeyError, TypeError):  # torn by a full disk
-                        self._last_id = int(json.loads(line)["id"])
+                        self.last_id = int(json.loads(line)["id"])
                         self._recent.append(line)
 
     def emit(
         self, kind: str, subject: str, text: str, by: str | None = None, level: int = logging.INFO
     ) -> None:
         log.log(level, "%s: %s%s", subject, text, f" (by {by})" if by else "")
-        self._last_id += 1
+        self.last_id += 1
         event = {
-            "id": self._last_id,
+            "id": self.last_id,
             "time": round(time.time(), 3),
             "level": logging.getLevelName(level),
             "kind": kind,
@@ -52,5 +52,5 @@ class Events:
 
     def recent(self, limit: int, after: int) -> list[dict[str, Any]]:
         """The last `limit` events whose id is above `after`, oldest first."""
-        newest = islice(reversed(self._recent), max(min(limit, self._last_id - after), 0))
+        newest = islice(reversed(self._recent), max(min(limit, self.last_id - after), 0))
         return [json.loads(line) for line in newest][::-1]

@@ -10,8 +10,7 @@ import os
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from amqpmgr import files
-from amqpmgr.dispatcher import procfs
+from amqpmgr import files, procfs
 from amqpmgr.errors import Error, cause
 
 FORMAT = 1

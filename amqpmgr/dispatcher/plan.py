@@ -9,7 +9,7 @@ from amqpmgr.config.program import Program, Queues
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
 
-_SECTIONS = ("common", "amqp", "redis", "beanstalk", "pipe", "communication", "handler")
+_SECTIONS = ("common", "amqp", "redis", "beanstalk", "pipe", "communication", "handler", "web")
 
 
 class Step(NamedTuple):
@@ -21,6 +21,12 @@ class Step(NamedTuple):
     numprocs: int | None
     size: int
     outdated: int = 0  # members that would run something else if they started now
+
+    @property
+    def prefix(self) -> str:
+        program = self.program or (self.pool and self.pool.program)
+        assert isinstance(program, Program)
+        return program.prefix
 
     @property
     def growth(self) -> int:
@@ -73,6 +79,8 @@ def needing_new_daemon(old: Config, new: Config) -> list[str]:
         for section in _SECTIONS
         for key in getattr(new, section).differences(getattr(old, section))
     ]
+    if old.http_servers != new.http_servers:
+        changed.append("Supervisor's HTTP servers")
     return changed or (["[amqp]"] if old.names_broker != new.names_broker else [])
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 from amqpmgr.comm.listeners import refuse_unsafe_pipe
 from amqpmgr.config.keys import Settings
@@ -14,8 +15,8 @@ from amqpmgr.config.kinds import absolute
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.model import Config
 from amqpmgr.config.servers import Amqp, Server
+from amqpmgr.control.listening import refuse_unusable_path
 from amqpmgr.control.protocol import printable
-from amqpmgr.control.server import refuse_unusable_path
 from amqpmgr.dispatcher.accounts import account_for, socket_gid
 from amqpmgr.dispatcher.limits import descriptors_needed, require_descriptors
 from amqpmgr.dispatcher.log_files import standard_stream
@@ -29,16 +30,27 @@ _IMPORT_TIMEOUT = 30
 Check = Callable[[], object]  # raises Error
 
 
-def find_problems(config: Config) -> list[str]:
-    launches = list(config.launches())
+class Findings(NamedTuple):
+    problems: list[str]
+    servers: list[dict[str, str | None]]  # each that is needed, with its trouble
+
+
+def examine(config: Config) -> Findings:
+    launches, servers = list(config.launches()), _needed_servers(config)
     checks = [
+        *(partial(_reach, server) for server in servers),
         *_daemon_checks(config, launches),
-        *(partial(_reach, server) for server in _needed_servers(config)),
         *(check for launch in _one_of_each(launches) for check in _program_checks(launch)),
     ]
     with ThreadPoolExecutor(8) as threads:
-        problems = threads.map(_outcome, checks)
-    return list(dict.fromkeys(config.redact(problem) for problem in problems if problem))
+        outcomes = [outcome and config.redact(outcome) for outcome in threads.map(_outcome, checks)]
+    return Findings(
+        list(dict.fromkeys(filter(None, outcomes))),
+        [
+            {"name": str(server), "trouble": text}
+            for server, text in zip(servers, outcomes, strict=False)
+        ],
+    )
 
 
 def _outcome(check: Check) -> str | None:

@@ -7,6 +7,7 @@ doing, and only `_enter` changes it. Each `_on_…` method handles one thing tha
 import asyncio
 import logging
 import random
+import time
 from collections.abc import Callable
 from enum import StrEnum
 from typing import Any, Protocol, TypeVar
@@ -19,6 +20,7 @@ from amqpmgr.dispatcher.backoff import Streak, after_exit
 from amqpmgr.dispatcher.child import Child, Ending, signal_name
 from amqpmgr.dispatcher.events import Events
 from amqpmgr.dispatcher.spawner import Spawner
+from amqpmgr.dispatcher.tally import Tally
 from amqpmgr.errors import Error
 
 T = TypeVar("T")
@@ -40,6 +42,7 @@ class Host(Protocol):
     spawner: Spawner
     inbox: Inbox
     events: Events
+    tally: Tally
 
     def queue_start(self, process: "Process") -> None:
         """Calls `on_turn` soon."""
@@ -60,6 +63,7 @@ class Process:
         self.restarts = 0
         self.streak = Streak()
         self.ending: Ending | None = None  # of its last child
+        self.last_exit: tuple[int, int | None] | None = None  # its time and status, even if asked
         self.is_proven = False  # its child has lived the proving time
         self.report: Report | None = None  # its child's last event, with the last stats
         self._host = host
@@ -115,6 +119,7 @@ class Process:
     def drain(self) -> None:
         """Asks its child to stop. If the process is wanted, another child follows."""
         if self.child and self.state != State.STOPPING:
+            self.streak, self.ending = Streak(), None  # they say nothing of the next child
             left = self.child.ask_to_stop()
             name = signal_name(self.child.record.stop_signal)
             self._enter(State.STOPPING, f"stopping pid {self.pid} with {name}")
@@ -163,6 +168,7 @@ class Process:
         self._host.inbox.forget(self.child.record.secret)
         ending = self._host.spawner.reap(self.child)
         self.child = self.report = None
+        self.last_exit = round(time.time()), ending.status
         if self.wanted and self.state != State.STOPPING:
             self._on_unasked_end(ending, f"pid {pid} ended after {ending.lifetime:.1f} s")
             return
@@ -190,6 +196,7 @@ class Process:
             State.FATAL: "giving up",
         }[state]
         if self.streak.crashes:
+            self._host.tally.crashes[self.program.name] += 1
             self._enter(state, f"{what}; {sequel}: {ending.explained()}", logging.ERROR, "exited")
         else:
             self._enter(state, f"{what}; {sequel}: {ending}", kind="exited")
@@ -221,6 +228,9 @@ class Process:
         if self.report:
             event = self.report.event if event == "stats" else event
             stats = stats or self.report.stats
+        if self.report or not (self.child and self.child.is_adopted):  # else it was counted before
+            before = self.report.stats if self.report else {}
+            self._host.tally.note_stats(self.program.name, before, stats)
         self.report = Report(event, stats)
         if self.state == State.STARTING and event != "stats" and self.program.ready != "alive":
             self._enter(State.RUNNING, "running, as it reports")

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from amqpmgr.control.protocol import printable
 from amqpmgr.dispatcher.process import Process, State
 
+Outcomes = asyncio.Future[list[tuple[str, str]]]  # each name, with what went wrong
+
 
 def start_outcome(process: Process) -> str | None:
     """For `Process.until`: empty for a good start, and otherwise what went wrong."""
@@ -30,7 +32,7 @@ def with_last_lines(process: Process, text: str) -> str:
     return "\n".join((text, *(f"  | {line}" for line in lines)))
 
 
-def await_starts(processes: Iterable[Process]) -> "asyncio.Future[list[tuple[str, str]]]":
+def await_starts(processes: Iterable[Process]) -> Outcomes:
     """Call it right after starting them. Gives the name and outcome of each."""
     outcomes = {process: process.until(start_outcome) for process in processes}
     return asyncio.create_task(_within_time(outcomes))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Coroutine, Iterator
 from typing import Any
 
-from amqpmgr.dispatcher import procfs
+from amqpmgr import procfs
 from amqpmgr.dispatcher.child import Child
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
@@ -65,7 +65,7 @@ def reason_to_recycle(pool: Pool, member: Process, child: Child) -> str | None:
     if program.max_messages and taken >= program.max_messages:
         return f"it has taken {taken} messages (max_messages)"
     if program.max_memory and child.uptime >= _YOUNGEST_FOR_MEMORY:
-        used = procfs.resident_memory(child.record.pid)
+        used = procfs.usage(child.record.pid).memory
         if used > program.max_memory:
             return f"it holds {used >> 20} MiB (max_memory)"
     return None

@@ -1,19 +1,68 @@
-"""Carries out a plan. The first start is one too, from whatever pools were adopted."""
+"""Applies a config. The first start does that too, to whatever pools were adopted."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from amqpmgr.config.loader import load
 from amqpmgr.config.model import Config
-from amqpmgr.dispatcher.plan import Step, is_outdated, surplus
+from amqpmgr.config.program import Program
+from amqpmgr.control.server import Caller
+from amqpmgr.dispatcher.own_logs import NOTICE
+from amqpmgr.dispatcher.plan import Step, is_outdated, needing_new_daemon, plan, surplus
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.readiness import await_starts, failures
 from amqpmgr.dispatcher.restart import Restart, Restarter
 from amqpmgr.dispatcher.table import Table, has_stopped
+from amqpmgr.errors import Error
 
 
-def require_room(table: Table, steps: list[Step]) -> None:
+class Scope(NamedTuple):
+    """For supervisorctl, which adds and removes one group at a time. Both hold name prefixes."""
+
+    only: list[str] | None = None  # take just these from the files
+    remove: list[str] | None = None  # read no file, and drop these
+
+
+async def reload(
+    table: Table, restarter: Restarter, caller: Caller, scope: Scope, dry_run: bool
+) -> dict[str, Any]:
+    old = table.config
+    new = old if scope.remove else load(old.path)
+    config = replace(old, programs=_programs(old, new, scope))
+    steps = plan(table.all_pools(), config)
+    if names := scope.remove or scope.only:
+        steps = [step for step in steps if step.prefix in names]
     table.require_room((step.program, step.queues, step.growth) for step in steps if step.program)
+    described = [(step.prefix, line) for step in steps for line in step.described()]
+    lines = [line for _, line in described]
+    outcome = Restart(caller.name, caller.progress, notes=list(new.warnings))
+    if not dry_run:
+        table.events.emit("command", "config", "\n".join(("reload", *lines)), caller.name, NOTICE)
+        for line in lines:
+            caller.progress(line)
+        await apply_plan(table, restarter, config, steps, outcome)
+    if outcome.errors:
+        raise Error(config.redact("\n".join(outcome.errors)))
+    before, after = ({program.prefix for program in c.programs.values()} for c in (old, config))
+    return {
+        "plan": lines,
+        "added": sorted(after - before),
+        "changed": sorted(before & after & {prefix for prefix, _ in described}),
+        "removed": sorted(before - after),
+        "needs_new_daemon": needing_new_daemon(old, new),
+        "notes": outcome.notes,
+    }
+
+
+def _programs(old: Config, new: Config, scope: Scope) -> Mapping[str, Program]:
+    if not (names := scope.remove or scope.only):
+        return new.programs
+    kept = {name: program for name, program in old.programs.items() if program.prefix not in names}
+    taken = {n: p for n, p in new.programs.items() if p.prefix in (scope.only or ())}
+    return kept | taken
 
 
 def apply_plan(
@@ -37,7 +86,11 @@ def apply_plan(
         new = table.add_members(pool, step.size - len(pool.members))
         if any(wanted) if wanted else step.program.autostart:
             added += new
-    table.start(added, restart.by)
+    # One that holds a port may only have been renamed.
+    holders = [
+        p for p in leaving if p.program.name not in config.programs and not p.program.overlap
+    ]
+    table.start(added, restart.by, after=holders)
 
     def is_needed(member: Process) -> bool:
         newest = table.newest_launch(table.processes[member], member.index)
@@ -52,6 +105,9 @@ def _update_members(table: Table, pool: Pool) -> list[Process]:
     outdated = []
     for member in pool.members.values():
         newest = table.newest_launch(pool, member.index)
+        candidate = pool.candidates.get(member.lineage)
+        if candidate and is_outdated(candidate, newest.fingerprint):  # of a restart under way
+            table.retire([candidate], "a newer config")
         if is_outdated(member, newest.fingerprint):
             outdated.append(member)
             continue

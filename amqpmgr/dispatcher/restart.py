@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from amqpmgr.dispatcher.batch import Batch
 from amqpmgr.dispatcher.consumer_count import ConsumerCount
 from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.process import Process, State
 from amqpmgr.dispatcher.queue_watcher import QueueWatcher
 from amqpmgr.dispatcher.readiness import await_starts, failures, some_of
 from amqpmgr.dispatcher.table import Table, has_stopped
@@ -69,7 +69,9 @@ class Restarter:
         # Programs on one queue share a turn, because they share its consumer count.
         turn = (program.overlap and pool.queues) or program.name
         async with self._turns.setdefault(turn, asyncio.Lock()):
-            is_verified = True
+            if not program.overlap and not await self._is_whole(pool, restart):
+                return
+            is_verified, replaced = True, 0
             for done in range(0, len(lineages), size):
                 count = ConsumerCount(self._table, self._watcher, pool.queues, self._strangers)
                 batch = Batch(self._table, pool, count, restart.by)
@@ -77,16 +79,32 @@ class Restarter:
                 restart.draining += batch.draining
                 is_verified &= batch.is_verified
                 if errors := failures("restart", batch.outcomes):
-                    self._fail(pool, errors, done, len(lineages), restart)
+                    self._fail(pool, errors, replaced, len(lineages), restart)
                     return
                 if names := [name for name, _ in batch.outcomes]:
-                    progress = f"{min(done + size, len(lineages))}/{len(lineages)}"
-                    restart.progress(f"{pool}: {progress} replaced ({some_of(names)})")
+                    replaced += len(names)
+                    restart.progress(
+                        f"{pool}: {replaced}/{len(lineages)} replaced ({some_of(names)})"
+                    )
+        members = map(self._table.member, lineages)
+        if stopped := sum(not member or not member.wanted for member in members):
+            restart.notes.append(f"{pool}: {stopped} were stopped meanwhile, and stay so")
         if not is_verified:
             restart.notes.append(
                 f"{pool}: unverified: the new processes lived startsecs, but were not seen to "
                 "subscribe"
             )
+
+    async def _is_whole(self, pool: Pool, restart: Restart) -> bool:
+        """Without overlap, each try at code that cannot start would cost one more process."""
+        members = (m for m in pool.members.values() if m.wanted and m.state != State.RUNNING)
+        if failing := [name for name, outcome in await await_starts(members) if outcome]:
+            text = (
+                f"{some_of(failing)} cannot start, so no other is stopped; mend or stop that first"
+            )
+            restart.errors.append(f"{pool}: {text}")
+            self._table.events.emit("restart_failed", str(pool), text, restart.by, logging.ERROR)
+        return not failing
 
     def _fail(self, pool: Pool, errors: list[str], done: int, total: int, restart: Restart) -> None:
         serving = sum(member.is_live for member in pool.members.values())

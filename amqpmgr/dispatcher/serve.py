@@ -12,6 +12,7 @@ from typing import Any
 from amqpmgr.config.model import Config
 from amqpmgr.control.server import Caller
 from amqpmgr.dispatcher.dispatcher import Dispatcher
+from amqpmgr.dispatcher.reload import Scope, reload
 from amqpmgr.dispatcher.table import Table
 
 FIRST_STARTS_TIMEOUT = 30.0
@@ -32,7 +33,10 @@ async def _serve(config: Config, announce: Announce | None) -> int:
         dispatcher = Dispatcher(config, cleanup, in_foreground=not announce)
         first_starts = asyncio.create_task(dispatcher.start())
         _handle_signals(dispatcher)
+        await dispatcher.web.until_announced()  # so that supervisorctl works as soon as we say so
         _tell_systemd("READY=1")
+        if url := dispatcher.web.announcement().url:
+            log.info("the console is at %s; for a sign-in link: amqpmgr web --link", url)
         finished = asyncio.create_task(dispatcher.finished.wait())
         await asyncio.wait(
             [first_starts, finished],
@@ -68,16 +72,18 @@ def _handle_signals(dispatcher: Dispatcher) -> None:
                     process.on_overdue()
         dispatcher.in_background(dispatcher.shut_down(name, keep_running=False))
 
-    async def reload() -> None:
+    async def on_hangup() -> None:
         if not dispatcher.is_closing:
-            result = await dispatcher.reload(Caller("SIGHUP"), dry_run=False)
+            result = await reload(
+                dispatcher.table, dispatcher.restarter, Caller("SIGHUP"), Scope(), False
+            )
             if stale := result["needs_new_daemon"]:
                 log.warning("reload: only a new daemon applies %s", ", ".join(stale))
 
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         loop.add_signal_handler(number, shut_down, number.name)
-    loop.add_signal_handler(signal.SIGHUP, lambda: dispatcher.in_background(reload()))
+    loop.add_signal_handler(signal.SIGHUP, lambda: dispatcher.in_background(on_hangup()))
     # A logrotate script sends these to have logs reopened, which every write does anyway.
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         loop.add_signal_handler(number, lambda: None)

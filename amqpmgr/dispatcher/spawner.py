@@ -8,10 +8,9 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
-from amqpmgr import files
+from amqpmgr import files, procfs
 from amqpmgr.config.launch import Launch
 from amqpmgr.digests import random_hex
-from amqpmgr.dispatcher import procfs
 from amqpmgr.dispatcher.accounts import Account, account_for
 from amqpmgr.dispatcher.child import Child, ChildRecord, Ending
 from amqpmgr.dispatcher.child_environment import ChildEnvironment
@@ -104,6 +103,9 @@ class Spawner:
 
     def fifos(self, record: ChildRecord) -> list[str]:
         return [f"{self._fifo_folder}/{record.key}.{n + 1}" for n in range(len(record.logs))]
+
+    def fifo_keys(self) -> set[str]:
+        return {name.partition(".")[0] for name in os.listdir(self._fifo_folder)}
 
     def _writable_logs(self, launch: Launch) -> list[Log]:
         logs = [self._logs.get(spec) for spec in launch.logs]

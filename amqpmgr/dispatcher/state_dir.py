@@ -6,7 +6,7 @@ import stat
 from contextlib import suppress
 
 from amqpmgr import files
-from amqpmgr.config.locations import CONFIG_LINK, SOCKET_LINK, STATE_LOCK, state_root
+from amqpmgr.config.locations import CONFIG_LINK, FIFO_FOLDER, SOCKET_LINK, STATE_LOCK, state_root
 from amqpmgr.digests import random_hex
 
 
@@ -17,7 +17,7 @@ class StateDir:
         self.journal = f"{path}/journal.jsonl"
         self.events = f"{path}/events.jsonl"
         self.process_file_copy = f"{path}/process_file.last"
-        self.fifos = f"{path}/output"
+        self.fifos = f"{path}/{FIFO_FOLDER}"
         self._shared: set[str] = set()
 
     def refuse_unsafe(self) -> None:

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from amqpmgr.config.program import Program
 from amqpmgr.control.protocol import printable
 from amqpmgr.dispatcher.process import Process, State
 from amqpmgr.dispatcher.queue_watcher import QueueWatcher
@@ -37,6 +38,8 @@ def describe(process: Process, table: Table) -> dict[str, Any]:
         "pid": process.pid,
         "uptime": round(process.child.uptime, 1) if process.child else None,
         "restarts": process.restarts,
+        "last_exit": process.last_exit
+        and dict(zip(("time", "status"), process.last_exit, strict=True)),
         "report": process.report.event if process.report else None,
         "stats": process.report.stats if process.report else None,
     }
@@ -55,6 +58,7 @@ async def status(
     # Described first: they may change while the broker is being asked.
     described = [describe(process, table) for process in processes]
     problems = list(_process_problems(processes))
+    named = {process.program.name for process in processes}
     if watched:
         await watcher.refresh(watched, _FIGURES_TIMEOUT)
         if watcher.trouble:
@@ -63,10 +67,43 @@ async def status(
     return {
         "node": config.common.node,
         "pid": os.getpid(),
-        "web": None,
         "problems": [config.redact(problem) for problem in problems],
         "processes": described,
         "queues": [_queue(name, watcher) for name in names],
+        "programs": [
+            _program(program, table, watcher)
+            for program in config.programs.values()
+            if is_everything or program.name in named
+        ],
+    }
+
+
+async def programs(table: Table, watcher: QueueWatcher) -> list[dict[str, Any]]:
+    """The part of `status` that is cheap enough to ask for all day."""
+    config = table.config
+    pools = (pool for pool in table.all_pools() if config.is_on_broker(pool.program))
+    if watched := {queue for pool in pools for queue in pool.queues}:
+        await watcher.refresh(watched, _FIGURES_TIMEOUT)
+    return [_program(program, table, watcher) for program in config.programs.values()]
+
+
+def _program(program: Program, table: Table, watcher: QueueWatcher) -> dict[str, Any]:
+    pools = table.pools[program.name]
+    members = [member for pool in pools for member in pool.members.values()]
+    queues = list(dict.fromkeys(queue for pool in pools for queue in pool.queues))
+    depths = [depth for depth in map(watcher.depth, queues) if depth]
+    return {
+        "name": program.name,
+        "group": program.program_group,
+        "prefix": program.prefix,
+        "autostart": program.autostart,
+        "queues": queues,
+        "pools": len(pools),
+        "size": len(members),
+        "running": sum(member.state == State.RUNNING for member in members),
+        "ready": sum(depth.ready for depth in depths) if depths else None,
+        "consumers": sum(depth.consumers for depth in depths) if depths else None,
+        **table.tally.of(program.name),
     }
 
 

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from amqpmgr.comm.inbox import Inbox
 from amqpmgr.config.launch import Launch
@@ -15,6 +15,7 @@ from amqpmgr.dispatcher.limits import descriptors_needed, require_descriptors
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.spawner import Spawner
+from amqpmgr.dispatcher.tally import Tally
 from amqpmgr.errors import Error
 
 _SPAWNING_SLICE = 0.02  # then the loop gets a turn
@@ -26,6 +27,7 @@ class Table:
         self.spawner = spawner
         self.inbox = inbox
         self.events = events
+        self.tally = Tally()
         self.pools: dict[str, list[Pool]] = defaultdict(list)  # by program
         self.processes: dict[Process, Pool] = {}  # members, candidates and retired ones
         self.process_observers: list[Callable[[Process], None]] = []
@@ -33,6 +35,7 @@ class Table:
         self.serials = itertools.count(1)
         self._pool_of_lineage: dict[int, Pool] = {}
         self._retired: dict[str, set[Process]] = {}  # by name
+        self._predecessors: dict[Process, Sequence[Process]] = {}
         self._waiting_to_start: deque[Process] = deque()
 
     def listed(self) -> list[Process]:
@@ -115,8 +118,13 @@ class Table:
         self.retire([replaced], by)
         return replaced
 
-    def start(self, members: Iterable[Process], by: str | None) -> None:
+    def start(
+        self, members: Iterable[Process], by: str | None, after: Sequence[Process] = ()
+    ) -> None:
+        """Those without overlap wait until the processes in `after` have gone."""
         for member in members:
+            if after:
+                self._predecessors[member] = after
             if not member.is_live:
                 member.launch = self.newest_launch(self.processes[member], member.index)
             member.start(by)
@@ -150,9 +158,9 @@ class Table:
         self.drain_by_priority(retiring)
 
     def queue_start(self, process: Process) -> None:
-        namesakes = self._retired.get(process.name)
-        if namesakes and not process.program.overlap:
-            gone = next(iter(namesakes)).until(has_stopped)
+        earlier = (*self._predecessors.pop(process, ()), *self._retired.get(process.name, ()))
+        if not process.program.overlap and (draining := [p for p in earlier if p.child]):
+            gone = asyncio.gather(*(p.until(has_stopped) for p in draining))
             gone.add_done_callback(lambda _: self.queue_start(process))
             return
         if not self._waiting_to_start:

@@ -48,6 +48,7 @@ class Worker:
         self._is_stopping = False
         self._is_busy = False
         self._handled = self._failed = 0
+        self._handling_seconds = 0.0
 
     def run(self) -> None:
         self._lock.acquire()
@@ -63,6 +64,7 @@ class Worker:
                 delay = 0.0 if time.monotonic() - began > _STEADY_AFTER else delay
                 delay = min(delay * 2 or 0.2, _MAX_RECONNECT_DELAY)
                 self._pause(delay * random.uniform(0.5, 1))
+        self._reporter.send(self._report())
 
     def stop(self) -> None:
         """Safe from a signal handler."""
@@ -114,12 +116,14 @@ class Worker:
     def _call_unlocked(self, message: Message) -> BaseException | None:
         self._is_busy = True
         self._lock.release()
+        began = time.perf_counter()
         try:
             call(self._handler, message)
         except BaseException as error:  # even sys.exit, or that message would return for ever
             traceback.print_exc()
             return error
         finally:
+            self._handling_seconds += time.perf_counter() - began
             self._lock.acquire()
             self._is_busy = False
         return None
@@ -148,6 +152,7 @@ class Worker:
             "trouble": trouble and trouble[:300],
             "handled": self._handled,
             "failed": self._failed,
+            "handling_seconds": round(self._handling_seconds, 6),
         }
         if not subscription:
             return Report("stats", stats | {"refused": self._is_refused})

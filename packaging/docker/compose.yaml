@@ -17,6 +17,8 @@ services:
       dockerfile: packaging/docker/Dockerfile
     environment:
       AMQP_URL: amqp://app:${AMQP_PASSWORD:-app}@rabbitmq
+    ports:
+      - 127.0.0.1:7865:7865
     depends_on:
       - rabbitmq
     restart: unless-stopped

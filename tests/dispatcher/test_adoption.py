@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
+from amqpmgr import procfs
 from amqpmgr.config.loader import load
-from amqpmgr.dispatcher import procfs
 from tests.support.instance import SAMPLES, SLEEPER, is_alive
 from tests.support.scripts import PRINTER, READY_AT_ONCE, SLOW_TO_STOP
 from tests.support.waiting import wait_for
@@ -241,3 +241,26 @@ def test_an_upgrade_leaves_the_fingerprints_of_running_consumers_alone(mgr):
         "ff5a496e14b9e6ab",
         "4dc91efa385682be",
     ]
+
+
+def test_a_one_shot_that_ended_unwatched_is_not_run_again(mgr):
+    mgr.start(f"[consumer:once]\n{SLEEPER}autorestart = no")
+    (pid,) = mgr.real_pids()
+    mgr.kill_daemon()
+    assert "adopts the consumers" in mgr.cli("status", code=4).stderr
+    os.kill(pid, signal.SIGKILL)
+    wait_for(lambda: not os.path.exists(f"/proc/{pid}"))
+    mgr.start()
+    assert mgr.states() == {"once:0": "exited"}
+
+
+def test_children_that_a_full_disk_kept_out_of_the_journal_are_not_doubled(mgr):
+    mgr.start(CONFIG)
+    stale = mgr.read("state/journal.jsonl")
+    mgr.cli("restart", "--batch", 3)
+    mgr.kill_daemon()
+    mgr.write("state/journal.jsonl", stale)
+    mgr.start()
+    mgr.settle(3)
+    mgr.cli("shutdown")
+    assert not mgr.marked()

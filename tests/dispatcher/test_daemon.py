@@ -107,7 +107,7 @@ def test_only_the_listed_levels_are_written(mgr):
 
 
 def test_default_paths_find_the_same_daemon_by_any_route(mgr):
-    mgr.write("app/amqp.ini", CONFIG)
+    mgr.write("app/amqp.ini", f"{CONFIG}[web]\nport = 0")
     (mgr.folder / "link").symlink_to("app")
     mgr.config = mgr.folder / "link/amqp.ini"
     state = load_common(str(mgr.config)).state_dir
@@ -124,7 +124,7 @@ def test_default_paths_find_the_same_daemon_by_any_route(mgr):
 @needs_root
 @pytest.mark.parametrize("name", ["amqp.ini", "other.ini"])
 def test_another_account_neither_misses_nor_doubles_a_daemon(mgr, name):
-    mgr.config = mgr.write(name, CONFIG)
+    mgr.config = mgr.write(name, f"{CONFIG}[web]\nport = 0")
     state = load_common(str(mgr.config)).state_dir
     # It becomes the user once it has loaded, since the checkout may be closed to others.
     as_nobody = (

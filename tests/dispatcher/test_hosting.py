@@ -104,6 +104,7 @@ def test_it_can_be_told_to_exit_when_a_program_is_fatal(mgr, prefix):
 @needs_root
 def test_the_containers_config_runs_as_pid_1(mgr, broker):
     shutil.copytree(ROOT / "packaging/docker/app", mgr.folder, dirs_exist_ok=True)
+    mgr.write("amqp.ini", mgr.read("amqp.ini").replace("host = 0.0.0.0", "port = 0"))
     mgr.environment["AMQP_URL"] = f"amqp://guest:guest@127.0.0.1:{broker.port}"
     container = mgr.background("start", "--foreground", prefix=AS_PID_1)
     wait_for(lambda: broker.consumers("hello") == 2)
@@ -114,7 +115,7 @@ def test_the_containers_config_runs_as_pid_1(mgr, broker):
 def test_the_commands_of_the_systemd_units(mgr):
     def command(unit, key):
         text = (ROOT / "packaging/systemd" / unit).read_text()
-        (line,) = (line for line in text.splitlines() if line.startswith(f"{key}="))
+        *_, line = (line for line in text.splitlines() if line.startswith(f"{key}="))
         words = line.partition("=")[2].lstrip("-").split()
         assert words[:3] == ["/opt/amqpmgr/bin/amqpmgr", "-c", "/etc/amqpmgr/amqp.ini"]
         return words[3:]

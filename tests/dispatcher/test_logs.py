@@ -73,6 +73,7 @@ def test_only_so_many_rotated_files_are_kept(mgr):
         for line in mgr.read(f"log/{name}").splitlines()
     ]
     assert numbers == list(range(numbers[0], 500))
+    assert len(mgr.cli("logs", "a", "-n", 1000).stdout.splitlines()) == len(numbers)
 
 
 def test_stderr_goes_with_stdout_or_apart(mgr):
@@ -164,6 +165,7 @@ def test_a_full_disk_is_reported_and_stops_nothing(mgr):
     problems = "".join(status()["problems"])
     for name in ("processes.ini", "journal.jsonl", "a:11.log"):
         assert f"{name}: no space left on device" in problems
+    assert "cannot leave" in mgr.cli("shutdown", "--keep-running", prefix=inside, code=1).stderr
     mgr.run([*inside, "rm", mgr.state / "filler"])
     mgr.cli("scale", "a", 11, prefix=inside)
     wait_for(lambda: not status()["problems"])

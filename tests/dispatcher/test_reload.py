@@ -124,3 +124,30 @@ def test_without_overlap_a_name_is_not_used_while_its_last_holder_drains(mgr):
     mgr.write("release", "")
     assert back.wait() == 0
     mgr.settle(1)
+
+
+def test_going_back_in_the_middle_of_a_reload_leaves_none_of_the_bad_version(mgr):
+    good = program("a", "numprocs = 2", "ready = report")
+    before = start(mgr, good)
+    mgr.script("gated", f"until [ -e go ]; do sleep 0.05; done\n{READY_AT_ONCE}")
+    mgr.configure(good.replace("./child", "./gated"))
+    first = mgr.background("reload")
+    wait_for(lambda: len(mgr.real_pids()) == 3)
+    mgr.configure(good)
+    mgr.cli("reload")
+    mgr.write("go", "")
+    first.wait()
+    assert mgr.settle(2) == before
+
+
+def test_a_renamed_program_without_overlap_waits_for_its_old_self(mgr):
+    mgr.script("child", SLOW_TO_STOP)
+    mgr.start("[program:old]\ncommand = ./child")
+    old = mgr.real_pids()
+    mgr.configure("[program:new]\ncommand = ./child")
+    reload = mgr.background("reload")
+    wait_for(lambda: mgr.states() == {"new": "starting", "old": "stopping"})
+    assert mgr.real_pids() == old
+    mgr.write("release", "")
+    assert reload.wait() == 0
+    assert list(mgr.settle(1)) == ["new"]

@@ -130,6 +130,7 @@ def test_without_overlap_a_failure_costs_one_process_only(mgr):
     before = mgr.pids()
     mgr.script("child", "exit 1")
     assert "2 go on serving" in mgr.cli("restart", code=1).stderr
+    assert "a:0 cannot start, so no other is stopped" in mgr.cli("restart", code=1).stderr
     assert [mgr.pids()[name] for name in ("a:1", "a:2")] == [before["a:1"], before["a:2"]]
 
 
@@ -237,3 +238,38 @@ def test_workers_stopped_one_after_another_leave_every_task_to_run(mgr, broker, 
     wait_for(lambda: len(mgr.read("out").split()) >= 150)
     mgr.cli("shutdown")
     assert Counter(mgr.read("out").split()) == Counter(tasks)
+
+
+@pytest.mark.parametrize(
+    "twist", ["one had lapsed", "one is stopped meanwhile", "a queue is added"]
+)
+def test_code_that_never_subscribes_gets_past_by_no_route(mgr, broker, queue, twist):
+    lapsed = "[ $AMQPMGR_PROCESS = a:0 ] && exec sleep 600" if twist == "one had lapsed" else ""
+    mgr.script("child", f"{lapsed}\nAMQP_PORT={broker.port} exec php {SAMPLES}/yii/yii x {queue} 1")
+    config = f"{broker.section}[consumer:a]\ncommand = ./child\nnumprocs = 3\nready_timeout = 2\nqueueName = {queue}"
+    mgr.start(config)
+    subscribed = 2 if lapsed else 3
+    wait_for(lambda: broker.consumers(queue) == subscribed)
+    mgr.script("child", "exec sleep 600")
+    mgr.configure(f"{config},other")
+    command = mgr.background(
+        *["reload"] if twist == "a queue is added" else ["restart", "--batch", 3]
+    )
+    if twist == "one is stopped meanwhile":
+        wait_for(lambda: len(mgr.real_pids()) == 6)
+        mgr.call("stop", targets=["a:0"])
+        subscribed -= 1
+    assert command.wait() == 1
+    assert broker.consumers(queue) == subscribed
+
+
+def test_a_crash_long_ago_changes_no_verdict(mgr, broker, queue):
+    php = f"AMQP_PORT={broker.port} exec php {SAMPLES}/yii/yii x {queue} 1"
+    mgr.script("child", f"mkdir tried.$AMQPMGR_PROGRAM && exit 1; {php}")
+    settings = f"[defaults]\ncommand = ./child\nqueueName = {queue}"
+    mgr.start(f"{broker.section}{settings}\n[consumer:a]\n[consumer:b]\noverlap = no", code=1)
+    wait_for(lambda: broker.consumers(queue) == 2 and not mgr.status()["problems"])
+    mgr.script("child", "echo 'no config'; exit 0")
+    assert "exit 0" in mgr.cli("restart", "a", code=1).stderr
+    mgr.script("child", f"sleep 2; {php}")
+    mgr.cli("restart", "b")

@@ -55,7 +55,7 @@ def test_the_file_lists_each_live_process(mgr, pids):
 def test_removing_a_line_stops_that_process_alone(mgr, pids, script):
     edit(mgr, script.format(pid=pids.pop("mail:1")))
     assert mgr.settle(3) == pids
-    assert "; mail:1 is stopped (mail,mail)" in mgr.process_file.read_text()
+    wait_for(lambda: "; mail:1 is stopped (mail,mail)" in mgr.process_file.read_text())
 
 
 def test_a_copied_or_new_line_starts_one_more(mgr, pids):

@@ -62,6 +62,8 @@ class Instance:
         return path.read_text(errors="replace") if path.exists() else ""
 
     def configure(self, text, common=""):
+        if "[web]" not in text:
+            text += "\n[web]\nenabled = no"
         lines = (
             line.strip() for line in f"[common]\nstate_dir = state\n{common}\n{text}".split("\n")
         )

@@ -11,6 +11,7 @@ from amqpmgr.config.ini import Entry, Section
 from amqpmgr.config.keys import Reading
 from amqpmgr.config.launch import process_name
 from amqpmgr.config.program import Program
+from amqpmgr.config.supervisor.http_servers import KINDS, HttpServer, read_http_server
 from amqpmgr.config.supervisor.sections import (
     Group,
     Naming,
@@ -30,7 +31,7 @@ _DEFAULTS: dict[str, Any] = {
     "redirect_stderr": False,
     "overlap": False,
 }
-_SUPPORTED = ("supervisord", "program", "group", "include", "default")
+_SUPPORTED = ("supervisord", "program", "group", "include", "default", "supervisorctl", *KINDS)
 _NAME = re.compile(r"[^\s:/,]{1,100}")
 
 
@@ -46,7 +47,7 @@ class SupervisorSections:
             )
             joined.entries += section.entries
             joined.is_damaged |= section.is_damaged
-            if section.kind not in _SUPPORTED:
+            if section.kind not in _SUPPORTED and str(section) != "[rpcinterface:supervisor]":
                 findings.warn(section.place, f"{section} is not supported, and is ignored")
         self.supervisord = self._supervisord()
 
@@ -56,6 +57,11 @@ class SupervisorSections:
             group = groups.get(str(section.name))
             if program := self._program(section, group, defaults, node):
                 yield program
+
+    def http_servers(self) -> tuple[HttpServer, ...]:
+        sections = (section for section in self._sections.values() if section.kind in KINDS)
+        servers = (read_http_server(section, self._reader, self._findings) for section in sections)
+        return tuple(filter(None, servers))
 
     def _supervisord(self) -> Supervisord | None:
         if not (section := self._sections.get(("supervisord", None))):

@@ -14,12 +14,14 @@ class Stat(NamedTuple):
 
 
 def stat(pid: int) -> Stat | None:
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()  # the name may hold anything
-    except OSError:
-        return None
+    fields = _stat_fields(pid)
     return Stat(pid, int(fields[2]), int(fields[3]), int(fields[19])) if fields else None
+
+
+def _stat_fields(pid: int) -> list[bytes]:
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()  # the name may hold anything
+    return []
 
 
 def boot_id() -> str:
@@ -27,10 +29,14 @@ def boot_id() -> str:
         return file.read().strip()
 
 
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
 def holders(paths: Collection[str]) -> Iterator[tuple[str, Stat]]:
     """Each process that has one of these files open, with that file."""
     wanted = {os.path.realpath(path): path for path in paths}
-    for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
+    for pid in all_pids():
         for held in wanted.keys() & _open_files(pid):
             if found := stat(pid):
                 yield wanted[held], found
@@ -51,14 +57,21 @@ def command_line(pid: int) -> bytes:
     return b""
 
 
-def resident_memory(pid: int) -> int:
-    """In bytes, with that of its descendants, since the consumer may be behind a wrapper."""
-    total, pids = 0, [pid]
+class Usage(NamedTuple):
+    cpu_seconds: float
+    memory: int  # resident, in bytes
+
+
+def usage(pid: int) -> Usage:
+    """With that of its descendants, since the consumer may be behind a wrapper."""
+    ticks = pages = 0
+    pids = [pid]
     for member in pids:  # grows
+        if fields := _stat_fields(member):
+            ticks += sum(map(int, fields[11:15]))
+            pages += int(fields[21])
         with suppress(OSError):
-            with open(f"/proc/{member}/statm", "rb") as file:
-                total += int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
             for thread in os.listdir(f"/proc/{member}/task"):
                 with open(f"/proc/{member}/task/{thread}/children", "rb") as file:
                     pids += map(int, file.read().split())
-    return total
+    return Usage(ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE"))

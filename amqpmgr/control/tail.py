@@ -8,6 +8,8 @@ from typing import BinaryIO
 from amqpmgr.errors import Error, cause
 
 _BLOCK = 256 * 1024
+_MAX_LOOKED_BACK = 64 * 1024 * 1024
+_MAX_LINE = 1024 * 1024
 
 
 class Tail:
@@ -19,11 +21,20 @@ class Tail:
         self._file = _open(self._path)
         self._unfinished = b""
 
+    def __del__(self) -> None:
+        if file := getattr(self, "_file", None):
+            file.close()
+
     def last_lines(self, count: int, whole_only: bool) -> list[bytes]:
         text = _end_of(self._file, count) if self._file else b""
-        if text.count(b"\n") < count and (backup := _open(f"{self._path}.1")):
+        for number in itertools.count(1):
+            missing = count - text.count(b"\n")
+            if missing <= 0 or len(text) > _MAX_LOOKED_BACK:
+                break
+            if not (backup := _open(f"{self._path}.{number}")):
+                break
             with backup:
-                text = _end_of(backup, count) + text
+                text = _end_of(backup, missing) + text
         lines = self._split(text)
         if self._unfinished and not whole_only:
             lines.append(self._unfinished)
@@ -70,6 +81,9 @@ class Tail:
 
     def _split(self, text: bytes) -> list[bytes]:
         *lines, self._unfinished = (self._unfinished + text).split(b"\n")
+        if len(self._unfinished) > _MAX_LINE:
+            lines.append(self._unfinished)
+            self._unfinished = b""
         return lines
 
 
@@ -98,7 +112,7 @@ def _end_of(file: BinaryIO, lines: int) -> bytes:
     """At least that many lines, if it has them. Leaves the file at its end."""
     end = start = file.seek(0, os.SEEK_END)
     blocks: list[bytes] = []
-    while start and lines >= 0:
+    while start and lines >= 0 and end - start < _MAX_LOOKED_BACK:
         size = min(start, _BLOCK)
         start -= size
         blocks.append(os.pread(file.fileno(), size, start))

@@ -1,0 +1,41 @@
+"""How the dispatcher and the command line find the web process, without loading any of it."""
+
+import json
+from contextlib import suppress
+from typing import NamedTuple
+
+from amqpmgr import files
+
+STARTED_BY_VARIABLE = "AMQPMGR_STARTED_BY"  # who asked the web process to start the dispatcher
+
+
+class Announcement(NamedTuple):
+    url: str | None = None  # only while the port is ours
+    warnings: tuple[str, ...] = ()
+
+
+class WebFiles:
+    def __init__(self, state_dir: str) -> None:
+        self.supervised_lock = f"{state_dir}/web.lock"
+        self.standalone_lock = f"{state_dir}/web-alone.lock"
+        self.history = f"{state_dir}/history.sqlite"
+        self.token = f"{state_dir}/web.token"
+        self.read_token = f"{state_dir}/web.read-token"
+        self.session_key = f"{state_dir}/web.session-key"
+        self._announcement = f"{state_dir}/web.json"
+
+    def holder(self) -> int | None:
+        """The pid of the web process, if one is running."""
+        found = files.lock_holder(self.supervised_lock) or files.lock_holder(self.standalone_lock)
+        return found[0] if found else None
+
+    def announce(self, pid: int, announcement: Announcement) -> None:
+        files.replace(self._announcement, json.dumps([pid, *announcement]).encode())
+
+    def announcement(self) -> Announcement | None:
+        """What the running web process has said. That of a dead one names a stranger's port."""
+        with suppress(OSError, ValueError), open(self._announcement) as file:
+            pid, url, warnings = json.load(file)
+            if pid == self.holder():
+                return Announcement(url, tuple(warnings))
+        return None

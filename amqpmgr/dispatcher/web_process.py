@@ -1,0 +1,126 @@
+"""Keeps the web process running. It is no consumer, so it appears in no list of them."""
+
+import asyncio
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+from amqpmgr import files
+from amqpmgr.config.model import Config
+from amqpmgr.control.protocol import printable
+from amqpmgr.control.web_files import Announcement, WebFiles
+from amqpmgr.dispatcher.limits import OpenFileLimit
+
+_STOP_TIMEOUT = 3.0
+_START_TIMEOUT = 15.0
+_MAX_DELAY = 30.0
+
+log = logging.getLogger(__name__)
+
+
+class WebProcess:
+    def __init__(self, config: Config, limit: OpenFileLimit) -> None:
+        self._config = config
+        self._limit = limit
+        self._files = WebFiles(config.common.state_dir)
+        self._is_wanted = config.web.enabled or bool(config.http_servers)
+        self._popen: subprocess.Popen[bytes] | None = None
+        self._last_words = ""
+        self._has_tried = False
+
+    def announcement(self) -> Announcement:
+        if found := self._files.announcement():
+            return found
+        is_down = self._is_wanted and self._has_tried
+        return Announcement(None, (f"the web process is down: {self._last_words}",) * is_down)
+
+    async def until_announced(self) -> None:
+        deadline = time.monotonic() + _START_TIMEOUT
+        while self._is_wanted and not self._has_tried and time.monotonic() < deadline:
+            is_current = self._popen or files.lock_holder(self._files.standalone_lock)
+            if is_current and self._files.announcement():
+                return
+            await asyncio.sleep(0.05)
+
+    async def keep_running(self) -> None:
+        await self._stop_holder()  # one that outlived the last dispatcher may run older code
+        delay = 0.0
+        while self._is_wanted:
+            began = time.monotonic()
+            if not files.lock_holder(self._files.standalone_lock):
+                await self._run_once()
+                self._has_tried = True
+            delay = 0.0 if time.monotonic() - began > _MAX_DELAY else delay
+            delay = min(delay * 2 or 0.25, _MAX_DELAY)
+            await asyncio.sleep(delay)
+
+    async def stop(self) -> None:
+        self._is_wanted = False
+        if popen := self._popen:
+            with suppress(ProcessLookupError):  # as pid 1, we may have reaped it as an orphan
+                await _end(os.pidfd_open(popen.pid))
+
+    async def _run_once(self) -> None:
+        reading, writing = os.pipe()
+        loop = asyncio.get_running_loop()
+        try:
+            with self._limit.as_inherited():
+                self._popen = popen = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "amqpmgr.web", self._config.path],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=writing,
+                    start_new_session=True,
+                )
+            loop.add_reader(reading, self._log_output, reading)
+            pidfd = os.pidfd_open(popen.pid)
+            await _exit_of(pidfd)
+            os.close(pidfd)
+            self._popen = None
+            status = popen.wait()
+            if self._is_wanted:
+                log.error("the web process ended with status %d, and will be started again", status)
+        except OSError as error:
+            self._last_words = str(error)
+            log.error("cannot start the web process: %s", error)
+        finally:
+            loop.remove_reader(reading)
+            os.close(reading)
+            os.close(writing)
+
+    def _log_output(self, descriptor: int) -> None:
+        lines = os.read(descriptor, 64 * 1024).decode(errors="replace").splitlines()
+        log.warning("web: %s", "\n".join(map(printable, lines)))
+        self._last_words = printable(lines[-1])
+
+    async def _stop_holder(self) -> None:
+        with suppress(OSError):
+            if holder := files.lock_holder(self._files.supervised_lock):
+                pidfd = os.pidfd_open(holder[0])
+                # Asked again, since only then is the pidfd known to be that process's.
+                if files.lock_holder(self._files.supervised_lock) == holder:
+                    await _end(pidfd)
+                else:
+                    os.close(pidfd)
+
+
+async def _exit_of(pidfd: int) -> None:
+    loop, exited = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(pidfd, exited.set)
+    try:
+        await exited.wait()
+    finally:
+        loop.remove_reader(pidfd)
+
+
+async def _end(pidfd: int) -> None:
+    """Closes the pidfd too."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        with suppress(ProcessLookupError, TimeoutError):
+            signal.pidfd_send_signal(pidfd, number)
+            await asyncio.wait_for(_exit_of(pidfd), _STOP_TIMEOUT)
+    os.close(pidfd)

@@ -1,0 +1,13 @@
+"""What the dispatcher runs. It logs whatever this writes to stderr."""
+
+import sys
+
+from amqpmgr.config.loader import load
+from amqpmgr.errors import Error
+from amqpmgr.web.serve import serve
+
+if __name__ == "__main__":
+    try:
+        serve(load(sys.argv[1]))
+    except Error as error:
+        sys.exit(str(error))

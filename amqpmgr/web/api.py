@@ -1,0 +1,127 @@
+"""The HTTP API. A change takes the arguments of the socket command of the same name."""
+
+import asyncio
+import json
+import time
+from contextlib import suppress
+from typing import Any
+
+from aiohttp import web
+
+from amqpmgr.config.kinds import checked_integer
+from amqpmgr.control.protocol import encode
+from amqpmgr.errors import Error, UsageError
+from amqpmgr.web.guard import asker
+from amqpmgr.web.history import SPANS
+from amqpmgr.web.live import stream
+from amqpmgr.web.logs import MAX_LINES, LogReader
+from amqpmgr.web.site import SITE
+
+CHANGES = ("start", "stop", "restart", "copy", "scale", "signal", "reload", "shutdown")
+_PROGRESS_TYPE = "application/x-ndjson"
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/api/status")
+async def status(request: web.Request) -> web.Response:
+    return await _relay(request, "status", targets=request.query.getall("target", ["all"]))
+
+
+@routes.get("/api/events")
+async def events(request: web.Request) -> web.Response:
+    limit, after = _number(request, "limit", 100, 10**6), _number(request, "after", 0, 10**17)
+    return await _relay(request, "events", limit=limit, after=after)
+
+
+@routes.get("/api/settings")
+async def settings(request: web.Request) -> web.Response:
+    return await _relay(request, "settings", program=request.query.get("program"))
+
+
+@routes.get("/api/plan")
+async def plan(request: web.Request) -> web.Response:
+    return await _relay(request, "reload", dry_run=True)
+
+
+@routes.get("/api/history")
+async def history(request: web.Request) -> web.Response:
+    span = SPANS.get(request.query.get("span", "hour"))
+    if not span or "program" not in request.query:
+        raise UsageError("name a program, and span=hour or span=day")
+    buckets = request.app[SITE].history.read(request.query["program"], span, time.time())
+    return web.json_response({"step": span.step, "buckets": buckets})
+
+
+@routes.get("/api/health")
+async def health(request: web.Request) -> web.Response:
+    return web.json_response(await request.app[SITE].health.report())
+
+
+@routes.get("/api/logs")
+async def logs(request: web.Request) -> web.StreamResponse:
+    reader = LogReader(request.app[SITE], request.query.get("target"), request.query.get("own"))
+    lines = await reader.last_lines(_number(request, "lines", 200, MAX_LINES) or 1)
+    if "follow" in request.query:
+        return await stream(request, reader.events(lines))
+    return web.json_response({"lines": lines})
+
+
+@routes.get("/api/live")
+async def live(request: web.Request) -> web.StreamResponse:
+    return await stream(request, request.app[SITE].live.events("pieces" in request.query))
+
+
+@routes.post("/api/daemon/start")
+async def start_daemon(request: web.Request) -> web.Response:
+    await request.app[SITE].daemon.start(asker(request))
+    return web.json_response({"ok": True, "result": {}})
+
+
+async def change(request: web.Request) -> web.StreamResponse:
+    daemon, command = request.app[SITE].daemon, request.path.removeprefix("/api/")
+    arguments, by = await _arguments(request), asker(request)
+    # Shielded, so that it is carried out even if its client has gone.
+    if _PROGRESS_TYPE not in request.headers.get("Accept", ""):
+        result = await asyncio.shield(daemon.tell(command, by, arguments))
+        return web.json_response({"ok": True, "result": result})
+    response = web.StreamResponse(
+        headers={"Content-Type": _PROGRESS_TYPE, "X-Accel-Buffering": "no"}
+    )
+    await response.prepare(request)
+
+    async def send(**fields: object) -> None:
+        with suppress(ConnectionError):
+            await response.write(encode(**fields))
+
+    try:
+        work = daemon.tell(command, by, arguments, lambda text: send(progress=text))
+        await send(ok=True, result=await asyncio.shield(work))
+    except Error as error:
+        await send(ok=False, error=str(error))
+    return response
+
+
+for _command in CHANGES:
+    routes.post(f"/api/{_command}")(change)
+
+
+async def _relay(request: web.Request, command: str, **arguments: object) -> web.Response:
+    return web.json_response(await request.app[SITE].daemon.ask(command, **arguments))
+
+
+async def _arguments(request: web.Request) -> dict[str, Any]:
+    try:
+        arguments = json.loads(await request.read() or b"{}")
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"the body is not JSON: {error}") from None
+    if not isinstance(arguments, dict):
+        raise UsageError('the body must be an object such as {"targets": ["mail"]}')
+    return arguments
+
+
+def _number(request: web.Request, name: str, default: int, highest: int) -> int:
+    try:
+        return checked_integer(request.query.get(name, str(default)), 0, highest)
+    except ValueError as error:
+        raise UsageError(f"{name}: {error}") from None

@@ -1,0 +1,80 @@
+"""Lays out a program's history for the SVG template."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from amqpmgr.web.history import Span
+from amqpmgr.web.rendering import duration, number
+
+WIDTH, HEIGHT = 1000, 100  # the template stretches them to fit
+
+Format = Callable[[float | None], str]
+
+_CHARTS: dict[str, tuple[str, Format]] = {
+    "ready": ("Backlog", number),
+    "running": ("Processes", number),
+    "rate": ("Handled per second", number),
+    "failure_rate": ("Failed per second", number),
+    "handling_seconds": ("Handling time", duration),
+}
+
+
+class Chart(NamedTuple):
+    key: str
+    title: str
+    latest: str
+    peak: str
+    ticks: list[str]  # from the top down
+    line: str
+    area: str
+    points: list[tuple[float, int, str]]  # x, time and label, for the pointer
+
+
+def charts(
+    buckets: Sequence[dict[str, Any]], span: Span, now: float, keys: Sequence[str]
+) -> list[Chart]:
+    return [
+        _chart(key, [(b["time"], b[key]) for b in buckets if b[key] is not None], span, now)
+        for key in keys
+    ]
+
+
+def _chart(key: str, values: list[tuple[int, float]], span: Span, now: float) -> Chart:
+    title, label = _CHARTS[key]
+    peak = max((value for _, value in values), default=None)
+    top = _round_above(peak or 0, whole=key in ("ready", "running"))
+
+    def x(moment: float) -> float:
+        return round(WIDTH * (1 - max(now - moment, 0) / span.seconds), 1)
+
+    runs: list[list[tuple[int, float]]] = []  # a gap in the figures is a gap in the line
+    for moment, value in values:
+        if not runs or moment - runs[-1][-1][0] > span.step * 2:
+            runs.append([])
+        runs[-1].append((moment, value))
+    line = area = ""
+    for run in runs:
+        ends = [*run, (run[-1][0] + span.step, run[-1][1])]
+        path = "L".join(f"{x(moment)} {HEIGHT * (1 - value / top):.1f}" for moment, value in ends)
+        line += f"M{path}"
+        area += f"M{x(run[0][0])} {HEIGHT}L{path}V{HEIGHT}Z"
+    is_current = values and now - values[-1][0] <= span.step * 3
+    return Chart(
+        key=key,
+        title=title,
+        latest=label(values[-1][1] if is_current else None),
+        peak=label(peak),
+        ticks=[label(top), label(top / 2), "0"] if values else ["", "", ""],
+        line=line,
+        area=area,
+        points=[(x(moment), moment, label(value)) for moment, value in values],
+    )
+
+
+def _round_above(peak: float, whole: bool) -> float:
+    """A round top for the axis, whose half is round too."""
+    if peak <= 0 or (whole and peak < 2):
+        return 2
+    magnitude: float = 10 ** math.floor(math.log10(peak))
+    return next(m * magnitude for m in (2, 4, 6, 8, 10, 20) if m * magnitude >= peak * 1.05)

@@ -1,0 +1,120 @@
+"""Who is asking: by token, by password, or by the cookie that either of those earned."""
+
+import hashlib
+import secrets
+import time
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import quote
+
+from amqpmgr import files
+from amqpmgr.config.model import Config
+from amqpmgr.control.web_files import WebFiles
+from amqpmgr.digests import digest, is_same_secret
+
+SESSION_SECONDS = 7 * 86400
+
+
+class User(NamedTuple):
+    name: str
+    may_change: bool
+
+
+class Credentials:
+    def __init__(self, config: Config) -> None:
+        web, paths = config.web, WebFiles(config.common.state_dir)
+        self._web = web
+        self._token = web.token or (None if web.password else _generated(paths.token))
+        self._read_token = web.read_token or _generated(paths.read_token)
+        self._users = {
+            "token": User("the token's holder", True),
+            "read": User("the read-only token's holder", False),
+            "password": User(web.user or "", True),
+        }
+        # With the credentials in it, changing any of them ends every session.
+        parts = (
+            _generated(paths.session_key),
+            self._token,
+            self._read_token,
+            web.user,
+            web.password,
+        )
+        self._key = digest(repr(parts).encode(), 32).encode()
+        # Browsers send a host's cookies to all its ports, so each instance names its own.
+        self.cookie_name = f"amqpmgr-{digest(b'cookie', 4, self._key)}"
+
+    @property
+    def takes_password(self) -> bool:
+        return bool(self._web.password)
+
+    def link(self, url: str, read_only: bool = False) -> str:
+        token = self._read_token if read_only else self._token
+        return f"{url}login?token={quote(token, safe='')}" if token else url
+
+    def by_token(self, given: str) -> str | None:
+        """These two return a kind of user, for `user` and `new_session`."""
+        for kind, token in (("token", self._token), ("read", self._read_token)):
+            if token and _matches(given, token):
+                return kind
+        return None
+
+    def by_password(self, user: str, password: str) -> str | None:
+        expected = self._web.user, self._web.password
+        return "password" if is_right_login((user, password), expected) else None
+
+    def user(self, kind: str) -> User:
+        return self._users[kind]
+
+    def new_session(self, kind: str) -> str:
+        content = f"{kind}.{int(time.time()) + SESSION_SECONDS}.{secrets.token_hex(8)}"
+        return f"{content}.{self._sign(content)}"
+
+    def by_session(self, session: str) -> str | None:
+        content, _, signature = session.rpartition(".")
+        if not _matches(signature, self._sign(content)):
+            return None
+        kind, expiry, _ = content.split(".")
+        return kind if time.time() < int(expiry) else None
+
+    def csrf_token(self, session: str) -> str:
+        return self._sign(session, b"csrf")
+
+    def is_csrf_token(self, given: str, session: str) -> bool:
+        return _matches(given, self.csrf_token(session))
+
+    def _sign(self, text: str, purpose: bytes = b"session") -> str:
+        return digest(purpose + b" " + _bytes(text), 20, self._key)
+
+
+def hashed(password: str, salt: str | None = None) -> str:
+    salt = salt or secrets.token_hex(16)
+    key = hashlib.scrypt(_bytes(password), salt=salt.encode(), n=2**14, r=8, p=5, dklen=32)
+    return f"scrypt:{salt}:{key.hex()}"
+
+
+def is_right_login(given: tuple[str, str], expected: tuple[str | None, str | None]) -> bool:
+    """The expected password is plain, from `hashed`, or Supervisor's {SHA} form."""
+    (user, password), (right_user, stored) = given, expected
+    if not right_user or not stored:
+        return False
+    if stored.startswith("scrypt:") and stored.count(":") == 2:
+        password = hashed(password, stored.split(":")[1])
+    elif stored.startswith("{SHA}"):
+        password = "{SHA}" + hashlib.sha1(_bytes(password)).hexdigest()
+    return _matches(user, right_user) & _matches(password, stored)
+
+
+def _matches(given: str, expected: str) -> bool:
+    return is_same_secret(_bytes(given), _bytes(expected))
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
+def _generated(path: str) -> str:
+    with suppress(FileNotFoundError), open(path) as file:
+        if saved := file.read().strip():
+            return saved
+    files.replace(path, f"{(created := secrets.token_urlsafe(32))}\n".encode())
+    return created

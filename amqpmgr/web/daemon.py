@@ -1,0 +1,79 @@
+"""The web process's only ways to the dispatcher: its socket, and the command that starts it."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import closing, suppress
+from typing import Any
+
+from amqpmgr.config.locations import socket_path
+from amqpmgr.config.model import Config
+from amqpmgr.control.client import result_of
+from amqpmgr.control.protocol import encode
+from amqpmgr.control.web_files import STARTED_BY_VARIABLE
+from amqpmgr.errors import Error, NoDaemonError
+
+_QUESTION_TIMEOUT = 3.0
+_MAX_ANSWER_SIZE = 256 * 1024 * 1024
+
+Progress = Callable[[str], Awaitable[None]]
+
+
+class Daemon:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+
+    async def ask(self, command: str, **arguments: object) -> Any:
+        """For a command that changes nothing, and so must be answered at once."""
+        try:
+            async with asyncio.timeout(_QUESTION_TIMEOUT):
+                return await self.tell(command, None, arguments)
+        except TimeoutError:
+            raise NoDaemonError("the dispatcher does not answer") from None
+
+    async def tell(
+        self,
+        command: str,
+        by: str | None,
+        arguments: Mapping[str, object],
+        progress: Progress | None = None,
+    ) -> Any:
+        # Ours last, so that no caller's arguments can displace them.
+        request = {**arguments, "command": command, "for": by, "progress": bool(progress)}
+        with suppress(OSError, ValueError):
+            path = socket_path(self._config.common)
+            reader, writer = await asyncio.open_unix_connection(path, limit=_MAX_ANSWER_SIZE)
+            with closing(writer):
+                writer.write(encode(**request))
+                async for line in reader:
+                    if "ok" in (answer := json.loads(line)):
+                        return result_of(answer)
+                    if progress:
+                        await progress(answer["progress"])
+        raise NoDaemonError("the dispatcher is not running")
+
+    async def start(self, by: str) -> None:
+        """Returns when its first starts are done, or raises what `amqpmgr start` said."""
+        if self._config.supervisord and self._config.supervisord.nodaemon:
+            raise Error("with nodaemon = true, start it from where it should run: amqpmgr start")
+        result = await self.run_command("start", **{STARTED_BY_VARIABLE: by})
+        if result.returncode:
+            raise Error(result.stderr.replace("error: ", "").strip())
+
+    async def run_command(
+        self, *words: str, **environment: str
+    ) -> "subprocess.CompletedProcess[str]":
+        # Not asyncio's subprocess, which would kill it when the web process ends.
+        return await asyncio.to_thread(
+            subprocess.run,
+            [sys.executable, "-P", "-m", "amqpmgr", "-c", self._config.path, *words],
+            env=os.environ | environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )

@@ -1,0 +1,102 @@
+"""Server-sent events. One loop asks the dispatcher, however many pages are open."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from aiohttp import web
+
+from amqpmgr.errors import Error
+from amqpmgr.web.daemon import Daemon
+from amqpmgr.web.overview import Overview, Picture
+
+INTERVAL = 0.5
+_MAX_BEHIND = 20  # a page that has missed this many messages connects again and starts afresh
+_SEND_TIMEOUT = 30.0
+_EMPTY = Picture({}, {})
+
+log = logging.getLogger(__name__)
+
+
+def event(**fields: object) -> bytes:
+    return b"data: %s\n\n" % json.dumps(fields, separators=(",", ":")).encode()
+
+
+async def stream(request: web.Request, events: AsyncIterator[bytes]) -> web.StreamResponse:
+    headers = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}  # the last for nginx
+    response = web.StreamResponse(headers=headers)
+    await response.prepare(request)
+    await response.write(b"retry: 500\n\n")
+    async for data in events:
+        await asyncio.wait_for(response.write(data), _SEND_TIMEOUT)
+    return response
+
+
+class Live:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._overview = Overview()
+        self._state: dict[str, Any] = {}
+        self._sent = _EMPTY
+        self._pages: dict[asyncio.Queue[bytes | None], bool] = {}  # whether each wants the pieces
+        self._poller: asyncio.Task[None] | None = None
+
+    async def picture(self) -> Picture:
+        return self._overview.picture(await self._daemon.ask("status"))
+
+    async def events(self, wants_pieces: bool) -> AsyncIterator[bytes]:
+        """Everything at first, and then what has changed."""
+        page: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._pages[page] = wants_pieces
+        try:
+            if not self._poller:
+                self._poller = asyncio.create_task(self._poll())
+            elif self._state:
+                page.put_nowait(self._event(self._sent._asdict() if wants_pieces else {}))
+            while data := await page.get():
+                yield data
+        finally:
+            self._pages.pop(page, None)
+
+    async def _poll(self) -> None:
+        try:
+            while self._pages:
+                began = time.monotonic()
+                await self._look()
+                # With very many processes, it rests at least as long as it has worked.
+                await asyncio.sleep(
+                    max(INTERVAL - (spent := time.monotonic() - began), min(spent, 1))
+                )
+        except Exception:
+            log.exception("the live view failed unexpectedly")
+            for page in self._pages:
+                page.put_nowait(None)
+        finally:
+            self._poller, self._state, self._sent = None, {}, _EMPTY
+
+    async def _look(self) -> None:
+        changes: dict[str, Any] = {}
+        try:
+            status = await self._daemon.ask("status")
+        except Error as error:
+            self._state = {"away": str(error)}
+        else:
+            self._state = {"last_event": status["last_event"], "problems": len(status["problems"])}
+            last, self._sent = self._sent, self._overview.picture(status)
+            pieces = self._sent.pieces
+            changes["pieces"] = {k: v for k, v in pieces.items() if last.pieces.get(k) != v}
+            if self._sent.layout != last.layout or last is _EMPTY:
+                changes["layout"] = self._sent.layout
+        messages = {True: self._event(changes), False: self._event({})}
+        for page, wants_pieces in list(self._pages.items()):
+            if page.qsize() < _MAX_BEHIND:
+                page.put_nowait(messages[wants_pieces])
+            else:
+                del self._pages[page]
+                page.put_nowait(None)
+
+    def _event(self, changes: dict[str, Any]) -> bytes:
+        return event(now=round(time.monotonic(), 1), **self._state, **changes)

@@ -1,0 +1,57 @@
+"""Signing in and out."""
+
+from aiohttp import web
+
+from amqpmgr.web.credentials import SESSION_SECONDS
+from amqpmgr.web.guard import try_password, try_token
+from amqpmgr.web.rendering import templates
+from amqpmgr.web.site import SITE
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/login")
+async def show_form(request: web.Request) -> web.Response:
+    if token := request.query.get("token"):
+        return _conclude(request, await try_token(request, token), "That link is no longer valid.")
+    return _form(request, None)
+
+
+@routes.post("/login")
+async def submit_form(request: web.Request) -> web.Response:
+    try:
+        form = await request.post()
+    except (ValueError, LookupError):
+        raise web.HTTPBadRequest(text="that is not a form") from None
+    kind = await try_password(request, str(form.get("user", "")), str(form.get("password", "")))
+    takes_password = request.app[SITE].credentials.takes_password
+    return _conclude(request, kind, "Wrong user or password." if takes_password else "Wrong token.")
+
+
+@routes.post("/logout")
+async def sign_out(request: web.Request) -> web.Response:
+    return web.json_response({"ok": True}, headers=_cookie(request, "", 0))
+
+
+def _conclude(request: web.Request, kind: str | None, complaint: str) -> web.Response:
+    if not kind:
+        return _form(request, complaint)
+    session = request.app[SITE].credentials.new_session(kind)
+    # The redirect also takes the token out of the address bar.
+    headers = {"Location": "./", **_cookie(request, session, SESSION_SECONDS)}
+    return web.Response(status=303, headers=headers)
+
+
+def _cookie(request: web.Request, value: str, seconds: int) -> dict[str, str]:
+    """With no Path it holds for the folder that the browser saw, whatever a proxy's prefix is."""
+    site = request.app[SITE]
+    is_secure = request.headers.get("X-Forwarded-Proto") == "https"
+    attributes = f"Max-Age={seconds}; HttpOnly; SameSite=Lax{'; Secure' * is_secure}"
+    return {"Set-Cookie": f"{site.credentials.cookie_name}={value}; {attributes}"}
+
+
+def _form(request: web.Request, complaint: str | None) -> web.Response:
+    html = templates.get_template("login.html").render(
+        takes_password=request.app[SITE].credentials.takes_password, complaint=complaint
+    )
+    return web.Response(text=html, content_type="text/html", status=401 if complaint else 200)

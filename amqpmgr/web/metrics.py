@@ -1,0 +1,73 @@
+"""Prometheus metrics. None is labelled by process, so their number stays small."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from amqpmgr.errors import Error
+from amqpmgr.web.site import SITE
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_STATES = ("stopped", "starting", "running", "stopping", "backoff", "exited", "fatal")
+_COUNTERS = {
+    "crashes": ("crashes", "Unexpected exits and failed starts"),
+    "handled": ("messages_handled", "Messages that were handled"),
+    "failed": ("messages_failed", "Messages whose handler failed"),
+    "handling_seconds": ("handling_seconds", "Time spent in handlers"),
+}
+_QUEUE_GAUGES = {"ready": "Messages that are waiting", "consumers": "Subscribed consumers"}
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/metrics")
+async def metrics(request: web.Request) -> web.Response:
+    status = None
+    with suppress(Error):
+        status = await request.app[SITE].daemon.ask("status")
+    registry = CollectorRegistry()
+    registry.register(_Status(status))
+    return web.Response(body=generate_latest(registry), headers={"Content-Type": _CONTENT_TYPE})
+
+
+class _Status(Collector):
+    def __init__(self, status: dict[str, Any] | None) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status
+        yield GaugeMetricFamily("amqpmgr_up", "Whether the dispatcher answers", bool(status))
+        if not status:
+            return
+        yield GaugeMetricFamily("amqpmgr_problems", "Problems in status", len(status["problems"]))
+        yield from _process_gauges(status)
+        for key, (name, text) in _COUNTERS.items():
+            counter = CounterMetricFamily(f"amqpmgr_{name}", text, labels=["program"])
+            for program in status["programs"]:
+                if program[key] is not None:
+                    counter.add_metric([program["name"]], program[key])
+            yield counter
+        for key, text in _QUEUE_GAUGES.items():
+            gauge = GaugeMetricFamily(f"amqpmgr_queue_{key}", text, labels=["queue"])
+            for queue in status["queues"]:
+                if queue[key] is not None:
+                    gauge.add_metric([queue["name"]], queue[key])
+            yield gauge
+
+
+def _process_gauges(status: dict[str, Any]) -> Iterator[Metric]:
+    states = Counter((process["program"], process["state"]) for process in status["processes"])
+    ailing = Counter(p["program"] for p in status["processes"] if p["health"] != "ok")
+    by_state = GaugeMetricFamily("amqpmgr_processes", "Processes", labels=["program", "state"])
+    unhealthy = GaugeMetricFamily("amqpmgr_unhealthy_processes", "Not ok", labels=["program"])
+    for name in (program["name"] for program in status["programs"]):
+        unhealthy.add_metric([name], ailing[name])
+        for state in _STATES:
+            by_state.add_metric([name, state], states[name, state])
+    yield from (by_state, unhealthy)

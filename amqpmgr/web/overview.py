@@ -1,0 +1,138 @@
+"""Turns `status` into the pieces of the overview, each with a key, so that only changes travel."""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from markupsafe import Markup
+
+from amqpmgr.web.rendering import templates
+from amqpmgr.web.usage import UsageMeter
+
+Json = dict[str, Any]
+
+
+class Trouble(NamedTuple):
+    summary: str
+    output: str = ""
+    program: str | None = None
+    is_stopped: bool = False  # somebody stopped it, which may well be meant
+    has_processes: bool = True
+
+
+class Picture(NamedTuple):
+    """The overview at one moment."""
+
+    pieces: dict[str, Markup]  # HTML, by key
+    layout: dict[str, list[str]]  # the keys of each program's rows
+
+
+class Overview:
+    def __init__(self) -> None:
+        self._meter = UsageMeter()
+        self._rendered: dict[str, tuple[Json, Markup]] = {}
+        self._started: dict[int, int] = {}
+
+    def picture(self, status: Json) -> Picture:
+        programs = {program["name"]: program for program in status["programs"]}
+        troubles = list(_troubles(status))
+        ailing = {trouble.program for trouble in troubles if not trouble.is_stopped}
+        inputs = {"summary": ("summary", _summary(status, troubles))}
+        layout: dict[str, list[str]] = {name: [] for name in programs}
+        for key, row in self._rows(status):
+            inputs[key] = "row", row
+            layout.setdefault(row["program"], []).append(key)
+        for name in layout:  # one that has left the config may still be draining
+            shown = {key: programs.get(name, _GONE)[key] for key in _GONE}
+            inputs[f"head {name}"] = "head", shown | {"name": name, "is_ailing": name in ailing}
+        self._rendered = {key: self._render(key, *given) for key, given in inputs.items()}
+        return Picture({key: html for key, (_, html) in self._rendered.items()}, layout)
+
+    def _render(self, key: str, macro: str, values: Json) -> tuple[Json, Markup]:
+        if (last := self._rendered.get(key)) and last[0] == values:
+            return last
+        return values, getattr(templates.get_template("pieces.html").module, macro)(key, values)
+
+    def _rows(self, status: Json) -> Iterator[tuple[str, Json]]:
+        uptimes = {p["pid"]: p["uptime"] for p in status["processes"] if p["pid"]}
+        loads = self._meter.read(uptimes)
+        # The browser counts uptime on from a fixed start, or every row would change every second.
+        now = time.monotonic()
+        self._started = {
+            pid: self._started.get(pid, round(now - up)) for pid, up in uptimes.items()
+        }
+        namesakes: Counter[str] = Counter()
+        for process in status["processes"]:
+            name, pid = process["name"], process["pid"]
+            namesakes[name] += 1  # during a restart there are two
+            load = loads.get(pid)
+            yield (
+                f"row {name} {namesakes[name]}",
+                {
+                    **{key: process[key] for key in _ROW_KEYS},
+                    "target": name if ":" in name else f"{name}:{name}",
+                    "parent": status["pid"] if pid else None,
+                    "started": self._started.get(pid),
+                    "cpu": load and load.cpu,
+                    "memory": load and load.memory,
+                },
+            )
+
+
+_ROW_KEYS = ("name", "program", "queue", "state", "health", "reason", "pid", "restarts")
+_GONE: Json = {
+    "group": None,
+    "queues": [],
+    "pools": 0,
+    "size": 0,
+    "running": 0,
+    "ready": None,
+    "consumers": None,
+}
+
+
+def _troubles(status: Json) -> Iterator[Trouble]:
+    names = {program["name"] for program in status["programs"]}
+    for problem in status["problems"]:
+        summary, *details = problem.split("\n")
+        output = "\n".join(line[4:] for line in details if line.startswith("  | "))
+        about = re.match(r"(\S+): \d+ of ", summary)
+        yield Trouble(summary, output, about[1] if about and about[1] in names else None)
+    active = [p for p in status["processes"] if p["state"] not in ("stopped", "exited")]
+    served = {queue for p in active for queue in (p["queue"] or "").split(",")}
+    ready = {queue["name"]: queue["ready"] or 0 for queue in status["queues"]}
+    for program in status["programs"]:
+        if unserved := [queue for queue in program["queues"] if queue not in served]:
+            waiting = sum(ready.get(queue, 0) for queue in unserved)
+            backlog = f", and {waiting:,} waiting" if waiting else ""
+            summary = f"{program['name']}: no process on {', '.join(unserved[:3])}{backlog}"
+            yield Trouble(
+                summary,
+                program=program["name"],
+                is_stopped=True,
+                has_processes=bool(program["size"]),
+            )
+
+
+def _summary(status: Json, troubles: list[Trouble]) -> Json:
+    def total(figure: str) -> int | None:
+        known = [queue[figure] for queue in status["queues"] if queue[figure] is not None]
+        return sum(known) if known else None
+
+    programs = status["programs"]
+    return {
+        "troubles": troubles,
+        "warnings": status["warnings"],
+        "is_shutting_down": status["shutting_down"],
+        "programs": len(programs),
+        "groups": sorted({program["group"] for program in programs if program["group"]}),
+        # Only the broker can vouch for that, and it does not count consumers that poll.
+        "is_consumed": status["queues"] and all(queue["consumers"] for queue in status["queues"]),
+        "running": sum(program["running"] for program in programs),
+        "size": sum(program["size"] for program in programs),
+        "queues": len(status["queues"]),
+        "ready": total("ready"),
+        "consumers": total("consumers"),
+    }

@@ -1,0 +1,96 @@
+"""The pages. All their links are relative, so they work under any prefix."""
+
+import time
+from contextlib import suppress
+
+from aiohttp import web
+
+from amqpmgr.errors import Error, NoDaemonError
+from amqpmgr.web.charts import charts
+from amqpmgr.web.guard import SESSION, USER
+from amqpmgr.web.history import SPANS
+from amqpmgr.web.overview import Picture
+from amqpmgr.web.rendering import templates
+from amqpmgr.web.site import SITE
+
+_EVENTS_SHOWN = 500
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/")
+async def overview(request: web.Request) -> web.Response:
+    picture = Picture({}, {})
+    with suppress(NoDaemonError):
+        picture = await request.app[SITE].live.picture()
+    return _page(request, "overview", picture=picture, is_away=not picture.pieces)
+
+
+@routes.get("/program")
+async def program(request: web.Request) -> web.Response:
+    site, name = request.app[SITE], request.query.get("name", "")
+    try:
+        settings = (await site.daemon.ask("settings", program=name))["settings"]
+        picture = await site.live.picture()
+    except NoDaemonError:
+        return _page(request, "missing", reason=None, is_away=True)
+    except Error as error:
+        return _page(request, "missing", 404, reason=str(error))
+    keys = {setting["key"] for setting in settings}
+    span, now = "day" if request.query.get("span") == "day" else "hour", time.time()
+    buckets = []
+    with suppress(Error):  # the rest of the page is still worth having
+        buckets = site.history.read(name, SPANS[span], now)
+    shown = ["ready"] * ("queueName" in keys) + ["running"]
+    if "function" in keys or any(bucket["rate"] is not None for bucket in buckets):
+        shown += ["rate", "failure_rate", "handling_seconds"]
+    drawn = charts(buckets, SPANS[span], now, shown)
+    return _page(
+        request, "program", name=name, picture=picture, settings=settings, span=span, charts=drawn
+    )
+
+
+@routes.get("/events")
+async def events(request: web.Request) -> web.Response:
+    try:
+        found = (await request.app[SITE].daemon.ask("events", limit=_EVENTS_SHOWN))["events"]
+    except NoDaemonError:
+        return _page(request, "events", events=[], is_away=True)
+    return _page(request, "events", events=found[::-1])
+
+
+@routes.get("/logs")
+async def logs(request: web.Request) -> web.Response:
+    return _page(request, "logs", own="error" if request.query.get("own") == "error" else "access")
+
+
+@routes.get("/health")
+async def health(request: web.Request) -> web.Response:
+    site = request.app[SITE]
+    report = await site.health.report()
+    return _page(request, "health", report=report, config=site.config, is_away=not report["daemon"])
+
+
+@routes.get("/healthz")
+async def healthz(request: web.Request) -> web.Response:
+    try:
+        await request.app[SITE].daemon.ask("events", limit=0)
+    except Error:
+        return web.Response(status=503, text="down\n")
+    return web.Response(text="ok\n")
+
+
+def _page(
+    request: web.Request, page: str, status: int = 200, is_away: bool = False, **values: object
+) -> web.Response:
+    site = request.app[SITE]
+    html = templates.get_template(f"{page}.html").render(
+        values,
+        page=page,
+        node=site.config.common.node,
+        user=request[USER],
+        csrf_token=site.credentials.csrf_token(request.get(SESSION, "")),
+        now=round(time.monotonic(), 1),
+        is_away=is_away,
+    )
+    return web.Response(text=html, status=status, content_type="text/html")

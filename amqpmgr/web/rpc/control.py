@@ -1,0 +1,164 @@
+"""The methods that change something. They have Supervisor's names, and its meanings."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from amqpmgr.config.kinds import checked_signal
+from amqpmgr.errors import Error, NoDaemonError, UsageError
+from amqpmgr.web.daemon import Daemon
+from amqpmgr.web.rpc.faults import Code
+from amqpmgr.web.rpc.processes import Entry, Snapshot, whole_group
+
+Results = list[dict[str, Any]]
+Action = Callable[[list[Entry]], Awaitable[Results]]  # leaves out those that it does not apply to
+
+_background: set[asyncio.Task[None]] = set()
+
+log = logging.getLogger(__name__)
+
+
+class Control:
+    def __init__(self, daemon: Daemon, by: str) -> None:
+        self._daemon = daemon
+        self._by = by
+
+    async def startProcess(self, name: str, wait: bool = True) -> bool | Results:
+        return await self._on_one(name, lambda e: self._start(e, wait), Code.ALREADY_STARTED)
+
+    async def startProcessGroup(self, name: str, wait: bool = True) -> Results:
+        return await self._start((await self._snapshot()).group(name), wait)
+
+    async def startAllProcesses(self, wait: bool = True) -> Results:
+        return await self._start((await self._snapshot()).entries, wait)
+
+    async def stopProcess(self, name: str, wait: bool = True) -> bool | Results:
+        return await self._on_one(name, lambda e: self._stop(e, wait), Code.NOT_RUNNING)
+
+    async def stopProcessGroup(self, name: str, wait: bool = True) -> Results:
+        return await self._stop((await self._snapshot()).group(name), wait)
+
+    async def stopAllProcesses(self, wait: bool = True) -> Results:
+        return await self._stop((await self._snapshot()).entries, wait)
+
+    async def signalProcess(self, name: str, signal: str | int) -> bool | Results:
+        if not _is_signal(signal) and not whole_group(name):
+            raise Code.BAD_SIGNAL.fault(signal)
+        return await self._on_one(name, lambda e: self._signal(e, signal), Code.NOT_RUNNING)
+
+    async def signalProcessGroup(self, name: str, signal: str | int) -> Results:
+        return await self._signal((await self._snapshot()).group(name), signal)
+
+    async def signalAllProcesses(self, signal: str | int) -> Results:
+        return await self._signal((await self._snapshot()).entries, signal)
+
+    async def reloadConfig(self) -> list[list[list[str]]]:
+        plan = await self._plan()
+        return [[plan["added"], plan["changed"], plan["removed"]]]
+
+    async def addProcessGroup(self, name: str) -> bool:
+        if name in (await self._snapshot()).groups:
+            raise Code.ALREADY_ADDED.fault(name)
+        if name not in (await self._plan())["added"]:
+            raise Code.BAD_NAME.fault(name)
+        await self._tell_whatever_comes("reload", only=[name], wait=False)
+        return True
+
+    async def removeProcessGroup(self, name: str) -> bool:
+        entries = (await self._snapshot()).group(name)
+        if any(entry.is_running or entry.process["pid"] for entry in entries):
+            raise Code.STILL_RUNNING.fault(name)
+        await self._tell("reload", remove=[name])
+        return True
+
+    async def restart(self) -> bool:
+        """`supervisorctl reload`: the config is read again, and every process is a new one."""
+        await self._plan()
+        task = asyncio.create_task(self._renew_everything())
+        _background.add(task)
+        task.add_done_callback(_background.discard)
+        return True
+
+    async def shutdown(self) -> bool:
+        await self._snapshot()
+        await self._tell("shutdown", wait=False)
+        return True
+
+    async def _on_one(self, name: str, action: Action, if_skipped: Code) -> bool | Results:
+        snapshot = await self._snapshot()
+        if group := whole_group(name):
+            return await action(snapshot.group(group))
+        results = await action([snapshot.one(name)])
+        if (code := Code(results[0]["status"]) if results else if_skipped) is not Code.SUCCESS:
+            raise code.fault(name)
+        return True
+
+    async def _start(self, entries: list[Entry], wait: bool) -> Results:
+        if not (idle := [entry.target for entry in entries if not entry.is_running]):
+            return []
+        await self._tell_whatever_comes("start", targets=idle, wait=wait)
+        after = await self._snapshot()
+        return [entry.result(_start_code(entry)) for entry in map(after.one, idle)]
+
+    async def _stop(self, entries: list[Entry], wait: bool) -> Results:
+        if running := [entry for entry in entries if entry.is_running]:
+            await self._tell("stop", targets=[entry.target for entry in running], wait=wait)
+        return [entry.result(Code.SUCCESS) for entry in running]
+
+    async def _signal(self, entries: list[Entry], signal: str | int) -> Results:
+        alive = [entry for entry in entries if entry.process["pid"]]
+        if alive and _is_signal(signal):
+            await self._tell("signal", signal=signal, targets=[entry.target for entry in alive])
+        code = Code.SUCCESS if _is_signal(signal) else Code.BAD_SIGNAL
+        return [entry.result(code) for entry in alive]
+
+    async def _renew_everything(self) -> None:
+        try:
+            before = {process["pid"] for process in (await self._snapshot()).status["processes"]}
+            await self._tell_whatever_comes("reload")
+            snapshot = await self._snapshot()
+            automatic = {p["name"] for p in snapshot.status["programs"] if p["autostart"]}
+            old = [entry for entry in snapshot.entries if entry.process["pid"] in {*before, None}]
+            await self._stop([e for e in old if e.process["program"] not in automatic], wait=False)
+            if targets := [e.target for e in old if e.process["program"] in automatic]:
+                await self._tell("restart", targets=targets)
+        except Error as error:
+            log.warning("supervisorctl reload: %s", error)
+
+    async def _plan(self) -> Any:
+        try:
+            return await self._tell("reload", dry_run=True)
+        except UsageError as error:
+            raise Code.CANT_REREAD.fault(error) from None
+
+    async def _snapshot(self) -> Snapshot:
+        return await Snapshot.take(self._daemon)
+
+    async def _tell(self, command: str, **arguments: object) -> Any:
+        return await self._daemon.tell(command, self._by, arguments)
+
+    async def _tell_whatever_comes(self, command: str, **arguments: object) -> None:
+        """For a command whose failures show in the state of each process."""
+        try:
+            await self._tell(command, **arguments)
+        except (NoDaemonError, UsageError):
+            raise
+        except Error:
+            pass
+
+
+def _start_code(entry: Entry) -> Code:
+    if entry.process["health"] != "crashing":
+        return Code.SUCCESS
+    reason = entry.process["reason"]
+    if "(command, " in reason:
+        return Code.NO_FILE if "no such file" in reason else Code.NOT_EXECUTABLE
+    return Code.SPAWN_ERROR
+
+
+def _is_signal(signal: str | int) -> bool:
+    with suppress(ValueError):
+        return bool(checked_signal(str(signal)))
+    return False

@@ -1,0 +1,117 @@
+"""Our processes as Supervisor would describe them."""
+
+import datetime
+import time
+from typing import Any, NamedTuple
+
+from amqpmgr.errors import NoDaemonError
+from amqpmgr.web.daemon import Daemon
+from amqpmgr.web.rpc.faults import Code
+
+_STATE_CODES = {
+    "stopped": 0,
+    "starting": 10,
+    "running": 20,
+    "backoff": 30,
+    "stopping": 40,
+    "exited": 100,
+    "fatal": 200,
+}
+
+
+class Entry(NamedTuple):
+    group: str
+    name: str
+    process: dict[str, Any]  # as in `status`
+
+    @property
+    def target(self) -> str:
+        return f"{self.group}:{self.name}"
+
+    @property
+    def is_running(self) -> bool:
+        return self.process["state"] in ("starting", "running", "backoff")
+
+    def result(self, code: Code) -> dict[str, Any]:
+        text = "OK" if code is Code.SUCCESS else code.fault(self.process["name"]).faultString
+        return {"name": self.name, "group": self.group, "status": code.value, "description": text}
+
+    def info(self, logs: dict[tuple[str, str], str]) -> dict[str, Any]:
+        process, now = self.process, int(time.time())
+        last_exit = process["last_exit"] or {"time": 0, "status": 0}
+        stdout, stderr = (logs.get((process["name"], name), "") for name in ("stdout", "stderr"))
+        return {
+            "name": self.name,
+            "group": self.group,
+            "description": self._description(),
+            "start": now - int(process["uptime"]) if process["pid"] else 0,
+            "stop": last_exit["time"],
+            "now": now,
+            "state": _STATE_CODES[process["state"]],
+            "statename": process["state"].upper(),
+            "spawnerr": (process["state"] in ("backoff", "fatal") and process["reason"]) or "",
+            "exitstatus": -1 if last_exit["status"] is None else max(last_exit["status"], -1),
+            "logfile": stdout,
+            "stdout_logfile": stdout,
+            "stderr_logfile": stderr,
+            "pid": process["pid"] or 0,
+        }
+
+    def _description(self) -> str:
+        process = self.process
+        if process["state"] == "running":
+            uptime = datetime.timedelta(seconds=int(process["uptime"]))
+            return f"pid {process['pid']}, uptime {uptime}"
+        if process["state"] not in ("stopped", "exited"):
+            return str(process["reason"] or "")
+        if not process["last_exit"]:
+            return "Not started"
+        return time.strftime("%b %d %I:%M %p", time.localtime(process["last_exit"]["time"]))
+
+
+class Snapshot:
+    def __init__(self, status: dict[str, Any]) -> None:
+        self.status = status
+        self.groups = {program["prefix"] for program in status["programs"]}
+        # In a restart a name has two processes, of which Supervisor's clients expect one.
+        self._entries: dict[tuple[str, str], Entry] = {}
+        for entry in map(
+            _entry, sorted(status["processes"], key=lambda p: p["state"] == "stopping")
+        ):
+            self._entries.setdefault((entry.group, entry.name), entry)
+
+    @classmethod
+    async def take(cls, daemon: Daemon) -> "Snapshot":
+        status = await daemon.ask("status")
+        if status["shutting_down"]:
+            raise NoDaemonError("the daemon is shutting down")
+        return cls(status)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [self._entries[key] for key in sorted(self._entries)]
+
+    def group(self, name: str) -> list[Entry]:
+        if name not in self.groups:
+            raise Code.BAD_NAME.fault(name)
+        return [entry for entry in self.entries if entry.group == name]
+
+    def one(self, namespec: str) -> Entry:
+        if not (entry := self._entries.get(_split(namespec))):
+            raise Code.BAD_NAME.fault(namespec)
+        return entry
+
+
+def whole_group(namespec: str) -> str | None:
+    """The group that `g:` or `g:*` means."""
+    group, name = _split(namespec)
+    return group if name in ("", "*") else None
+
+
+def _entry(process: dict[str, Any]) -> Entry:
+    return Entry(*_split(process["name"]), process)
+
+
+def _split(namespec: str) -> tuple[str, str]:
+    group, colon, name = namespec.partition(":")
+    return group, name if colon else group

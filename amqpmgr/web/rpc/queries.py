@@ -1,0 +1,100 @@
+"""The methods that only look. They have Supervisor's names, and its meanings."""
+
+import os
+import time
+from importlib.metadata import version
+from typing import Any
+
+from amqpmgr.control.log_labels import label_logs
+from amqpmgr.web.rpc.faults import Code
+from amqpmgr.web.rpc.processes import Snapshot
+from amqpmgr.web.site import Site
+
+_MAX_READ = 16 * 1024 * 1024
+_MAX_INTEGER = 2**31 - 1  # in XML-RPC
+
+
+class Queries:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    async def getAPIVersion(self) -> str:
+        return "3.0"
+
+    getVersion = getAPIVersion
+
+    async def getSupervisorVersion(self) -> str:
+        return f"amqpmgr {version('amqpmgr')}"
+
+    async def getIdentification(self) -> str:
+        return "supervisor"
+
+    async def getState(self) -> dict[str, Any]:
+        await Snapshot.take(self._site.daemon)
+        return {"statecode": 1, "statename": "RUNNING"}
+
+    async def getPID(self) -> Any:
+        return (await Snapshot.take(self._site.daemon)).status["pid"]
+
+    async def getProcessInfo(self, name: str) -> dict[str, Any]:
+        entry = (await Snapshot.take(self._site.daemon)).one(name)
+        return entry.info(await self._paths(entry.target))
+
+    async def getAllProcessInfo(self) -> list[dict[str, Any]]:
+        snapshot, paths = await Snapshot.take(self._site.daemon), await self._paths("all")
+        return [entry.info(paths) for entry in snapshot.entries]
+
+    async def readLog(self, offset: int, length: int) -> str:
+        return self._read(self._site.config.common.access_log, offset, length)
+
+    async def readProcessStdoutLog(self, name: str, offset: int, length: int) -> str:
+        return self._read(await log_pattern(self._site, name, "stdout"), offset, length)
+
+    async def readProcessStderrLog(self, name: str, offset: int, length: int) -> str:
+        return self._read(await log_pattern(self._site, name, "stderr"), offset, length)
+
+    async def tailProcessStdoutLog(self, name: str, offset: int, length: int) -> list[Any]:
+        return self._tail(await log_pattern(self._site, name, "stdout"), offset, length)
+
+    async def tailProcessStderrLog(self, name: str, offset: int, length: int) -> list[Any]:
+        return self._tail(await log_pattern(self._site, name, "stderr"), offset, length)
+
+    readMainLog = readLog
+    readProcessLog = readProcessStdoutLog
+    tailProcessLog = tailProcessStdoutLog
+
+    async def _paths(self, target: str) -> dict[tuple[str, str], str]:
+        logs = (await self._site.daemon.ask("logs", targets=[target]))["logs"]
+        kept = (log for log in logs if log["file"] != os.devnull)
+        return {(log["name"], log["stream"]): time.strftime(log["file"]) for log in kept}
+
+    def _read(self, pattern: str, offset: int, length: int) -> str:
+        """A negative offset counts from the end, and a length of 0 means to the end."""
+        if not (path := readable(pattern)):
+            raise Code.NO_FILE.fault(time.strftime(pattern))
+        if length < 0 or (offset < 0 and length):
+            raise Code.BAD_ARGUMENTS.fault()
+        with open(path, "rb") as file:
+            file.seek(offset if offset >= 0 else max(os.path.getsize(path) + offset, 0))
+            text = file.read(min(length or _MAX_READ, _MAX_READ)).decode(errors="replace")
+        return self._site.config.redact(text)
+
+    def _tail(self, pattern: str, offset: int, length: int) -> list[Any]:
+        """The last `length` bytes if there is anything after `offset`, and where to go on."""
+        if not (path := readable(pattern)):
+            return ["", 0, False]
+        size = os.path.getsize(path)
+        has_news = offset < size and length > 0
+        text = self._read(pattern, max(size - length, 0), min(length, size)) if has_news else ""
+        return [text, min(size, _MAX_INTEGER), size > offset + length]
+
+
+async def log_pattern(site: Site, name: str, stream: str) -> str:
+    entry = (await Snapshot.take(site.daemon)).one(name)
+    logs = (await site.daemon.ask("logs", targets=[entry.target]))["logs"]
+    return next((log["file"] for log in logs if log["stream"] == stream), "")
+
+
+def readable(pattern: str) -> str | None:
+    path = time.strftime(pattern)
+    return path if os.path.isfile(path) and label_logs([("", path)]) else None

@@ -1,0 +1,83 @@
+// Connects a page to the live stream.
+
+import { post } from "./actions.js";
+import "./charts.js";
+import { $, $$, morph, setText } from "./dom.js";
+import "./log.js";
+import { hasPrograms, update } from "./programs.js";
+import { follow } from "./stream.js";
+
+const { body, title } = document;
+const regions = $$("[data-refresh]");
+let lastEvent;
+let isRefreshing = false;
+let isStale = false;
+
+function filterEvents() {
+  const text = $("#filter")?.value.toLowerCase();
+  for (const row of $$("#events tr")) row.hidden = !row.textContent.toLowerCase().includes(text);
+}
+
+// Fetches this page again, and takes over the parts of it that the server keeps current.
+async function refresh() {
+  isStale = true;
+  if (isRefreshing || document.hidden || !regions.length) return;
+  isRefreshing = true;
+  try {
+    while (isStale) {
+      isStale = false;
+      const html = await (await fetch(location.href)).text();
+      const fresh = new DOMParser().parseFromString(html, "text/html");
+      for (const region of regions) {
+        const twin = fresh.getElementById(region.id);
+        if (twin) morph(region, twin);
+      }
+      filterEvents();
+    }
+  } catch {
+    // The banner already says that the server is away.
+  }
+  isRefreshing = false;
+}
+
+function showPresence(away, isUnreachable) {
+  const hasChanged = body.classList.contains("away") !== Boolean(away);
+  body.classList.toggle("away", Boolean(away));
+  body.classList.toggle("unreachable", isUnreachable);
+  if (away) setText($("#away-title"), away[0].toUpperCase() + away.slice(1));
+  setText($("#pulse"), away ? "away" : "live");
+  $("#pulse").className = `state ${away ? "bad" : "running"}`;
+  if (hasChanged && !away && body.dataset.page === "missing") location.reload();
+  else if (hasChanged && !isUnreachable) refresh();
+}
+
+function onMessage(message) {
+  showPresence(message.away, false);
+  document.title = message.away || message.problems ? `(!) ${title}` : title;
+  if (hasPrograms && !message.away) update(message);
+  if (message.last_event !== lastEvent && $("#events")) refresh();
+  lastEvent = message.last_event;
+}
+
+async function onLost() {
+  showPresence("amqpmgr cannot be reached, so what you see is out of date", true);
+  const answer = await fetch("api/events?limit=0").catch(() => null);
+  if (answer?.status === 401) location.assign("login");
+}
+
+follow(hasPrograms ? "api/live?pieces" : "api/live", onMessage, onLost);
+
+const seconds = Number(regions[0]?.dataset.refresh);
+if (seconds) setInterval(refresh, seconds * 1000);
+if ($("#events")) $("#filter").addEventListener("input", filterEvents);
+
+$("#sign-out").addEventListener("click", async () => {
+  await post("logout");
+  location.assign("login");
+});
+document.addEventListener("keydown", (event) => {
+  const search = $("input[type=search]");
+  if (event.key !== "/" || !search || event.target.matches("input, select")) return;
+  event.preventDefault();
+  search.focus();
+});

@@ -1,0 +1,23 @@
+// Server-sent events that come back after any failure.
+
+export function follow(url, onMessage, onLost) {
+  let source;
+  let retry;
+
+  function open() {
+    source?.close();
+    clearTimeout(retry);
+    // A browser allows six connections to a host, so a hidden tab gives its own up.
+    if (document.hidden) return;
+    source = new EventSource(url);
+    source.onmessage = (message) => onMessage(JSON.parse(message.data));
+    source.onerror = () => {
+      source.close();
+      onLost();
+      retry = setTimeout(open, 1000);
+    };
+  }
+
+  document.addEventListener("visibilitychange", open);
+  open();
+}

@@ -1,0 +1,194 @@
+import asyncio
+import socket
+import xmlrpc.client
+
+import pytest
+
+from amqpmgr.config.loader import load
+from amqpmgr.web.app import console_app
+from amqpmgr.web.credentials import Credentials
+from amqpmgr.web.rpc.control import Control
+from amqpmgr.web.site import Site
+from amqpmgr.web.throttle import Throttle
+from tests.support.instance import SLEEPER
+from tests.support.waiting import wait_for
+from tests.web.conftest import Console
+
+STOP_ALL = {"targets": ["all"]}
+
+
+def routes(mgr):
+    """Every route that the console really has, so that a new one cannot be forgotten here."""
+    router = console_app(Site(load(str(mgr.config)))).router
+    found = [(route.method, route.resource.canonical) for route in router.routes()]
+    assert len(found) > 30
+    return [(method, path.format(name="mail:0", stream="stdout")) for method, path in found]
+
+
+def session_of(console):
+    cookie = console.send("GET", f"/login?token={console.token}").headers["Set-Cookie"]
+    assert "HttpOnly; SameSite=Lax" in cookie
+    headers = {"Cookie": cookie.partition(";")[0]}
+    html = console.send("GET", "/", headers=headers).text
+    return headers, html.partition('data-csrf="')[2].partition('"')[0]
+
+
+def test_every_route_refuses_a_stranger(mgr, console):
+    pids, answers = mgr.pids(), {}
+    forged = {"Cookie": session_of(console)[0]["Cookie"].replace("=token.", "=read.")}
+    for method, path in routes(mgr):
+        for headers in ({}, forged):
+            answer = console.send(
+                method, path, STOP_ALL if method == "POST" else None, headers=headers
+            )
+            assert "mail" not in answer.text
+            answers.setdefault(answer.status, set()).add(path)
+    assert set().union(*(paths for status, paths in answers.items() if status != 401)) == {
+        *("/login", "/healthz", "/static")
+    }
+    for wrong in (f"Bearer {console.token[:-1]}", "Bearer", "Basic Og==", "Basic \xff"):
+        assert console.send("GET", "/api/status", headers={"Authorization": wrong}).status == 401
+    assert console.send("GET", "/static/../../../amqp.ini").status in (401, 403, 404)
+    assert mgr.pids() == pids
+
+
+def test_the_read_only_token_reads_everything_and_changes_nothing(mgr, console):
+    pids = mgr.pids()
+    for method, path in routes(mgr):
+        if method == "POST" and path not in ("/login", "/logout", "/RPC2"):
+            assert console.send(method, path, STOP_ALL, console.read_token).status == 403
+            assert console.get(path).status == 405
+        elif method == "GET" and path != "/static":
+            query = "?program=mail&name=mail&target=mail" * (not path.startswith("/logtail"))
+            if path != "/mainlogtail":  # it never ends
+                assert console.send(method, path + query, token=console.read_token).status == 200
+    changes = [name for name in vars(Control) if not name.startswith("_")]
+    assert len(changes) > 10
+    for name in changes:
+        inner = [{"methodName": f"supervisor.{name}", "params": []}]
+        for call in (((), f"supervisor.{name}"), ((inner,), "system.multicall")):
+            assert (
+                console.send("POST", "/RPC2", xmlrpc.client.dumps(*call), console.read_token).status
+                == 403
+            )
+    assert mgr.pids() == pids
+
+
+def test_another_sites_page_is_refused_even_with_the_cookie(mgr, console):
+    pids, (cookie, csrf) = mgr.pids(), session_of(console)
+    signed = cookie | {"X-CSRF-Token": csrf}
+    for headers in (
+        cookie,
+        cookie | {"X-CSRF-Token": session_of(console)[1]},
+        signed | {"Origin": "http://other.example"},
+        signed | {"Origin": "null"},
+        signed | {"Sec-Fetch-Site": "same-site"},
+        signed | {"Host": "rebound.example", "Sec-Fetch-Site": "same-origin"},
+    ):
+        assert console.send("POST", "/api/stop", STOP_ALL, headers=headers).status == 403
+    for foreign in ({"Host": "rebound.example"}, {"Sec-Fetch-Site": "cross-site"}):
+        answer = console.send("GET", "/api/status", headers=cookie | foreign)
+        assert (answer.status, "mail" in answer.text) == (403, False)
+    assert mgr.pids() == pids
+    answer = console.send("POST", "/api/stop", STOP_ALL, headers=signed)
+    assert answer.status == 200
+    assert answer.headers["Content-Security-Policy"].startswith(
+        "default-src 'none'; script-src 'self';"
+    )
+
+
+def test_a_public_url_is_a_known_host_and_is_in_the_link(mgr):
+    mgr.start("[web]\nport = 0\nurl = https://ops.example/queues\ntoken = a+b")
+    assert mgr.cli("web", "--link").stdout == "https://ops.example/queues/login?token=a%2Bb\n"
+    assert mgr.status()["web"] == "https://ops.example/queues/"
+
+
+def test_tokens_are_private_and_in_no_log(mgr, console):
+    console.send("GET", f"/login?token={console.token}")
+    console.post("/api/restart")
+    for name in ("web.token", "web.read-token", "web.session-key"):
+        assert (mgr.state / name).stat().st_mode & 0o777 == 0o600
+    shown = mgr.log("access") + mgr.error_log() + mgr.cli("status", "--json").stdout
+    assert console.token not in shown + console.get("/health").text
+    assert console.url.startswith("http://127.0.0.1:")
+
+
+def test_only_the_logs_of_programs_can_be_read(mgr, console):
+    for query in (
+        "target=../amqp.ini",
+        f"target={mgr.config}",
+        "own=../amqp.ini",
+        "",
+        "target=%00",
+    ):
+        answer = console.get(f"/api/logs?{query}")
+        assert answer.status in (400, 409)
+        assert "numprocs" not in answer.text
+
+
+def test_oversized_and_malformed_requests(mgr, console):
+    for path in ("/api/stop", "/RPC2", "/login"):
+        form = {"Content-Type": "application/x-www-form-urlencoded"}
+        assert console.send("POST", path, b"x" * 300_000, console.token, form).status == 413
+    for path, body in (
+        ("/api/stop", "[1]"),
+        ("/api/stop", "{"),
+        ("/RPC2", "<!DOCTYPE x []><x/>"),
+        ("/RPC2", "<"),
+    ):
+        assert console.send("POST", path, body, console.token).status == 400
+    assert console.post("/api/restart", command="shutdown", targets=["absent"]).status == 409
+    assert len(mgr.pids()) == 3
+
+
+def test_guesses_take_turns_and_each_waits_longer(monkeypatch):
+    delays = []
+
+    async def sleep(seconds):
+        delays.append(seconds)
+
+    async def guess_in_parallel():
+        throttle = Throttle()
+        guesses = [throttle.attempt("a", lambda: None) for _ in range(40)]
+        results = await asyncio.gather(*guesses, return_exceptions=True)
+        return [result.status for result in results if result], await throttle.attempt(
+            "a", lambda: "right"
+        )
+
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    assert asyncio.run(guess_in_parallel()) == ([429] * 8, "right")
+    assert delays == [0.1, 0.2, 0.4, 0.8, 1.6] + [2.0] * 27
+
+
+def test_a_session_ends_with_time_and_with_a_new_password(mgr, monkeypatch):
+    def credentials(password):
+        mgr.configure(f"[web]\nuser = ops\npassword = {password}")
+        return Credentials(load(str(mgr.config)))
+
+    mgr.state.mkdir()
+    session = credentials("one").new_session("password")
+    assert credentials("one").by_session(session) == "password"
+    assert credentials("two").by_session(session) is None
+    assert credentials("one").by_token("") is None
+    monkeypatch.setattr("time.time", lambda: int(session.split(".")[1]) + 1)
+    assert credentials("one").by_session(session) is None
+
+
+def test_a_taken_port_is_reported_and_no_link_is_printed_until_it_is_ours(mgr):
+    with socket.create_server(("127.0.0.1", 0)) as squatter:
+        port = squatter.getsockname()[1]
+        output = mgr.start(f"[consumer:a]\n{SLEEPER}[web]\nport = {port}").stdout
+        assert (
+            f"warning: cannot open the console at 127.0.0.1:{port}: address already in use"
+            in output
+        )
+        assert "token" not in output + mgr.cli("web", "--link", code=1).stdout
+        assert mgr.status()["web"] is None
+        mgr.cli("status")
+    wait_for(lambda: mgr.status()["web"])
+    assert Console(mgr).get("/api/status").status == 200
+
+
+@pytest.mark.parametrize("lines", ["user = ops", "password = x", "token = a\nread_token = a"])
+def test_credentials_that_would_not_do_what_was_meant_are_mistakes(mgr, lines):
+    mgr.start(f"[web]\n{lines}", code=2)
