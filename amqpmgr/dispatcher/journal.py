@@ -1,9 +1,11 @@
 """A map that survives `kill -9`: what was wanted, and which processes were started for it.
 
-Each change appends one line, `[KIND, KEY, VALUE]`, in which a null value deletes the key. There
-is no fsync: a crash of the machine ends the processes too.
+An entry is `[KIND, KEY, VALUE]`, in which a null value deletes the key. The entries of one turn of
+the loop share a line, with tabs between them, so a command is saved whole or not at all. There is
+no fsync: a crash of the machine ends the processes too.
 """
 
+import asyncio
 import json
 import logging
 import os
@@ -14,7 +16,7 @@ from amqpmgr import files, procfs
 from amqpmgr.errors import Error, cause
 
 FORMAT = 1
-_SLACK = 2000  # lines beyond twice the live ones, before it is written afresh
+_SLACK = 2000  # entries beyond twice the live ones, before it is written afresh
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,8 @@ class Saved(NamedTuple):
 class Journal:
     def __init__(self, path: str) -> None:
         self._path = path
-        self._lines: dict[str, bytes] = {}
+        self._entries: dict[str, bytes] = {}
+        self._unsaved: dict[str, bytes] = {}
         self._descriptor: int | None = None
         self._appended = 0
         self.trouble: str | None = None
@@ -45,20 +48,21 @@ class Journal:
         is_this_boot = header.get("boot") == procfs.boot_id()
         for number, line in enumerate(lines[1:], 2):
             try:
-                kind, key, value = json.loads(line)
-                entries[kind][key] = value
+                for kind, key, value in map(json.loads, line.split(b"\t")):
+                    entries[kind][key] = value
+                    if value is None:
+                        del entries[kind][key]
             except (ValueError, TypeError):
                 if is_this_boot:  # skipping it could start a second copy of a live process
                     raise self._damaged(number) from None
                 break  # a power cut leaves the end of a file unwritten
-            if value is None:
-                del entries[kind][key]
         return Saved(is_this_boot, entries)
 
     def open(self) -> None:
         """Replaces the file with what was put so far, in one step, and appends from then on."""
-        header = json.dumps({"format": FORMAT, "boot": procfs.boot_id()}).encode() + b"\n"
-        files.replace(self._path, header + b"".join(self._lines.values()))
+        header = json.dumps({"format": FORMAT, "boot": procfs.boot_id()}).encode()
+        files.replace(self._path, b"\n".join((header, *self._entries.values(), b"")))
+        self._unsaved.clear()
         self.close()
         self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
         self._appended = 0
@@ -66,16 +70,32 @@ class Journal:
 
     def put(self, kind: str, key: object, value: dict[str, Any] | None) -> None:
         name = f"{kind} {key}"
-        line = json.dumps([kind, str(key), value], separators=(",", ":")).encode() + b"\n"
-        if value is None:
-            if not self._lines.pop(name, None):
-                return
-        elif self._lines.get(name) == line:
+        entry = json.dumps([kind, str(key), value], separators=(",", ":")).encode()
+        if self._entries.get(name) == (None if value is None else entry):
             return
+        if value is None:
+            del self._entries[name]
         else:
-            self._lines[name] = line
-        if self._descriptor is not None:
-            self._append(self._descriptor, line)
+            self._entries[name] = entry
+        if not self._unsaved:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._unsaved[name] = entry
+
+    def flush(self) -> None:
+        entries, self._unsaved = self._unsaved.values(), {}
+        # After a failure it would follow a torn line, so `mend` writes everything afresh.
+        if not entries or self._descriptor is None or self.trouble:
+            return
+        line = b"\t".join(entries) + b"\n"
+        try:
+            while line:
+                line = line[os.write(self._descriptor, line) :]
+            self._appended += len(entries)
+            if self._appended > len(self._entries) + _SLACK:
+                self.open()
+        except OSError as error:
+            self.trouble = f"cannot save state in {self._path}: {cause(error)}"
+            log.error("%s", self.trouble)
 
     def mend(self) -> None:
         """Catches up after a failed write, such as on a full disk, or if the file was deleted."""
@@ -83,22 +103,10 @@ class Journal:
             self.open()
 
     def close(self) -> None:
+        self.flush()
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
-
-    def _append(self, descriptor: int, line: bytes) -> None:
-        if self.trouble:  # it would follow a torn line
-            return
-        try:
-            while line:
-                line = line[os.write(descriptor, line) :]
-            self._appended += 1
-            if self._appended > len(self._lines) + _SLACK:
-                self.open()
-        except OSError as error:
-            self.trouble = f"cannot save state in {self._path}: {cause(error)}"
-            log.error("%s", self.trouble)
 
     def _header(self, line: bytes) -> dict[str, Any]:
         try:

@@ -71,21 +71,15 @@ def apply_plan(
     """Changes what is wanted at once. The outcome is in `restart` when the result is done."""
     table.config = config
     leaving = [p for step in steps if step.pool for p in surplus(step.pool, step.size)]
-    table.retire(leaving, restart.by)  # first, so that their names are free
     table.remove_pools((step.pool for step in steps if step.pool and not step.program), restart.by)
-    added, outdated = [], []
+    table.retire(leaving, restart.by)  # first, so that their names are free
+    outdated = []
     for step in steps:
-        if not step.program:
-            continue
-        pool = step.pool or table.add_pool(step.program, step.queues, step.numprocs)
-        pool.program, pool.queues, pool.numprocs = step.program, step.queues, step.numprocs
-        table.note_pool_change(pool)
-        outdated += _update_members(table, pool)
-        # A pool that the operator has stopped, or has started despite `autostart`, stays so.
-        wanted = [member.wanted for member in pool.members.values()]
-        new = table.add_members(pool, step.size - len(pool.members))
-        if any(wanted) if wanted else step.program.autostart:
-            added += new
+        if step.pool and step.program:
+            step.pool.program, step.pool.queues = step.program, step.queues
+            outdated += _update_members(table, step.pool)
+    # Nothing from here to the start touches a child, so a count is saved with its processes.
+    added = [new for step in steps if step.program for new in _grow(table, step, step.program)]
     # One that holds a port may only have been renamed.
     holders = [
         p for p in leaving if p.program.name not in config.programs and not p.program.overlap
@@ -98,6 +92,17 @@ def apply_plan(
 
     restart.is_needed = is_needed
     return _finish(await_starts(added), restarter.run(outdated, restart), leaving, restart)
+
+
+def _grow(table: Table, step: Step, program: Program) -> list[Process]:
+    """Returns the new processes that are to start."""
+    pool = step.pool or table.add_pool(program, step.queues, step.numprocs)
+    pool.numprocs = step.numprocs
+    table.note_pool_change(pool)
+    # A pool that the operator has stopped, or has started despite `autostart`, stays so.
+    wanted = [member.wanted for member in pool.members.values()]
+    new = table.add_members(pool, step.size - len(pool.members))
+    return new if (any(wanted) if wanted else program.autostart) else []
 
 
 def _update_members(table: Table, pool: Pool) -> list[Process]:

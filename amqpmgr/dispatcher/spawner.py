@@ -95,6 +95,7 @@ class Spawner:
     def save(self, record: ChildRecord) -> None:
         fields = {name: getattr(record, name) for name in ChildRecord.__slots__}
         self._journal.put("child", record.key, fields)
+        self._journal.flush()  # what it records is about to happen, or just has
 
     def forget(self, record: ChildRecord) -> None:
         for path in self.fifos(record):

@@ -75,10 +75,10 @@ class Table:
 
     def remove_pools(self, pools: Iterable[Pool], by: str | None) -> None:
         pools = list(pools)
-        self.retire([member for pool in pools for member in pool.members.values()], by)
-        for pool in pools:
+        for pool in pools:  # first: saved without its members, a pool would stay at 0
             self.pools[pool.program.name].remove(pool)
             self.note_pool_change(pool)
+        self.retire([member for pool in pools for member in pool.members.values()], by)
 
     def add_members(self, pool: Pool, count: int) -> list[Process]:
         """Adds stopped processes at the program's lowest free indexes."""

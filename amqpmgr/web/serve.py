@@ -32,7 +32,7 @@ async def _serve(config: Config, on_listening: Callable[[str], None] | None) -> 
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    site = Site(config)
+    site, parent = Site(config), os.getppid()
     async with AsyncExitStack() as cleanup:
         path = site.files.standalone_lock if on_listening else site.files.supervised_lock
         try:
@@ -58,6 +58,8 @@ async def _serve(config: Config, on_listening: Callable[[str], None] | None) -> 
             try:
                 await asyncio.wait_for(stopping.wait(), _RETRY_INTERVAL)
             except TimeoutError:
+                if os.getppid() != parent and not on_listening and not os.path.exists(path):
+                    return  # its dispatcher has died and its files are gone: nobody would end it
                 lock.mend()
                 await _open(endpoints, console, site)
 

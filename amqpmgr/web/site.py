@@ -1,7 +1,5 @@
 """What all the routes of one web process share."""
 
-from functools import cached_property
-
 from aiohttp import web
 
 from amqpmgr.config.model import Config
@@ -19,14 +17,11 @@ class Site:
         self.config = config
         self.files = WebFiles(config.common.state_dir)
         self.daemon = Daemon(config)
+        self.credentials = Credentials(config)
         self.throttle = Throttle()
         self.live = Live(self.daemon)
         self.health = Health(self.daemon)
         self.history = History(self.files.history, self.daemon)
-
-    @cached_property
-    def credentials(self) -> Credentials:
-        return Credentials(self.config)
 
 
 SITE = web.AppKey("site", Site)

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 
@@ -26,7 +27,7 @@ def end_daemon(mgr, how):
 
 def rewrite_journal(mgr, change):
     path = mgr.state / "journal.jsonl"
-    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    lines = [json.loads(entry) for entry in re.split("[\t\n]", path.read_text().strip())]
     path.write_text("".join(json.dumps(line) + "\n" for line in change(lines)))
 
 
@@ -96,15 +97,30 @@ def test_a_kill_in_the_middle_of_starting_or_restarting_never_doubles_or_strands
         mgr.kill_daemon()
 
     mgr.background("start")
-    kill_after(chance.randint(130, 250))
+    kill_after(chance.randint(2, 110))
     survivors = mgr.real_pids()
     mgr.start()
     assert survivors <= set(mgr.settle(60).values())
     lines = journal.read_bytes().count(b"\n")
     mgr.background("restart", "--batch", 7)
-    kill_after(lines + chance.randint(5, 400))
+    kill_after(lines + chance.randint(2, 200))
     mgr.start()
     assert len(mgr.settle(60)) == 60
+
+
+def test_wherever_the_journal_is_cut_the_next_start_has_every_process(mgr):
+    mgr.start(f"{CONFIG}[consumer:b]\n{SLEEPER}")
+    mgr.configure(f"{CONFIG.replace('3', '4')}[consumer:b]\n{SLEEPER}stopsignal = INT")
+    mgr.cli("reload")
+    mgr.cli("shutdown")
+    saved = mgr.read("state/journal.jsonl")
+    mgr.script("ready", READY_AT_ONCE)
+    mgr.write("amqp.ini", mgr.read("amqp.ini").replace("sleep 600", "./ready"))
+    for cut in [match.end() for match in re.finditer("[\t\n]", saved)][::3]:
+        mgr.write("state/journal.jsonl", saved[:cut])
+        mgr.start()
+        assert len(mgr.pids()) == 5
+        mgr.cli("shutdown")
 
 
 def test_a_child_whose_pid_was_never_saved_is_found_by_its_fifo(mgr):

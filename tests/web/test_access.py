@@ -44,7 +44,7 @@ def test_every_route_refuses_a_stranger(mgr, console):
             assert "mail" not in answer.text
             answers.setdefault(answer.status, set()).add(path)
     assert set().union(*(paths for status, paths in answers.items() if status != 401)) == {
-        *("/login", "/healthz", "/static")
+        *("/login", "/healthz")
     }
     for wrong in (f"Bearer {console.token[:-1]}", "Bearer", "Basic Og==", "Basic \xff"):
         assert console.send("GET", "/api/status", headers={"Authorization": wrong}).status == 401

@@ -6,6 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from amqpmgr.web.charts import charts
 from amqpmgr.web.history import SPANS, History
+from tests.support.instance import is_alive
 from tests.support.waiting import wait_for
 from tests.web.conftest import Console
 
@@ -80,6 +81,9 @@ def test_while_the_dispatcher_is_away_every_page_says_so(mgr, console):
     assert samples(console) == {("amqpmgr_up",): 0}
     for path in ("/", "/program?name=mail", "/events", "/health"):
         assert ' away">' in console.get(path).text
+    web = int(mgr.read("state/web.lock"))
+    mgr.state.rename(mgr.folder / "discarded")
+    wait_for(lambda: not is_alive(web))
 
 
 def test_the_web_process_is_started_again_and_costs_no_consumer(mgr, console):

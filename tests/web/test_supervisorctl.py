@@ -115,6 +115,7 @@ def transcript(mgr):
 def configured(mgr, extra=""):
     mgr.config = mgr.write("supervisord.conf", CONFIG + extra)
     mgr.error_log_file = mgr.folder / "main.log"
+    mgr.process_file = mgr.state / "process_manager.ini"
     return mgr
 
 
