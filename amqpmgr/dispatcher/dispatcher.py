@@ -133,7 +133,8 @@ class Dispatcher:
         back_end = self.table.config.handler.back_end
         counts = {"carried": queue.carried, "bypassed": queue.bypassed}
         result["write_queue"] = {"class": back_end, "trouble": queue.trouble, **counts}
-        result["web"], result["warnings"] = self.web.announcement()
+        result["web"], warnings = self.web.announcement()
+        result["warnings"] += warnings
         return result | {"shutting_down": self.is_closing, "last_event": self.table.events.last_id}
 
     async def programs(self) -> dict[str, Any]:

@@ -53,6 +53,9 @@ class QueueWatcher:
                 await asyncio.wait_for(answered.wait(), timeout)
         return answered.is_set()
 
+    def is_missing(self, name: str) -> bool:
+        return not self.trouble and name in self._depths and not self._depths[name]
+
     def depth(self, name: str) -> "Depth | None":
         return None if self.trouble else self._depths.get(name)
 
@@ -75,6 +78,6 @@ class QueueWatcher:
             try:
                 self._depths[name] = queues.depth(name)
             except RefusedError:  # somebody's exclusive queue, or one that we may not see
-                self._depths[name] = None
+                self._depths.pop(name, None)
         for _, answered in requests:
             self._loop.call_soon_threadsafe(answered.set)

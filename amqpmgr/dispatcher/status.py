@@ -68,6 +68,7 @@ async def status(
         "node": config.common.node,
         "pid": os.getpid(),
         "problems": [config.redact(problem) for problem in problems],
+        "warnings": [f"there is no queue named {q}" for q in names if watcher.is_missing(q)],
         "processes": described,
         "queues": [_queue(name, watcher) for name in names],
         "programs": [

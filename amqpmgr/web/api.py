@@ -61,7 +61,7 @@ async def health(request: web.Request) -> web.Response:
 @routes.get("/api/logs")
 async def logs(request: web.Request) -> web.StreamResponse:
     reader = LogReader(request.app[SITE], request.query.get("target"), request.query.get("own"))
-    lines = await reader.last_lines(_number(request, "lines", 200, MAX_LINES) or 1)
+    lines = await reader.last_lines(_number(request, "lines", 200, MAX_LINES))
     if "follow" in request.query:
         return await stream(request, reader.events(lines))
     return web.json_response({"lines": lines})

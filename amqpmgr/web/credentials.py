@@ -54,7 +54,7 @@ class Credentials:
     def by_token(self, given: str) -> str | None:
         """These two return a kind of user, for `user` and `new_session`."""
         for kind, token in (("token", self._token), ("read", self._read_token)):
-            if token and _matches(given, token):
+            if token and _matches(given.strip(), token):
                 return kind
         return None
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Awaitable, Callable, Mapping
@@ -61,7 +62,7 @@ class Daemon:
             raise Error("with nodaemon = true, start it from where it should run: amqpmgr start")
         result = await self.run_command("start", **{STARTED_BY_VARIABLE: by})
         if result.returncode:
-            raise Error(result.stderr.replace("error: ", "").strip())
+            raise Error(re.sub(r"(?m)^error: ", "", result.stderr).strip())
 
     async def run_command(
         self, *words: str, **environment: str

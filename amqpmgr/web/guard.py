@@ -5,7 +5,7 @@ import ipaddress
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from aiohttp import web
 
@@ -44,7 +44,8 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         return await handler(request)
     if not (kind := await _identify(request, site)):
         if request.method == "GET" and "text/html" in request.headers.get("Accept", ""):
-            raise web.HTTPSeeOther("login" if request.path.count("/") == 1 else "../login")
+            up, page = "../" * (request.path.count("/") - 1), request.raw_path[1:]
+            raise web.HTTPSeeOther(f"{up}login" + (page and f"?next={quote(page, safe='')}"))
         raise web.HTTPUnauthorized(text="sign in first", headers={"WWW-Authenticate": "Bearer"})
     request[USER] = user = site.credentials.user(kind)
     if request.method not in ("GET", "HEAD"):
@@ -71,7 +72,7 @@ def address(request: web.Request) -> str:
     peer = request.remote or "a Unix socket"
     # Anybody can write that header, so it stands beside the peer and never in its place.
     claimed = request.headers.get("X-Forwarded-For", "").rpartition(",")[2].strip()
-    return f"{printable(claimed[:50])} via {peer}" if claimed else peer
+    return f"{printable(claimed[:50])} via {peer}" if claimed not in ("", peer) else peer
 
 
 async def try_token(request: web.Request, token: str) -> str | None:
@@ -123,7 +124,7 @@ async def _identify(request: web.Request, site: Site) -> str | None:
         return kind
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "bearer":
-        return await try_token(request, token.strip())
+        return await try_token(request, token)
     login = basic_login(request)
     return await try_password(request, *login) if login else None
 

@@ -1,5 +1,7 @@
 """Signing in and out."""
 
+import re
+
 from aiohttp import web
 
 from amqpmgr.web.credentials import SESSION_SECONDS
@@ -23,9 +25,12 @@ async def submit_form(request: web.Request) -> web.Response:
         form = await request.post()
     except (ValueError, LookupError):
         raise web.HTTPBadRequest(text="that is not a form") from None
-    kind = await try_password(request, str(form.get("user", "")), str(form.get("password", "")))
+    user = str(form.get("user", ""))
+    kind = await try_password(request, user, str(form.get("password", "")))
     takes_password = request.app[SITE].credentials.takes_password
-    return _conclude(request, kind, "Wrong user or password." if takes_password else "Wrong token.")
+    return _conclude(
+        request, kind, "Wrong user or password." if takes_password else "Wrong token.", user
+    )
 
 
 @routes.post("/logout")
@@ -33,13 +38,21 @@ async def sign_out(request: web.Request) -> web.Response:
     return web.json_response({"ok": True}, headers=_cookie(request, "", 0))
 
 
-def _conclude(request: web.Request, kind: str | None, complaint: str) -> web.Response:
+def _conclude(
+    request: web.Request, kind: str | None, complaint: str, user: str = ""
+) -> web.Response:
     if not kind:
-        return _form(request, complaint)
+        return _form(request, complaint, user)
     session = request.app[SITE].credentials.new_session(kind)
     # The redirect also takes the token out of the address bar.
-    headers = {"Location": "./", **_cookie(request, session, SESSION_SECONDS)}
+    headers = {"Location": f"./{_next_page(request)}", **_cookie(request, session, SESSION_SECONDS)}
     return web.Response(status=303, headers=headers)
+
+
+def _next_page(request: web.Request) -> str:
+    """Only ever one of our own pages."""
+    page = request.query.get("next", "")
+    return page if re.fullmatch(r"[a-z]+(\?[\w=&%.+@-]*)?", page, re.ASCII) else ""
 
 
 def _cookie(request: web.Request, value: str, seconds: int) -> dict[str, str]:
@@ -50,8 +63,11 @@ def _cookie(request: web.Request, value: str, seconds: int) -> dict[str, str]:
     return {"Set-Cookie": f"{site.credentials.cookie_name}={value}; {attributes}"}
 
 
-def _form(request: web.Request, complaint: str | None) -> web.Response:
+def _form(request: web.Request, complaint: str | None, user: str = "") -> web.Response:
     html = templates.get_template("login.html").render(
-        takes_password=request.app[SITE].credentials.takes_password, complaint=complaint
+        takes_password=request.app[SITE].credentials.takes_password,
+        complaint=complaint,
+        user=user,
+        next=_next_page(request),
     )
     return web.Response(text=html, content_type="text/html", status=401 if complaint else 200)

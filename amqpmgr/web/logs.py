@@ -33,7 +33,8 @@ class LogReader:
 
     async def last_lines(self, count: int) -> list[Line]:
         await self._look_up()
-        return await asyncio.to_thread(self._read, count)
+        lines = await asyncio.to_thread(self._read, max(count, 1))
+        return lines if count else []
 
     async def events(self, first: list[Line]) -> AsyncIterator[bytes]:
         yield event(lines=first, is_first=True)

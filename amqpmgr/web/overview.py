@@ -1,6 +1,5 @@
 """Turns `status` into the pieces of the overview, each with a key, so that only changes travel."""
 
-import re
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -9,17 +8,10 @@ from typing import Any, NamedTuple
 from markupsafe import Markup
 
 from amqpmgr.web.rendering import templates
+from amqpmgr.web.troubles import Trouble, Troubles, shortened
 from amqpmgr.web.usage import UsageMeter
 
 Json = dict[str, Any]
-
-
-class Trouble(NamedTuple):
-    summary: str
-    output: str = ""
-    program: str | None = None
-    is_stopped: bool = False  # somebody stopped it, which may well be meant
-    has_processes: bool = True
 
 
 class Picture(NamedTuple):
@@ -32,16 +24,18 @@ class Picture(NamedTuple):
 class Overview:
     def __init__(self) -> None:
         self._meter = UsageMeter()
+        self._troubles = Troubles()
         self._rendered: dict[str, tuple[Json, Markup]] = {}
         self._started: dict[int, int] = {}
 
     def picture(self, status: Json) -> Picture:
         programs = {program["name"]: program for program in status["programs"]}
-        troubles = list(_troubles(status))
-        ailing = {trouble.program for trouble in troubles if not trouble.is_stopped}
+        troubles = self._troubles.find(status)
+        ailing = {trouble.program for trouble in troubles if trouble.is_failure}
         inputs = {"summary": ("summary", _summary(status, troubles))}
         layout: dict[str, list[str]] = {name: [] for name in programs}
-        for key, row in self._rows(status):
+        # Replacements go last, so that a restart moves no row away from under the pointer.
+        for key, row in sorted(self._rows(status), key=lambda item: not item[0].endswith(" 1")):
             inputs[key] = "row", row
             layout.setdefault(row["program"], []).append(key)
         for name in layout:  # one that has left the config may still be draining
@@ -93,41 +87,21 @@ _GONE: Json = {
 }
 
 
-def _troubles(status: Json) -> Iterator[Trouble]:
-    names = {program["name"] for program in status["programs"]}
-    for problem in status["problems"]:
-        summary, *details = problem.split("\n")
-        output = "\n".join(line[4:] for line in details if line.startswith("  | "))
-        about = re.match(r"(\S+): \d+ of ", summary)
-        yield Trouble(summary, output, about[1] if about and about[1] in names else None)
-    active = [p for p in status["processes"] if p["state"] not in ("stopped", "exited")]
-    served = {queue for p in active for queue in (p["queue"] or "").split(",")}
-    ready = {queue["name"]: queue["ready"] or 0 for queue in status["queues"]}
-    for program in status["programs"]:
-        if unserved := [queue for queue in program["queues"] if queue not in served]:
-            waiting = sum(ready.get(queue, 0) for queue in unserved)
-            backlog = f", and {waiting:,} waiting" if waiting else ""
-            summary = f"{program['name']}: no process on {', '.join(unserved[:3])}{backlog}"
-            yield Trouble(
-                summary,
-                program=program["name"],
-                is_stopped=True,
-                has_processes=bool(program["size"]),
-            )
-
-
 def _summary(status: Json, troubles: list[Trouble]) -> Json:
     def total(figure: str) -> int | None:
         known = [queue[figure] for queue in status["queues"] if queue[figure] is not None]
         return sum(known) if known else None
 
     programs = status["programs"]
+    groups: dict[str, Counter[str]] = {}
+    for program in (program for program in programs if program["group"]):
+        counts = groups.setdefault(program["group"], Counter())
+        counts.update(programs=1, running=program["running"], size=program["size"])
     return {
-        "troubles": troubles,
-        "warnings": status["warnings"],
+        "troubles": shortened(troubles),
         "is_shutting_down": status["shutting_down"],
         "programs": len(programs),
-        "groups": sorted({program["group"] for program in programs if program["group"]}),
+        "groups": dict(sorted(groups.items())),
         # Only the broker can vouch for that, and it does not count consumers that poll.
         "is_consumed": status["queues"] and all(queue["consumers"] for queue in status["queues"]),
         "running": sum(program["running"] for program in programs),

@@ -33,6 +33,7 @@ def test_status_as_json(mgr, pids):
         "reason": None,
         "pid": pids["mail:1"],
         "restarts": 0,
+        "last_exit": None,
         "report": "ready",
         "stats": {},
     }

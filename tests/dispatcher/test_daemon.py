@@ -3,7 +3,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 
 import psutil
 import pytest
@@ -126,16 +125,13 @@ def test_default_paths_find_the_same_daemon_by_any_route(mgr):
 def test_another_account_neither_misses_nor_doubles_a_daemon(mgr, name):
     mgr.config = mgr.write(name, f"{CONFIG}[web]\nport = 0")
     state = load_common(str(mgr.config)).state_dir
-    # It becomes the user once it has loaded, since the checkout may be closed to others.
-    as_nobody = (
-        "import os, sys, pwd, amqpmgr.cli.daemon, amqpmgr.cli.status, amqpmgr.cli.app;"
-        "os.setgid(65534); os.setuid(65534); amqpmgr.cli.main()"
-    )
+    # It may read anything, since Python and the checkout may be closed to other users.
+    reading = "+dac_read_search"
+    as_nobody = ["setpriv", "--reuid=65534", f"--inh-caps={reading}", f"--ambient-caps={reading}"]
     try:
         mgr.start()
         for command in ("status", "start"):
-            result = mgr.run([sys.executable, "-c", as_nobody, "-c", mgr.config, command])
-            assert (result.returncode, "user root is running" in result.stderr) == (1, True)
+            assert "user root is running" in mgr.cli(command, prefix=as_nobody, code=1).stderr
         assert len(mgr.real_pids()) == 2
         mgr.cli("shutdown")
     finally:

@@ -87,7 +87,9 @@ def test_actions_on_everything_ask_first(mgr, console, page):
         press(page, label)
         press(dialog, label)
         shows(page, mgr, count)
-        expect(page.get_by_text("mail: no process on mail")).to_have_count(int(not count))
+        expect(page.get_by_text("mail: stopped, so nothing consumes mail")).to_have_count(
+            int(not count)
+        )
     assert [event["text"] for event in mgr.events("command")] == ["restart", "stop", "start"]
 
 
@@ -101,10 +103,13 @@ def test_reload_previews_its_plan(mgr, console, page):
     expect(page.get_by_role("dialog")).to_contain_text(
         "add new on new: start 1\nremove orders: stop 1"
     )
+    mgr.configure(CONFIG.replace("orders", "other") + "[web]\nport = 0")
+    press(page.get_by_role("dialog"), "Reload config")
+    expect(page.get_by_role("dialog")).to_contain_text("changed again")
     assert "orders:0" in mgr.pids()
     press(page.get_by_role("dialog"), "Reload config")
     expect(page.get_by_text("✓ Reloaded the config.")).to_be_visible()
-    assert list(shows(page, mgr, 3)) == ["mail:0", "mail:1", "new:0"]
+    assert list(shows(page, mgr, 3)) == ["mail:0", "mail:1", "other:0"]
 
 
 def test_trouble_comes_first_and_output_stays_text(mgr, console, page):
@@ -142,6 +147,25 @@ def test_updates_keep_focus_scroll_and_typed_text(mgr, start_console, page):
     expect(field).to_be_focused()
 
 
+def test_rows_stay_put_and_a_button_that_slid_under_the_pointer_does_nothing(mgr, console, page):
+    sign_in(page, console.link)
+    first, second = (row(page, f"mail:{n}").get_by_role("button", name="Restart") for n in (0, 1))
+    box = second.bounding_box()
+    first.click()
+    expect(page.get_by_text("✓ Restarted mail:0.")).to_be_visible()
+    shows(page, mgr, 3)
+    assert second.bounding_box() == box
+    first.hover()
+    page.evaluate(
+        "shift => document.body.style.marginTop = shift + 'px'",
+        first.bounding_box()["y"] - box["y"],
+    )
+    page.mouse.down()
+    page.mouse.up()
+    expect(page.get_by_text("The page moved under the pointer")).to_be_visible()
+    assert len(mgr.events("command")) == 1
+
+
 def test_filter_and_sort_by_keyboard_at_phone_width(mgr, console, page):
     page.set_viewport_size({"width": 360, "height": 700})
     sign_in(page, console.link)
@@ -161,7 +185,7 @@ def test_the_program_page(mgr, broker, queue, start_console, page):
     config = f"{broker.section}[consumer:w]\nqueueName = {queue}\nfunction = app:handle\nenvironment = KEY=hunter2"
     console = start_console(config)
     sign_in(page, console.link)
-    expect(page.get_by_text("Everything is being consumed")).to_be_visible()
+    expect(page.get_by_text("every queue has a consumer")).to_be_visible()
     page.get_by_role("link", name="w", exact=True).click()
     expect(page.locator("#settings")).to_contain_text("KEY=***")
     lines = page.get_by_role("log").locator("div:visible")
@@ -186,7 +210,7 @@ def test_it_says_when_the_dispatcher_is_away_and_recovers(mgr, start_console, pa
     pids = mgr.pids()
     mgr.kill_daemon()
     expect(page.get_by_role("alert")).to_contain_text("The dispatcher is not running")
-    mgr.start()
+    press(page, "Start the dispatcher")
     expect(page.locator("#pulse")).to_have_text("live")
     assert shows(page, mgr, 3) == pids
     mgr.cli("shutdown")
@@ -240,7 +264,8 @@ def test_signing_in_by_password_behind_nginx_under_a_prefix(mgr, start_console, 
     with subprocess.Popen(argv) as nginx:
         try:
             wait_for(lambda: mgr.read("nginx.pid"))
-            page.goto(base := f"http://127.0.0.1:{outer}/ops/queues/")
+            base = f"http://127.0.0.1:{outer}/ops/queues/"
+            page.goto(f"{base}program?name=mail")
             for password in ("wrong", "s3cret"):
                 page.get_by_label("User").fill("ops")
                 page.get_by_label("Password").fill(password)
@@ -248,8 +273,9 @@ def test_signing_in_by_password_behind_nginx_under_a_prefix(mgr, start_console, 
                 expect(page.get_by_text("Wrong user or password.")).to_have_count(
                     int(password == "wrong")
                 )
+            expect(page).to_have_url(f"{base}program?name=mail")
             press(row(page, "mail:0"), "Stop")
-            shows(page, mgr, 2)
+            mgr.settle(2)
             page.get_by_role("link", name="Events").click()
             mgr.cli("start", "mail")
             expect(page.locator("#events")).to_contain_text("ops at 127.0.0.1")

@@ -127,6 +127,7 @@ def test_an_existing_queue_is_used_as_it_is_and_a_missing_one_is_durable(mgr, br
     broker.publish(f"{queue}b", "b")
     wait_for(lambda: handled(mgr) == 2)
     assert broker.look(f"{queue}c") is None
+    assert mgr.status()["warnings"] == [f"there is no queue named {queue}c"]
     assert mgr.status()["queues"] == [
         {"name": f"{queue}a", "ready": 0, "unacked": None, "consumers": 1},
         {"name": f"{queue}b", "ready": 0, "unacked": None, "consumers": 1},

@@ -13,6 +13,7 @@ const WORDS = {
   "daemon/start": ["Starting the dispatcher", "Started the dispatcher"],
 };
 const timers = new WeakMap();
+let pointedAt = null;
 
 export function post(path, body = {}) {
   const headers = { "X-CSRF-Token": document.body.dataset.csrf, Accept: "application/x-ndjson" };
@@ -33,7 +34,10 @@ async function* answers(response) {
 function show(outcome, text, tone = "") {
   clearTimeout(timers.get(outcome));
   outcome.textContent = text;
-  outcome.className = `outcome ${tone}`;
+  for (const name of ["good", "bad"]) outcome.classList.toggle(name, name === tone);
+  outcome.title = text && "Click to dismiss";
+  // A button that was used may have gone, and the keyboard must have somewhere to go on from.
+  if (tone && document.activeElement === document.body) outcome.focus({ preventScroll: true });
   if (tone === "good") timers.set(outcome, setTimeout(() => show(outcome, ""), SHOWN_FOR));
 }
 
@@ -50,14 +54,22 @@ function confirmed(title, text, details = "") {
   });
 }
 
-async function confirmedPlan(outcome) {
+async function currentPlan() {
   const answer = await (await fetch("api/plan")).json();
   if (answer.error) throw new Error(answer.error);
   const stale = answer.needs_new_daemon.map((key) => `only a new daemon applies ${key}`);
-  if (answer.plan.length) {
-    return confirmed("Reload config", "This is what will happen:", [...answer.plan, ...stale].join("\n"));
+  return { isEmpty: !answer.plan.length, text: [...answer.plan, ...stale].join("\n") };
+}
+
+async function confirmedPlan(outcome) {
+  let [plan, lead] = [await currentPlan(), "This is what will happen:"];
+  while (!plan.isEmpty) {
+    if (!(await confirmed("Reload config", lead, plan.text))) return false;
+    const agreed = plan.text;
+    [plan, lead] = [await currentPlan(), "The config has changed again. Now this will happen:"];
+    if (plan.text === agreed) return true;
   }
-  show(outcome, ["No program has changed in the config. To load new code, restart.", ...stale].join("\n"));
+  show(outcome, `No program has changed in the config. To load new code, restart.\n${plan.text}`.trim());
   return false;
 }
 
@@ -67,10 +79,12 @@ function request(command, target, control) {
   return target ? { targets: [target] } : {};
 }
 
+const outcomeFor = (control) => $(".outcome", control.closest("[data-scope]"));
+
 async function act(control) {
   const command = control.dataset.do;
   const target = command === "reload" ? "" : (control.closest("[data-target]")?.dataset.target ?? "");
-  const outcome = $(":scope > .outcome", control.closest("[data-scope]"));
+  const outcome = outcomeFor(control);
   const [doing, done] = WORDS[command].map((words) => `${words} ${target}`.trim());
   try {
     if (command === "reload" && !(await confirmedPlan(outcome))) return;
@@ -85,13 +99,23 @@ async function act(control) {
     }
     throw new Error("The connection ended before the outcome was known.");
   } catch (error) {
-    show(outcome, `✕ ${error.message}`, "bad");
+    // A new dispatcher replaces the web process, which cuts the very request that started it.
+    const isCut = error instanceof TypeError;
+    if (isCut && command === "daemon/start") return;
+    show(outcome, `✕ ${isCut ? "The connection was cut, so the outcome is not known." : error.message}`, "bad");
   }
 }
 
-document.addEventListener("click", ({ target }) => {
+document.addEventListener("pointermove", ({ target }) => (pointedAt = target));
+document.addEventListener("wheel", () => (pointedAt = null), { passive: true });
+document.addEventListener("click", ({ target, pointerType }) => {
+  if (target.matches("output.outcome") && !getSelection().toString()) show(target, "");
   const button = target.closest("button[data-do]");
-  if (button) act(button);
+  if (!button) return;
+  const hasSlidUnderPointer = pointerType === "mouse" && pointedAt && pointedAt !== button;
+  if (pointerType === "mouse") pointedAt = button;
+  if (hasSlidUnderPointer) show(outcomeFor(button), "The page moved under the pointer, so nothing was done.");
+  else act(button);
 });
 document.addEventListener("submit", (event) => {
   if (!event.target.dataset.do) return;

@@ -20,8 +20,8 @@ export function morph(old, fresh) {
     return;
   }
   for (const { name } of [...old.attributes]) {
-    // Filters set `hidden`, and the server never does.
-    if (name !== "hidden" && !fresh.hasAttribute(name)) old.removeAttribute(name);
+    // These two are the viewer's to set, and the server never does.
+    if (name !== "hidden" && name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
   }
   for (const { name, value } of fresh.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);

@@ -45,6 +45,7 @@ function showPresence(away, isUnreachable) {
   body.classList.toggle("away", Boolean(away));
   body.classList.toggle("unreachable", isUnreachable);
   if (away) setText($("#away-title"), away[0].toUpperCase() + away.slice(1));
+  else setText($("#away .outcome"), "");
   setText($("#pulse"), away ? "away" : "live");
   $("#pulse").className = `state ${away ? "bad" : "running"}`;
   if (hasChanged && !away && body.dataset.page === "missing") location.reload();
@@ -60,7 +61,7 @@ function onMessage(message) {
 }
 
 async function onLost() {
-  showPresence("amqpmgr cannot be reached, so what you see is out of date", true);
+  showPresence("The console cannot be reached, so what you see is out of date", true);
   const answer = await fetch("api/events?limit=0").catch(() => null);
   if (answer?.status === 401) location.assign("login");
 }

@@ -3,6 +3,7 @@
 import { $, $$, arrange, morph, parse, setText } from "./dom.js";
 
 const ROWS_AT_FIRST = 8;
+const MANY_PROGRAMS = 12; // beyond this, a healthy program shows no rows until asked
 const list = $("#programs");
 const only = list?.dataset.only;
 const pieces = new Map($$("main [data-key]").map((element) => [element.dataset.key, element]));
@@ -24,6 +25,11 @@ function span(total) {
   return minutes ? `${minutes}m${two(seconds)}s` : `${seconds}s`;
 }
 
+function searchText(row) {
+  const cells = [...row.cells].slice(0, 4).map((cell) => cell.textContent);
+  return [...cells, row.dataset.ailing === "1" ? "failing" : ""].join(" ");
+}
+
 function cardOf(name) {
   if (!cards.has(name)) {
     const card = $("#card").content.firstElementChild.cloneNode(true);
@@ -34,22 +40,23 @@ function cardOf(name) {
   return cards.get(name);
 }
 
-function drawCard(name, words, order) {
+function drawCard(name, words, order, isCrowded) {
   const card = cardOf(name);
   const head = $("header", card);
   const all = layout[name].map((key) => pieces.get(key));
   const has = (text) => words.every((word) => text.toLowerCase().includes(word));
   const isNamed = has(`${name} ${head.dataset.group}`);
-  const rows = all.filter((row) => isNamed || has([...row.cells].slice(0, 4).map((cell) => cell.textContent).join(" ")));
+  const rows = all.filter((row) => isNamed || has(searchText(row)));
   const weigh = ROW_ORDERS[order] ?? (() => 0);
   rows.sort((a, b) => weigh(b) - weigh(a));
-  const isLong = rows.length > ROWS_AT_FIRST + 2;
-  const shown = isLong && !expanded.has(name) ? rows.slice(0, ROWS_AT_FIRST) : rows;
+  const isFolded = isCrowded && head.dataset.ailing === "0";
+  const atFirst = isFolded ? 0 : rows.length > ROWS_AT_FIRST + 2 ? ROWS_AT_FIRST : rows.length;
+  const shown = expanded.has(name) ? rows : rows.slice(0, atFirst);
   arrange($("tbody", card), shown);
   for (const cell of shown.map((row) => row.cells[5])) {
     if (cell.dataset.started) setText(cell, span(Math.max(serverNow - cell.dataset.started, 0)));
   }
-  $(".more", card).hidden = !isLong;
+  $(".more", card).hidden = atFirst === rows.length;
   setText($(".more", card), expanded.has(name) ? "Show fewer" : `Show all ${rows.length.toLocaleString("en")}`);
   card.hidden = !isNamed && !rows.length;
   const weights = { trouble: Number(head.dataset.ailing), backlog: Number(head.dataset.ready) };
@@ -59,7 +66,9 @@ function drawCard(name, words, order) {
 function draw() {
   const words = ($("#filter")?.value ?? "").toLowerCase().split(/\s+/).filter(Boolean);
   const order = $("#sort")?.value ?? "trouble";
-  const drawn = Object.keys(layout).map((name) => drawCard(name, words, order));
+  const names = Object.keys(layout);
+  const isCrowded = names.length > MANY_PROGRAMS && !words.length;
+  const drawn = names.map((name) => drawCard(name, words, order, isCrowded));
   drawn.sort((a, b) => b.weight - a.weight || a.name.localeCompare(b.name, "en", { numeric: true }));
   arrange(list, drawn.map(({ card }) => card));
   if (!only) $("#no-match").hidden = !words.length || drawn.some(({ card }) => !card.hidden);
