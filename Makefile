@@ -19,6 +19,7 @@ demo: .venv/product
 	@$(BIN)/amqpmgr demo $(ARGS)
 
 bench: .venv/dev
+	@scripts/install-packages curl
 	$(BIN)/python -m benchmarks.respawn
 	$(BIN)/python -m benchmarks.thousand
 	$(BIN)/python -m benchmarks.open_pages
