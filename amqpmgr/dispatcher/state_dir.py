@@ -15,7 +15,7 @@ class StateDir:
         self.path = path
         self.lock = f"{path}/{STATE_LOCK}"
         self.journal = f"{path}/journal.jsonl"
-        self.events = f"{path}/events.jsonl"
+        self.events = f"{path}/logs/events.jsonl"  # it quotes output, so it is as private
         self.process_file_copy = f"{path}/process_file.last"
         self.fifos = f"{path}/{FIFO_FOLDER}"
         self._shared: set[str] = set()

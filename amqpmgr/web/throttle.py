@@ -25,7 +25,7 @@ class _Record:
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     waiting: int = 0
     delay: float = 0
-    open_at: float = 0
+    failed_at: float = float("-inf")
 
 
 class Throttle:
@@ -51,11 +51,11 @@ class Throttle:
             async with record.turn:
                 if result := await asyncio.to_thread(check):  # scrypt takes a while
                     return result
-                is_fresh = time.monotonic() - record.open_at > _FORGOTTEN_AFTER
+                is_fresh = time.monotonic() - record.failed_at > _FORGOTTEN_AFTER
                 record.delay = _FIRST_DELAY if is_fresh else min(record.delay * 2, _MAX_DELAY)
                 log.warning("refused a sign-in from %s", address)
                 await asyncio.sleep(record.delay)
-                record.open_at = time.monotonic()
+                record.failed_at = time.monotonic()
                 return None
         finally:
             record.waiting -= 1
