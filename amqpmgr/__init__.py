@@ -7,15 +7,42 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from amqpmgr.config.queue import Queue
+    from amqpmgr.errors import Error
+    from amqpmgr.messaging.batch import PublishError
+    from amqpmgr.messaging.client import Client
+    from amqpmgr.messaging.hooks import Hooks
     from amqpmgr.messaging.message import Message
+    from amqpmgr.messaging.rpc import RemoteError
+    from amqpmgr.messaging.verdicts import Reject, Retry
 
-__all__ = ["Message"]
+__all__ = [
+    "Client",
+    "Error",
+    "Hooks",
+    "Message",
+    "PublishError",
+    "Queue",
+    "Reject",
+    "RemoteError",
+    "Retry",
+]
 
 # Loaded on first use, so that the command line pays only for what it runs.
-_HOMES = {"Message": "amqpmgr.messaging.message"}
+_HOMES = {
+    "Client": "messaging.client",
+    "Error": "errors",
+    "Hooks": "messaging.hooks",
+    "Message": "messaging.message",
+    "PublishError": "messaging.batch",
+    "Queue": "config.queue",
+    "Reject": "messaging.verdicts",
+    "RemoteError": "messaging.rpc",
+    "Retry": "messaging.verdicts",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"amqpmgr.{_HOMES[name]}"), name)

@@ -29,6 +29,10 @@ class ServerError(Error):
     """RabbitMQ, Redis or beanstalkd is away, or refused a request."""
 
 
+class ServerTimeoutError(ServerError, TimeoutError):
+    """Nothing came in time. What was asked for may still happen."""
+
+
 def cause(error: BaseException) -> str:
     """The reason alone, as it reads after a colon: "no such file or directory"."""
     if isinstance(error, OSError) and error.strerror:

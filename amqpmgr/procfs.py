@@ -1,7 +1,7 @@
 """What /proc says about processes that may not be our children."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -62,16 +62,39 @@ class Usage(NamedTuple):
     memory: int  # resident, in bytes
 
 
-def usage(pid: int) -> Usage:
-    """With that of its descendants, since the consumer may be behind a wrapper."""
-    ticks = pages = 0
+def family(pid: int) -> list[int]:
+    """It and its descendants."""
     pids = [pid]
     for member in pids:  # grows
-        if fields := _stat_fields(member):
-            ticks += sum(map(int, fields[11:15]))
-            pages += int(fields[21])
         with suppress(OSError):
             for thread in os.listdir(f"/proc/{member}/task"):
                 with open(f"/proc/{member}/task/{thread}/children", "rb") as file:
                     pids += map(int, file.read().split())
+    return pids
+
+
+def usage(pid: int) -> Usage:
+    """With that of its descendants, since the consumer may be behind a wrapper."""
+    ticks = pages = 0
+    for fields in filter(None, map(_stat_fields, family(pid))):
+        ticks += sum(map(int, fields[11:15]))
+        pages += int(fields[21])
     return Usage(ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE"))
+
+
+def exit_status(pid: int) -> int | None:
+    """Of a zombie, as Popen.returncode."""
+    fields = _stat_fields(pid)
+    return os.waitstatus_to_exitcode(int(fields[49])) if fields else None
+
+
+def client_ports(pids: Iterable[int]) -> dict[tuple[int, int], int]:
+    """The local and remote port of each TCP connection of theirs, or of their descendants."""
+    owners = {path: pid for pid in pids for member in family(pid) for path in _open_files(member)}
+    found = {}
+    for table in ("tcp", "tcp6"):
+        with suppress(OSError), open(f"/proc/net/{table}") as file:
+            for _, local, remote, *rest in map(str.split, list(file)[1:]):
+                if pid := owners.get(f"socket:[{rest[6]}]"):
+                    found[int(local[-4:], 16), int(remote[-4:], 16)] = pid
+    return found

@@ -5,6 +5,7 @@ from pathlib import Path
 from amqpmgr.config.keys import Key, declared
 from amqpmgr.config.loader import SECTIONS
 from amqpmgr.config.program import Program
+from amqpmgr.config.queue import Queue
 from amqpmgr.config.shown import shown
 
 PAGE = Path(__file__).parent.parent / "docs" / "config.md"
@@ -26,6 +27,7 @@ def table(heading: str, settings: type) -> str:
 
 def page() -> str:
     tables = [table("`[consumer]`, `[consumer:NAME]` and `[defaults]`", Program)]
+    tables += [table("`[queue:NAME]`", Queue)]
     tables += [table(f"`[{name}]`", settings) for name, settings in SECTIONS.items()]
     return PAGE.read_text().partition(MARK)[0] + MARK + "".join(tables)
 

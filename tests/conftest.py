@@ -1,4 +1,5 @@
 import logging
+import os
 import shutil
 import tempfile
 import uuid
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from amqpmgr import Client
 from amqpmgr.demo.servers import Beanstalkd, RabbitMQ, RedisServer
 from tests.support.broker import Broker
 from tests.support.instance import Instance
@@ -23,10 +25,32 @@ settings.load_profile("seeded")
 logging.getLogger("pika").setLevel(logging.CRITICAL)  # it logs each probe of a booting broker
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "rabbitmq" in item.fixturenames:
+            item.add_marker("rabbitmq")
+
+
 @pytest.fixture(scope="session")
 def rabbitmq(tmp_path_factory):
-    with RabbitMQ(tmp_path_factory.mktemp("rabbitmq")) as server:
+    folder, quick_statistics = (
+        tmp_path_factory.mktemp("rabbitmq"),
+        "collect_statistics_interval = 500",
+    )
+    programs = os.environ.get("TEST_RABBITMQ_PROGRAMS", "")
+    with RabbitMQ(folder, quick_statistics, management=True, programs=programs) as server:
         yield server
+
+
+@pytest.fixture
+def alarm(rabbitmq):
+    """Gives a function that turns the broker's memory alarm on or off."""
+
+    def switch(is_on):
+        rabbitmq.control("set_vm_memory_high_watermark", "0.000001" if is_on else "0.6")
+
+    yield switch
+    switch(False)
 
 
 @pytest.fixture(scope="session")
@@ -86,3 +110,19 @@ def new_instance():
 @pytest.fixture
 def mgr(new_instance):
     return new_instance()
+
+
+@pytest.fixture
+def start_worker(mgr, broker, queue):
+    def start(source, settings="", amqp=broker.section, code=0):
+        mgr.write("app.py", source)
+        config = f"{amqp}\n[consumer:w]\nqueueName = {queue}\nfunction = app:handle\n{settings}"
+        return mgr.start(config, code=code)
+
+    return start
+
+
+@pytest.fixture
+def client(broker):
+    with Client(broker.url) as client:
+        yield client

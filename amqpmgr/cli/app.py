@@ -14,7 +14,8 @@ _COMMANDS = {
     "Run": {"start": "daemon", "reload": "daemon", "shutdown": "daemon", "web": "web"},
     "Control": dict.fromkeys(("stop", "restart", "scale", "copy", "signal"), "processes"),
     "Look": {"status": "status", "logs": "logs", "events": "status"},
-    "Send": {"publish": "publish", "report": "report"},
+    "Send": {"publish": "publish", "cancel": "publish", "report": "report"},
+    "Messages": {"queues": "messages", "dead": "messages", "broker": "broker"},
 }
 _MODULES = {name: module for group in _COMMANDS.values() for name, module in group.items()}
 _ALIASES = {"update": "reload"}

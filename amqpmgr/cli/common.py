@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import click
@@ -12,6 +12,7 @@ import click
 from amqpmgr import files
 from amqpmgr.config.locations import FIFO_FOLDER, find_config, load_common, locks, socket_path
 from amqpmgr.control import client
+from amqpmgr.control.protocol import Request
 from amqpmgr.control.status_text import process_table
 from amqpmgr.errors import AlreadyRunningError, Error, NoDaemonError
 
@@ -52,6 +53,18 @@ def call(command: str, progress: Callable[[str], None] | None = None, **argument
             if os.listdir(f"{load_common(config_path()).state_dir}/{FIFO_FOLDER}"):
                 raise NoDaemonError(f"{error}, which adopts the consumers that one left") from None
         raise
+
+
+def errand(command: str, **arguments: object) -> Any:
+    """Through the daemon, which records it and knows its processes, or else from here."""
+    if sys.platform == "linux":
+        with suppress(client.NotListeningError):
+            return client.call(daemon_socket(), command, None, **arguments)
+    from amqpmgr.admin.commands import Admin
+    from amqpmgr.config.loader import load_destinations
+
+    with closing(Admin(load_destinations(config_path()))) as admin:
+        return admin.run(Request(command, arguments), {})
 
 
 def refuse_unreachable_daemon() -> None:
@@ -117,3 +130,11 @@ def show_processes(result: dict[str, Any], as_json: bool) -> None:
     else:
         click.echo(process_table(result["processes"], paint))
         show_notes(result["notes"])
+
+
+def show_done(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        show_json(result)
+    else:
+        click.echo(result["done"])
+        show_notes(f"no message has the id {name}" for name in result.get("missing", ()))

@@ -1,103 +1,117 @@
-"""`publish`: sends messages from the command line or from stdin."""
+"""`publish` and `cancel`: messages from the command line or from stdin."""
 
-import json
 import os
 import select
 import sys
 from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
 
 import click
 
-from amqpmgr.cli.common import config_option, config_path
-from amqpmgr.config.loader import load_broker
-from amqpmgr.errors import Error, ServerError, UsageError
-from amqpmgr.messaging.message import JSON, TEXT
+from amqpmgr.cli.common import (
+    config_option,
+    config_path,
+    errand,
+    json_option,
+    show_done,
+    show_json,
+)
+from amqpmgr.config import kinds
+from amqpmgr.config.loader import load_destinations
+from amqpmgr.config.value import Value
+from amqpmgr.errors import Error, UsageError
+from amqpmgr.messaging.serializers import content_type_of_text
 
 MAX_BODY_SIZE = 128 * 1024 * 1024
-_MAX_NAME_SIZE = 255
 
 
-def _short_name(_context: click.Context, _parameter: click.Parameter, name: str) -> str:
-    if not name.isprintable() or len(name.encode()) > _MAX_NAME_SIZE:
-        raise click.BadParameter(f"it must be text of at most {_MAX_NAME_SIZE} bytes")
-    return name
+def _seconds(given: str) -> float:
+    return kinds.delay(Value(given, ""))
 
 
 @click.command()
-@click.argument("queue", callback=_short_name)
+@click.argument("queue")
 @click.argument("body", required=False)
-@click.option(
-    "--exchange", default="", callback=_short_name, help="Publish here, with QUEUE as routing key."
-)
-@click.option("--priority", type=click.IntRange(0, 255), help="For a priority queue.")
+@click.option("--delay", type=_seconds, metavar="TIME", help="Such as 2.5, 90s, 10m or 30d.")
+@click.option("--priority", type=click.IntRange(0, 255), help="The highest goes first.")
 @click.option("--header", "headers", multiple=True, metavar="NAME=VALUE", help="May be repeated.")
+@click.option("--exchange", help="Publish here, with QUEUE as routing key.")
+@click.option("--key", help="Messages with one key go to one `duplicate` copy.")
+@click.option("--content-type", metavar="TYPE", help="Instead of JSON or text.")
+@click.option("--ttr", type=_seconds, metavar="TIME", help="For a tube: the time to run.")
+@json_option
 @config_option
 def publish(
-    queue: str, body: str | None, exchange: str, priority: int | None, headers: tuple[str, ...]
+    queue: str, body: str | None, headers: tuple[str, ...], as_json: bool, **options: Any
 ) -> None:
     """Publish BODY, or a message for each line of stdin.
 
     Messages are persistent, and it succeeds only when the broker has confirmed every one.
     A JSON object or array is sent as application/json, and other text as text/plain.
     """
-    from pika import BasicProperties, DeliveryMode
-
-    from amqpmgr.messaging.connection import Connection
-    from amqpmgr.messaging.publisher import Publisher
+    from amqpmgr.messaging.batch import PublishError
+    from amqpmgr.messaging.client import client_for
 
     if body is None and not sys.stdin:
         raise UsageError("there is no BODY, and stdin is closed")
-    table = dict(map(_header, headers)) or None
-    batches = _stdin_lines() if body is None else iter([[os.fsencode(body)]])
-    with Connection(load_broker(config_path()), "amqpmgr publish") as connection:
-        publisher = Publisher(connection)
+    destinations = load_destinations(config_path())
+    is_tube = destinations.is_tube(queue)
+    options["headers"] = dict(map(_header, headers)) or None
+    given_type = options.pop("content_type")
+
+    def type_of(content: bytes) -> str | None:
+        return given_type or (None if is_tube else content_type_of_text(content))
+
+    count, message_id = 0, None
+    with client_for(destinations) as client:
         try:
-            for batch in batches:
-                for content in batch:
-                    properties = BasicProperties(
-                        content_type=_content_type(content),
-                        delivery_mode=DeliveryMode.Persistent,
-                        priority=priority,
-                        headers=table,
-                    )
-                    publisher.publish(exchange, queue, content, properties)
-                publisher.flush()
-                connection.poll(0)  # heartbeats, while stdin is quiet
-        except (ServerError, UsageError) as error:
-            doubt = f", and {publisher.unconfirmed} may have been" if publisher.unconfirmed else ""
-            count = f"{max(publisher.queued, 0)} queued{doubt}"
-            raise Error(f"cannot publish to {queue}: {error} ({count})") from None
-    click.echo(f"published {publisher.queued} to {queue}")
+            if body is not None:
+                content = os.fsencode(body)
+                message_id = client.publish(
+                    queue, content, content_type=type_of(content), **options
+                )
+                count = 1
+            for lines in _stdin_lines() if body is None else ():
+                for kind, alike in groupby(lines, type_of):
+                    count += client.publish_many(queue, list(alike), content_type=kind, **options)
+        except ValueError as error:
+            raise UsageError(f"cannot publish: {error}") from None
+        except PublishError as error:
+            earlier = f"; those positions count from 0, after {count} that were queued" * bool(
+                count
+            )
+            raise Error(f"{error}{earlier}") from None
+    if as_json:
+        show_json({"count": count, "id": message_id})
+    else:
+        job = f" as job {message_id}" if is_tube and message_id else ""
+        click.echo(f"published {count} to {queue}{job}")
+
+
+@click.command()
+@click.argument("tube")
+@click.argument("job_id", metavar="ID")
+@json_option
+@config_option
+def cancel(tube: str, job_id: str, as_json: bool) -> None:
+    """Delete a job that still waits in a beanstalkd tube."""
+    show_done(errand("cancel", queue=tube, id=job_id), as_json)
 
 
 def _header(pair: str) -> tuple[str, str]:
     name, equals, value = pair.partition("=")
-    if not name or not equals or not pair.isprintable() or len(name.encode()) > _MAX_NAME_SIZE:
+    if not name or not equals or not pair.isprintable():
         raise UsageError(f"--header takes NAME=VALUE, not {pair[:60]!r}")
-    if name in ("CC", "BCC"):
-        raise UsageError(f"RabbitMQ routes by the header {name}, which cannot be set from here")
     return name, value
 
 
-def _content_type(body: bytes) -> str | None:
-    try:
-        text = body.decode()
-    except UnicodeDecodeError:
-        return None
-    try:
-        return JSON if isinstance(json.loads(text), dict | list) else TEXT
-    except (ValueError, RecursionError):
-        return TEXT
-
-
 def _stdin_lines() -> Iterator[list[bytes]]:
-    """The lines that are not empty, as they come. It yields at least twice a second."""
+    """The lines that are not empty, as they come."""
     unfinished = bytearray()
     while True:
-        if not select.select([0], [], [], 0.5)[0]:
-            yield []
-            continue
-        chunk = os.read(0, 64 * 1024)
+        select.select([0], [], [])  # whoever shares stdin may have made it non-blocking
+        chunk = os.read(0, 256 * 1024)
         whole, newline, rest = (chunk or b"\n").rpartition(b"\n")
         if newline:
             lines = (bytes(unfinished) + whole).split(b"\n")

@@ -102,7 +102,7 @@ def _show_plan(config: Config) -> None:
         (
             x.name,
             ",".join(x.queues) or None,
-            x.program.function or config.redact(shlex.join(x.argv)),
+            x.program.function or config.redact(shlex.join(x.worker_keys.get("exec", x.argv))),
         )
         for x in config.launches()
     ]

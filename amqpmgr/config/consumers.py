@@ -2,20 +2,24 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from string import Formatter
+from typing import Any
 
 from amqpmgr.config import kinds
 from amqpmgr.config.findings import Findings
 from amqpmgr.config.ini import Section
 from amqpmgr.config.keys import Reading
-from amqpmgr.config.program import Program
+from amqpmgr.config.program import WORKER_KEYS, Program
 from amqpmgr.config.value import literal
 from amqpmgr.errors import suggest
 
 _YII_COMMAND = ("{php}", "{script}", "{request}", "{queueName}", "{qos}")
 _SHELL_OPERATORS = frozenset(("|", "||", "&&", "&", ">", ">>", "<", "2>", "2>&1", "&>"))
+_WAYS_TO_RUN = ("command", "function", "exec")
+_FOR_A_WORKER = (*WORKER_KEYS, "max_messages")
+_FOR_A_FUNCTION = ("preload", "serializer", "accept_pickle")
 
 
 def read_consumer(
@@ -41,11 +45,12 @@ def with_defaults(
     own: Reading, defaults: Reading, section: Section, folder: str, node: str
 ) -> Program:
     values = defaults.values | own.values
-    if "command" in own.values or "function" in own.values:  # a program has one or the other
-        values["command"] = own.values.get("command", ())
-        values["function"] = own.values.get("function")
+    if own.values.keys() & _WAYS_TO_RUN:  # a program has only one
+        values = _without(values, _WAYS_TO_RUN) | own.values
     if not values.get("function"):
-        values["max_messages"] = own.values.get("max_messages", 0)
+        values = _without(values, _FOR_A_FUNCTION) | own.values
+    if not values.get("function") and not values.get("exec"):
+        values = _without(values, _FOR_A_WORKER) | own.values
     values["environment"] = (
         *defaults.values.get("environment", ()),
         *own.values.get("environment", ()),
@@ -53,44 +58,61 @@ def with_defaults(
     values["queues"] = tuple(queue.format(node=node) for queue in values.get("queues", ()))
     values["directory"] = values.get("directory") or literal(folder)
     is_yii = values.get("script") and values.get("request")
-    if is_yii and not values.get("command") and not values.get("function"):
+    if is_yii and not any(map(values.get, _WAYS_TO_RUN)):
         values["command"] = _YII_COMMAND
     return Program(place=section.place, places=defaults.places | own.places, **values)
+
+
+def _without(values: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in names}
 
 
 def check_program(program: Program, findings: Findings) -> None:
     for attribute, message in _conflicts(program):
         findings.mistake(program.places.get(attribute, program.place), message)
-    if operators := _SHELL_OPERATORS.intersection(program.command):
+    words, words_key = (program.exec, "exec") if program.exec else (program.command, "command")
+    if operators := _SHELL_OPERATORS.intersection(words):
         findings.warn(
-            program.places["command"],
+            program.places[words_key],
             f"no shell runs the command, so {min(operators)} is passed to it as an argument; "
             "use sh -c '...' if you need one",
         )
     for key in ("stdout_logfile", "stderr_logfile"):
         if getattr(program, key) == "syslog":
             findings.warn(program.places[key], f"syslog is not supported, so {key} is AUTO")
-    left_alone = re.findall(r"(?<!\$)\{\{(\w+)\}\}", " ".join(program.command))
+    left_alone = re.findall(r"(?<!\$)\{\{(\w+)\}\}", " ".join(words))
     for given in () if program.process_name else left_alone:
         if hint := suggest(given, kinds.COMMAND_PLACEHOLDERS, cutoff=0.7):
-            findings.warn(program.places["command"], f"{{{given}}} stays as it is{hint}")
+            findings.warn(program.places[words_key], f"{{{given}}} stays as it is{hint}")
 
 
 def _conflicts(program: Program) -> Iterator[tuple[str, str]]:
     if program.name == "all" or program.program_group == "all":
         yield "name", "the name all is taken: as a target it means every process"
-    if program.command and program.function:
-        yield "function", "a program has a command or a function, not both"
-    if not program.command and not program.function:
-        yield "command", f"{program.name} needs a command, a function, or a script and a request"
-    if program.function and not program.queues:
-        yield "function", "a function needs a queueName to take messages from"
-    if program.max_messages and not program.function:
-        yield "max_messages", "max_messages needs a function; a command can exit by itself"
+    ways = [way for way in _WAYS_TO_RUN if getattr(program, way)]
+    if len(ways) > 1:
+        yield ways[1], f"a program has {ways[0]} or {ways[1]}, not both"
+    if not ways:
+        yield "command", f"{program.name} needs a command, a function, exec, or script and request"
+    if program.is_worker and not program.queues:
+        yield ways[-1], f"{ways[-1]} needs a queueName to take messages from"
+    for name in _FOR_A_WORKER if ways else ():
+        needed = "function" if name in _FOR_A_FUNCTION else "function or exec"
+        is_usable = program.function if name in _FOR_A_FUNCTION else program.is_worker
+        if not is_usable and getattr(program, name) != getattr(Program, name):
+            yield name, f"{name} works only with {needed}"
+    if program.no_ack and program.broker == "beanstalk":
+        yield "no_ack", "no_ack is not for a tube, where a deleted job could not be buried"
+    for queue in program.queues if program.broker == "beanstalk" else ():
+        try:
+            kinds.checked_tube(queue)
+        except ValueError as error:
+            yield "queues", str(error)
     if program.duplicate > 1 and not program.queues:
         yield "duplicate", "duplicate needs a queueName to make copies of"
-    used = {field for word in program.command for _, field, _, _ in Formatter().parse(word)}
+    words = (*program.command, *program.exec)
+    used = {field for word in words for _, field, _, _ in Formatter().parse(word)}
     given = {"script": program.script, "request": program.request, "queueName": program.queues}
     for name, value in given.items():
         if name in used and not value:
-            yield "command", f"the command uses {{{name}}}, but {name} is not set"
+            yield ways[0], f"the command uses {{{name}}}, but {name} is not set"

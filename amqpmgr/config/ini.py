@@ -31,6 +31,7 @@ _ALWAYS_OURS = frozenset(
         "common",
         "defaults",
         "consumer",
+        "queue",
         "amqp",
         "redis",
         "beanstalk",

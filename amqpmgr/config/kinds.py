@@ -16,6 +16,8 @@ LEVELS = ("DEBUG", "INFO", "NOTICE", "WARNING", "ERROR", "CRITICAL", "ALERT", "E
 COMMAND_PLACEHOLDERS = ("php", "script", "request", "queueName", "qos", "program", "index", "node")
 LOG_PLACEHOLDERS = ("queueName", "program", "index", "node")
 MAX_QUEUE_NAME = 240  # AMQP allows 255 bytes, and `_N` and `.dead` must fit behind the name
+BROKERS = ("amqp", "beanstalk")
+MAX_DELAY = 60 * 86400
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
@@ -75,6 +77,12 @@ def octal(value: Value) -> int:
 
 def duration(value: Value) -> float:
     return _measure(value.text, _SECONDS, "a time such as 30, 500ms, 10s, 5m, 2h or 1d")
+
+
+def delay(value: Value) -> float:
+    if (seconds := duration(value)) > MAX_DELAY:
+        raise ValueError(f"a delay may be {MAX_DELAY // 86400} days at most")
+    return seconds
 
 
 def size(value: Value) -> int:
@@ -191,10 +199,18 @@ def command(value: Value) -> tuple[str, ...]:
 
 
 def function(value: Value) -> str:
-    module, _, attribute = value.text.partition(":")
+    return _reference(value.text, "module:callable, as in shop.mail:handle")
+
+
+def hooks(value: Value) -> tuple[str, ...]:
+    return tuple(_reference(item, "module:name, as in shop:Tracing") for item in items(value.text))
+
+
+def _reference(given: str, expected: str) -> str:
+    module, _, attribute = given.partition(":")
     if not all(part.isidentifier() for part in (*module.split("."), *attribute.split("."))):
-        raise ValueError(f"expected module:callable, as in shop.mail:handle, not {value.text!r}")
-    return value.text
+        raise ValueError(f"expected {expected}, not {given!r}")
+    return given
 
 
 def environment(value: Value) -> tuple[tuple[str, str], ...]:
@@ -216,6 +232,16 @@ def checked_queue(given: str) -> str:
         raise ValueError(f"{given!a} is not a usable queue name")
     if len(given.encode()) > MAX_QUEUE_NAME:
         raise ValueError(f"a queue name may have at most {MAX_QUEUE_NAME} bytes")
+    return given
+
+
+def checked_tube(given: str) -> str:
+    """beanstalkd allows 200 bytes, and `_N` and `.dead` must fit behind the name."""
+    if not re.fullmatch(r"(?!-)[\w+/;.$()-]{1,190}", given, re.ASCII):
+        raise ValueError(
+            f"{given[:200]!a} is not a usable tube name; "
+            "use up to 190 letters, digits and - + / ; . $ _ ( )"
+        )
     return given
 
 

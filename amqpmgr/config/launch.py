@@ -3,12 +3,12 @@
 import json
 import sys
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from amqpmgr.config.kinds import strftime_literal
-from amqpmgr.config.program import Program, Queues
+from amqpmgr.config.program import WORKER_KEYS, Program, Queues
 from amqpmgr.config.sections import Common
-from amqpmgr.config.servers import Amqp
+from amqpmgr.config.servers import Amqp, Beanstalk
 from amqpmgr.digests import digest
 
 
@@ -27,6 +27,7 @@ class Launch:
     directory: str
     environment: dict[str, str]  # only what the config sets
     logs: tuple[LogSpec, ...]  # stdout's, and stderr's if that is kept apart
+    worker_keys: dict[str, Any]  # those that differ from their defaults
     fingerprint: str  # of all that a running process cannot be told afterwards
 
     @property
@@ -51,7 +52,7 @@ def process_name(program: Program, index: int) -> str:
 
 
 def plan_launch(
-    common: Common, broker: Amqp, program: Program, queues: Queues, index: int
+    common: Common, broker: Amqp | Beanstalk, program: Program, queues: Queues, index: int
 ) -> Launch:
     values: dict[str, object] = {
         "php": common.php,
@@ -71,18 +72,19 @@ def plan_launch(
     # This is saved, so a change here would restart every consumer at the next upgrade.
     fixed = [name, queues, command, directory, sorted(environment.items()), len(logs)]
     fixed += [program.qos, program.user, program.umask]
-    if program.function:
-        fixed += [program.function, program.python, program.stopsignal.name]
-        fixed += [broker.addresses, broker.vhost, broker.user, broker.password, broker.heartbeat]
-        fixed += [broker.tls, broker.tls_ca_file, broker.tls_cert_file, broker.tls_key_file]
+    worker_keys = _worker_keys(program, values) if program.is_worker else {}
+    if program.is_worker:
+        fixed += [program.function, program.python, program.stopsignal.name, *_identity(broker)]
+        fixed += sorted(worker_keys.items())
     return Launch(
         name=name,
         program=program,
         queues=queues,
-        argv=worker_argv(program) if program.function else command,
+        argv=worker_argv(program) if program.is_worker else command,
         directory=directory,
         environment=environment,
         logs=logs,
+        worker_keys=worker_keys,
         fingerprint=digest(json.dumps(fixed).encode(), 8),
     )
 
@@ -90,7 +92,20 @@ def plan_launch(
 def worker_argv(program: Program) -> tuple[str, ...]:
     # -P keeps the application's modules from shadowing ours while the worker loads.
     python = (program.python or sys.executable, "-u", "-P", "-m", "amqpmgr.worker")
-    return (*python, str(program.function), "--stop-signal", program.stopsignal.name)
+    return (*python, program.function or "exec", "--stop-signal", program.stopsignal.name)
+
+
+def _worker_keys(program: Program, values: dict[str, object]) -> dict[str, Any]:
+    given = {name: getattr(program, name) for name in WORKER_KEYS}
+    given["exec"] = tuple(word.format_map(values) for word in program.exec)
+    return {name: value for name, value in given.items() if value != getattr(Program, name)}
+
+
+def _identity(broker: Amqp | Beanstalk) -> list[object]:
+    if isinstance(broker, Beanstalk):
+        return [broker.address]
+    login = [broker.addresses, broker.vhost, broker.user, broker.password, broker.heartbeat]
+    return [*login, broker.tls, broker.tls_ca_file, broker.tls_cert_file, broker.tls_key_file]
 
 
 def _logs(program: Program, stem: str, values: dict[str, object]) -> tuple[LogSpec, ...]:

@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import TypeVar
 
 from amqpmgr.config.collisions import refuse_collisions
-from amqpmgr.config.consumers import read_consumer
+from amqpmgr.config.consumers import read_consumer, with_defaults
+from amqpmgr.config.destinations import Destinations, read_destinations
 from amqpmgr.config.findings import Findings, Place
 from amqpmgr.config.includes import Files
 from amqpmgr.config.ini import Section
 from amqpmgr.config.keys import Reading, Settings
 from amqpmgr.config.launch import process_name
-from amqpmgr.config.locations import with_locations
+from amqpmgr.config.locations import load_common, with_locations
 from amqpmgr.config.model import Config
 from amqpmgr.config.program import MAX_PROCESSES, Program
 from amqpmgr.config.sections import Common, Communication, Handler, Include, Pipe
@@ -34,6 +35,7 @@ SECTIONS: dict[str, type[Settings]] = {
     "include": Include,
     "web": Web,
 }
+_NAMED = ("consumer", "queue")
 
 
 def load(path: str) -> Config:
@@ -41,12 +43,9 @@ def load(path: str) -> Config:
     return _Loader(path).config()
 
 
-def load_broker(path: str) -> Amqp:
-    """Reads only [amqp], for a producer whose environment lacks what the consumers need."""
-    loader = _Loader(path)
-    broker = loader.settings(Amqp, "amqp")
-    loader.findings.raise_mistakes()
-    return broker
+def load_destinations(path: str) -> Destinations:
+    """Reads only what a producer needs, as its environment may lack what the consumers need."""
+    return _Loader(path).for_producer()
 
 
 class _Loader:
@@ -73,24 +72,54 @@ class _Loader:
         pipe = self.settings(Pipe, "pipe")
         pipe = replace(pipe, pipe_file=pipe.pipe_file or f"{common.state_dir}/reports.pipe")
         refuse_collisions(common, pipe, self._files.seen, self.findings)
+        programs = self._programs(supervisor, common.node)
+        destinations = self._destinations(programs.values(), common.node)
         config = Config(
             path=self._path,
             common=common,
-            amqp=self.settings(Amqp, "amqp"),
+            amqp=destinations.amqp,
             redis=self.settings(Redis, "redis"),
-            beanstalk=self.settings(Beanstalk, "beanstalk"),
+            beanstalk=destinations.beanstalk,
             pipe=pipe,
             communication=self.settings(Communication, "communication"),
             handler=self.settings(Handler, "handler"),
             web=self._web(),
             http_servers=supervisor.http_servers(),
-            programs=self._programs(supervisor, common.node),
+            programs=programs,
+            destinations=destinations,
             names_broker=bool(self._of_kind("amqp")),
             supervisord=supervisor.supervisord,
             warnings=self.findings.warnings,
         )
         self.findings.raise_mistakes()
         return config
+
+    def for_producer(self) -> Destinations:
+        node = load_common(self._path).node
+        defaults = self._addressing(self._of_kind("defaults"))
+        programs = [
+            with_defaults(self._addressing([section]), defaults, section, self._folder, node)
+            for section in self._of_kind("consumer")
+        ]
+        destinations = self._destinations(programs, node)
+        self.findings.raise_mistakes()
+        return destinations
+
+    def _addressing(self, sections: list[Section]) -> Reading:
+        """The keys of a consumer that say where its messages go."""
+        reading = Reading(Program, self.findings)
+        for entry in (entry for section in sections for entry in section.entries):
+            known = reading.find(entry.key)
+            if known and known.attribute in ("queues", "duplicate", "broker"):
+                reading.add_all([entry], "", self._folder)
+        return reading
+
+    def _destinations(self, programs: Iterable[Program], node: str) -> Destinations:
+        servers = Destinations(
+            amqp=self.settings(Amqp, "amqp"), beanstalk=self.settings(Beanstalk, "beanstalk")
+        )
+        sections = self._of_kind("queue")
+        return read_destinations(servers, sections, programs, self._folder, node, self.findings)
 
     def settings(self, settings: type[S], kind: str) -> S:
         reading = self._reading(settings, kind)
@@ -112,7 +141,7 @@ class _Loader:
         return web
 
     def _refuse_unknown_sections(self) -> None:
-        known = (*SECTIONS, "defaults", "consumer")
+        known = (*SECTIONS, "defaults", *_NAMED)
         for section in self._sections:
             if section.is_supervisors:
                 continue
@@ -120,7 +149,7 @@ class _Loader:
                 hint = suggest(section.kind, (*known, "program", "group"))
                 hint = hint or f"; the sections are {', '.join(known)}"
                 self.findings.mistake(section.place, f"unknown section {section}{hint}")
-            elif section.name is not None and section.kind != "consumer":
+            elif section.name is not None and section.kind not in _NAMED:
                 self.findings.mistake(section.place, f"[{section.kind}] takes no name")
 
     def _of_kind(self, kind: str) -> list[Section]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.launch import Launch, plan_launch
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.config.sections import Common, Communication, Handler, Pipe
@@ -28,6 +29,7 @@ class Config:
     web: Web
     http_servers: tuple[HttpServer, ...]
     programs: Mapping[str, Program]  # in starting order
+    destinations: Destinations
     names_broker: bool  # it has an [amqp] section
     supervisord: Supervisord | None
     warnings: tuple[str, ...]
@@ -39,7 +41,19 @@ class Config:
 
     def is_on_broker(self, program: Program) -> bool:
         """Without an [amqp] section, nothing says where a command's queues are."""
-        return bool(program.queues and (self.names_broker or program.function))
+        is_placed = self.names_broker or program.is_worker or program.broker == "beanstalk"
+        return any(is_placed or queue in self.destinations.defined for queue in program.queues)
+
+    @property
+    def brokers(self) -> set[str]:
+        """Those that hold any of its queues."""
+        served = {
+            program.broker for program in self.programs.values() if self.is_on_broker(program)
+        }
+        return served | {queue.broker for queue in self.destinations.defined.values()}
+
+    def broker_of(self, program: Program) -> Amqp | Beanstalk:
+        return self.beanstalk if program.broker == "beanstalk" else self.amqp
 
     def launches(self) -> Iterator[Launch]:
         """The processes that the config asks for."""
@@ -50,7 +64,7 @@ class Config:
                     yield self.launch(program, queues, index)
 
     def launch(self, program: Program, queues: Queues, index: int) -> Launch:
-        return plan_launch(self.common, self.amqp, program, queues, index)
+        return plan_launch(self.common, self.broker_of(program), program, queues, index)
 
     def redact(self, text: str) -> str:
         """Masks passwords in text that amqpmgr did not write, such as a child's last lines."""

@@ -11,6 +11,20 @@ MAX_PROCESSES = 10_000
 
 Queues = tuple[str, ...]
 
+# What the worker is told, beside its function.
+WORKER_KEYS = (
+    "exec",
+    "retries",
+    "retry_delay",
+    "timeout",
+    "threads",
+    "preload",
+    "no_ack",
+    "serializer",
+    "accept_pickle",
+    "hooks",
+)
+
 _NOWHERE = Place("")
 _COUNT = kinds.integer(0, MAX_PROCESSES)
 _MAX_LOG_SIZE = 50 * 1024 * 1024
@@ -18,7 +32,7 @@ _MAX_LOG_SIZE = 50 * 1024 * 1024
 
 @dataclass(frozen=True, kw_only=True)
 class Program(Settings):
-    """`command`, `directory`, the values of `environment` and the log files are templates."""
+    """`command`, `exec`, `directory`, `environment`'s values and the log files are templates."""
 
     place: Place = _NOWHERE
     # Only a [program:x] has these.
@@ -44,9 +58,27 @@ class Program(Settings):
     function: str | None = key(
         kinds.function, None, "Instead of `command`: `module:callable`, called for each message."
     )
+    exec: tuple[str, ...] = key(
+        kinds.command, (), "Or: a command that is run for each message, with the body on stdin."
+    )
     python: str | None = key(
         kinds.executable, None, "An interpreter that has amqpmgr, to run `function` with."
     )
+
+    broker: str = key(kinds.choice(*kinds.BROKERS), "amqp", "`beanstalk` if its queue is a tube.")
+    retries: int = key(kinds.integer(0, 10**6), 3, "Further attempts before a dead letter.")
+    retry_delay: float = key(kinds.delay, 1.0, "The wait before the first retry; it doubles.")
+    timeout: float = key(kinds.duration, 0.0, "How long one attempt may take; 0 for no limit.")
+    threads: int = key(kinds.integer(1, 1000), 1, "Messages that a worker handles at once.")
+    preload: bool = key(kinds.boolean, False, "Import `function` once, and fork workers from that.")
+    no_ack: bool = key(kinds.boolean, False, "Give a message up before it runs: at most once.")
+    serializer: str | None = key(
+        kinds.choice("json", "msgpack", "php", "pickle"),
+        None,
+        "Decodes messages that have no content type: `json`, `msgpack`, `php` or `pickle`.",
+    )
+    accept_pickle: bool = key(kinds.boolean, False, "Unpickle, so any publisher can run code here.")
+    hooks: tuple[str, ...] = key(kinds.hooks, (), "`module:name` of each `Hooks` class or object.")
 
     directory: str = key(kinds.path_template, "", "Where it runs. The config's folder if unset.")
     environment: tuple[tuple[str, str], ...] = key(
@@ -106,6 +138,10 @@ class Program(Settings):
     stderr_logfile_backups: int = key(kinds.integer(0, 1000), 10, "As for stdout.")
 
     @property
+    def is_worker(self) -> bool:
+        return bool(self.function or self.exec)
+
+    @property
     def pools(self) -> list[Queues]:
         """The queues of each of its pools."""
         if self.duplicate <= 1:
@@ -132,5 +168,5 @@ class Program(Settings):
         return max(self.startsecs, 1.0)
 
     def cite_executable(self) -> str:
-        attribute = "python" if self.function else "command"
+        attribute = "python" if self.is_worker else "command"
         return self.cite(attribute) if attribute in self.places else f" ({self.place})"

@@ -1,5 +1,6 @@
 """The [amqp], [redis] and [beanstalk] sections."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, ClassVar
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
@@ -10,6 +11,8 @@ from amqpmgr.config.value import Value
 
 _PORT = kinds.integer(1, 65535)
 _HEARTBEAT_LIMITS = (0, 65535)
+_TLS_FILES = ("tls_ca_file", "tls_cert_file", "tls_key_file")
+_HOST_LIST = re.compile(r"(\w+://(?:[^/?#]*@)?)([^/?#@]*,[^/?#@]*)(?=[/?]|$)")
 
 
 def _heartbeat(value: Value) -> int:
@@ -20,7 +23,7 @@ def _heartbeat(value: Value) -> int:
 
 
 def _split_url(url: str, scheme: str) -> tuple[SplitResult, dict[str, Any]]:
-    """The parts that both kinds of URL share. Its errors never repeat any of the URL."""
+    """The parts that all kinds of URL share. Its errors never repeat any of the URL."""
     try:
         parts = urlsplit(url)
         port = parts.port
@@ -42,16 +45,42 @@ def _split_url(url: str, scheme: str) -> tuple[SplitResult, dict[str, Any]]:
     return parts, {name: value for name, value in found.items() if value}
 
 
-def _amqp_url(value: Value) -> dict[str, Any]:
-    parts, found = _split_url(value.text, "amqp")
-    found["host"] = (found["host"],)
+def amqp_url_keys(url: str, folder: str) -> dict[str, Any]:
+    """Several hosts go between commas, as in `amqp://user:password@a,b:5673/vhost`."""
+    listed = _HOST_LIST.match(url)
+    parts, found = _split_url(f"{listed[1]}host{url[listed.end() :]}" if listed else url, "amqp")
+    hosts = listed[2].split(",") if listed else [found["host"]]
+    for host in hosts:
+        kinds.split_host(host, 1)
+    found["host"] = tuple(hosts)
     if vhost := unquote(parts.path[1:]):
         found["vhost"] = vhost
     for name, given in parse_qsl(parts.query):
-        if name != "heartbeat":
-            raise ValueError("heartbeat is the only parameter that the URL may have")
-        found["heartbeat"] = kinds.checked_integer(given, *_HEARTBEAT_LIMITS)
+        if name == "heartbeat":
+            found[name] = kinds.checked_integer(given, *_HEARTBEAT_LIMITS)
+        elif name in _TLS_FILES:
+            found[name] = kinds.absolute(given, folder)
+        else:
+            raise ValueError(f"the URL may have only heartbeat, {', '.join(_TLS_FILES)}")
     return found
+
+
+def beanstalk_url_keys(url: str) -> dict[str, Any]:
+    parts, found = _split_url(url, "beanstalk")
+    if found.keys() - {"host", "port"} or parts.path.strip("/") or parts.query:
+        raise ValueError("expected beanstalk://HOST or beanstalk://HOST:PORT")
+    return found
+
+
+def _amqp_url(value: Value) -> dict[str, Any]:
+    return amqp_url_keys(value.text, value.folder)
+
+
+def _management_url(value: Value) -> str:
+    parts, found = _split_url(value.text, "http")
+    if "user" in found or parts.query:
+        raise ValueError("expected an address such as http://127.0.0.1:15672, with no user")
+    return value.text.rstrip("/").removesuffix("/api")
 
 
 def _redis_url(value: Value) -> dict[str, Any]:
@@ -92,6 +121,9 @@ class Amqp(Server):
     tls_ca_file: str | None = key(kinds.path, None, "Authorities to trust, else the system's.")
     tls_cert_file: str | None = key(kinds.path, None, "A client certificate.")
     tls_key_file: str | None = key(kinds.path, None, "Its key, if that is in a file of its own.")
+    management_url: str | None = key(
+        _management_url, None, "The management plugin, such as `http://127.0.0.1:15672`."
+    )
 
     @property
     def uses_tls(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from amqpmgr.config import kinds
 from amqpmgr.config.keys import Key, declared
-from amqpmgr.config.program import Program
+from amqpmgr.config.program import WORKER_KEYS, Program
 
 _TEMPLATES = (kinds.command, kinds.path_template, kinds.log_template)
 _SECRET_OPTION = re.compile(r"((?:pass(?:word|wd)?|secret|token|key)[= ])\S+", re.I)
@@ -30,7 +30,7 @@ def shown(key: Key, value: Any) -> str:
         words = (value,) if isinstance(value, str) else value
         plain = (word if " " not in word else shlex.quote(word) for word in map(_unescaped, words))
         return _SECRET_OPTION.sub(r"\1***", " ".join(plain))
-    if key.kind is kinds.duration:
+    if key.kind in (kinds.duration, kinds.delay):
         return f"{value:g}s"
     if key.kind is kinds.size:
         return f"{value >> 20}MB" if value and not value % 2**20 else str(value)
@@ -44,6 +44,7 @@ def effective_settings(program: Program) -> list[dict[str, Any]]:
     return [
         {"key": key.spellings[0], "value": text, "place": str(place) if place else None}
         for key in declared(Program)
+        if program.is_worker or key.attribute not in WORKER_KEYS
         if (text := shown(key, getattr(program, key.attribute)))
         for place in [program.places.get(key.attribute)]
     ]

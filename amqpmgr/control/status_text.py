@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from amqpmgr.config.queue import TUBE_FIGURES
+
 Paint = Callable[[str, str], str]  # takes text and the name of a colour
 
 _COLOURS = {
@@ -27,8 +29,7 @@ def status_text(status: dict[str, Any], paint: Paint = _plain) -> str:
     blocks = [problem_text(problem, paint) for problem in status["problems"]]
     blocks.append(process_table(status["processes"], paint))
     if queues := status["queues"]:
-        rows = [(queue["name"], queue["ready"], queue["consumers"]) for queue in queues]
-        blocks.append(table(("QUEUE", "READY", "CONSUMERS"), rows, paint))
+        blocks.append(queue_table(queues))
     blocks += (f"{paint('warning:', 'yellow')} {warning}" for warning in status["warnings"])
     return "\n\n".join(blocks)
 
@@ -50,6 +51,16 @@ def process_table(processes: Sequence[dict[str, Any]], paint: Paint = _plain) ->
         for process in processes
     ]
     return table(heads, rows, paint)
+
+
+def queue_table(queues: Sequence[dict[str, Any]]) -> str:
+    keys = ["ready", "consumers"]
+    if any("buried" in queue for queue in queues):
+        keys += TUBE_FIGURES
+    if any(queue.get("dead") and "buried" not in queue for queue in queues):
+        keys += ["dead"]
+    rows = [(queue["name"], *map(queue.get, keys)) for queue in queues]
+    return table(("QUEUE", *map(str.upper, keys)), rows)
 
 
 def table(heads: Sequence[str], rows: Sequence[Sequence[object]], paint: Paint = _plain) -> str:

@@ -1,6 +1,5 @@
 """Runs the demo: a broker, a daemon, steady traffic and a view of it."""
 
-import json
 import os
 import shutil
 import signal
@@ -14,16 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import click
-from pika import BasicProperties
 
 from amqpmgr.control.client import call
 from amqpmgr.control.status_text import Paint, status_text
 from amqpmgr.demo.servers import RabbitMQ
 from amqpmgr.errors import Error, NoDaemonError
-from amqpmgr.messaging.connection import Connection
-from amqpmgr.messaging.message import JSON
-from amqpmgr.messaging.publisher import Publisher
-from amqpmgr.messaging.queues import Queues
+from amqpmgr.messaging.client import Client
 
 _QUEUES = ("payments", "receipts")
 _ORDERS_PER_TICK = 10
@@ -42,6 +37,9 @@ port = 0
 [handler]
 class = amqp
 
+[queue:payments]
+[queue:receipts]
+
 [consumer:payments]
 queueName = payments
 numprocs = 3
@@ -59,7 +57,8 @@ Or, in another terminal:
   cd {folder}{path}
   amqpmgr restart            replace every process, with no gap
   amqpmgr scale payments 1   watch a backlog grow; 6 clears it
-  amqpmgr logs -f payments   every 200th order fails, into payments.dead
+  amqpmgr logs -f payments   follow the consumers' output
+  amqpmgr dead list payments every 200th order is rejected; see why
   edit process_manager.ini   delete or copy a line
 
 Ctrl-C ends the demo and removes all of it."""
@@ -77,8 +76,8 @@ def run_demo(paint: Paint, seconds: float | None) -> None:
         cleanup.callback(_stop_daemon, folder)
         if (started := _amqpmgr(folder, "start")).returncode:
             raise Error(f"the demo's daemon did not start:\n{started.stderr}")
-        connection = cleanup.enter_context(Connection(broker.settings, "amqpmgr demo"))
-        _show_traffic(folder, connection, paint, seconds)
+        client = cleanup.enter_context(Client.from_config(folder))
+        _show_traffic(folder, client, paint, seconds)
     click.echo("\nThe demo has ended, and nothing of it is left.")
 
 
@@ -109,12 +108,8 @@ def _stop_daemon(folder: Path) -> None:
         _amqpmgr(folder, "shutdown")
 
 
-def _show_traffic(
-    folder: Path, connection: Connection, paint: Paint, seconds: float | None
-) -> None:
-    for queue in _QUEUES:
-        Queues(connection).ensure(queue)
-    publisher, orders = Publisher(connection), count(1)
+def _show_traffic(folder: Path, client: Client, paint: Paint, seconds: float | None) -> None:
+    published, numbers = 0, count(1)
     programs = Path(sys.executable).parent
     path = "" if shutil.which("amqpmgr") else f" && PATH={programs}:$PATH"
     link = _amqpmgr(folder, "web", "--link").stdout.strip()
@@ -123,16 +118,13 @@ def _show_traffic(
         click.launch(link)
     began = time.monotonic()
     for tick in count():
-        for _ in range(_ORDERS_PER_TICK):
-            body = json.dumps({"id": next(orders)}).encode()
-            for queue in _QUEUES:
-                publisher.publish("", queue, body, BasicProperties(content_type=JSON))
-        publisher.flush()
+        orders = [{"id": next(numbers)} for _ in range(_ORDERS_PER_TICK)]
+        published += sum(client.publish_many(queue, orders) for queue in _QUEUES)
         time.sleep(_TICK)
         is_last = seconds is not None and time.monotonic() - began > seconds
         if sys.stdout.isatty() or tick % 10 == 0 or is_last:
             click.clear()
-            click.echo(f"{_view(folder, publisher.queued, paint)}\n\n{ideas}")
+            click.echo(f"{_view(folder, published, paint)}\n\n{ideas}")
         if is_last:
             return
 

@@ -117,8 +117,13 @@ class Beanstalkd(PrivateServer):
 
 
 class RabbitMQ(PrivateServer):
-    def __init__(self, folder: Path, extra_config: str = "") -> None:
+    def __init__(
+        self, folder: Path, extra_config: str = "", management: bool = False, programs: str = ""
+    ) -> None:
+        """`programs` is the folder of another rabbitmq-server than the system's."""
         super().__init__(folder)
+        self.management_port = free_port() if management else None
+        self._programs = programs
         self._epmd_port, self._distribution_port = free_port(), free_port()
         self._extra_config = extra_config
 
@@ -126,16 +131,32 @@ class RabbitMQ(PrivateServer):
     def settings(self) -> Amqp:
         return Amqp(host=(HOST,), port=self.port)
 
+    def control(self, *words: str) -> None:
+        """Runs rabbitmqctl on this node."""
+        program = _find("rabbitmqctl", "rabbitmq-server", self._programs or _DEBIAN_RABBITMQ)
+        subprocess.run([program, *words], env=self._environment, capture_output=True, check=True)
+
     def _launch(self) -> None:
-        program = _find("rabbitmq-server", "rabbitmq-server", _DEBIAN_RABBITMQ)
+        program = _find("rabbitmq-server", "rabbitmq-server", self._programs or _DEBIAN_RABBITMQ)
         folder = self.folder
-        (folder / "plugins").write_text("[].\n")
+        (folder / "plugins").write_text(f"[{'rabbitmq_management' * bool(self.management_port)}].")
+        management = f"management.tcp.ip = {HOST}\nmanagement.tcp.port = {self.management_port}\n"
         (folder / "rabbitmq.conf").write_text(
             f"listeners.tcp.1 = {HOST}:{self.port}\n"
-            f"distribution.listener.interface = {HOST}\n{self._extra_config}"
+            f"distribution.listener.interface = {HOST}\n"
+            f"{management * bool(self.management_port)}{self._extra_config}"
         )
-        environment = {
-            "PATH": os.environ.get("PATH", os.defpath),
+        environment = self._environment
+        # An epmd that Erlang starts for itself would outlive the server.
+        epmd = _find("epmd", "rabbitmq-server", self._programs)
+        self._run([epmd, "-port", self._epmd_port], environment)
+        self._run([program], environment)
+
+    @property
+    def _environment(self) -> dict[str, str]:
+        folder = self.folder
+        return {
+            "PATH": ":".join(filter(None, (self._programs, os.environ.get("PATH", os.defpath)))),
             "LANG": "C.UTF-8",
             "HOME": str(folder),
             "ERL_EPMD_ADDRESS": HOST,
@@ -151,9 +172,8 @@ class RabbitMQ(PrivateServer):
             # Idle Erlang schedulers spin, which would starve a small machine.
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none",
         }
-        # An epmd that Erlang starts for itself would outlive the server.
-        self._run([_find("epmd", "rabbitmq-server"), "-port", self._epmd_port], environment)
-        self._run([program], environment)
 
     def _try_connecting(self) -> None:
         Connection(self.settings, "amqpmgr probe").close()
+        if self.management_port:
+            socket.create_connection((HOST, self.management_port), timeout=1).close()

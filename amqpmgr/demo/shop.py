@@ -3,14 +3,14 @@
 import random
 import time
 
-from amqpmgr import Message
+from amqpmgr import Message, Reject
 
 
 def charge(message: Message) -> None:
     order = message.data
     time.sleep(random.uniform(0.05, 0.15))
     if order["id"] % 200 == 0:
-        raise ValueError(f"order {order['id']} has an expired card")
+        raise Reject(f"order {order['id']} has an expired card")
     print("charged order", order["id"])
 
 

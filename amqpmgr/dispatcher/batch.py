@@ -57,7 +57,7 @@ class Batch:
         """In doubt they must: a needless failure costs a retry, a wrong success the queue."""
         program = self._program
         insists = program.ready == "consuming"
-        if program.function:
+        if program.is_worker:
             # One that was adopted a moment ago has not said yet.
             return insists or any(member.stat("subscribed") is not False for member in old)
         if not self._table.config.is_on_broker(program):
@@ -92,7 +92,7 @@ class Batch:
     async def _subscribed(self, new: list[Process], starts: Outcomes) -> bool:
         if not self._program.overlap:
             await asyncio.shield(starts)  # until then, the old process may be what is seen
-        if self._program.function:
+        if self._program.is_worker:
             await asyncio.gather(*(process.until(_says_subscribed) for process in new))
         else:
             await self._count.await_arrival(new)

@@ -40,7 +40,7 @@ class ChildRecord:
         self.stop_signal = program.stopsignal
         self.stop_wait = program.stopwaitsecs
         # A worker finishes its message, which may need the commands that its handler is running.
-        self.stop_as_group = program.stopasgroup and not program.function
+        self.stop_as_group = program.stopasgroup and not program.is_worker
 
 
 class Ending(NamedTuple):
@@ -70,7 +70,7 @@ def signal_name(number: int) -> str:
 
 
 class Child:
-    __slots__ = ("_pidfd", "_save", "is_adopted", "outputs", "record")
+    __slots__ = ("_pidfd", "_reap_fork", "_save", "is_adopted", "outputs", "record")
 
     def __init__(
         self,
@@ -79,7 +79,10 @@ class Child:
         outputs: Sequence[Output],
         save: Callable[[ChildRecord], None],
         is_adopted: bool,
+        reap_fork: Callable[[int], int | None] | None = None,
     ) -> None:
+        """`reap_fork` is for one whose parent is a fork server."""
+        self._reap_fork = reap_fork
         self.record = record
         self.outputs = outputs
         self._pidfd = pidfd
@@ -124,7 +127,9 @@ class Child:
         """Call it once it has exited. Until then its zombie keeps the group's number ours."""
         self.kill()
         status = None
-        if not self.is_adopted:
+        if self._reap_fork:
+            status = self._reap_fork(self.record.pid)
+        elif not self.is_adopted:
             status = os.waitstatus_to_exitcode(os.waitpid(self.record.pid, 0)[1])
         for output in self.outputs:
             output.finish()
@@ -141,8 +146,8 @@ class Child:
         os.close(self._pidfd)
 
     def _send_to_group(self, number: int) -> None:
-        if self.is_adopted:
-            # Init reaps an adopted child. Its number is reused only once its group is empty.
+        if self.is_adopted or self._reap_fork:
+            # Init reaps an orphan. Its number is reused only once its group is empty.
             holder = procfs.stat(self.record.pid)
             if holder and holder.started != self.record.started:
                 return

@@ -12,10 +12,11 @@ from amqpmgr.dispatcher.accounts import Account
 from amqpmgr.dispatcher.state_dir import StateDir
 from amqpmgr.errors import Error, cause
 from amqpmgr.transports.address import Address
-from amqpmgr.worker import BROKER_VARIABLE
+from amqpmgr.worker import BROKER_VARIABLE, SETTINGS_VARIABLE
+from amqpmgr.worker.settings import settings_text
 
 # Meant for the dispatcher alone, by systemd or by an amqpmgr that runs it.
-_NOT_INHERITED = ("NOTIFY_SOCKET", ADDRESS_VARIABLE, BROKER_VARIABLE)
+_NOT_INHERITED = ("NOTIFY_SOCKET", ADDRESS_VARIABLE, BROKER_VARIABLE, SETTINGS_VARIABLE)
 
 
 class ChildEnvironment:
@@ -23,6 +24,7 @@ class ChildEnvironment:
         self, config: Config, state: StateDir, reports: Address | None, inbox: Inbox
     ) -> None:
         self._config = config
+        self.destinations = config.destinations  # a reload replaces these
         self._state = state
         self._reports = reports
         self._inbox = inbox
@@ -40,9 +42,11 @@ class ChildEnvironment:
             "AMQPMGR_NODE": self._config.common.node,
             **self.prepare_for(account.uid),
         }
-        if program.function:
-            broker = self._config.amqp.as_json()
-            ours[BROKER_VARIABLE] = self._state.share("broker", broker, account.uid)
+        if program.is_worker:
+            broker = self._config.broker_of(program).as_json()
+            ours[BROKER_VARIABLE] = self._state.share(program.broker, broker, account.uid)
+            crashes = self._state.folder_for("crashes", account.uid)
+            ours[SETTINGS_VARIABLE] = settings_text(launch, self.destinations, crashes)
         usual = {"PWD": launch.directory}
         if program.process_name is not None:
             usual["SUPERVISOR_ENABLED"] = "1"

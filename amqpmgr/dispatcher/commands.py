@@ -5,13 +5,15 @@ import os
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol
 
+from amqpmgr import admin
 from amqpmgr.config import kinds
 from amqpmgr.config.program import MAX_PROCESSES
 from amqpmgr.config.shown import effective_settings
+from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.protocol import Request
 from amqpmgr.control.server import Caller
 from amqpmgr.control.targets import select
-from amqpmgr.dispatcher.arguments import Arguments
+from amqpmgr.dispatcher.errands import Errands
 from amqpmgr.dispatcher.events import MAX_EVENTS
 from amqpmgr.dispatcher.own_logs import NOTICE
 from amqpmgr.dispatcher.process import Process
@@ -25,6 +27,7 @@ from amqpmgr.errors import Error, UsageError, cause, suggest
 
 Result = dict[str, Any]
 _QUESTIONS = ("status", "logs", "events", "programs", "settings", "shutdown")
+_ERRANDS = (*admin.QUESTIONS, *admin.CHANGES)
 
 
 class Node(Protocol):
@@ -41,6 +44,7 @@ class Commands:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._table = node.table
+        self._errands = Errands(node.table)
         self._known: dict[
             str, tuple[Callable[[Arguments, Caller], Awaitable[Result]], tuple[str, ...]]
         ] = {
@@ -61,8 +65,11 @@ class Commands:
 
     async def execute(self, request: Request, caller: Caller) -> Result:
         name = request.command
+        if name in _ERRANDS:
+            return await self._errands.run(request, caller)
         if name not in self._known:
-            raise UsageError(f"unknown command {name[:40]!r}{suggest(name, self._known)}")
+            hint = suggest(name, (*self._known, *_ERRANDS))
+            raise UsageError(f"unknown command {name[:40]!r}{hint}")
         if self._node.is_closing and name not in (*_QUESTIONS, "signal"):
             raise Error(f"cannot {name}: the daemon is shutting down")
         handler, known = self._known[name]

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Collection
+from typing import Any
 
 from amqpmgr.config.program import Queues
 from amqpmgr.dispatcher.child import Child
 from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.queue_watcher import QueueWatcher
+from amqpmgr.dispatcher.queue_watcher import Watcher
 from amqpmgr.dispatcher.table import Table
 
 _INTERVAL = 0.05
@@ -20,7 +21,7 @@ class ConsumerCount:
     """
 
     def __init__(
-        self, table: Table, watcher: QueueWatcher, queues: Queues, strangers: dict[str, int]
+        self, table: Table, watcher: Watcher[Any], queues: Queues, strangers: dict[str, int]
     ) -> None:
         """`strangers` carries over between batches: the consumers that are not ours, by queue."""
         self._table = table

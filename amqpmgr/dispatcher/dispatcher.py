@@ -20,6 +20,7 @@ from amqpmgr.dispatcher import adoption
 from amqpmgr.dispatcher.accounts import socket_gid
 from amqpmgr.dispatcher.child_environment import ChildEnvironment
 from amqpmgr.dispatcher.commands import Commands
+from amqpmgr.dispatcher.declaring import Declaring
 from amqpmgr.dispatcher.events import Events
 from amqpmgr.dispatcher.file_rows import apply_edit, row_of
 from amqpmgr.dispatcher.journal import Journal
@@ -28,7 +29,7 @@ from amqpmgr.dispatcher.log_files import Logs
 from amqpmgr.dispatcher.own_logs import NOTICE, OwnLogs
 from amqpmgr.dispatcher.plan import plan
 from amqpmgr.dispatcher.process import Process, State
-from amqpmgr.dispatcher.queue_watcher import QueueWatcher
+from amqpmgr.dispatcher.queue_watcher import QueueWatcher, TubeWatcher, Watchers
 from amqpmgr.dispatcher.readiness import await_starts, failures
 from amqpmgr.dispatcher.recycling import Recycler
 from amqpmgr.dispatcher.reload import apply_plan
@@ -76,11 +77,13 @@ class Dispatcher:
         limit = OpenFileLimit(config.supervisord.minfds if config.supervisord else 0)
         spawner = Spawner(self._state.fifos, environment, self._journal, self._logs, limit)
         events = Events(self._state.events, self._logs, config.redact)
-        self.table = Table(config, spawner, inbox, events)
+        self._watchers = Watchers(QueueWatcher(config.destinations), TubeWatcher(config.beanstalk))
+        for watcher in self._watchers:
+            cleanup.callback(watcher.stop)
+        self.table = Table(config, spawner, inbox, events, Declaring(self._watchers.amqp))
+        cleanup.callback(self.table.preloading.close)
         self._open_process_file(config)
-        self._watcher = QueueWatcher(config.amqp)
-        cleanup.callback(self._watcher.stop)
-        self.restarter = Restarter(self.table, self._watcher)
+        self.restarter = Restarter(self.table, self._watchers)
         self.web = WebProcess(config, limit)
 
     def start(self) -> Coroutine[Any, Any, Restart]:
@@ -98,8 +101,8 @@ class Dispatcher:
             log.warning("%s", warning)
         if config.common.exit_on_fatal:
             table.process_observers.append(self._exit_if_fatal)
-        if any(map(config.is_on_broker, config.programs.values())):
-            self._watcher.start()
+        for broker in config.brokers:
+            self._watchers.of(broker).start()
         outcome = Restart("the config", notes=list(other_supervisords(config)))
         if adopted := sum(bool(process.child) for process in table.processes):
             outcome.notes.append(f"adopted {adopted} running from the last daemon")
@@ -117,6 +120,7 @@ class Dispatcher:
 
         async def finish() -> Restart:
             await applied
+            await table.declaring.mismatches()  # `status` lists them
             outcome.errors += failures("start", await starts)
             return outcome
 
@@ -129,7 +133,7 @@ class Dispatcher:
             troubles.append(f"write queue: {queue.trouble}; the process file is written directly")
         if self._reports and self._reports.trouble:
             troubles.append(f"reports: {self._reports.trouble}; they come by the pipe instead")
-        result = await status(self.table, self._watcher, processes, filter(None, troubles))
+        result = await status(self.table, self._watchers, processes, filter(None, troubles))
         back_end = self.table.config.handler.back_end
         counts = {"carried": queue.carried, "bypassed": queue.bypassed}
         result["write_queue"] = {"class": back_end, "trouble": queue.trouble, **counts}
@@ -138,7 +142,7 @@ class Dispatcher:
         return result | {"shutting_down": self.is_closing, "last_event": self.table.events.last_id}
 
     async def programs(self) -> dict[str, Any]:
-        return {"programs": await programs(self.table, self._watcher)}
+        return {"programs": await programs(self.table, self._watchers)}
 
     async def shut_down(self, by: str, keep_running: bool) -> None:
         table = self.table

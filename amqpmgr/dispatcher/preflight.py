@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from amqpmgr.comm.listeners import refuse_unsafe_pipe
+from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.keys import Settings
 from amqpmgr.config.kinds import absolute
 from amqpmgr.config.launch import Launch
@@ -24,6 +25,8 @@ from amqpmgr.dispatcher.state_dir import StateDir
 from amqpmgr.dispatcher.takeover import refuse_live_supervisord
 from amqpmgr.errors import Error, cause
 from amqpmgr.transports.address import Address
+from amqpmgr.worker import SETTINGS_VARIABLE
+from amqpmgr.worker.settings import settings_text
 
 _IMPORT_TIMEOUT = 30
 
@@ -39,6 +42,7 @@ def examine(config: Config) -> Findings:
     launches, servers = list(config.launches()), _needed_servers(config)
     checks = [
         *(partial(_reach, server) for server in servers),
+        partial(_compare_queues, config.destinations),
         *_daemon_checks(config, launches),
         *(check for launch in _one_of_each(launches) for check in _program_checks(launch)),
     ]
@@ -100,9 +104,7 @@ def _daemon_checks(config: Config, launches: list[Launch]) -> Iterator[Check]:
 
 
 def _needed_servers(config: Config) -> list[Server]:
-    back_ends = {config.handler.back_end, config.communication.back_end}
-    if any(map(config.is_on_broker, config.programs.values())):
-        back_ends.add("amqp")
+    back_ends = {config.handler.back_end, config.communication.back_end, *config.brokers}
     return [server for name in sorted(back_ends) if (server := config.server(name))]
 
 
@@ -113,6 +115,17 @@ def _reach(server: Server) -> None:
         Connection(server, "amqpmgr check").close()
     else:
         Address(server, "amqpmgr.check").connect().close()
+
+
+def _compare_queues(destinations: Destinations) -> None:
+    if queues := [queue for queue in destinations.defined.values() if queue.broker == "amqp"]:
+        from amqpmgr.messaging.connection import Connection
+        from amqpmgr.messaging.queues import Queues
+        from amqpmgr.messaging.topology import Topology
+
+        with Connection(destinations.amqp, "amqpmgr check") as connection:
+            if mismatches := Topology(Queues(connection), destinations).compare(queues):
+                raise Error("\n".join(mismatches))
 
 
 def _one_of_each(launches: list[Launch]) -> list[Launch]:
@@ -150,18 +163,19 @@ def _runnable(launch: Launch) -> None:
         missing = "no such file" if "/" in path else "not found on PATH"
         reason = "not executable" if "/" in path and os.path.exists(path) else missing
         raise Error(f"{path}: {reason}{program.cite_executable()}")
-    if program.function:
+    if program.is_worker:
         _try_import(launch, environment)
 
 
 def _try_import(launch: Launch, environment: dict[str, str]) -> None:
     program = launch.program
     account = account_for(program)
+    settings = {SETTINGS_VARIABLE: settings_text(launch, Destinations(), "")}
     try:
         result = subprocess.run(
             [launch.argv[0], "-B", *launch.argv[1:], "--check"],
             cwd=launch.directory,
-            env=environment | account.environment | launch.environment,
+            env=environment | account.environment | launch.environment | settings,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
@@ -177,6 +191,8 @@ def _try_import(launch: Launch, environment: dict[str, str]) -> None:
             return
         lines = result.stderr.decode(errors="replace").strip().splitlines()
         reason = printable(lines[-1]) if lines else f"exit {result.returncode}"
+    if program.exec:
+        raise Error(f"{reason}{program.cite('exec')}")
     raise Error(f"cannot load {program.function}: {reason}{program.cite('function')}")
 
 

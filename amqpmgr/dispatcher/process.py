@@ -47,6 +47,8 @@ class Host(Protocol):
     def queue_start(self, process: "Process") -> None:
         """Calls `on_turn` soon."""
 
+    def spawn(self, process: "Process") -> Child: ...
+
     def note_change(self, process: "Process") -> None: ...
 
 
@@ -156,7 +158,7 @@ class Process:
         if self.child or self.state != State.STARTING:  # it was stopped while it waited
             return
         try:
-            child = self._host.spawner.spawn(self.launch, self.serial)
+            child = self._host.spawn(self)
         except Error as error:
             self._on_unasked_end(Ending(None, 0, error=str(error)), "cannot start")
         else:

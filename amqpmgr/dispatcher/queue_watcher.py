@@ -1,34 +1,43 @@
-"""Asks the broker how deep queues are, on a connection that never publishes.
-
-In a memory alarm, a connection that has published would hang on every request.
-"""
+"""Asks a server how deep queues are, in a thread, so that no server can hold up the dispatcher."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
-from amqpmgr.config.servers import Amqp
+from amqpmgr.config.destinations import Destinations
+from amqpmgr.config.servers import Beanstalk
 from amqpmgr.transports.link import Link, Outbox
 
 if TYPE_CHECKING:
-    from amqpmgr.messaging.connection import Connection
     from amqpmgr.messaging.queues import Depth, Queues
+    from amqpmgr.messaging.tubes import TubeDepth, Tubes
+
+T = TypeVar("T")
 
 _TIMEOUT = 2.0
 _HEARTBEAT = 10
+_LONGEST_PAUSE = 60.0
 
 
-class QueueWatcher:
-    """Connects when it is first asked, so a config that needs no broker never contacts one."""
+class _Absence(NamedTuple):
+    hint: object
+    since: float
+    looked_at: float
 
-    def __init__(self, broker: Amqp) -> None:
-        self._broker = replace(broker, heartbeat=_HEARTBEAT)
+
+class Watcher(ABC, Generic[T]):
+    """Connects when it is first asked, so a config that needs no server never contacts one."""
+
+    def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._requests: Outbox[tuple[set[str], asyncio.Event]] = Outbox()
-        self._link: Link[tuple[Connection, Queues]] | None = None
-        self._depths: dict[str, Depth | None] = {}
+        self._link: Link[T] | None = None
+        self._depths: dict[str, Depth | TubeDepth | None] = {}
+        self._absences: dict[str, _Absence] = {}
 
     @property
     def trouble(self) -> str | None:
@@ -53,31 +62,103 @@ class QueueWatcher:
                 await asyncio.wait_for(answered.wait(), timeout)
         return answered.is_set()
 
+    def worth_asking(self, hints: Mapping[str, object]) -> Iterator[str]:
+        """Of queues that need not exist. RabbitMQ logs an error for each look at a missing one.
+
+        So the looks grow rarer, until the queue's hint changes.
+        """
+        now = time.monotonic()
+        for name, hint in hints.items():
+            last = self._absences.get(name)
+            if not last or last.hint != hint or not self.is_missing(name):
+                self._absences[name] = _Absence(hint, now, now)
+                yield name
+            elif now - last.looked_at > min(last.looked_at - last.since + 0.2, _LONGEST_PAUSE):
+                self._absences[name] = last._replace(looked_at=now)
+                yield name
+
     def is_missing(self, name: str) -> bool:
         return not self.trouble and name in self._depths and not self._depths[name]
 
-    def depth(self, name: str) -> "Depth | None":
+    def depth(self, name: str) -> "Depth | TubeDepth | None":
         return None if self.trouble else self._depths.get(name)
 
+    @abstractmethod
+    def _connect(self) -> AbstractContextManager[T]: ...
+
+    @abstractmethod
+    def _look(self, connection: T, names: set[str]) -> None: ...
+
+    def _answer(self, connection: T) -> None:
+        requests = self._requests.take(timeout=0 if self.trouble else 1)
+        self._look(connection, set().union(*(names for names, _ in requests)))
+        for _, answered in requests:
+            self._loop.call_soon_threadsafe(answered.set)
+
+
+class QueueWatcher(Watcher["Queues"]):
+    """It never publishes: in a memory alarm, a connection that has would hang on every request.
+
+    It also declares the defined queues, whenever it connects or is given them anew.
+    """
+
+    def __init__(self, destinations: Destinations) -> None:
+        super().__init__()
+        self._broker = replace(destinations.amqp, heartbeat=_HEARTBEAT)
+        self._wanted = [destinations]  # a new list is a new request
+        self._declared: object = None
+        self.mismatches: list[str] = []
+
+    async def declare(self, destinations: Destinations, timeout: float) -> None:
+        """Waits that long at most; the work goes on, or is done when the broker is back."""
+        self._wanted = [destinations]
+        answered = asyncio.ensure_future(self.refresh((), timeout))
+        while not answered.done() and not self.trouble:
+            await asyncio.wait([answered], timeout=0.05)
+
     @contextmanager
-    def _connect(self) -> Iterator[tuple["Connection", "Queues"]]:
+    def _connect(self) -> Iterator["Queues"]:
         from amqpmgr.messaging.connection import Connection
         from amqpmgr.messaging.queues import Queues
 
-        self._depths = {}
+        self._depths, self._declared = {}, None
         with Connection(self._broker, "amqpmgr queue figures", _TIMEOUT) as connection:
-            yield connection, Queues(connection)
+            yield Queues(connection)
 
-    def _answer(self, opened: tuple["Connection", "Queues"]) -> None:
+    def _look(self, connection: "Queues", names: set[str]) -> None:
         from amqpmgr.messaging.connection import RefusedError
+        from amqpmgr.messaging.topology import Topology
 
-        connection, queues = opened
-        requests = self._requests.take(timeout=0 if self.trouble else 1)
-        connection.poll(0)
-        for name in set().union(*(names for names, _ in requests)):
+        connection.connection.poll(0)
+        if (wanted := self._wanted) is not self._declared:
+            self.mismatches = Topology(connection, wanted[0]).declare(wanted[0].defined.values())
+            self._declared, self._absences = wanted, {}
+        for name in names:
             try:
-                self._depths[name] = queues.depth(name)
+                self._depths[name] = connection.depth(name)
             except RefusedError:  # somebody's exclusive queue, or one that we may not see
                 self._depths.pop(name, None)
-        for _, answered in requests:
-            self._loop.call_soon_threadsafe(answered.set)
+
+
+class TubeWatcher(Watcher["Tubes"]):
+    def __init__(self, server: Beanstalk) -> None:
+        super().__init__()
+        self._server = server
+
+    def _connect(self) -> "Tubes":
+        from amqpmgr.messaging.tubes import Tubes
+
+        self._depths = {}
+        return Tubes(self._server, _TIMEOUT)
+
+    def _look(self, connection: "Tubes", names: set[str]) -> None:
+        connection.check(0)
+        self._depths.update({name: connection.depth(name) for name in names})
+
+
+class Watchers(NamedTuple):
+    amqp: QueueWatcher
+    beanstalk: TubeWatcher
+
+    def of(self, broker: str) -> Watcher[Any]:
+        return self.amqp if broker == "amqp" else self.beanstalk

@@ -23,7 +23,7 @@ def start_outcome(process: Process) -> str | None:
     if process.has_reported_ready and process.program.ready != "alive":
         return ""
     # A worker always reports once its import is done, and that may fail after any time.
-    is_loading = process.program.function and not process.report and not process.program.ready
+    is_loading = process.program.is_worker and not process.report and not process.program.ready
     return "" if process.is_proven and not is_loading else None
 
 

@@ -47,7 +47,9 @@ class Recycler:
         return map(self._replace, due.values())
 
     async def _replace(self, members: dict[Child, Process]) -> None:
-        restart = Restart("recycling", is_needed=lambda member: member.child in members)
+        restart = Restart(
+            "recycling", is_needed=lambda member: member.child in members, loads_new_code=False
+        )
         try:
             await self._restarter.run((m for m in members.values() if m.is_live), restart)
             if restart.errors:

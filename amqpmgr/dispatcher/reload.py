@@ -31,19 +31,23 @@ async def reload(
 ) -> dict[str, Any]:
     old = table.config
     new = old if scope.remove else load(old.path)
-    config = replace(old, programs=_programs(old, new, scope))
+    destinations = replace(new.destinations, amqp=old.amqp, beanstalk=old.beanstalk)
+    config = replace(old, programs=_programs(old, new, scope), destinations=destinations)
     steps = plan(table.all_pools(), config)
     if names := scope.remove or scope.only:
         steps = [step for step in steps if step.prefix in names]
     table.require_room((step.program, step.queues, step.growth) for step in steps if step.program)
     described = [(step.prefix, line) for step in steps for line in step.described()]
-    lines = [line for _, line in described]
+    defined = destinations.defined.items()
+    lines = [f"declare {n}" for n, queue in defined if queue != old.destinations.defined.get(n)]
+    lines += (line for _, line in described)
     outcome = Restart(caller.name, caller.progress, notes=list(new.warnings))
     if not dry_run:
         table.events.emit("command", "config", "\n".join(("reload", *lines)), caller.name, NOTICE)
         for line in lines:
             caller.progress(line)
         await apply_plan(table, restarter, config, steps, outcome)
+        outcome.notes += await table.declaring.mismatches()
     if outcome.errors:
         raise Error(config.redact("\n".join(outcome.errors)))
     before, after = ({program.prefix for program in c.programs.values()} for c in (old, config))
@@ -69,7 +73,7 @@ def apply_plan(
     table: Table, restarter: Restarter, config: Config, steps: list[Step], restart: Restart
 ) -> Awaitable[None]:
     """Changes what is wanted at once. The outcome is in `restart` when the result is done."""
-    table.config = config
+    table.use(config)
     leaving = [p for step in steps if step.pool for p in surplus(step.pool, step.size)]
     table.remove_pools((step.pool for step in steps if step.pool and not step.program), restart.by)
     table.retire(leaving, restart.by)  # first, so that their names are free

@@ -12,7 +12,7 @@ from amqpmgr.dispatcher.batch import Batch
 from amqpmgr.dispatcher.consumer_count import ConsumerCount
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process, State
-from amqpmgr.dispatcher.queue_watcher import QueueWatcher
+from amqpmgr.dispatcher.queue_watcher import Watchers
 from amqpmgr.dispatcher.readiness import await_starts, failures, some_of
 from amqpmgr.dispatcher.table import Table, has_stopped
 
@@ -28,15 +28,16 @@ class Restart:
     batch_size: int | None = None
     # Asked when a process's turn comes, since an earlier restart may have done the work.
     is_needed: Callable[[Process], bool] = lambda member: True
+    loads_new_code: bool = True  # otherwise, with `preload`, what was loaded is used again
     errors: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     draining: list[Process] = field(default_factory=list)
 
 
 class Restarter:
-    def __init__(self, table: Table, watcher: QueueWatcher) -> None:
+    def __init__(self, table: Table, watchers: Watchers) -> None:
         self._table = table
-        self._watcher = watcher
+        self._watchers = watchers
         self._strangers: dict[str, int] = {}
         self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
@@ -49,6 +50,9 @@ class Restarter:
                 by_pool[self._table.processes[member]].append(member.lineage)
             else:
                 idle.append(member)
+        if restart.loads_new_code:
+            pools = (*by_pool, *(self._table.processes[member] for member in idle))
+            self._table.preloading.outdate(pool.program.name for pool in pools)
         self._table.start(idle, restart.by)
         return self._finish(by_pool, await_starts(idle), restart)
 
@@ -65,6 +69,7 @@ class Restarter:
 
     async def _roll(self, pool: Pool, lineages: list[int], restart: Restart) -> None:
         program = pool.program
+        watcher = self._watchers.of(program.broker)
         size = restart.batch_size or (ceil(len(lineages) / _BATCHES) if program.overlap else 1)
         # Programs on one queue share a turn, because they share its consumer count.
         turn = (program.overlap and pool.queues) or program.name
@@ -73,7 +78,7 @@ class Restarter:
                 return
             is_verified, replaced = True, 0
             for done in range(0, len(lineages), size):
-                count = ConsumerCount(self._table, self._watcher, pool.queues, self._strangers)
+                count = ConsumerCount(self._table, watcher, pool.queues, self._strangers)
                 batch = Batch(self._table, pool, count, restart.by)
                 await batch.run(lineages[done : done + size], restart.is_needed)
                 restart.draining += batch.draining

@@ -5,8 +5,8 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 from amqpmgr import files, procfs
 from amqpmgr.config.launch import Launch
@@ -14,6 +14,7 @@ from amqpmgr.digests import random_hex
 from amqpmgr.dispatcher.accounts import Account, account_for
 from amqpmgr.dispatcher.child import Child, ChildRecord, Ending
 from amqpmgr.dispatcher.child_environment import ChildEnvironment
+from amqpmgr.dispatcher.fork_server import ForkServer
 from amqpmgr.dispatcher.journal import Journal
 from amqpmgr.dispatcher.limits import OpenFileLimit
 from amqpmgr.dispatcher.log_files import Log, Logs
@@ -33,12 +34,12 @@ class Spawner:
         limit: OpenFileLimit,
     ) -> None:
         self._fifo_folder = fifo_folder
-        self._environment = environment
+        self.environment = environment
         self._journal = journal
         self._logs = logs
         self._limit = limit
 
-    def spawn(self, launch: Launch, process: int) -> Child:
+    def spawn(self, launch: Launch, process: int, server: ForkServer | None) -> Child:
         """Raises Error, with the cause and the key behind it."""
         account = account_for(launch.program)
         logs = self._writable_logs(launch)
@@ -53,10 +54,17 @@ class Spawner:
         record.follow(launch)
         self.save(record)  # first, so that a crash at any later point leaves a trace
         try:
-            return self._start(launch, account, record, logs)
+            return self._start(launch, account, record, logs, server)
         except (OSError, ValueError) as error:
             self.forget(record)
             raise Error(_explain(error, launch)) from None
+
+    def start_fork_server(self, launch: Launch) -> ForkServer:
+        account = account_for(launch.program)
+        environment = self.environment.of(launch, account, secret="")
+        return ForkServer(
+            launch, account, environment, self._logs.get(launch.logs[-1]), self._limit
+        )
 
     def adopt(self, record: ChildRecord) -> Child | None:
         """None if that very process no longer exists."""
@@ -77,7 +85,7 @@ class Spawner:
                 outputs.append(Output(self._open_for_reading(path), self._logs.get(spec)))
         self.save(record)
         with suppress(Error):
-            self._environment.prepare_for(record.uid)
+            self.environment.prepare_for(record.uid)
         return Child(record, pidfd, outputs, self.save, is_adopted=True)
 
     def retune(self, child: Child, launch: Launch) -> None:
@@ -119,10 +127,14 @@ class Spawner:
         return logs
 
     def _start(
-        self, launch: Launch, account: Account, record: ChildRecord, logs: Sequence[Log]
+        self,
+        launch: Launch,
+        account: Account,
+        record: ChildRecord,
+        logs: Sequence[Log],
+        server: ForkServer | None,
     ) -> Child:
-        environment = self._environment.of(launch, account, record.secret)
-        umask = launch.program.umask
+        environment = self.environment.of(launch, account, record.secret)
         with ExitStack() as always, ExitStack() as on_failure:
             ours, theirs = [], []
             for path in self.fifos(record):
@@ -132,28 +144,45 @@ class Spawner:
                 os.fchown(theirs[-1], account.uid, -1)  # so that it can reopen /dev/stdout
                 ours.append(self._open_for_reading(path))
                 on_failure.callback(os.close, ours[-1])
-            with self._limit.as_inherited():
-                popen = subprocess.Popen(
-                    launch.argv,
-                    cwd=launch.directory,
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    stdout=theirs[0],
-                    stderr=theirs[-1],
-                    start_new_session=True,
-                    umask=-1 if umask is None else umask,
-                    **account.popen_options,
-                )
-            on_failure.callback(popen.wait)
-            on_failure.callback(os.killpg, popen.pid, signal.SIGKILL)
-            pidfd = self._limit.park(os.pidfd_open(popen.pid))
+            with (
+                server.fork(self.fifos(record), environment)
+                if server
+                else self._execute(launch, account, environment, theirs)
+            ) as pid:
+                pidfd = self._limit.park(os.pidfd_open(pid))
+                found = procfs.stat(pid)
+                record.pid, record.started = pid, found.started if found else 0
+                record.began = time.monotonic()
+                self.save(record)
             on_failure.pop_all()
+        outputs = list(map(Output, ours, logs))
+        return Child(record, pidfd, outputs, self.save, False, server.reap if server else None)
+
+    @contextmanager
+    def _execute(
+        self, launch: Launch, account: Account, environment: dict[str, str], outputs: list[int]
+    ) -> Iterator[int]:
+        """Gives a pid. That process is killed if the block fails."""
+        umask = launch.program.umask
+        with self._limit.as_inherited():
+            popen = subprocess.Popen(
+                launch.argv,
+                cwd=launch.directory,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=outputs[0],
+                stderr=outputs[-1],
+                start_new_session=True,
+                umask=-1 if umask is None else umask,
+                **account.popen_options,
+            )
+        try:
+            yield popen.pid
+        except BaseException:
+            os.killpg(popen.pid, signal.SIGKILL)
+            popen.wait()
+            raise
         popen.returncode = 0  # or subprocess would reap it behind our back
-        found = procfs.stat(popen.pid)
-        record.pid, record.started = popen.pid, found.started if found else 0
-        record.began = time.monotonic()
-        self.save(record)
-        return Child(record, pidfd, list(map(Output, ours, logs)), self.save, is_adopted=False)
 
     def _open_for_reading(self, path: str) -> int:
         return self._limit.park(os.open(path, os.O_RDONLY | os.O_NONBLOCK))

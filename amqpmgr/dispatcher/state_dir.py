@@ -64,3 +64,11 @@ class StateDir:
             files.replace(path, json.dumps(values).encode(), owner=uid)
             self._shared.add(path)
         return path
+
+    def folder_for(self, name: str, uid: int) -> str:
+        """One in which that user alone can write. On a full disk it may be missing."""
+        path = f"{self.path}/{name}.{uid}"
+        with suppress(OSError):
+            os.mkdir(path, 0o700)
+            os.chown(path, uid, -1)
+        return path

@@ -7,13 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from amqpmgr.config.program import Program
+from amqpmgr.config.queue import TUBE_FIGURES
 from amqpmgr.control.protocol import printable
 from amqpmgr.dispatcher.process import Process, State
-from amqpmgr.dispatcher.queue_watcher import QueueWatcher
+from amqpmgr.dispatcher.queue_figures import QueueFigures
+from amqpmgr.dispatcher.queue_watcher import Watchers
 from amqpmgr.dispatcher.table import Table
-
-# `status` answers at once, so a slow broker means the figures of the time before.
-_FIGURES_TIMEOUT = 0.3
 
 
 def health(process: Process) -> tuple[str, str | None]:
@@ -23,6 +22,8 @@ def health(process: Process) -> tuple[str, str | None]:
         return "crashing", str(process.ending)
     if process.is_live and process.stat("subscribed") is False and process.stat("trouble"):
         return "disconnected", printable(str(process.stat("trouble")))
+    if process.is_live and process.stat("held"):
+        return "held", printable(str(process.stat("held")))
     return "ok", None
 
 
@@ -46,53 +47,49 @@ def describe(process: Process, table: Table) -> dict[str, Any]:
 
 
 async def status(
-    table: Table, watcher: QueueWatcher, processes: Sequence[Process], troubles: Iterable[str]
+    table: Table, watchers: Watchers, processes: Sequence[Process], troubles: Iterable[str]
 ) -> dict[str, Any]:
     config = table.config
     is_everything = len(processes) == len(table.processes)
     holders = (*processes, *(table.all_pools() if is_everything else ()))
-    names = sorted({queue for holder in holders for queue in holder.queues})
-    watched = {
-        q for holder in holders if config.is_on_broker(holder.program) for q in holder.queues
-    }
+    figures = QueueFigures(table, watchers, ((x.program, x.queues) for x in holders))
+    if is_everything:
+        figures.add_defined()
     # Described first: they may change while the broker is being asked.
     described = [describe(process, table) for process in processes]
     problems = list(_process_problems(processes))
     named = {process.program.name for process in processes}
-    if watched:
-        await watcher.refresh(watched, _FIGURES_TIMEOUT)
-        if watcher.trouble:
-            problems.insert(0, f"{watcher.trouble}\n  try: amqpmgr check")
+    problems[:0] = (f"{trouble}\n  try: amqpmgr check" for trouble in await figures.refresh())
     problems += (f"{trouble}\n  try: amqpmgr check" for trouble in troubles)
     return {
         "node": config.common.node,
         "pid": os.getpid(),
         "problems": [config.redact(problem) for problem in problems],
-        "warnings": [f"there is no queue named {q}" for q in names if watcher.is_missing(q)],
+        "warnings": list(figures.warnings()),
         "processes": described,
-        "queues": [_queue(name, watcher) for name in names],
+        "queues": figures.described(),
         "programs": [
-            _program(program, table, watcher)
+            _program(program, table, watchers)
             for program in config.programs.values()
             if is_everything or program.name in named
         ],
     }
 
 
-async def programs(table: Table, watcher: QueueWatcher) -> list[dict[str, Any]]:
+async def programs(table: Table, watchers: Watchers) -> list[dict[str, Any]]:
     """The part of `status` that is cheap enough to ask for all day."""
-    config = table.config
-    pools = (pool for pool in table.all_pools() if config.is_on_broker(pool.program))
-    if watched := {queue for pool in pools for queue in pool.queues}:
-        await watcher.refresh(watched, _FIGURES_TIMEOUT)
-    return [_program(program, table, watcher) for program in config.programs.values()]
+    config, pools = table.config, table.all_pools()
+    figures = QueueFigures(table, watchers, ((pool.program, pool.queues) for pool in pools))
+    await figures.refresh(with_side_queues=False)
+    return [_program(program, table, watchers) for program in config.programs.values()]
 
 
-def _program(program: Program, table: Table, watcher: QueueWatcher) -> dict[str, Any]:
+def _program(program: Program, table: Table, watchers: Watchers) -> dict[str, Any]:
     pools = table.pools[program.name]
     members = [member for pool in pools for member in pool.members.values()]
     queues = list(dict.fromkeys(queue for pool in pools for queue in pool.queues))
-    depths = [depth for depth in map(watcher.depth, queues) if depth]
+    depths = [depth for depth in map(watchers.of(program.broker).depth, queues) if depth]
+    tube_figures = TUBE_FIGURES if program.broker == "beanstalk" else ()
     return {
         "name": program.name,
         "group": program.program_group,
@@ -104,17 +101,8 @@ def _program(program: Program, table: Table, watcher: QueueWatcher) -> dict[str,
         "running": sum(member.state == State.RUNNING for member in members),
         "ready": sum(depth.ready for depth in depths) if depths else None,
         "consumers": sum(depth.consumers for depth in depths) if depths else None,
+        **{k: sum(getattr(depth, k) for depth in depths) if depths else None for k in tube_figures},
         **table.tally.of(program.name),
-    }
-
-
-def _queue(name: str, watcher: QueueWatcher) -> dict[str, Any]:
-    depth = watcher.depth(name)
-    return {
-        "name": name,
-        "ready": depth.ready if depth else None,
-        "unacked": None,  # plain AMQP does not tell
-        "consumers": depth.consumers if depth else None,
     }
 
 
@@ -127,9 +115,9 @@ def _process_problems(processes: Sequence[Process]) -> Iterator[str]:
     for (program, condition), group in ailing.items():
         first, share = group[0], f"{len(group)} of {totals[program]}"
         target = shlex.quote(program)
-        if condition == "disconnected":
+        if condition in ("disconnected", "held"):
             reason = health(first)[1]
-            yield f"{program}: {share} disconnected, {reason}\n  try: amqpmgr logs {target}"
+            yield f"{program}: {share} {condition}, {reason}\n  try: amqpmgr logs {target}"
         elif first.ending:
             advice = "amqpmgr check" if first.ending.error else f"amqpmgr logs {target}"
             if first.state in (State.FATAL, State.EXITED):

@@ -10,9 +10,12 @@ from amqpmgr.comm.inbox import Inbox
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.model import Config
 from amqpmgr.config.program import MAX_PROCESSES, Program, Queues
+from amqpmgr.dispatcher.child import Child
+from amqpmgr.dispatcher.declaring import Declaring
 from amqpmgr.dispatcher.events import Events
 from amqpmgr.dispatcher.limits import descriptors_needed, require_descriptors
 from amqpmgr.dispatcher.pool import Pool
+from amqpmgr.dispatcher.preloading import Preloading
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.spawner import Spawner
 from amqpmgr.dispatcher.tally import Tally
@@ -22,21 +25,30 @@ _SPAWNING_SLICE = 0.02  # then the loop gets a turn
 
 
 class Table:
-    def __init__(self, config: Config, spawner: Spawner, inbox: Inbox, events: Events) -> None:
+    def __init__(
+        self, config: Config, spawner: Spawner, inbox: Inbox, events: Events, declaring: Declaring
+    ) -> None:
         self.config = config
         self.spawner = spawner
         self.inbox = inbox
         self.events = events
+        self.declaring = declaring
+        self.preloading = Preloading(spawner)
         self.tally = Tally()
         self.pools: dict[str, list[Pool]] = defaultdict(list)  # by program
         self.processes: dict[Process, Pool] = {}  # members, candidates and retired ones
-        self.process_observers: list[Callable[[Process], None]] = []
+        self.process_observers: list[Callable[[Process], None]] = [self.preloading.note_change]
         self.pool_observers: list[Callable[[Pool], None]] = []
         self.serials = itertools.count(1)
         self._pool_of_lineage: dict[int, Pool] = {}
         self._retired: dict[str, set[Process]] = {}  # by name
         self._predecessors: dict[Process, Sequence[Process]] = {}
         self._waiting_to_start: deque[Process] = deque()
+
+    def use(self, config: Config) -> None:
+        self.config = config
+        self.spawner.environment.destinations = config.destinations
+        self.declaring.begin(config.destinations)
 
     def listed(self) -> list[Process]:
         return sorted(self.processes, key=lambda p: (p.program.name, p.index, p.serial))
@@ -163,6 +175,18 @@ class Table:
             gone = asyncio.gather(*(p.until(has_stopped) for p in draining))
             gone.add_done_callback(lambda _: self.queue_start(process))
             return
+        gates = (self.declaring.gate(process), self.preloading.gate(process))
+        if closed := [gate for gate in gates if gate]:
+            asyncio.gather(*closed).add_done_callback(lambda _: self._line_up(process))
+        else:
+            self._line_up(process)
+
+    def spawn(self, process: Process) -> Child:
+        return self.spawner.spawn(
+            process.launch, process.serial, self.preloading.server_of(process)
+        )
+
+    def _line_up(self, process: Process) -> None:
         if not self._waiting_to_start:
             asyncio.get_running_loop().call_soon(self._start_some)
         if process.ending:  # replacing the dead comes before a long line of first starts

@@ -1,1 +1,1 @@
-"""Talks to RabbitMQ: connections, queues, publishing and messages."""
+"""Talks to RabbitMQ and beanstalkd: connections, topology, publishing, delay and RPC."""

@@ -15,7 +15,7 @@ from pika import exceptions
 from pika.adapters.select_connection import IOLoop
 
 from amqpmgr.config.servers import Amqp
-from amqpmgr.errors import ServerError, cause
+from amqpmgr.errors import ServerError, ServerTimeoutError, cause
 
 TIMEOUT = 5.0
 _CLOSE_TIMEOUT = 0.5
@@ -43,7 +43,7 @@ class Connection:
         self._settings = settings
         self._timeout = timeout
         self._failure: BaseException | None = None
-        self._blocked = False
+        self.is_blocked = False
         candidates = _parameters(settings, name, timeout)
         self._loop = IOLoop()
         self._loop.activate_poller()
@@ -65,6 +65,17 @@ class Connection:
     def __str__(self) -> str:
         return str(self._settings)
 
+    @property
+    def unsent_bytes(self) -> int:
+        """pika has no public call for it."""
+        transport = self._raw._transport
+        return int(transport.get_write_buffer_size()) if transport else 0
+
+    @property
+    def max_header_size(self) -> int:
+        """Properties that do not fit in one frame make the broker close the connection."""
+        return int(self._raw.params.frame_max) - 100
+
     def channel(self) -> "Channel":
         self.raise_if_lost()
         raw = self._raw.channel()
@@ -83,8 +94,8 @@ class Connection:
         while not done():
             self.raise_if_lost()
             if (left := deadline - time.monotonic()) <= 0:
-                why = "is in a memory or disk alarm" if self._blocked else "did not answer"
-                raise ServerError(f"{self} {why}; gave up after {timeout:g} s")
+                why = "is in a memory or disk alarm" if self.is_blocked else "did not answer"
+                raise ServerTimeoutError(f"{self} {why}; gave up after {timeout:g} s")
             self._turn(left)
 
     def wake(self) -> None:
@@ -144,7 +155,7 @@ class Connection:
         self._failure = error
 
     def _note_blocked(self, blocked: bool) -> None:
-        self._blocked = blocked
+        self.is_blocked = blocked
 
 
 class Channel:
@@ -169,6 +180,13 @@ class Channel:
         if not done():
             self.raise_if_closed()
 
+    def round_trip(self, timeout: float | None = None) -> None:
+        """Returns once the broker has dealt with all that was sent on this channel."""
+        self.raise_if_closed()
+        replies: list[Any] = []
+        self.raw.basic_qos(callback=replies.append)  # affects only consumers that are made later
+        self.wait(lambda: replies, timeout)
+
     def raise_if_closed(self) -> None:
         if self.raw.is_open:
             return
@@ -188,7 +206,7 @@ def _nothing() -> None:
 
 
 def _parameters(settings: Amqp, name: str, timeout: float) -> list[pika.ConnectionParameters]:
-    context = _tls_context(settings) if settings.uses_tls else None
+    context = tls_context(settings) if settings.uses_tls else None
     return [
         pika.ConnectionParameters(
             host=host,
@@ -207,7 +225,7 @@ def _parameters(settings: Amqp, name: str, timeout: float) -> list[pika.Connecti
     ]
 
 
-def _tls_context(settings: Amqp) -> ssl.SSLContext:
+def tls_context(settings: Amqp) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=settings.tls_ca_file)
         if settings.tls_cert_file:

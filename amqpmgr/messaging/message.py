@@ -1,17 +1,16 @@
-"""What a consumer function is given."""
+"""What a consumer function or a hook is given."""
 
-import json
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
 from typing import Any
 
-JSON = "application/json"
-TEXT = "text/plain"
+from amqpmgr.messaging.serializers import Decoding
+
+_NOT_DECODED = object()
 
 
 @dataclass
 class Message:
-    """One delivery. Tests of a consumer can make their own: `Message(b"...")`."""
+    """One message. Tests of a consumer can make their own: `Message(b"...")`."""
 
     body: bytes
     _: KW_ONLY
@@ -21,13 +20,20 @@ class Message:
     redelivered: bool = False
     """It was delivered before, so its handler may have run in part or in full."""
     attempt: int = 1
+    message_id: str | None = None
+    correlation_id: str | None = None
+    reply_to: str | None = None
+    priority: int | None = None
+    exchange: str = ""
+    """Like `routing_key`, as it was first published, even in a retry."""
+    routing_key: str = ""
 
-    @cached_property
+    _decoding = Decoding()
+    _data = _NOT_DECODED
+
+    @property
     def data(self) -> Any:
-        """The body by its content type: parsed JSON, `str` for text, and otherwise the bytes."""
-        media_type = (self.content_type or "").partition(";")[0].strip().lower()
-        if media_type == JSON or media_type.endswith("+json"):
-            return json.loads(self.body)
-        if media_type.startswith("text/"):
-            return self.body.decode()
-        return self.body
+        """The body, decoded by its content type. If that fails, it raises a `Reject`."""
+        if self._data is _NOT_DECODED:
+            self._data = self._decoding.decode(self.body, self.content_type)
+        return self._data

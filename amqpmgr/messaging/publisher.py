@@ -1,63 +1,102 @@
-"""Publishes with confirms, many in flight."""
+"""Publishes with many messages in flight, and learns what became of each."""
 
-from typing import Any
+from itertools import takewhile
+from typing import Any, Literal, NamedTuple
 
 from pika import BasicProperties, spec
 
 from amqpmgr.errors import ServerError
 from amqpmgr.messaging.connection import Connection
 
-_MOST_IN_FLIGHT = 500
+Outcome = Literal["confirmed", "refused", "unroutable", "unknown"]
+
+_MOST_IN_FLIGHT = 1000
+_MOST_UNSENT_BYTES = 256 * 1024
 _CONFIRM_TIMEOUT = 10.0
 
 
+class Envelope(NamedTuple):
+    exchange: str
+    key: str
+    body: bytes
+    properties: BasicProperties
+    token: Any = None  # for the caller to know it by
+
+
+class NotTakenError(ServerError):
+    """The broker has said that it does not have the message."""
+
+
 class Publisher:
-    """A message is safe only once `flush` has returned after its `publish`."""
+    """A message is safe only once `outcomes` has it as confirmed. The caller empties that."""
 
-    def __init__(self, connection: Connection, timeout: float = _CONFIRM_TIMEOUT) -> None:
+    def __init__(
+        self, connection: Connection, timeout: float = _CONFIRM_TIMEOUT, confirm: bool = True
+    ) -> None:
+        self.channel = channel = connection.channel()
+        self.outcomes: list[tuple[Envelope, Outcome]] = []
+        # By tag. Tags count from the one confirm.select, so they run on across batches.
+        self.unconfirmed: dict[int, Envelope] = {}
         self._timeout = timeout
-        self._channel = channel = connection.channel()
-        channel.raw.add_on_return_callback(self._note_return)
-        channel.call(channel.raw.confirm_delivery, self._note_confirm)
-        # Tags count from the one confirm.select, so they run on across batches.
+        self.confirms = confirm
         self._last_tag = 0
-        self._unconfirmed: set[int] = set()
-        self._failure: str | None = None
-        self.queued = 0
+        self._returned: set[int] = set()
+        if confirm:
+            channel.raw.add_on_return_callback(self._note_return)
+            channel.call(channel.raw.confirm_delivery, self._note_confirm)
 
-    @property
-    def unconfirmed(self) -> int:
-        return len(self._unconfirmed)
+    def publish(self, envelope: Envelope, mandatory: bool = True) -> None:
+        """If this raises, the message was not sent."""
+        channel = self.channel
+        if len(self.unconfirmed) >= _MOST_IN_FLIGHT:
+            channel.wait(lambda: len(self.unconfirmed) < _MOST_IN_FLIGHT, self._timeout)
+        if channel.connection.unsent_bytes > _MOST_UNSENT_BYTES:
+            self.push()
+        channel.raise_if_closed()
+        channel.raw.basic_publish(*envelope[:4], mandatory=mandatory and self.confirms)
+        if self.confirms:
+            self._last_tag += 1
+            self.unconfirmed[self._last_tag] = envelope
 
-    def publish(self, exchange: str, key: str, body: bytes, properties: BasicProperties) -> None:
-        self._channel.wait(lambda: len(self._unconfirmed) < _MOST_IN_FLIGHT, self._timeout)
-        self._channel.raise_if_closed()
-        self._channel.raw.basic_publish(exchange, key, body, properties, mandatory=True)
-        self._last_tag += 1
-        self._unconfirmed.add(self._last_tag)
+    def push(self) -> None:
+        """Hands all that is buffered to the network."""
+        self.channel.wait(lambda: not self.channel.connection.unsent_bytes, self._timeout)
 
     def flush(self) -> None:
-        """Waits for every confirm. Raises if a message was refused or reached no queue."""
-        self._channel.wait(lambda: not self._unconfirmed, self._timeout)
-        failure, self._failure = self._failure, None
-        if failure:
-            raise ServerError(failure)
+        """Waits for every outcome. The timeout starts again with each that comes."""
+        while waiting := len(self.unconfirmed):
+            self.channel.wait(lambda: len(self.unconfirmed) < waiting, self._timeout)
+        self.push()
+
+    def confirm_all(self) -> None:
+        """Like `flush`, and raises unless every message is safe."""
+        self.flush()
+        outcomes, self.outcomes = self.outcomes, []
+        for envelope, outcome in outcomes:
+            if outcome != "confirmed":
+                raise NotTakenError(self.explain(envelope, outcome))
+
+    def explain(self, envelope: Envelope, outcome: Outcome) -> str:
+        if outcome == "refused":
+            return f"{self.channel.connection} refused a message; is the queue full?"
+        if envelope.exchange:
+            return f"exchange {envelope.exchange} routes {envelope.key} to no queue"
+        return f"there is no queue named {envelope.key}"
 
     def _note_confirm(self, frame: Any) -> None:
-        last = frame.method.delivery_tag
-        tags = (
-            {tag for tag in self._unconfirmed if tag <= last} if frame.method.multiple else {last}
-        )
-        self._unconfirmed -= tags
-        if isinstance(frame.method, spec.Basic.Ack):
-            self.queued += len(tags)
-        else:
-            self._failure = f"{self._channel.connection} refused a message; is the queue full?"
+        method, last = frame.method, frame.method.delivery_tag
+        outcome: Outcome = "confirmed" if isinstance(method, spec.Basic.Ack) else "refused"
+        tags = list(takewhile(last.__ge__, self.unconfirmed)) if method.multiple else [last]
+        for tag in tags:
+            if envelope := self.unconfirmed.pop(tag, None):
+                self.outcomes.append((envelope, "unroutable" if tag in self._returned else outcome))
+                self._returned.discard(tag)
 
-    def _note_return(self, _channel: object, method: Any, *_: object) -> None:
-        self.queued -= 1  # a returned message is confirmed too
-        self._failure = (
-            f"exchange {method.exchange} routes {method.routing_key} to no queue"
-            if method.exchange
-            else f"there is no queue named {method.routing_key}"
-        )
+    def _note_return(self, _channel: object, method: Any, properties: Any, body: bytes) -> None:
+        """A return has no tag, and comes before the confirm of its message."""
+        returned = (method.exchange, method.routing_key, body, properties.message_id or None)
+        for tag, sent in self.unconfirmed.items():
+            is_same = (*sent[:3], sent.properties.message_id or None) == returned
+            if is_same and tag not in self._returned:
+                self._returned.add(tag)
+                return

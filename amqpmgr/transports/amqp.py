@@ -9,7 +9,7 @@ from pika import BasicProperties
 from amqpmgr.config.servers import Amqp
 from amqpmgr.errors import ServerError
 from amqpmgr.messaging.connection import Connection
-from amqpmgr.messaging.publisher import Publisher
+from amqpmgr.messaging.publisher import Envelope, Publisher
 from amqpmgr.transports.base import EXPIRY_SECONDS, MAX_WAITING, TIMEOUT, Transport
 
 _ARGUMENTS = {
@@ -37,8 +37,8 @@ class AmqpTransport(Transport):
 
     def send(self, items: Sequence[bytes]) -> None:
         for item in items:
-            self._publisher.publish("", self._queue, item, BasicProperties())
-        self._publisher.flush()
+            self._publisher.publish(Envelope("", self._queue, item, BasicProperties()))
+        self._publisher.confirm_all()
 
     def receive(self, wait: bool) -> list[bytes]:
         channel = self._channel

@@ -8,6 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
+from amqpmgr import admin
 from amqpmgr.config.kinds import checked_integer
 from amqpmgr.control.protocol import encode
 from amqpmgr.errors import Error, UsageError
@@ -79,7 +80,7 @@ async def start_daemon(request: web.Request) -> web.Response:
 
 
 async def change(request: web.Request) -> web.StreamResponse:
-    daemon, command = request.app[SITE].daemon, request.path.removeprefix("/api/")
+    daemon, command = request.app[SITE].daemon, _command_of(request)
     arguments, by = await _arguments(request), asker(request)
     # Shielded, so that it is carried out even if its client has gone.
     if _PROGRESS_TYPE not in request.headers.get("Accept", ""):
@@ -102,8 +103,27 @@ async def change(request: web.Request) -> web.StreamResponse:
     return response
 
 
-for _command in CHANGES:
-    routes.post(f"/api/{_command}")(change)
+async def question(request: web.Request) -> web.Response:
+    """One for a server, which may take longer to answer than the dispatcher does."""
+    query, arguments = request.query, dict[str, object]()
+    if "queue" in query:
+        arguments["queue"] = query["queue"]
+    if "id" in query:
+        arguments["ids"] = query.getall("id")
+    if "limit" in query:
+        arguments["limit"] = _number(request, "limit", 0, 10**6)
+    result = await request.app[SITE].daemon.tell(_command_of(request), None, arguments)
+    return web.json_response(result)
+
+
+for _command in (*CHANGES, *admin.CHANGES):
+    routes.post(f"/api/{_command.replace(' ', '/')}")(change)
+for _command in admin.QUESTIONS:
+    routes.get(f"/api/{_command.replace(' ', '/')}")(question)
+
+
+def _command_of(request: web.Request) -> str:
+    return request.path.removeprefix("/api/").replace("/", " ")
 
 
 async def _relay(request: web.Request, command: str, **arguments: object) -> web.Response:

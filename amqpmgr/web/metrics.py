@@ -21,7 +21,14 @@ _COUNTERS = {
     "failed": ("messages_failed", "Messages whose handler failed"),
     "handling_seconds": ("handling_seconds", "Time spent in handlers"),
 }
-_QUEUE_GAUGES = {"ready": "Messages that are waiting", "consumers": "Subscribed consumers"}
+_QUEUE_GAUGES = {
+    "ready": "Messages that are waiting",
+    "consumers": "Subscribed consumers",
+    "dead": "Dead letters",
+    "reserved": "Jobs of a tube that are running",
+    "delayed": "Jobs of a tube that are not yet due",
+    "buried": "Jobs of a tube that are buried",
+}
 
 routes = web.RouteTableDef()
 
@@ -56,7 +63,7 @@ class _Status(Collector):
         for key, text in _QUEUE_GAUGES.items():
             gauge = GaugeMetricFamily(f"amqpmgr_queue_{key}", text, labels=["queue"])
             for queue in status["queues"]:
-                if queue[key] is not None:
+                if queue.get(key) is not None:
                     gauge.add_metric([queue["name"]], queue[key])
             yield gauge
 

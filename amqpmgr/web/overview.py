@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
+from amqpmgr.config.queue import TUBE_FIGURES
 from amqpmgr.web.rendering import templates
 from amqpmgr.web.troubles import Trouble, Troubles, shortened
 from amqpmgr.web.usage import UsageMeter
@@ -39,7 +40,8 @@ class Overview:
             inputs[key] = "row", row
             layout.setdefault(row["program"], []).append(key)
         for name in layout:  # one that has left the config may still be draining
-            shown = {key: programs.get(name, _GONE)[key] for key in _GONE}
+            program = programs.get(name, _GONE)
+            shown = {key: program[key] for key in (*_GONE, *TUBE_FIGURES) if key in program}
             inputs[f"head {name}"] = "head", shown | {"name": name, "is_ailing": name in ailing}
         self._rendered = {key: self._render(key, *given) for key, given in inputs.items()}
         return Picture({key: html for key, (_, html) in self._rendered.items()}, layout)

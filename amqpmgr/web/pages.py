@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from typing import Any
 
 from aiohttp import web
 
@@ -14,6 +15,8 @@ from amqpmgr.web.rendering import templates
 from amqpmgr.web.site import SITE
 
 _EVENTS_SHOWN = 500
+_DEAD_LETTERS_SHOWN = 50
+_BROKER_ROWS_SHOWN = 300
 
 routes = web.RouteTableDef()
 
@@ -42,12 +45,47 @@ async def program(request: web.Request) -> web.Response:
     with suppress(Error):  # the rest of the page is still worth having
         buckets = site.history.read(name, SPANS[span], now)
     shown = ["ready"] * ("queueName" in keys) + ["running"]
-    if "function" in keys or any(bucket["rate"] is not None for bucket in buckets):
+    if keys & {"function", "exec"} or any(bucket["rate"] is not None for bucket in buckets):
         shown += ["rate", "failure_rate", "handling_seconds"]
     drawn = charts(buckets, SPANS[span], now, shown)
     return _page(
         request, "program", name=name, picture=picture, settings=settings, span=span, charts=drawn
     )
+
+
+@routes.get("/dead")
+async def dead(request: web.Request) -> web.Response:
+    daemon, queue = request.app[SITE].daemon, request.query.get("queue")
+    counts, found, trouble = {}, None, None
+    try:
+        counts = {
+            q["name"]: q["dead"] for q in (await daemon.ask("status"))["queues"] if q.get("dead")
+        }
+        if queue := queue or next(iter(counts), None):
+            ids = request.query.getall("id", None)
+            arguments = {"queue": queue, "ids": ids, "limit": _DEAD_LETTERS_SHOWN}
+            found = await daemon.tell("dead list", None, arguments)
+            counts[queue] = found["total"]
+    except Error as error:
+        trouble = str(error)
+    return _page(request, "dead", queues=counts, queue=queue, found=found, trouble=trouble)
+
+
+@routes.get("/broker")
+async def broker(request: web.Request) -> web.Response:
+    daemon = request.app[SITE].daemon
+    try:
+        values: dict[str, Any] = {
+            "health": await daemon.tell("broker health", None, {}),
+            "trouble": None,
+        }
+        for name in ("consumers", "connections", "policies"):
+            values[name] = (await daemon.tell(f"broker {name}", None, {}))[name]
+    except NoDaemonError:
+        return _page(request, "broker", trouble=None, health=None, is_away=True)
+    except Error as error:
+        values = {"trouble": str(error)}
+    return _page(request, "broker", most=_BROKER_ROWS_SHOWN, **values)
 
 
 @routes.get("/events")

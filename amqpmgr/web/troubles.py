@@ -18,6 +18,7 @@ class Trouble(NamedTuple):
     program: str | None = None
     is_failure: bool = True  # otherwise it may well be meant
     remedy: str | None = None  # the command that its button gives
+    dead_queue: str | None = None  # whose dead letters it is about
 
 
 class Troubles:
@@ -30,7 +31,7 @@ class Troubles:
         if len(stopped) > _MOST_OF_A_KIND:
             summary = f"{len(stopped)} programs are stopped, so their queues are not consumed"
             stopped = [Trouble(summary, is_failure=False, remedy="start")]
-        warnings = (Trouble(warning, is_failure=False) for warning in status["warnings"])
+        warnings = map(_warning, status["warnings"])
         return [*_failures(status), *stopped, *self._stuck(status), *warnings]
 
     def _stuck(self, status: Json) -> Iterator[Trouble]:
@@ -67,6 +68,13 @@ def _failures(status: Json) -> Iterator[Trouble]:
             yield Trouble(summary, output, about[1], remedy="restart")
         else:
             yield Trouble(summary, output)
+
+
+def _warning(warning: str) -> Trouble:
+    summary, _, advice = warning.partition("\n")
+    if about := re.fullmatch(r"(.+) has [\d,]+ dead letters?", summary):
+        return Trouble(summary, is_failure=False, dead_queue=about[1])
+    return Trouble(summary, advice.strip(), is_failure=False)
 
 
 def _stopped(status: Json) -> Iterator[Trouble]:

@@ -1,63 +1,99 @@
-"""What the dispatcher runs for `function = module:callable`."""
+"""What the dispatcher runs for `function` and `exec`."""
 
 import argparse
+import atexit
 import json
 import os
+import shutil
 import signal
 import sys
+from collections.abc import Callable
 
-from amqpmgr.config.servers import Amqp, server_from_json
-from amqpmgr.errors import Error
+from amqpmgr.config.servers import Amqp, Beanstalk, server_from_json
+from amqpmgr.errors import Error, ServerError
+from amqpmgr.messaging.connection import Connection
 from amqpmgr.worker import BROKER_VARIABLE, EXIT_CANNOT_LOAD
-from amqpmgr.worker.function import load_function
+from amqpmgr.worker.attempts import Attempts
+from amqpmgr.worker.command import CommandHandler
+from amqpmgr.worker.crash_notes import remove_old_notes
+from amqpmgr.worker.fork_server import serve_forks
+from amqpmgr.worker.function import FunctionHandler
+from amqpmgr.worker.handler import Handler
+from amqpmgr.worker.loading import load_function, load_hooks
+from amqpmgr.worker.outlet import Outlet
+from amqpmgr.worker.queue_source import QueueSource
+from amqpmgr.worker.settings import Settings, read_settings
+from amqpmgr.worker.source import AnySource
+from amqpmgr.worker.stopping import Stopping, stop_on
 from amqpmgr.worker.worker import Worker
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="amqpmgr.worker")
-    parser.add_argument("function")
+    parser.add_argument("function", help="module:callable, or exec")
     parser.add_argument("--stop-signal", default="SIGTERM")
-    parser.add_argument("--check", action="store_true", help="only try to load the function")
+    parser.add_argument("--check", action="store_true", help="only try to load it")
+    parser.add_argument("--preload", type=int, metavar="SOCKET", help="fork workers on request")
     options = parser.parse_args()
+    program = read_settings().program
     try:
-        handler = load_function(options.function)
+        handler: Handler
+        if not program.exec:
+            function = load_function(options.function)
+            handler = FunctionHandler(function, program.timeout, program.threads)
+        elif shutil.which(program.exec[0]):
+            handler = CommandHandler(program.exec, program.timeout)
+        else:
+            raise Error(f"{program.exec[0]}: no such program, or it is not executable")
+        hooks = tuple(map(load_hooks, program.hooks))
     except Error as error:
         print(error, file=sys.stderr)
         sys.exit(EXIT_CANNOT_LOAD)
     if options.check:
         return
-    with open(os.environ[BROKER_VARIABLE]) as file:
-        broker = server_from_json(json.load(file))
-    assert isinstance(broker, Amqp)
-    worker = Worker(
-        handler,
-        broker,
-        name=os.environ["AMQPMGR_PROCESS"],
-        queues=os.environ["AMQPMGR_QUEUE"].split(","),
-        prefetch=int(os.environ["AMQPMGR_QOS"]),
+    if options.preload is not None:
+        serve_forks(options.preload)
+    settings, stopping = read_settings(), Stopping()
+    remove_old_notes(settings.crash_folder)
+    process = f"{os.environ['AMQPMGR_NODE']}/{os.environ['AMQPMGR_PROCESS']}"
+    attempts = Attempts(
+        handler, hooks, settings.program, process, settings.crash_folder, stopping.pause
     )
+    worker = Worker(_connector(settings, attempts, stopping), attempts, settings.program, stopping)
     # After the import, so that the application's own handlers cannot displace these.
     numbers = {signal.SIGTERM, signal.SIGINT, signal.Signals[options.stop_signal]}
-    _stop_on(numbers - {signal.SIGKILL, signal.SIGSTOP}, worker)
+    stop_on(numbers - {signal.SIGKILL, signal.SIGSTOP}, worker.stop)
     worker.run()
 
 
-def _stop_on(numbers: set[signal.Signals], worker: Worker) -> None:
-    """A fork gets the usual handlers back, or multiprocessing could never terminate it."""
-    usual = {number: signal.signal(number, lambda *_: worker.stop()) for number in numbers}
+def _connector(
+    settings: Settings, attempts: Attempts, stopping: Stopping
+) -> Callable[[], AnySource]:
+    program, destinations, _ = settings
+    queues = os.environ["AMQPMGR_QUEUE"].split(",")
+    with open(os.environ[BROKER_VARIABLE]) as file:
+        broker = server_from_json(json.load(file))
+    if isinstance(broker, Beanstalk):
+        from amqpmgr.worker.tube_source import TubeSource
 
-    def unblock() -> None:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+        return lambda: TubeSource(broker, queues, program.retries, not program.serializer)
+    assert isinstance(broker, Amqp)
+    name = f"amqpmgr worker {os.environ['AMQPMGR_NODE']}/{os.environ['AMQPMGR_PROCESS']}"
+    outlet = Outlet(broker, name, destinations, attempts.hold_on)
+    atexit.register(outlet.close)
+    qos = int(os.environ["AMQPMGR_QOS"])
+    prefetch = qos and max(qos, program.threads)
 
-    def restore() -> None:
-        while usual:  # once: a fork of the fork keeps whatever that has set
-            signal.signal(*usual.popitem())
-        unblock()
+    def subscribe() -> AnySource:
+        connection = Connection(broker, name, give_up=lambda: stopping.is_asked)
+        try:
+            is_in_order = program.threads == 1
+            return QueueSource(connection, outlet, queues, destinations, prefetch, is_in_order)
+        except ServerError:
+            connection.close()
+            raise
 
-    def block() -> None:  # a signal that came before `restore` would be lost
-        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-
-    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
+    return subscribe
 
 
 if __name__ == "__main__":

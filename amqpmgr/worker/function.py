@@ -1,67 +1,80 @@
-"""Finds the user's function, and makes sure that calling it does the work."""
+"""Calls a plain or an async function, within its timeout."""
 
-import importlib
 import inspect
-import os
-import sys
-from collections.abc import Awaitable, Callable
-from functools import cache
-from typing import TYPE_CHECKING
+import signal
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
 
-from amqpmgr.errors import Error, suggest
 from amqpmgr.messaging.message import Message
+from amqpmgr.worker.handler import Handler, HandlerTimeout
 
-if TYPE_CHECKING:
-    import asyncio
+_INTERRUPT = signal.SIGRTMIN + 1  # SIGALRM stays the application's
 
-Handler = Callable[[Message], object]
-
-
-def load_function(reference: str) -> Handler:
-    """An error inside the user's module keeps its traceback; a wrong reference needs none."""
-    module_name, _, path = reference.partition(":")
-    sys.path.insert(0, os.getcwd())
-    try:
-        found: object = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise
-        raise Error(f"no module {error.name} in {os.getcwd()} or on the import path") from None
-    for name in path.split("."):
-        if not hasattr(found, name):
-            source = getattr(found, "__file__", None) or reference
-            raise Error(f"{source} has no {name}{suggest(name, dir(found))}")
-        found = getattr(found, name)
-    if not callable(found) or not _takes_one_argument(found):
-        raise Error(f"{reference} must be a function that takes one argument, the message")
-    if inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):
-        raise Error(f"{reference} is a generator, so calling it would not run it")
-    return found
+Outcome = tuple[object, BaseException | None]
 
 
-def call(handler: Handler, message: Message) -> None:
-    result = handler(message)
-    if result is not None and inspect.isawaitable(result):
-        _event_loop().run(_awaited(result))
+class FunctionHandler(Handler):
+    def __init__(self, function: Callable[[Message], object], timeout: float, threads: int) -> None:
+        self._function = function
+        self._timeout = timeout
+        self._threads = threads
+        # Python runs signal handlers in the main thread alone.
+        self._is_interruptible = bool(timeout) and threads == 1
+        self._deadline: float | None = None  # of the plain call that is running
+        self._run_async: Callable[[Coroutine[Any, Any, Outcome]], Outcome] | None = None
+        self._loop_lock = threading.Lock()
+        if self._is_interruptible:
+            signal.signal(_INTERRUPT, self._raise_if_overdue)
+
+    def __call__(self, message: Message) -> object:
+        if self._is_interruptible:
+            self._deadline = time.monotonic() + self._timeout
+        try:
+            result = self._function(message)
+        finally:
+            self._deadline = None
+        if result is None or not inspect.isawaitable(result):
+            return result
+        with self._loop_lock:
+            self._run_async = self._run_async or _event_loop(is_shared=self._threads > 1)
+        result, error = self._run_async(self._awaited(result))
+        if error:
+            raise error
+        return result
+
+    def interrupt(self) -> None:
+        if self._deadline is not None:
+            signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
+
+    def _raise_if_overdue(self, *_: object) -> None:
+        if self._deadline is not None and time.monotonic() >= self._deadline:
+            self._deadline = None  # once, so that it can clean up
+            raise HandlerTimeout(self._timeout)
+
+    async def _awaited(self, result: Awaitable[object]) -> Outcome:
+        """The error is returned, because SystemExit in a task would end the whole loop."""
+        import asyncio
+
+        limit = asyncio.timeout(self._timeout or None)
+        try:
+            async with limit:
+                return await result, None
+        except BaseException as error:
+            if limit.expired():
+                where = (error.__cause__ or error).__traceback__
+                return None, HandlerTimeout(self._timeout).with_traceback(where)
+            return None, error
 
 
-def _takes_one_argument(function: Callable[..., object]) -> bool:
-    try:
-        inspect.signature(function).bind(None)
-    except TypeError:
-        return False
-    except ValueError:  # some built-in functions have no signature
-        pass
-    return True
-
-
-@cache
-def _event_loop() -> "asyncio.Runner":
+def _event_loop(is_shared: bool) -> Callable[[Coroutine[Any, Any, Outcome]], Outcome]:
     """One loop for all messages, so that the application can keep its connections."""
     import asyncio
 
-    return asyncio.Runner()
-
-
-async def _awaited(result: Awaitable[object]) -> None:
-    await result
+    loop = asyncio.new_event_loop()
+    if not is_shared:
+        asyncio.set_event_loop(loop)
+        return loop.run_until_complete
+    threading.Thread(target=loop.run_forever, name="event loop", daemon=True).start()
+    return lambda work: asyncio.run_coroutine_threadsafe(work, loop).result()

@@ -1,132 +1,150 @@
 """Runs the handler for each message, and stays subscribed.
 
-Delivery is at least once. A message is acked only after its handler has returned or its dead
-letter is confirmed, and a stop finishes the running message and sends every ack that is owed.
+Delivery is at least once. A message is acked only after its handler has returned or its retry or
+dead letter is confirmed, and a stop finishes what is running and sends every ack that is owed.
 
-The handler runs on the thread that polls the connection, since a hand-over to another thread
-halves the rate. That thread holds `_lock` except while the handler runs, which is when the keeper
-thread can take it to send heartbeats and acks.
+A handler runs on the thread that took its message from the connection, since a hand-over to
+another thread halves the rate. Whoever holds `_lock` may use the connection. A thread holds it
+except while its handler runs; then an idle thread takes it, or the keeper, for heartbeats and acks.
 """
 
+import os
 import random
+import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
+from types import TracebackType
 
 from amqpmgr.comm.report import Report
 from amqpmgr.comm.reporter import Reporter
-from amqpmgr.config.servers import Amqp
+from amqpmgr.config.program import Program
 from amqpmgr.errors import ServerError
-from amqpmgr.messaging.connection import Connection, RefusedError
-from amqpmgr.messaging.message import Message
-from amqpmgr.worker.function import Handler, call
-from amqpmgr.worker.subscription import Delivery, Subscription
+from amqpmgr.messaging.connection import RefusedError
+from amqpmgr.worker import EXIT_HUNG
+from amqpmgr.worker.attempts import Attempt, Attempts, say
+from amqpmgr.worker.handler import HandlerTimeout
+from amqpmgr.worker.source import AnySource
+from amqpmgr.worker.stopping import Stopping
 
 _KEEPER_INTERVAL = 0.25
 _REPORT_INTERVAL = 2.0
 _MAX_RECONNECT_DELAY = 5.0
 _STEADY_AFTER = 10.0  # a connection that lasted this long starts the delays afresh
+_GRACE = 2.0  # for an overdue handler to clean up
 
 
 class Worker:
     def __init__(
-        self, handler: Handler, broker: Amqp, name: str, queues: Sequence[str], prefetch: int
+        self,
+        connect: Callable[[], AnySource],
+        attempts: Attempts,
+        program: Program,
+        stopping: Stopping,
     ) -> None:
-        self._handler = handler
-        self._broker = broker
-        self._name = name
-        self._queues = queues
-        self._prefetch = prefetch
+        self._connect = connect
+        self._attempts = attempts
+        self._program = program
+        self._stopping = stopping
         self._reporter = Reporter()
         self._lock = threading.Lock()
-        self._subscription: Subscription | None = None
+        self._source: AnySource | None = None
+        self._running: set[Attempt] = set()
+        self._last_suspect: Attempt | None = None
         self._trouble: str | None = None
-        self._is_refused = False
-        self._is_stopping = False
-        self._is_busy = False
-        self._handled = self._failed = 0
-        self._handling_seconds = 0.0
+        self._is_refused = self._has_hung = False
+        self._reconnect_delay = self._connected_at = 0.0
 
     def run(self) -> None:
-        self._lock.acquire()
-        threading.Thread(target=self._keep, name="keeper", daemon=True).start()
-        delay = 0.0
-        while not self._is_stopping:
-            began = time.monotonic()
-            try:
-                self._serve()
-            except ServerError as error:
-                self._is_refused = isinstance(error, RefusedError)
-                self._note_trouble(str(error))
-                delay = 0.0 if time.monotonic() - began > _STEADY_AFTER else delay
-                delay = min(delay * 2 or 0.2, _MAX_RECONNECT_DELAY)
-                self._pause(delay * random.uniform(0.5, 1))
-        self._reporter.send(self._report())
+        _start(self._keep)
+        if self._program.threads == 1:
+            self._work()
+        else:
+            for thread in [_start(self._work) for _ in range(self._program.threads)]:
+                thread.join()
+        self._finish()
 
     def stop(self) -> None:
         """Safe from a signal handler."""
-        self._is_stopping = True
-        if subscription := self._subscription:
-            subscription.connection.wake()
+        self._stopping.is_asked = True
+        if source := self._source:
+            source.wake(for_good=True)
 
-    def _serve(self) -> None:
-        name = f"amqpmgr worker {self._name}"
-        connection = Connection(self._broker, name, give_up=lambda: self._is_stopping)
-        try:
-            subscription = Subscription(connection, self._queues, self._prefetch)
-        except ServerError:
-            connection.close()
-            raise
-        self._subscription = subscription
-        self._note_trouble(None)
-        try:
-            while not self._is_stopping:
-                subscription.raise_if_ended()
-                if subscription.waiting:
-                    self._handle(subscription, subscription.waiting.popleft())
-                else:
-                    subscription.exchange()
-        finally:
-            self._subscription = None
-            subscription.close()
+    def _work(self) -> None:
+        lock, is_plain = self._lock, True
+        lock.acquire()
+        while attempt := self._next(must_flush=not is_plain):
+            lock.release()
+            is_plain = self._attempts.run(attempt)
+            self._running.discard(attempt)
+            if not lock.acquire(blocking=False):
+                if source := self._source:
+                    source.wake()
+                lock.acquire()
+        lock.release()
 
-    def _handle(self, subscription: Subscription, delivery: Delivery) -> None:
-        queue, _, redelivered, properties, body = delivery
-        headers = dict(properties.headers or ())  # a copy: a dead letter keeps the original
-        kind = properties.content_type  # pika gives bytes if it is not UTF-8
-        message = Message(
-            body,
-            headers=headers,
-            content_type=kind if isinstance(kind, str) else None,
-            queue=queue,
-            redelivered=redelivered,
-        )
-        if error := self._call_unlocked(message):
-            subscription.raise_if_ended()
-            subscription.dead_letters.put(queue, body, properties, error)
-            _say(f"the handler failed, so the message is now in {queue}.dead")
-            self._failed += 1
-        else:
-            self._handled += 1
-        subscription.settle(delivery)
-
-    def _call_unlocked(self, message: Message) -> BaseException | None:
-        self._is_busy = True
-        self._lock.release()
-        began = time.perf_counter()
-        try:
-            call(self._handler, message)
-        except BaseException as error:  # even sys.exit, or that message would return for ever
-            traceback.print_exc()
-            return error
-        finally:
-            self._handling_seconds += time.perf_counter() - began
-            self._lock.acquire()
-            self._is_busy = False
+    def _next(self, must_flush: bool) -> Attempt | None:
+        """None once the worker is to stop."""
+        while not self._stopping.is_asked:
+            try:
+                source = self._source or self._subscribe()
+                source.raise_if_ended()
+                if must_flush:  # or a crash could give one message two retries
+                    source.flush()
+                    must_flush = False
+                if not source.waiting or (self._running and self._must_wait(source)):
+                    source.fetch()
+                    continue
+                delivery = source.take()
+                if self._program.no_ack:
+                    source.settle(delivery)
+                    delivery.is_settled, delivery.is_suspect = True, False
+                    source.tend()
+                elif delivery.is_suspect:
+                    source.flush()
+            except ServerError as error:
+                self._recover(error)
+                continue
+            attempt = Attempt(source, delivery, delivery.message.attempt, threading.get_ident())
+            self._running.add(attempt)
+            self._last_suspect = attempt if delivery.is_suspect else None
+            return attempt
         return None
+
+    def _must_wait(self, source: AnySource) -> bool:
+        """A suspect runs alone, so that a crash can only be its own."""
+        return source.waiting[0].is_suspect or self._last_suspect in self._running
+
+    def _subscribe(self) -> AnySource:
+        self._source = self._connect()
+        self._connected_at = time.monotonic()
+        self._note_trouble(None)
+        if self._stopping.is_asked:
+            self.stop()  # it came too early to wake this source
+        return self._source
+
+    def _recover(self, error: ServerError) -> None:
+        source, self._source = self._source, None
+        if source:
+            source.close()
+            if time.monotonic() - self._connected_at > _STEADY_AFTER:
+                self._reconnect_delay = 0
+        self._is_refused = isinstance(error, RefusedError)
+        self._note_trouble(str(error))
+        self._reconnect_delay = min(self._reconnect_delay * 2 or 0.2, _MAX_RECONNECT_DELAY)
+        self._stopping.pause(self._reconnect_delay * random.uniform(0.5, 1))
+
+    def _finish(self) -> None:
+        with self._lock:
+            source, self._source = self._source, None
+            if source:
+                source.close()
+        self._reporter.send(self._report())
+        if self._has_hung:
+            os._exit(EXIT_HUNG)
 
     def _keep(self) -> None:
         last_report, due = None, 0.0
@@ -134,42 +152,81 @@ class Worker:
             time.sleep(_KEEPER_INTERVAL)
             if self._lock.acquire(blocking=False):
                 try:
-                    with suppress(ServerError):  # the main thread finds it when the handler ends
-                        if self._subscription:
-                            self._subscription.exchange(0)
+                    with suppress(ServerError):  # a working thread finds it when its handler ends
+                        if self._source:
+                            self._source.tend()
                 finally:
                     self._lock.release()
+            if self._program.timeout:
+                self._end_overdue()
             report = self._report()
             if report != last_report or time.monotonic() >= due:
                 self._reporter.send(report)
                 last_report, due = report, time.monotonic() + _REPORT_INTERVAL
 
+    def _end_overdue(self) -> None:
+        timeout = self._program.timeout
+        # C code that keeps the GIL stops this thread too. Then the kernel ends the process.
+        signal.setitimer(signal.ITIMER_VIRTUAL, timeout + _GRACE + (os.cpu_count() or 1))
+        for attempt in list(self._running):
+            began = attempt.began
+            if began is None or (overdue := time.monotonic() - began - timeout) < 0:
+                continue
+            self._attempts.handler.interrupt()
+            if overdue > _GRACE and self._attempts.claim(attempt):
+                _start(self._abandon, attempt)
+
+    def _abandon(self, attempt: Attempt) -> None:
+        """Only the end of its process can stop this handler. The others finish first."""
+        say("a handler has outrun its timeout and cannot be interrupted, so this process will end")
+        error = HandlerTimeout(self._program.timeout).with_traceback(_stack_of(attempt.thread))
+        self._has_hung = True
+        self._attempts.fail(attempt, error)
+        self.stop()
+        self._running.discard(attempt)
+        while self._running:
+            time.sleep(0.05)
+        self._finish()
+
     def _report(self) -> Report:
-        subscription = self._subscription
-        trouble = subscription.trouble if subscription else self._trouble
+        source, attempts = self._source, self._attempts
+        trouble = source.trouble if source else self._trouble
         stats = {
-            "subscribed": bool(subscription and not trouble),
+            "subscribed": bool(source and not trouble),
             "trouble": trouble and trouble[:300],
-            "handled": self._handled,
-            "failed": self._failed,
-            "handling_seconds": round(self._handling_seconds, 6),
+            "handled": attempts.handled,
+            "failed": attempts.failed,
+            "handling_seconds": round(attempts.seconds, 6),
         }
-        if not subscription:
+        for why in list(attempts.held_up.values())[:1]:
+            stats["held"] = why[:300]
+        if not source:
             return Report("stats", stats | {"refused": self._is_refused})
-        return Report("busy" if self._is_busy or subscription.waiting else "idle", stats)
+        return Report("busy" if self._running or source.waiting else "idle", stats)
 
     def _note_trouble(self, trouble: str | None) -> None:
-        if trouble != self._trouble and not self._is_stopping:
-            _say(f"{trouble}; trying again" if trouble else "subscribed again")
+        if trouble != self._trouble and not self._stopping.is_asked:
+            say(f"{trouble}; trying again" if trouble else "subscribed again")
         self._trouble = trouble
         self._reporter.send(self._report())
 
-    def _pause(self, seconds: float) -> None:
-        # In slices, because a signal handler cannot safely set a threading.Event.
-        deadline = time.monotonic() + seconds
-        while not self._is_stopping and time.monotonic() < deadline:
-            time.sleep(0.05)
+
+def _start(work: Callable[..., None], *arguments: object) -> threading.Thread:
+    def guarded() -> None:
+        try:
+            work(*arguments)
+        except BaseException:  # without this thread, the rest would only look alive
+            traceback.print_exc()
+            os._exit(1)
+
+    thread = threading.Thread(target=guarded, name=work.__name__.strip("_"), daemon=True)
+    thread.start()
+    return thread
 
 
-def _say(text: str) -> None:
-    print(f"amqpmgr: {text}", file=sys.stderr)
+def _stack_of(thread: int) -> TracebackType | None:
+    frame, stack = sys._current_frames().get(thread), None
+    while frame:
+        stack = TracebackType(stack, frame, frame.f_lasti, frame.f_lineno)
+        frame = frame.f_back
+    return stack

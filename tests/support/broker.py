@@ -10,7 +10,9 @@ class Broker:
 
     def __init__(self, server):
         self.port = server.port
+        self.url = f"amqp://{HOST}:{server.port}"
         self.section = f"[amqp]\nport = {server.port}\n"
+        self.managed = f"{self.section}management_url = http://{HOST}:{server.management_port}\n"
 
     def __enter__(self):
         self._connection = pika.Connection(pika.ConnectionParameters(HOST, self.port))

@@ -11,6 +11,7 @@ class Proxy:
     def __init__(self, target_port):
         self.port = free_port()
         self.section = f"[amqp]\nport = {self.port}\n"
+        self.url = f"amqp://{HOST}:{self.port}"
         self._target_port = target_port
         self._sockets = []
         self._silent = set()

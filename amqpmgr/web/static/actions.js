@@ -1,6 +1,6 @@
 // The buttons that change something. Progress and outcome show beside the button that was used.
 
-import { $ } from "./dom.js";
+import { $, $$ } from "./dom.js";
 
 const SHOWN_FOR = 8000;
 const WORDS = {
@@ -73,7 +73,25 @@ async function confirmedPlan(outcome) {
   return false;
 }
 
+// Those in data-arguments, with the fields of a form or the ticked messages.
+function givenArguments(control) {
+  const given = JSON.parse(control.dataset.arguments);
+  for (const { name, value, dataset } of control.elements ?? []) {
+    try {
+      if (name && value) given[name] = "json" in dataset ? JSON.parse(value) : value;
+    } catch {
+      throw new Error(`The ${name} is not valid JSON.`);
+    }
+  }
+  if ("selected" in control.dataset) {
+    given.ids = $$("[name=ids]:checked").map((box) => box.value);
+    if (!given.ids.length) throw new Error("Tick some messages first.");
+  }
+  return given;
+}
+
 function request(command, target, control) {
+  if (control.dataset.arguments) return givenArguments(control);
   if (command === "scale") return { program: target, count: control.elements?.count.value ?? "auto" };
   if (command === "copy") return { targets: [target], each_pool: true };
   return target ? { targets: [target] } : {};
@@ -85,16 +103,20 @@ async function act(control) {
   const command = control.dataset.do;
   const target = command === "reload" ? "" : (control.closest("[data-target]")?.dataset.target ?? "");
   const outcome = outcomeFor(control);
-  const [doing, done] = WORDS[command].map((words) => `${words} ${target}`.trim());
+  const [doing, done] = (WORDS[command] ?? ["Working", "Done"]).map((words) => `${words} ${target}`.trim());
   try {
+    const body = request(command, target, control);
     if (command === "reload" && !(await confirmedPlan(outcome))) return;
     if (control.dataset.confirm && !(await confirmed(control.textContent, control.dataset.confirm))) return;
-    const body = request(command, target, control);
-    control.reset?.();
+    if (!control.dataset.arguments) control.reset?.();
     show(outcome, `${doing}…`);
     for await (const answer of answers(await post(`api/${command}`, body))) {
       if (answer.error) throw new Error(answer.error);
-      if (answer.ok) return show(outcome, [`✓ ${done}.`, ...(answer.result.notes ?? [])].join("\n"), "good");
+      if (answer.ok) {
+        const { done: said = done, notes = [] } = answer.result;
+        if (control.dataset.arguments) document.dispatchEvent(new Event("changed"));
+        return show(outcome, [`✓ ${said[0].toUpperCase()}${said.slice(1)}.`, ...notes].join("\n"), "good");
+      }
       show(outcome, `${doing}… ${answer.progress}`);
     }
     throw new Error("The connection ended before the outcome was known.");

@@ -70,6 +70,7 @@ follow(hasPrograms ? "api/live?pieces" : "api/live", onMessage, onLost);
 
 const seconds = Number(regions[0]?.dataset.refresh);
 if (seconds) setInterval(refresh, seconds * 1000);
+document.addEventListener("changed", refresh);
 if ($("#events")) $("#filter").addEventListener("input", filterEvents);
 
 $("#sign-out").addEventListener("click", async () => {

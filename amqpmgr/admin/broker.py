@@ -1,0 +1,140 @@
+"""What the management API tells about the broker, and what it can change there."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from amqpmgr import procfs
+from amqpmgr.errors import Error
+from amqpmgr.messaging.management import DeniedError, Management
+
+Json = dict[str, Any]
+
+_WORKER = "amqpmgr worker "
+_NO_MIRRORS = (
+    "RabbitMQ {} has no mirrored queues, so nothing was set. Quorum queues replace them, and are "
+    "replicated without a policy. A queue's type cannot change, so define a new one with "
+    "type = quorum in its [queue:NAME], point producers and consumers at it, and bring the rest "
+    "over with: amqpmgr queues move OLD NEW"
+)
+
+
+class Broker:
+    def __init__(self, api: Management, processes: Mapping[int, str]) -> None:
+        """`processes` names ours, by pid."""
+        self._api = api
+        self._processes = processes
+
+    def health(self) -> Json:
+        overview = self._api.get("overview")
+        # Not aliveness-test, which passes even in a memory alarm.
+        check = self._api.get("health", "checks", "alarms", also=503)
+        alarms = [
+            f"{alarm['node']} is short of {alarm['resource']}" for alarm in check.get("alarms", ())
+        ]
+        nodes = []
+        with suppress(DeniedError):
+            nodes = [{key: node.get(key) for key in _NODE_KEYS} for node in self._api.get("nodes")]
+        problems = [f"{alarm}, so every publisher is blocked" for alarm in alarms]
+        problems += (f"{node['name']} is down" for node in nodes if not node["running"])
+        problems += (f"{n['name']} is cut off from some nodes" for n in nodes if n["partitions"])
+        return {
+            "version": overview.get("rabbitmq_version"),
+            "cluster": overview.get("cluster_name"),
+            "alarms": check.get("alarms", []),
+            "problems": problems,
+            "nodes": nodes,
+            "notes": self._notes(),
+        }
+
+    def connections(self) -> Json:
+        found = self._api.get("vhosts", self._api.vhost, "connections")
+        ports = procfs.client_ports(self._processes)
+        pairs = [(connection.get("peer_port"), connection.get("port")) for connection in found]
+        sharing = Counter(pairs)  # another machine may be using the same port
+        listed = []
+        for connection, pair in zip(found, pairs, strict=True):
+            pid = ports.get(pair) if sharing[pair] == 1 else None
+            label = str((connection.get("client_properties") or {}).get("connection_name") or "")
+            # Behind a proxy or on another machine, a worker is still known by its own word.
+            named = label.removeprefix(_WORKER).split()[0] if label.startswith(_WORKER) else None
+            listed.append(
+                {key: connection.get(key) for key in ("name", "user", "state", "channels")}
+                | {"client": label or None, "process": self._processes[pid] if pid else named}
+                | {"pid": pid}
+            )
+        return {"connections": listed, "notes": self._notes()}
+
+    def consumers(self, queues: list[str] | None) -> Json:
+        answer = self.connections()
+        connections = {connection["name"]: connection for connection in answer["connections"]}
+        listed = []
+        for consumer in self._api.get("consumers", self._api.vhost):
+            name = (consumer.get("channel_details") or {}).get("connection_name")
+            owner = connections.get(name, {})
+            if queues is None or consumer["queue"]["name"] in queues:
+                listed.append(
+                    {
+                        "queue": consumer["queue"]["name"],
+                        "process": owner.get("process"),
+                        "pid": owner.get("pid"),
+                        "prefetch": consumer.get("prefetch_count"),
+                        "active": consumer.get("active"),
+                        "connection": name,
+                    }
+                )
+        listed.sort(key=lambda row: (row["queue"], row["process"] or ""))
+        return {"consumers": listed, "notes": answer["notes"]}
+
+    def close(self, name: str) -> Json:
+        """By the connection's name, or that of the process which has it."""
+        found = self.connections()["connections"]
+        chosen = [c["name"] for c in found if name in (c["name"], c["process"])]
+        if not chosen:
+            raise Error(f"no connection is named {name[:200]!r}, or belongs to a process so named")
+        for connection in chosen:
+            self._api.request("DELETE", "connections", connection)
+        return {"closed": chosen, "done": f"closed {', '.join(chosen)}"}
+
+    def policies(self) -> Json:
+        keys = ("name", "pattern", "apply-to", "priority", "definition")
+        found = self._api.get("policies", self._api.vhost)
+        return {"policies": [{key.replace("-", "_"): p.get(key) for key in keys} for p in found]}
+
+    def set_policy(
+        self, name: str, pattern: str, definition: Json, apply_to: str, priority: int
+    ) -> Json:
+        if any(key.startswith("ha-") for key in definition):
+            version = str(self._api.get("overview").get("rabbitmq_version"))
+            if not version.startswith("3."):
+                raise Error(_NO_MIRRORS.format(version))
+        policy = {"pattern": pattern, "definition": definition, "priority": priority}
+        body = policy | {"apply-to": apply_to}
+        self._api.request("PUT", "policies", self._api.vhost, name, body=body)
+        return {"done": f"set policy {name} for {apply_to} that match {pattern}"}
+
+    def clear_policy(self, name: str) -> Json:
+        self._api.request("DELETE", "policies", self._api.vhost, name)
+        return {"done": f"cleared policy {name}"}
+
+    def mirror(self, name: str, pattern: str, copies: int | None) -> Json:
+        mode = {"ha-mode": "exactly", "ha-params": copies} if copies else {"ha-mode": "all"}
+        return self.set_policy(name, pattern, mode | {"ha-sync-mode": "automatic"}, "queues", 0)
+
+    def _notes(self) -> list[str]:
+        user = self._api.get("whoami")
+        if any(tag in user["tags"] for tag in ("monitoring", "administrator")):
+            return []
+        return [f"user {user['name']} lacks the tag monitoring, so it sees only what is its own"]
+
+
+_NODE_KEYS = (
+    "name",
+    "running",
+    "mem_used",
+    "mem_limit",
+    "disk_free",
+    "disk_free_limit",
+    "partitions",
+)

@@ -1,0 +1,136 @@
+"""Checks the arguments of each command, and carries it out."""
+
+import base64
+import threading
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakValueDictionary
+
+from amqpmgr.admin.broker import Broker
+from amqpmgr.admin.messages import Messages
+from amqpmgr.admin.stored import Choice, Json
+from amqpmgr.config.destinations import Destinations
+from amqpmgr.control.arguments import Arguments
+from amqpmgr.control.protocol import Request
+from amqpmgr.errors import Error, UsageError
+from amqpmgr.messaging.client import client_for
+from amqpmgr.messaging.management import Management
+from amqpmgr.messaging.options import PublishOptions
+from amqpmgr.messaging.serializers import content_type_of_text
+
+MOST_LISTED = 1000
+_USUALLY_LISTED = 20
+_SOME = ("queue", "ids", "limit")
+_ARGUMENTS = {
+    "publish": ("queue", "body", "body_base64", *PublishOptions.__annotations__),
+    "cancel": ("queue", "id"),
+    "dead list": _SOME,
+    "dead retry": _SOME,
+    "dead purge": _SOME,
+    "queues peek": _SOME,
+    "queues move": (*_SOME, "to"),
+    "queues purge": _SOME,
+    "broker consumers": ("queue",),
+    "broker close": ("name",),
+    "broker set-policy": ("name", "pattern", "definition", "apply_to", "priority"),
+    "broker clear-policy": ("name",),
+    "broker mirror": ("name", "pattern", "copies"),
+}
+
+
+class Admin:
+    """Safe across threads."""
+
+    def __init__(self, destinations: Destinations) -> None:
+        self.destinations = destinations
+        self._client = client_for(destinations)
+        self._turns: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+
+    def run(self, request: Request, processes: Mapping[int, str]) -> Json:
+        given = {name: value for name, value in request.arguments.items() if value is not None}
+        arguments = Arguments(request, _ARGUMENTS.get(request.command, ()))
+        group, _, action = request.command.partition(" ")
+        try:
+            if group == "broker":
+                broker = Broker(Management(self.destinations.amqp), processes)
+                return self._on_broker(broker, action, arguments, given)
+            if group == "publish":
+                return self._publish(arguments, given)
+            if group == "cancel":
+                return self._cancel(arguments.word("queue"), arguments.word("id"))
+            # One pass would not see the messages that another is holding.
+            turn = self._turns.setdefault(str(given.get("queue")), threading.Lock())
+            with turn, Messages(self.destinations) as messages:
+                return _on_messages(messages, group == "dead", action, arguments, given)
+        except ValueError as error:
+            raise UsageError(f"{request.command}: {error}") from None
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _publish(self, arguments: Arguments, given: dict[str, Any]) -> Json:
+        queue = arguments.word("queue")
+        if ("body" in given) == ("body_base64" in given):
+            raise UsageError("publish needs either a body or a body_base64")
+        options: Any = {k: v for k, v in given.items() if k in PublishOptions.__annotations__}
+        if "body_base64" in given:
+            body = base64.b64decode(arguments.word("body_base64"), validate=True)
+        else:
+            body = given["body"]
+        is_typed = "serializer" in given or self.destinations.is_tube(queue)
+        if isinstance(body, str) and not is_typed:
+            options.setdefault("content_type", content_type_of_text(body.encode()))
+        return {"id": self._client.publish(queue, body, **options)}
+
+    def _cancel(self, queue: str, job_id: str) -> Json:
+        if not self._client.cancel(queue, job_id):
+            raise Error(f"no job {job_id} waits in {queue}; it may have started")
+        return {"done": f"cancelled job {job_id}"}
+
+    def _on_broker(self, broker: Broker, action: str, arguments: Arguments, given: Json) -> Json:
+        match action:
+            case "health":
+                return broker.health()
+            case "connections":
+                return broker.connections()
+            case "consumers":
+                queue = "queue" in given and arguments.word("queue")
+                return broker.consumers(self.destinations.copies(queue) if queue else None)
+            case "policies":
+                return broker.policies()
+            case "close":
+                return broker.close(arguments.word("name"))
+            case "clear-policy":
+                return broker.clear_policy(arguments.word("name"))
+            case "mirror":
+                name, pattern = str(given.get("name", "mirror")), arguments.word("pattern")
+                return broker.mirror(name, pattern, arguments.number("copies", 1))
+        if not isinstance(definition := given.get("definition"), dict):
+            raise UsageError('a definition is an object such as {"max-length": 1000}')
+        return broker.set_policy(
+            arguments.word("name"),
+            arguments.word("pattern"),
+            definition,
+            str(given.get("apply_to", "queues")),
+            arguments.number("priority", 0) or 0,
+        )
+
+
+def _on_messages(
+    messages: Messages, is_dead: bool, action: str, arguments: Arguments, given: Json
+) -> Json:
+    if action == "list" and "queue" not in given:
+        return messages.dead_counts() if is_dead else messages.depths()
+    queue, ids = arguments.word("queue"), arguments.names("ids")
+    limit = arguments.number("limit", 0)
+    if action in ("list", "peek"):
+        if limit is None:
+            limit = _USUALLY_LISTED if ids is None else MOST_LISTED
+        if limit > MOST_LISTED:
+            raise UsageError(f"limit may be {MOST_LISTED} at most")
+        return messages.look(queue, is_dead, Choice(ids, limit))
+    if action == "purge":
+        return messages.purge(queue, is_dead, Choice(ids, limit))
+    if action == "retry":
+        return messages.retry(queue, Choice(ids, limit))
+    return messages.move(queue, arguments.word("to"), Choice(ids, limit))

@@ -1,0 +1,113 @@
+"""The commands on waiting messages and dead letters, for a queue with all of its copies."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import cached_property
+
+from amqpmgr.admin.queue_store import QueueStore
+from amqpmgr.admin.stored import Choice, Json, Store
+from amqpmgr.admin.tube_store import BuriedJobs, ReadyJobs
+from amqpmgr.config import kinds
+from amqpmgr.config.destinations import Destinations
+from amqpmgr.config.queue import alternate, dead_queue, has_alternate
+from amqpmgr.errors import Error, UsageError, suggest
+from amqpmgr.messaging.connection import Connection
+from amqpmgr.messaging.queues import Queues
+from amqpmgr.messaging.tubes import Tubes
+
+_TIMEOUT = 10.0
+
+
+class Messages(ExitStack):
+    """It connects to a server when a command needs that one."""
+
+    def __init__(self, destinations: Destinations) -> None:
+        super().__init__()
+        self._destinations = destinations
+
+    def depths(self) -> Json:
+        names = list(self._all_names())
+        names += (
+            alternate(q.name) for q in self._destinations.defined.values() if has_alternate(q)
+        )
+        return {"queues": [{"name": name, **self._figures(name)} for name in names]}
+
+    def dead_counts(self) -> Json:
+        counts = ((name, self._store(name, True).count()) for name in self._all_names())
+        return {"queues": [{"name": name, "dead": count or 0} for name, count in counts]}
+
+    def look(self, queue: str, is_dead: bool, choice: Choice) -> Json:
+        stores = self._stores(queue, is_dead).values()
+        total = sum(store.count() or 0 for store in stores)
+        messages = [message for store in stores for message in store.look(choice)]
+        return {"queue": queue, "total": total, "messages": messages, "missing": choice.missing}
+
+    def retry(self, queue: str, choice: Choice) -> Json:
+        stores = self._stores(queue, True).items()
+        count = sum(store.move(choice, name) for name, store in stores if store.count())
+        return _outcome(f"replayed {count} of the dead letters of {queue}", count, choice)
+
+    def move(self, queue: str, to: str, choice: Choice) -> Json:
+        destinations = self._destinations
+        stores, targets = self._stores(queue, False), destinations.copies(to)
+        if destinations.is_tube(queue) != destinations.is_tube(to):
+            raise UsageError(f"{queue} and {to} must both be queues, or both be tubes")
+        if stores.keys() & targets:
+            raise UsageError(f"{queue} and {to} are the same queue")
+        if len(targets) not in (1, len(stores)):
+            raise UsageError(f"{to} has copies; name one of them, such as {targets[0]}")
+        pairs = zip(stores.values(), targets * len(stores), strict=False)
+        count = sum(store.move(choice, target) for store, target in pairs)
+        return _outcome(f"moved {count} from {queue} to {to}", count, choice)
+
+    def purge(self, queue: str, is_dead: bool, choice: Choice) -> Json:
+        count = sum(store.purge(choice) for store in self._stores(queue, is_dead).values())
+        where = f"the dead letters of {queue}" if is_dead else queue
+        return _outcome(f"deleted {count} from {where}", count, choice)
+
+    @cached_property
+    def _queues(self) -> Queues:
+        return Queues(self.enter_context(Connection(self._destinations.amqp, "amqpmgr admin")))
+
+    @cached_property
+    def _tubes(self) -> Tubes:
+        return self.enter_context(Tubes(self._destinations.beanstalk, _TIMEOUT))
+
+    def _all_names(self) -> Iterator[str]:
+        for name in sorted(self._destinations.known):
+            yield from self._destinations.copies(name)
+
+    def _figures(self, name: str) -> Json:
+        if self._destinations.is_tube(name):
+            tube = self._tubes.depth(name)
+            return tube._asdict() | {"unacked": tube.reserved, "dead": tube.buried}
+        depth, dead = self._queues.depth(name), self._queues.depth(dead_queue(name))
+        figures = depth._asdict() if depth else dict.fromkeys(("ready", "consumers"))
+        return figures | {"unacked": None, "dead": dead.ready if dead else 0}
+
+    def _stores(self, queue: str, is_dead: bool) -> dict[str, Store]:
+        destinations = self._destinations
+        if is_dead and not destinations.find(queue):
+            queue = queue.removesuffix(dead_queue(""))
+        if destinations.is_tube(kinds.checked_queue(queue)):
+            kinds.checked_tube(queue)
+        stores = {name: self._store(name, is_dead) for name in destinations.copies(queue)}
+        if all(store.count() is None for store in stores.values()) and not (
+            is_dead and any(map(self._queues.depth, stores))
+        ):
+            hint = suggest(queue, destinations.known.keys() - {queue})
+            raise Error(f"there is no queue named {queue}{hint}")
+        return stores
+
+    def _store(self, name: str, is_dead: bool) -> Store:
+        if self._destinations.is_tube(name):
+            return (BuriedJobs if is_dead else ReadyJobs)(self._tubes, name)
+        definition = self._destinations.definition(name)
+        has_no_limit = is_dead and bool(definition and definition.type == "quorum")
+        return QueueStore(self._queues, dead_queue(name) if is_dead else name, has_no_limit)
+
+
+def _outcome(done: str, count: int, choice: Choice) -> Json:
+    if choice.missing and not count:
+        raise Error(f"no message has the id {', '.join(choice.missing)[:200]}; list them again")
+    return {"count": count, "missing": choice.missing, "done": done}

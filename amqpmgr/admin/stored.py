@@ -1,0 +1,105 @@
+"""Messages that wait in a queue or tube: which are meant, and how each is shown."""
+
+import base64
+import json
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Protocol
+
+from amqpmgr.messaging import headers
+from amqpmgr.messaging.serializers import Decoding, format_of
+
+Json = dict[str, Any]
+
+_SHOWN_OF_A_BODY = 16 * 1024  # unless it was asked for by its id
+_FAILURE = {
+    "error": headers.ERROR,
+    "traceback": headers.TRACEBACK,
+    "attempts": headers.ATTEMPTS,
+    "failed_at": headers.FAILED_AT,
+    "process": headers.PROCESS,
+}
+
+
+class Choice:
+    """Those with these ids, or else all; up to a limit. It counts what it has taken."""
+
+    def __init__(self, ids: list[str] | None, limit: int | None) -> None:
+        self.is_by_id = ids is not None
+        self.is_everything = ids is None and limit is None
+        self.taken = 0
+        self._ids = Counter(ids)  # twins share an id, and each mention takes one of them
+        self._limit = limit
+
+    @property
+    def is_met(self) -> bool:
+        return self.taken == self._limit or (self.is_by_id and not self.missing)
+
+    @property
+    def missing(self) -> list[str]:
+        return list(+self._ids)
+
+    def takes(self, message_id: str) -> bool:
+        if self.is_met or (self.is_by_id and self._ids[message_id] <= 0):
+            return False
+        if self.is_by_id:
+            self._ids[message_id] -= 1
+        self.taken += 1
+        return True
+
+
+class Store(Protocol):
+    """The live messages of one queue or tube, or its dead letters."""
+
+    def count(self) -> int | None:
+        """None if there is no such queue."""
+
+    def look(self, choice: Choice) -> list[Json]: ...
+
+    def move(self, choice: Choice, to: str) -> int: ...
+
+    def purge(self, choice: Choice) -> int: ...
+
+
+def shown(
+    message_id: str,
+    queue: str,
+    body: bytes,
+    content_type: str | None,
+    table: Mapping[str, Any],
+    is_whole: bool,
+) -> Json:
+    """`body` is for reading. `body_base64` has the bytes, if those are not that text."""
+    is_cut = not is_whole and len(body) > _SHOWN_OF_A_BODY
+    part = body[:_SHOWN_OF_A_BODY] if is_cut else body
+    text = part.decode(errors="backslashreplace")
+    if format_of(content_type) == "msgpack" and not is_cut:
+        with suppress(ValueError, RecursionError):
+            text = json.dumps(_plain(Decoding().decode(body, content_type)))
+    failure = {name: _plain(table.get(header)) for name, header in _FAILURE.items()}
+    if reason := table.get("x-first-death-reason"):  # the broker did it, not a worker
+        failure["error"] = failure["error"] or f"dead-lettered by the broker: {reason}"
+    return {
+        "id": message_id,
+        "queue": queue,
+        "body": text,
+        "body_base64": None if text.encode() == part else base64.b64encode(part).decode(),
+        "size": len(body),
+        "truncated": is_cut,
+        "content_type": content_type,
+        "headers": _plain(headers.users_headers(dict(table))),
+        **failure,
+    }
+
+
+def _plain(value: object) -> Any:
+    if isinstance(value, dict):
+        return {str(_plain(name)): _plain(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, float) and value - value == 0:  # JSON has no NaN
+        return value
+    return value if value is None or isinstance(value, str | int) else str(value)

@@ -1,0 +1,173 @@
+"""`queues` and `dead`: the messages that wait, and those that have failed."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from amqpmgr.cli.common import (
+    config_option,
+    errand,
+    json_option,
+    paint,
+    show_done,
+    show_json,
+    show_notes,
+)
+from amqpmgr.control.protocol import printable
+from amqpmgr.control.status_text import queue_table, table
+from amqpmgr.errors import Error
+
+_SHOWN_OF_A_BODY = 500
+
+Command = Callable[..., None]
+_yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+
+
+def _choosing(limit_help: str) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        ids = click.option(
+            "--id",
+            "ids",
+            multiple=True,
+            metavar="ID",
+            callback=lambda _context, _option, given: list(given) or None,
+            help="Only this message; may be repeated.",
+        )
+        limit = click.option("-n", "--limit", type=click.IntRange(0), metavar="N", help=limit_help)
+        return ids(limit(json_option(config_option(command))))
+
+    return decorate
+
+
+_to_show = _choosing("The first N; 20 by default.")
+_to_change = _choosing("Only the first N.")
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@config_option
+@click.pass_context
+def queues(context: click.Context, as_json: bool) -> None:
+    """List the queues, or look into, move or empty one."""
+    if not context.invoked_subcommand:
+        result = errand("queues list")
+        if as_json:
+            show_json(result)
+        else:
+            click.echo(queue_table(result["queues"]))
+
+
+@queues.command()
+@click.argument("queue")
+@_to_show
+def peek(queue: str, as_json: bool, **choice: Any) -> None:
+    """Show waiting messages. They stay, marked as redelivered."""
+    _show(errand("queues peek", queue=queue, **choice), as_json, bool(choice["ids"]))
+
+
+@queues.command()
+@click.argument("queue")
+@click.argument("to")
+@_to_change
+def move(queue: str, to: str, as_json: bool, **choice: Any) -> None:
+    """Move waiting messages to another queue."""
+    show_done(errand("queues move", queue=queue, to=to, **choice), as_json)
+
+
+@queues.command("purge")
+@click.argument("queue")
+@_yes_option
+@_to_change
+def purge_queue(queue: str, yes: bool, as_json: bool, **choice: Any) -> None:
+    """Delete waiting messages, for good."""
+    if not yes:
+        _ask("queues peek", queue, "messages in", choice)
+    show_done(errand("queues purge", queue=queue, **choice), as_json)
+
+
+@click.group()
+@config_option
+def dead() -> None:
+    """Read, replay or delete dead letters."""
+
+
+@dead.command("list")
+@click.argument("queue", required=False)
+@_to_show
+def list_dead(queue: str | None, as_json: bool, **choice: Any) -> None:
+    """Show the dead letters of QUEUE, or count those of every queue.
+
+    With --id it shows the whole body and the traceback.
+    """
+    result = errand("dead list", queue=queue, **choice)
+    if queue is not None or as_json:
+        _show(result, as_json, bool(choice["ids"]))
+    else:
+        click.echo(table(("QUEUE", "DEAD"), [(q["name"], q["dead"]) for q in result["queues"]]))
+
+
+@dead.command()
+@click.argument("queue")
+@_to_change
+def retry(queue: str, as_json: bool, **choice: Any) -> None:
+    """Send dead letters back to QUEUE, with all their attempts; all of them by default."""
+    show_done(errand("dead retry", queue=queue, **choice), as_json)
+
+
+@dead.command("purge")
+@click.argument("queue")
+@_yes_option
+@_to_change
+def purge_dead(queue: str, yes: bool, as_json: bool, **choice: Any) -> None:
+    """Delete dead letters, for good; all of them by default."""
+    if not yes:
+        _ask("dead list", queue, "dead letters of", choice)
+    show_done(errand("dead purge", queue=queue, **choice), as_json)
+
+
+def _ask(counting: str, queue: str, what: str, choice: dict[str, Any]) -> None:
+    """What arrives while the person thinks is not deleted."""
+    total = errand(counting, queue=queue, limit=0)["total"]
+    limits = (total, choice["limit"], choice["ids"] and len(choice["ids"]))
+    count = min(limit for limit in limits if limit is not None)
+    try:
+        if count:
+            question = f"Delete {count} of the {total} {what} {queue}, for good?"
+            click.confirm(question, abort=True, err=True)
+    except click.Abort:
+        raise Error("nothing was deleted; to go ahead without the question, add --yes") from None
+    if errand(counting, queue=queue, limit=0)["total"] > total or not count:
+        choice["limit"] = count
+
+
+def _show(result: dict[str, Any], as_json: bool, in_full: bool) -> None:
+    if as_json:
+        show_json(result)
+        return
+    for message in result["messages"]:
+        click.echo(_message_text(message, in_full) + "\n")
+    click.echo(f"{len(result['messages'])} of {result['total']} shown")
+    show_notes(f"no message has the id {name}" for name in result["missing"])
+
+
+def _message_text(message: dict[str, Any], in_full: bool) -> str:
+    body, attempts = message["body"], message["attempts"]
+    if not in_full and len(body) > _SHOWN_OF_A_BODY:
+        body = f"{body[:_SHOWN_OF_A_BODY]}... ({message['size']} bytes)"
+    failed = [message["failed_at"], attempts and f"attempt {attempts}", message["process"]]
+    route = f"{message.get('routing_key')} on {message.get('exchange')}"
+    fields = {
+        "error": message["error"],
+        "failed": ", ".join(map(str, filter(None, failed))),
+        "route": message.get("exchange") and route,
+        "headers": message["headers"] and json.dumps(message["headers"], ensure_ascii=False),
+        "body": body or "(empty)",
+        "trace": in_full and message["traceback"],
+    }
+    lines = [paint(message["id"], "cyan") + f"  in {message['queue']}"]
+    for name, text in fields.items():
+        for number, line in enumerate(str(text or "").splitlines()):
+            lines.append(f"  {'' if number else name:8} {printable(line)}")
+    return "\n".join(lines)

@@ -1,0 +1,122 @@
+"""Every queue and tube that a config names, and the servers that they are on."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from amqpmgr.config.findings import Findings, Place
+from amqpmgr.config.ini import Section
+from amqpmgr.config.keys import Reading
+from amqpmgr.config.program import Program
+from amqpmgr.config.queue import Queue, copies, queue_mistakes
+from amqpmgr.config.servers import Amqp, Beanstalk
+
+
+@dataclass(frozen=True, kw_only=True)
+class Destinations:
+    amqp: Amqp = field(default_factory=Amqp)
+    beanstalk: Beanstalk = field(default_factory=Beanstalk)
+    defined: Mapping[str, Queue] = field(default_factory=dict)  # these are ours to declare
+    consumed: Mapping[str, Queue] = field(default_factory=dict)  # only a consumer names these
+    has_only_tubes: bool = False
+
+    @cached_property
+    def known(self) -> dict[str, Queue]:
+        return {**self.consumed, **self.defined}
+
+    @cached_property
+    def _by_copy(self) -> dict[str, Queue]:
+        queues = self.known.values()
+        return {name: q for q in queues for name in copies(q.name, q.duplicate)} | self.known
+
+    def find(self, name: str) -> Queue | None:
+        """By its own name, or that of one of its copies."""
+        return self._by_copy.get(name)
+
+    def definition(self, name: str) -> Queue | None:
+        found = self.find(name)
+        return self.defined.get(found.name) if found else None
+
+    def copies(self, name: str) -> list[str]:
+        return copies(name, self.known[name].duplicate) if name in self.known else [name]
+
+    def is_tube(self, name: str) -> bool:
+        found = self.find(name)
+        return found.broker == "beanstalk" if found else self.has_only_tubes
+
+    def needed_by(self, queues: Iterable[Queue | None]) -> list[Queue]:
+        """Those, after the defined ones that they deliver to."""
+        needed: dict[str, Queue] = {}
+        for queue in queues:
+            while queue and queue.name not in needed:
+                needed[queue.name] = queue
+                queue = self.definition(queue.deliver_to or "")
+        return list(needed.values())[::-1]
+
+
+def read_destinations(
+    servers: Destinations,
+    sections: Iterable[Section],
+    programs: Iterable[Program],
+    folder: str,
+    node: str,
+    findings: Findings,
+) -> Destinations:
+    defined: dict[str, Queue] = {}
+    for section in sections:
+        queue = _read_queue(section, folder, node, findings)
+        if queue and (earlier := defined.setdefault(queue.name, queue)) is not queue:
+            findings.mistake(section.place, f"{section} is already at {earlier.places['name']}")
+    consumed: dict[str, Queue] = {}
+    for program in programs:
+        for name in program.queues:
+            known = defined if name in defined else consumed
+            queue = known.setdefault(
+                name, Queue(name, broker=program.broker, places={"name": program.place})
+            )
+            for attribute, message in _disagreements(program, queue):
+                findings.mistake(program.places.get(attribute, program.place), message)
+            if program.duplicate > max(queue.duplicate, 1):
+                known[name] = replace(queue, duplicate=program.duplicate)
+    destinations = replace(servers, defined=defined, consumed=consumed)
+    for queue in defined.values():
+        for attribute, message in (*queue_mistakes(queue), *clashes(queue, destinations)):
+            findings.mistake(queue.places.get(attribute, queue.places["name"]), message)
+    return destinations
+
+
+def clashes(queue: Queue, destinations: Destinations) -> Iterator[tuple[str, str]]:
+    """What is wrong with a queue only in view of the others."""
+    if queue.exchange:
+        first = next(q for q in destinations.defined.values() if q.exchange == queue.exchange)
+        for name in ("exchange_type", "alternate_exchange"):
+            if getattr(first, name) != getattr(queue, name):
+                yield name, f"queue {first.name} gives exchange {queue.exchange} another {name}"
+    if target := destinations.known.get(queue.deliver_to or ""):
+        if target.broker != queue.broker:
+            yield "deliver_to", f"{target.name} is a tube"
+        elif target.duplicate > 1 and target.duplicate != queue.duplicate:
+            yield "deliver_to", f"{target.name} has copies; set duplicate = {target.duplicate} here"
+        elif any(q.deliver_to == queue.name for q in destinations.needed_by([target])):
+            yield "deliver_to", "deliver_to leads in a circle, and RabbitMQ drops such messages"
+
+
+def _read_queue(section: Section, folder: str, node: str, findings: Findings) -> Queue | None:
+    mistakes_before = len(findings)
+    reading = Reading(Queue, findings).add_all(section.entries, str(section), folder)
+    if not section.name:
+        findings.mistake(section.place, "a queue needs a name, as in [queue:orders]")
+    if len(findings) > mistakes_before or section.is_damaged:
+        return None
+    places: dict[str, Place] = {"name": section.place, **reading.places}
+    return Queue(str(section.name).replace("{node}", node), places=places, **reading.values)
+
+
+def _disagreements(program: Program, queue: Queue) -> Iterator[tuple[str, str]]:
+    where = f"{queue.name} at {queue.places['name']}"
+    if queue.broker != program.broker:
+        yield "broker", f"{where} has broker = {queue.broker}, and this has {program.broker}"
+    if "duplicate" in queue.places and max(queue.duplicate, 1) != max(program.duplicate, 1):
+        yield "duplicate", f"{where} has duplicate = {queue.duplicate}; set the same here"
+    if queue.delay:
+        yield "queues", f"{where} only holds messages back; consume {queue.deliver_to}"

@@ -1,0 +1,116 @@
+"""The dispatcher's end of one fork server: a hidden process that has imported an application."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from amqpmgr import procfs
+from amqpmgr.config.launch import Launch
+from amqpmgr.dispatcher.accounts import Account
+from amqpmgr.dispatcher.limits import OpenFileLimit
+from amqpmgr.dispatcher.log_files import Log
+from amqpmgr.dispatcher.output import Output
+
+_FORK_TIMEOUT = 2.0
+_PER_PROCESS = ("AMQPMGR_ID", "AMQPMGR_PROCESS", "AMQPMGR_QUEUE", "SUPERVISOR_PROCESS_NAME")
+
+
+class ForkServer:
+    def __init__(
+        self,
+        launch: Launch,
+        account: Account,
+        environment: dict[str, str],
+        log: Log,
+        limit: OpenFileLimit,
+    ) -> None:
+        loop, program = asyncio.get_running_loop(), launch.program
+        self.is_open = True
+        self.loaded: asyncio.Future[None] = loop.create_future()  # done on failure too
+        self._environment = {k: v for k, v in environment.items() if k not in _PER_PROCESS}
+        with ExitStack() as always, ExitStack() as on_failure:
+            self._socket, theirs = _socket_pair()
+            always.enter_context(theirs)
+            on_failure.enter_context(self._socket)
+            reading, writing = os.pipe()
+            always.callback(os.close, writing)
+            on_failure.callback(os.close, reading)
+            with limit.as_inherited():
+                self._popen = subprocess.Popen(
+                    [*launch.argv, "--preload", str(theirs.fileno())],
+                    cwd=launch.directory,
+                    env=self._environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=writing,
+                    stderr=writing,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                    umask=-1 if program.umask is None else program.umask,
+                    **account.popen_options,
+                )
+            on_failure.pop_all()
+        os.set_blocking(reading, False)
+        self._output = Output(reading, log)
+        self._timer = loop.call_later(program.proving_time + program.ready_timeout, self.close)
+        loop.add_reader(self._socket, self._on_readable)
+
+    @contextmanager
+    def fork(self, fifos: list[str], environment: dict[str, str]) -> Iterator[int]:
+        """Gives a pid. That process waits until the block has ended well, and otherwise exits."""
+        changed = dict(environment.items() - self._environment.items())
+        request = json.dumps({"fifos": fifos, "environment": changed}).encode()
+        ours, theirs = _socket_pair()
+        with ours:
+            try:
+                with theirs:
+                    socket.send_fds(self._socket, [request], [theirs.fileno()])
+                pid = int(ours.recv(20))
+            except (OSError, ValueError):
+                self.close()
+                raise ChildProcessError("the preloaded parent did not fork") from None
+            yield pid
+            with suppress(OSError):  # it has died, as its pidfd will tell
+                ours.send(b"!")
+
+    def reap(self, pid: int) -> int | None:
+        """The exit status of a fork that has ended. It is unknown if the server went first."""
+        if not self.is_open:
+            return None
+        status = procfs.exit_status(pid)
+        with suppress(OSError):
+            self._socket.send(json.dumps({"reap": pid}).encode())
+        return status
+
+    def close(self) -> None:
+        """Its forks live on."""
+        if not self.is_open:
+            return
+        self.is_open = False
+        self._timer.cancel()
+        asyncio.get_running_loop().remove_reader(self._socket)
+        self._socket.close()
+        with suppress(OSError):
+            os.killpg(self._popen.pid, signal.SIGKILL)
+        self._popen.wait()
+        self._output.finish()
+        if not self.loaded.done():
+            self.loaded.set_result(None)
+
+    def _on_readable(self) -> None:
+        with suppress(OSError):
+            if self._socket.recv(20) and not self.loaded.done():
+                self._timer.cancel()
+                self.loaded.set_result(None)
+                return
+        self.close()
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    ours.settimeout(_FORK_TIMEOUT)
+    return ours, theirs

@@ -1,0 +1,82 @@
+"""Chooses the fork server of each process with `preload`, and ends those that have no process."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from amqpmgr.config.launch import Launch
+from amqpmgr.dispatcher.fork_server import ForkServer
+from amqpmgr.dispatcher.process import Process, State
+from amqpmgr.dispatcher.spawner import Spawner
+from amqpmgr.errors import Error
+
+
+@dataclass(eq=False)
+class _Version:
+    key: tuple[str, str]
+    server: ForkServer
+    processes: set[Process] = field(default_factory=set)
+
+
+class Preloading:
+    """If a server fails, its processes start in the plain way, which also shows why it failed."""
+
+    def __init__(self, spawner: Spawner) -> None:
+        self._spawner = spawner
+        self._newest: dict[tuple[str, str], _Version] = {}
+        self._versions: dict[Process, _Version] = {}
+
+    def gate(self, process: Process) -> "asyncio.Future[None] | None":
+        if not process.program.preload or not process.wanted:
+            return None
+        key, own = _key(process.launch), self._versions.get(process)
+        # A crash must not deploy whatever has since been put on the disk.
+        version = own if own and process.ending and own.key == key else self._newest.get(key)
+        if not version or not version.server.is_open:
+            version = None
+            with suppress(Error, OSError, ValueError):
+                version = _Version(key, self._spawner.start_fork_server(process.launch))
+                self._newest[key] = version
+        if version is not own:
+            self._release(process)
+        if not version:
+            return None
+        version.processes.add(process)
+        self._versions[process] = version
+        return None if version.server.loaded.done() else version.server.loaded
+
+    def server_of(self, process: Process) -> ForkServer | None:
+        version = self._versions.get(process)
+        if not version or version.key != _key(process.launch):
+            return None
+        return version.server if version.server.is_open and version.server.loaded.done() else None
+
+    def outdate(self, programs: Iterable[str]) -> None:
+        """Their next start loads the code afresh."""
+        names = set(programs)
+        self._newest = {key: v for key, v in self._newest.items() if key[0] not in names}
+
+    def note_change(self, process: Process) -> None:
+        if not process.child and (
+            not process.wanted or process.state in (State.EXITED, State.FATAL)
+        ):
+            self._release(process)
+
+    def close(self) -> None:
+        for process in list(self._versions):
+            self._release(process)
+
+    def _release(self, process: Process) -> None:
+        if version := self._versions.pop(process, None):
+            version.processes.discard(process)
+            if not version.processes:
+                version.server.close()
+                if self._newest.get(version.key) is version:
+                    del self._newest[version.key]
+
+
+def _key(launch: Launch) -> tuple[str, str]:
+    program = launch.program
+    loaded_with = (launch.argv, launch.directory, launch.environment, launch.worker_keys)
+    return program.name, repr((*loaded_with, program.user, program.umask))

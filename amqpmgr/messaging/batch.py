@@ -1,0 +1,164 @@
+"""The messages of one call to publish, and the account of what became of each."""
+
+import itertools
+import random
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from amqpmgr.errors import ServerError
+from amqpmgr.messaging.hooks import Hooks, notify
+from amqpmgr.messaging.message import Message
+from amqpmgr.messaging.options import Options, check_headers
+from amqpmgr.messaging.publisher import Outcome
+from amqpmgr.messaging.serializers import encode
+
+_MOST_FAILURES = 10_000  # then the rest stays unsent, so that an endless stream ends
+_POSITIONS_SHOWN = 5
+
+
+class PublishError(ServerError):
+    """Not every message is safe. Each dict maps a position, from 0, to the body that was given."""
+
+    confirmed: int
+    refused: dict[int, Any]
+    """The broker did not take these, as when a queue is full."""
+    unroutable: dict[int, Any]
+    """These reached no queue."""
+    unknown: dict[int, Any]
+    """These may have arrived, so publishing them again may repeat them."""
+    unsent: Iterator[Any]
+    """The rest of the iterable."""
+
+
+class PublishTimeoutError(PublishError, TimeoutError):
+    pass
+
+
+@dataclass(slots=True)
+class Outgoing:
+    position: int
+    item: Any
+    key: str
+    body: bytes
+    content_type: str | None
+    headers: dict[str, Any] | None
+    id: str | None
+    shown: Message | None = None  # only if there are hooks to show it to
+
+
+class Spread:
+    """Picks among a queue's copies."""
+
+    def __init__(self, keys: Sequence[str], at_random: bool = False) -> None:
+        self._keys = keys
+        self._at_random = at_random
+        # Or producers that send one message and exit would all fill the first copy.
+        self._turns = itertools.count(random.randrange(len(keys)))
+
+    def pick(self, key: object) -> str:
+        if key is not None:  # CRC-32, which producers in any language can match
+            number = zlib.crc32(key if isinstance(key, bytes) else str(key).encode())
+        else:
+            number = random.getrandbits(32) if self._at_random else next(self._turns)
+        return self._keys[number % len(self._keys)]
+
+
+class Batch:
+    def __init__(
+        self,
+        queue: str,
+        items: Iterable[Any],
+        options: Options,
+        spread: Spread | None,
+        hooks: tuple[Hooks, ...],
+    ) -> None:
+        self.queue = queue
+        self.options = options
+        self.may_stall = not isinstance(items, Collection)
+        self.confirmed = 0
+        self.unconfirmed = 0  # sent by a client that asks for no confirms
+        self.last_id = ""
+        self._items = iter(items)
+        self._spread = spread
+        self._hooks = hooks
+        self._in_hand: list[Any] = []  # taken from the items, and not yet sent
+        self._failed: dict[str, dict[int, Any]] = {"refused": {}, "unroutable": {}, "unknown": {}}
+        self._reasons: list[str] = []
+
+    def messages(self, ids: Iterator[str | None]) -> Iterator[Outgoing]:
+        options, spread, key = self.options, self._spread, self.options.key
+        headers = dict(options.headers) if options.headers else None
+        for position, item in enumerate(self._items):
+            self._in_hand = [item]
+            body, content_type = encode(item, options.serializer)
+            outgoing = Outgoing(
+                position,
+                item,
+                spread.pick(key(item) if callable(key) else key) if spread else self.queue,
+                body,
+                options.content_type or content_type,
+                headers,
+                options.message_id or next(ids),
+            )
+            if self._hooks:
+                self._show(outgoing)
+            yield outgoing
+            if len(self._reasons) >= _MOST_FAILURES:
+                return
+
+    def note_sent(self, outgoing: Outgoing) -> None:
+        self._in_hand = []
+        self.last_id = outgoing.id or ""
+        if outgoing.shown:
+            outgoing.shown.message_id = outgoing.id
+            notify(self._hooks, "after_publish", outgoing.shown)
+
+    def note_failed_send(self, outgoing: Outgoing, outcome: Outcome, reason: str) -> None:
+        self._in_hand = []
+        self.settle(outgoing, outcome, reason)
+
+    def settle(self, outgoing: Outgoing, outcome: Outcome, reason: str = "") -> None:
+        if outcome == "confirmed":
+            self.confirmed += 1
+            if outgoing.shown:
+                notify(self._hooks, "on_confirm", outgoing.shown)
+            return
+        self._failed[outcome][outgoing.position] = outgoing.item
+        self._reasons.append(reason)
+        notify(self._hooks, "on_refusal", outgoing.shown, outcome)
+
+    def raise_if_failed(self, stopped_by: ServerError | None = None) -> None:
+        if not stopped_by and not self._reasons:
+            return
+        account = [f"{self.confirmed} queued"]
+        for outcome, failed in self._failed.items():
+            if failed:
+                more = ", ..." if len(failed) > _POSITIONS_SHOWN else ""
+                positions = ", ".join(map(str, sorted(failed)[:_POSITIONS_SHOWN])) + more
+                what = "of unknown outcome" if outcome == "unknown" else outcome
+                is_alone = len(self._reasons) + self.confirmed == 1
+                account.append(f"{len(failed)} {what}" + ("" if is_alone else f" at {positions}"))
+        kind = PublishTimeoutError if isinstance(stopped_by, TimeoutError) else PublishError
+        why = stopped_by or self._reasons[0]
+        error = kind(f"cannot publish to {self.queue}: {why} ({'; '.join(account)})")
+        vars(error).update(self._failed, confirmed=self.confirmed)
+        error.unsent = itertools.chain(self._in_hand, self._items)
+        raise error
+
+    def _show(self, outgoing: Outgoing) -> None:
+        outgoing.shown = message = Message(
+            outgoing.body,
+            headers=dict(outgoing.headers or ()),
+            content_type=outgoing.content_type,
+            queue="" if self.options.exchange else outgoing.key,
+            message_id=outgoing.id,
+            priority=self.options.priority,
+            exchange=self.options.exchange,
+            routing_key=outgoing.key,
+        )
+        for hook in self._hooks:
+            hook.before_publish(message)
+        check_headers(message.headers)
+        outgoing.body, outgoing.headers = bytes(message.body), dict(message.headers) or None

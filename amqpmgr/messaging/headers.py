@@ -1,0 +1,49 @@
+"""The headers that amqpmgr adds to a message. They are stored with it, so they never change."""
+
+import copy
+from typing import Any
+
+from pika import BasicProperties
+
+PREFIX = "amqpmgr-"
+ATTEMPT = "amqpmgr-attempt"
+CRASHED = "amqpmgr-crashed"  # an earlier attempt ended its process
+EXCHANGE = "amqpmgr-exchange"
+ROUTING_KEY = "amqpmgr-routing-key"
+ERROR = "amqpmgr-error"
+TRACEBACK = "amqpmgr-traceback"
+ATTEMPTS = "amqpmgr-attempts"
+FAILED_AT = "amqpmgr-failed-at"
+PROCESS = "amqpmgr-process"
+DELIVERY_COUNT = "x-delivery-count"  # a quorum queue's own
+
+# CC and BCC would deliver a copy to those queues again. With the death headers, RabbitMQ 3
+# takes a second trip through a delay queue for a cycle, and drops the message.
+_OF_THE_LAST_TRIP = ("CC", "BCC", "x-death", DELIVERY_COUNT)
+_PREFIXES_OF_THE_LAST_TRIP = ("x-first-death-", "x-last-death-", "amqpmgr-delay-")
+
+
+def for_new_trip(original: BasicProperties, added: dict[str, Any]) -> BasicProperties:
+    """Properties with which a received message can be published again."""
+    properties = copy.copy(original)
+    properties.expiration = None  # or it would vanish, or leave a delay queue early
+    properties.user_id = None  # the broker refuses a user other than the publisher
+    properties.headers = {
+        name: value
+        for name, value in (original.headers or {}).items()
+        if name not in _OF_THE_LAST_TRIP and not str(name).startswith(_PREFIXES_OF_THE_LAST_TRIP)
+    } | added
+    return properties
+
+
+def users_headers(headers: dict[Any, Any]) -> dict[str, Any]:
+    return {name: value for name, value in headers.items() if not str(name).startswith(PREFIX)}
+
+
+def text(value: object) -> str | None:
+    """pika gives bytes for a property that is not UTF-8, and a header can be anything."""
+    return value if isinstance(value, str) else None
+
+
+def size_of(properties: BasicProperties) -> int:
+    return sum(map(len, properties.encode()))

@@ -1,0 +1,84 @@
+"""Lends each thread a connection of its own, and keeps it for the next use."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Generic, Protocol, TypeVar
+
+from amqpmgr.errors import ServerError
+from amqpmgr.messaging.connection import RefusedError
+
+_MOST_IDLE = 32
+_RECONNECT_DELAY = 0.2
+
+
+class Lendable(Protocol):
+    def check(self, idle_seconds: float) -> None:
+        """Raises ServerError if it is no longer usable."""
+
+    def close(self) -> None: ...
+
+
+T = TypeVar("T", bound=Lendable)
+
+
+class Lender(Generic[T]):
+    """It takes no lock, so a fork at any moment finds it usable."""
+
+    def __init__(self, connect: Callable[[], T], patience: float) -> None:
+        """A server that has answered before gets `patience` seconds to come back."""
+        self._connect = connect
+        self._patience = patience
+        self._has_connected = False
+        self._idle: deque[tuple[T, int, float]] = deque()  # with its process, and since when
+
+    @contextmanager
+    def borrow(self) -> Iterator[T]:
+        """After any failure the connection is closed, as its state is then unknown."""
+        connection = self._reused() or self._new()
+        try:
+            yield connection
+        except BaseException:
+            connection.close()
+            raise
+        if len(self._idle) < _MOST_IDLE:
+            self._idle.append((connection, os.getpid(), time.monotonic()))
+        else:
+            connection.close()
+
+    def close(self) -> None:
+        for connection, _ in self._take_idle():
+            connection.close()
+
+    def _take_idle(self) -> Iterator[tuple[T, float]]:
+        with suppress(IndexError):
+            while True:
+                connection, pid, since = self._idle.pop()
+                if pid == os.getpid():  # a fork must not even say goodbye on its parent's
+                    yield connection, time.monotonic() - since
+
+    def _reused(self) -> T | None:
+        for connection, idle_seconds in self._take_idle():
+            try:
+                connection.check(idle_seconds)
+            except ServerError:
+                connection.close()
+                self.close()  # the others have most likely gone the same way
+            else:
+                return connection
+        return None
+
+    def _new(self) -> T:
+        deadline = time.monotonic() + self._patience * self._has_connected
+        while True:
+            try:
+                connection = self._connect()
+            except ServerError as error:
+                if isinstance(error, RefusedError) or time.monotonic() > deadline:
+                    raise
+                time.sleep(_RECONNECT_DELAY)
+            else:
+                self._has_connected = True
+                return connection

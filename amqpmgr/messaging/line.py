@@ -1,0 +1,46 @@
+"""A connection for publishing, with all that is remembered about it."""
+
+import itertools
+from dataclasses import replace
+
+from pika import BasicProperties
+
+from amqpmgr.config.servers import Amqp
+from amqpmgr.digests import random_hex
+from amqpmgr.messaging.connection import TIMEOUT, Connection
+from amqpmgr.messaging.ladder import Ladder
+from amqpmgr.messaging.publisher import Publisher
+from amqpmgr.messaging.queues import Queues
+
+_TRUSTED_FOR = 1.0
+_PING_TIMEOUT = 2.0
+
+
+class Line:
+    def __init__(self, settings: Amqp, name: str, timeout: float, confirm: bool = True) -> None:
+        # Nobody polls it between uses, so it could not keep heartbeats. It is pinged instead.
+        self.connection = Connection(replace(settings, heartbeat=0), name, min(timeout, TIMEOUT))
+        try:
+            self.publisher = Publisher(self.connection, timeout, confirm)
+        except BaseException:
+            self.connection.close()
+            raise
+        self.queues = Queues(self.connection)
+        self.forget_declarations()
+        self.ids = map(f"{random_hex(10)}{{:012x}}".format, itertools.count())
+        self.replies: dict[object, tuple[BasicProperties, bytes]] | None = None
+        self._timeout = timeout
+
+    def forget_declarations(self) -> None:
+        self.ladder = Ladder(self.queues)
+        self.declared: set[str] = set()
+
+    def check(self, idle_seconds: float) -> None:
+        """Finds a dead connection before a message is sent, when another try repeats nothing."""
+        self.connection.poll(0)
+        self.publisher.channel.raise_if_closed()
+        if idle_seconds > _TRUSTED_FOR:
+            self.publisher.channel.round_trip(min(self._timeout, _PING_TIMEOUT))
+
+    def close(self) -> None:
+        self.connection.close()

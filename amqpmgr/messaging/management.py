@@ -1,0 +1,82 @@
+"""The HTTP API of RabbitMQ's management plugin."""
+
+import base64
+import http.client
+import json
+from contextlib import closing
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from amqpmgr.config.servers import Amqp
+from amqpmgr.errors import Error, ServerError, UsageError, cause
+from amqpmgr.messaging.connection import tls_context
+
+_TIMEOUT = 10.0
+_MAX_ANSWER_SIZE = 64 * 1024 * 1024
+_HOW_TO_GET_IT = "run `rabbitmq-plugins enable rabbitmq_management` on the broker"
+
+
+class DeniedError(ServerError):
+    pass
+
+
+class Management:
+    def __init__(self, settings: Amqp) -> None:
+        if not settings.management_url:
+            # It is not guessed, since the password would go to whoever has that port.
+            raise Error(
+                f"this needs RabbitMQ's management plugin: {_HOW_TO_GET_IT}, and set "
+                "management_url in [amqp], as in http://127.0.0.1:15672"
+            )
+        self._settings = settings
+        self._url = urlsplit(settings.management_url)
+        self.vhost = settings.vhost
+
+    def __str__(self) -> str:
+        return f"the management API at {self._settings.management_url}"
+
+    def get(self, *path: str, also: int = 200) -> Any:
+        """`also` is another status whose body is an answer."""
+        return self.request("GET", *path, also=also)
+
+    def request(self, method: str, *path: str, body: object = None, also: int = 200) -> Any:
+        if any(not part.strip(".") or not part.isprintable() for part in path):
+            raise UsageError("a name must be printable text, and not only dots")
+        target = "/".join((self._url.path, "api", *(quote(part, safe="") for part in path)))
+        status, content = self._exchange(method, target, body)
+        try:
+            answer = json.loads(content) if content else None
+        except ValueError:
+            raise ServerError(f"{self} does not answer in JSON (HTTP {status})") from None
+        if status // 100 == 2 or status == also:
+            return answer
+        reason = str(answer.get("reason") if isinstance(answer, dict) else f"HTTP {status}").strip()
+        if status in (401, 403):
+            tags = "it needs the tag monitoring to look, and administrator to change"
+            raise DeniedError(f"{self} refused user {self._settings.user} ({reason}); {tags}")
+        if status == 404:
+            raise Error(f"{self} has no {'/'.join(path)}")
+        raise ServerError(f"{self} refused: {' '.join(reason.split())}")
+
+    def _exchange(self, method: str, target: str, body: object) -> tuple[int, bytes]:
+        """Not urllib, which would take the password through proxies and redirects."""
+        url, settings = self._url, self._settings
+        connection = (
+            http.client.HTTPSConnection(url.netloc, timeout=_TIMEOUT, context=tls_context(settings))
+            if url.scheme == "https"
+            else http.client.HTTPConnection(url.netloc, timeout=_TIMEOUT)
+        )
+        login = base64.b64encode(f"{settings.user}:{settings.password}".encode()).decode()
+        fields = {"Authorization": f"Basic {login}", "Content-Type": "application/json"}
+        try:
+            with closing(connection):
+                connection.request(
+                    method, target, None if body is None else json.dumps(body), fields
+                )
+                response = connection.getresponse()
+                return response.status, response.read(_MAX_ANSWER_SIZE)
+        except (OSError, http.client.HTTPException) as error:
+            reason = cause(error)[:100] if isinstance(error, OSError) else "it does not speak HTTP"
+            raise ServerError(
+                f"cannot reach {self}: {reason}; if it is off, {_HOW_TO_GET_IT}"
+            ) from None

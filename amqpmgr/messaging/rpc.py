@@ -1,0 +1,68 @@
+"""Requests that wait for their reply, over RabbitMQ's direct reply-to."""
+
+import math
+import time
+from contextlib import suppress
+from typing import Any
+
+from pika import BasicProperties
+
+from amqpmgr.errors import Error, ServerTimeoutError
+from amqpmgr.messaging import headers
+from amqpmgr.messaging.line import Line
+from amqpmgr.messaging.serializers import Decoding
+from amqpmgr.messaging.verdicts import UndecodableError
+
+_DIRECT_REPLY_TO = "amq.rabbitmq.reply-to"
+
+
+class RemoteError(Error):
+    """The consumer failed. The text is its error, and `traceback` says where."""
+
+    traceback = ""
+
+
+class Calls:
+    def __init__(self, line: Line, queue: str, timeout: float) -> None:
+        self._line = line
+        self._queue = queue
+        self._timeout = timeout
+        self._deadline = time.monotonic() + timeout
+        self._ids: list[str] = []
+        if line.replies is None:
+            # It works only with auto-ack, on the publishing channel, and before the publish.
+            channel, replies = line.publisher.channel, {}
+
+            def keep(_channel: object, _method: object, properties: Any, body: bytes) -> None:
+                replies[properties.correlation_id] = properties, body
+
+            channel.call(channel.raw.basic_consume, _DIRECT_REPLY_TO, keep, auto_ack=True)
+            line.replies = replies
+        self._replies = line.replies
+        self._replies.clear()  # those that came too late for an earlier call
+
+    def ask_for_reply(self, properties: BasicProperties) -> None:
+        self._ids.append(next(self._line.ids))
+        properties.reply_to, properties.correlation_id = _DIRECT_REPLY_TO, self._ids[-1]
+        # A request that nobody waits for any more must not be carried out.
+        properties.expiration = str(math.ceil(self._timeout * 1000))
+
+    def results(self, decoding: Decoding) -> list[Any]:
+        """Each is a reply, or an exception in its place."""
+        return [self._result(correlation_id, decoding) for correlation_id in self._ids]
+
+    def _result(self, correlation_id: str, decoding: Decoding) -> Any:
+        if (left := self._deadline - time.monotonic()) > 0:
+            with suppress(TimeoutError):
+                self._line.publisher.channel.wait(lambda: correlation_id in self._replies, left)
+        if correlation_id not in self._replies:
+            return ServerTimeoutError(f"no reply from {self._queue} in {self._timeout:g} s")
+        properties, body = self._replies.pop(correlation_id)
+        if headers.ERROR in (table := properties.headers or {}):
+            failure = RemoteError(str(table[headers.ERROR]))
+            failure.traceback = str(table.get(headers.TRACEBACK, ""))
+            return failure
+        try:
+            return decoding.decode(body, headers.text(properties.content_type))
+        except UndecodableError as error:
+            return Error(f"cannot read the reply from {self._queue}: {error}")

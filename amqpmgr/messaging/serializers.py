@@ -1,0 +1,142 @@
+"""Turns values into bodies and back. The content type says how; nothing is wrapped."""
+
+import json
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from amqpmgr.errors import cause
+from amqpmgr.messaging.verdicts import UndecodableError
+
+JSON = "application/json"
+TEXT = "text/plain"
+
+# NaN is not JSON, and PHP would fail on it.
+_JSON_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+
+
+def _msgpack_dumps(value: object) -> Any:
+    import msgpack
+
+    return msgpack.packb(value, datetime=True)
+
+
+def _msgpack_loads(body: bytes) -> object:
+    import msgpack
+
+    return msgpack.unpackb(body, strict_map_key=False, timestamp=3)
+
+
+def _php_dumps(value: object) -> Any:
+    import phpserialize
+
+    return phpserialize.dumps(value)
+
+
+def _php_loads(body: bytes) -> object:
+    """An object becomes a dict of its properties, so no class is ever loaded."""
+    import phpserialize
+
+    def array(pairs: list[tuple[object, object]]) -> object:
+        is_list = all(key == position for position, (key, _) in enumerate(pairs))
+        return [value for _, value in pairs] if is_list else dict(pairs)
+
+    def properties(_class: str, values: dict[str, object]) -> object:
+        return phpserialize.convert_member_dict(values)
+
+    return phpserialize.loads(body, decode_strings=True, array_hook=array, object_hook=properties)
+
+
+def _pickle_dumps(value: object) -> bytes:
+    import pickle
+
+    return pickle.dumps(value)
+
+
+def _pickle_loads(body: bytes) -> object:
+    import pickle
+
+    return pickle.loads(body)
+
+
+class _Serializer(NamedTuple):
+    dumps: Callable[[object], bytes]
+    loads: Callable[[bytes], object]
+    content_types: tuple[str, ...]  # the one that we send first
+
+
+SERIALIZERS = {
+    "json": _Serializer(lambda value: _JSON_ENCODER.encode(value).encode(), json.loads, (JSON,)),
+    "msgpack": _Serializer(
+        _msgpack_dumps,
+        _msgpack_loads,
+        ("application/msgpack", "application/x-msgpack", "application/vnd.msgpack"),
+    ),
+    "php": _Serializer(
+        _php_dumps, _php_loads, ("application/vnd.php.serialized", "application/x-php-serialized")
+    ),
+    "pickle": _Serializer(
+        _pickle_dumps,
+        _pickle_loads,
+        ("application/x-python-serialize", "application/python-pickle"),
+    ),
+}
+
+
+def checked_serializer(name: str | None) -> str | None:
+    if name is not None and name not in SERIALIZERS:
+        raise ValueError(f"serializer must be one of {', '.join(SERIALIZERS)}, not {name!r}")
+    return name
+
+
+def encode(value: object, serializer: str | None) -> tuple[bytes, str | None]:
+    """The body and its content type."""
+    if serializer is None:
+        if isinstance(value, bytes | bytearray | memoryview):
+            return bytes(value), None
+        if isinstance(value, str):
+            return value.encode(), TEXT
+    chosen = SERIALIZERS[serializer or "json"]
+    return chosen.dumps(value), chosen.content_types[0]
+
+
+@lru_cache(64)
+def format_of(content_type: str | None) -> str | None:
+    """The name of a serializer, or `text`."""
+    media_type = (content_type or "").partition(";")[0].strip().lower()
+    for name, serializer in SERIALIZERS.items():
+        if media_type in serializer.content_types:
+            return name
+    if media_type.endswith("+json"):
+        return "json"
+    return "text" if media_type.startswith("text/") else None
+
+
+def content_type_of_text(body: bytes) -> str | None:
+    """For a body that can have none, from a command line or a tube."""
+    try:
+        text = body.decode()
+    except UnicodeDecodeError:
+        return None
+    try:
+        return JSON if isinstance(json.loads(text), dict | list) else TEXT
+    except (ValueError, RecursionError):
+        return TEXT
+
+
+class Decoding(NamedTuple):
+    """What a reader has agreed to."""
+
+    untyped: str | None = None  # the serializer for a body with no content type
+    accept_pickle: bool = False
+
+    def decode(self, body: bytes, content_type: str | None) -> Any:
+        name = format_of(content_type) if content_type else self.untyped
+        if name == "pickle" and not self.accept_pickle and self.untyped != "pickle":
+            raise UndecodableError("the body is a pickle, which is code; see accept_pickle")
+        if name is None:
+            return body
+        try:
+            return body.decode() if name == "text" else SERIALIZERS[name].loads(body)
+        except Exception as error:  # each library has its own, and deep nesting has another
+            raise UndecodableError(f"the body is not valid {name}: {cause(error)}") from None

@@ -1,0 +1,109 @@
+"""A connection to beanstalkd on which every wait has a deadline."""
+
+import math
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, Self
+
+import greenstalk
+
+from amqpmgr.config.servers import Beanstalk
+from amqpmgr.errors import ServerError, ServerTimeoutError, cause
+
+# beanstalkd accepts two bytes more, and then cannot replay its binlog past that job.
+MAX_JOB_SIZE = 65_533
+DEFAULT_TTR = 60
+# There the lowest number goes first, and clients commonly default to this one.
+_NORMAL_PRIORITY = 1024
+
+
+class TubeDepth(NamedTuple):
+    ready: int = 0
+    consumers: int = 0
+    reserved: int = 0
+    delayed: int = 0
+    buried: int = 0
+
+
+def tube_priority(priority: int | None) -> int:
+    return _NORMAL_PRIORITY - (priority or 0)
+
+
+def message_priority(number: int) -> int:
+    return _NORMAL_PRIORITY - number
+
+
+def whole_seconds(seconds: float) -> int:
+    """beanstalkd would round down, and so be early."""
+    return math.ceil(seconds)
+
+
+class Tubes:
+    def __init__(self, server: Beanstalk, timeout: float) -> None:
+        self.server = server
+        self._used = "default"
+        with self._explained():
+            # greenstalk sets no timeout on a socket of its own.
+            self._socket = socket.create_connection(server.address, timeout)
+            self._client = greenstalk.Client(self._socket, encoding=None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def talking(self, tube: str | None = None) -> Iterator["greenstalk.Client[bytes]"]:
+        """Gives the client, set to put into, peek at and kick that tube."""
+        with self._explained():
+            if tube and tube != self._used:
+                self._client.use(tube)
+                self._used = tube
+            yield self._client
+
+    def watch(self, names: list[str]) -> None:
+        """Call it once."""
+        with self.talking() as client:
+            for name in names:
+                client.watch(name)
+            if "default" not in names:
+                client.ignore("default")
+
+    def depth(self, name: str) -> TubeDepth:
+        """A tube exists only while it is in use, so a missing one is just empty."""
+        with self.talking() as client, suppress(greenstalk.NotFoundError):
+            stats = client.stats_tube(name)
+            return TubeDepth(
+                stats["current-jobs-ready"],
+                stats["current-watching"],
+                stats["current-jobs-reserved"],
+                stats["current-jobs-delayed"],
+                stats["current-jobs-buried"],
+            )
+        return TubeDepth()
+
+    def check(self, idle_seconds: float) -> None:
+        with self.talking() as client:
+            client.using()
+
+    def break_off(self) -> None:
+        """Ends a wait in another thread, and the connection with it."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._client.close()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except ServerError:
+            raise
+        except TimeoutError:
+            raise ServerTimeoutError(f"cannot use {self.server}: no answer") from None
+        # greenstalk asserts on a reply that is not beanstalkd's.
+        except (OSError, greenstalk.Error, AssertionError, ValueError) as error:
+            raise ServerError(f"cannot use {self.server}: {cause(error)[:100]}") from None

@@ -1,0 +1,28 @@
+"""What a consumer function raises to decide the fate of its message."""
+
+from datetime import timedelta
+
+from amqpmgr.config.kinds import MAX_DELAY
+
+
+class Reject(Exception):
+    """The message can never succeed: make it a dead letter now."""
+
+
+class Retry(Exception):
+    """Try again after `delay` seconds, or the usual wait. It uses up one of the `retries`."""
+
+    def __init__(self, *args: object, delay: float | timedelta | None = None) -> None:
+        super().__init__(*args)
+        self.delay = None if delay is None else checked_delay(delay)
+
+
+class UndecodableError(Reject, ValueError):
+    """The body is not what its content type says, and no retry would change that."""
+
+
+def checked_delay(delay: float | timedelta) -> float:
+    seconds = delay.total_seconds() if isinstance(delay, timedelta) else delay
+    if type(seconds) is bool or not isinstance(seconds, int | float) or not seconds <= MAX_DELAY:
+        raise ValueError(f"delay must be seconds, {MAX_DELAY // 86400} days at most, not {delay!r}")
+    return max(seconds, 0)  # a time that has just passed means now

@@ -1,0 +1,178 @@
+"""One attempt at one message, from its hooks to a safe outcome."""
+
+import random
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from amqpmgr.config.program import Program
+from amqpmgr.errors import ServerError, cause
+from amqpmgr.messaging.connection import RefusedError
+from amqpmgr.messaging.hooks import Hooks, notify
+from amqpmgr.messaging.publisher import NotTakenError
+from amqpmgr.messaging.serializers import Decoding, content_type_of_text, encode, format_of
+from amqpmgr.messaging.verdicts import Reject, Retry
+from amqpmgr.worker.crash_notes import Note
+from amqpmgr.worker.failure import Crashed, Failure, retry_delay
+from amqpmgr.worker.handler import Handler
+from amqpmgr.worker.source import AnyDelivery, AnySource
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+_REFUSALS = (NotTakenError, RefusedError)
+
+_chance = random.Random()
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    source: AnySource
+    delivery: AnyDelivery
+    number: int
+    thread: int
+    began: float | None = None  # only while the handler runs
+    note: Note | None = None
+
+
+class Attempts:
+    """Its methods run without the worker's lock, on any thread."""
+
+    def __init__(
+        self,
+        handler: Handler,
+        hooks: tuple[Hooks, ...],
+        program: Program,
+        process: str,
+        crash_folder: str,
+        pause: Callable[[float], bool],
+    ) -> None:
+        """`pause` waits that long, and is false if the worker is to stop."""
+        self.handler = handler
+        self.handled = self.failed = 0
+        self.seconds = 0.0
+        self.held_up: dict[int, str] = {}  # for each thread that cannot get an outcome safe, why
+        self._hooks = hooks
+        self._program = program
+        self._process = process
+        self._crash_folder = crash_folder
+        self._pause = pause
+        self._decoding = Decoding(program.serializer, program.accept_pickle)
+        self._claim_lock = threading.Lock()
+
+    def run(self, attempt: Attempt) -> bool:
+        """Whether it simply succeeded."""
+        delivery, message = attempt.delivery, attempt.delivery.message
+        message._decoding = self._decoding
+        if delivery.is_suspect:
+            attempt.note = Note(self._crash_folder, message)
+            if attempt.note.was_standing:
+                attempt.number += not delivery.has_crashed  # the first crash left no note
+                self.fail(attempt, Crashed())
+                return False
+        wants_reply, content_type = message.reply_to, message.content_type
+        attempt.began = time.monotonic()
+        try:
+            for hook in self._hooks:
+                hook.before_handle(message)
+            result = self.handler(message)
+            reply = self._encoded(result, content_type) if wants_reply else None
+        except BaseException as error:  # even sys.exit, or that message would return for ever
+            self._claim_or_wait(attempt)
+            self.fail(attempt, error)
+            return False
+        self._claim_or_wait(attempt)
+        self.handled += 1
+        if self._hooks:
+            notify(self._hooks, "after_handle", message, result)
+        self._end(attempt, is_safe=not reply or self._reply(attempt, *reply))
+        return not delivery.is_suspect
+
+    def claim(self, attempt: Attempt) -> bool:
+        """True for one caller only: the handler's thread, or whoever gives up on that."""
+        with self._claim_lock:
+            began, attempt.began = attempt.began, None
+            if began is not None:
+                self.seconds += time.monotonic() - began
+        return began is not None
+
+    def fail(self, attempt: Attempt, error: BaseException) -> None:
+        message = attempt.delivery.message
+        failure = Failure(error, attempt.number, self._process)
+        self.failed += 1
+        if not isinstance(error, Reject | Retry | Crashed) and not self._program.exec:
+            print("".join(traceback.format_exception(error)), end="", file=sys.stderr)
+        notify(self._hooks, "on_failure", message, error)
+        is_awaited = (message.reply_to or "").startswith("amq.")  # a queue that dies with a caller
+        delay = retry_delay(failure, self._program, is_awaited, _chance)
+        sequel = self._insist(attempt, lambda: self._pass_on(attempt, failure, delay))
+        what = f"attempt {failure.attempt} at {message.message_id or 'a message'} failed"
+        say(f"{what}, {sequel or 'so it stays in its queue'}: {failure.summary.splitlines()[0]}")
+        self._end(attempt, is_safe=bool(sequel))
+
+    def hold_on(self, why: str, seconds: float = 0) -> bool:
+        if self.held_up.get(threading.get_ident()) != why:
+            say(f"holding on to a message until its outcome is safe: {why}")
+        self.held_up[threading.get_ident()] = why
+        return self._pause(seconds)
+
+    def _claim_or_wait(self, attempt: Attempt) -> None:
+        if not self.claim(attempt):  # it was given up on, so the process is about to end
+            threading.Event().wait()
+
+    def _pass_on(self, attempt: Attempt, failure: Failure, delay: float | None) -> str:
+        if delay is not None:
+            try:
+                attempt.source.retry(attempt.delivery, failure, delay)
+                return f"so it runs again in {delay:.3g} s"
+            except _REFUSALS as error:
+                say(f"cannot retry a message: {error}")
+        return f"so it is now in {attempt.source.bury(attempt.delivery, failure)}"
+
+    def _reply(self, attempt: Attempt, body: bytes, content_type: str | None) -> bool:
+        def send() -> str:
+            try:
+                attempt.source.reply(attempt.delivery, body, content_type)
+            except _REFUSALS as error:  # the work is done, and must not be done again for this
+                say(f"cannot reply: {error}")
+            return "done"
+
+        return bool(self._insist(attempt, send))
+
+    def _insist(self, attempt: Attempt, action: Callable[[], str]) -> str | None:
+        """Repeats the action, never the handler. None if the server gets the message back."""
+        pause = _FIRST_PAUSE
+        try:
+            while attempt.delivery.is_settled or not attempt.source.trouble:
+                try:
+                    return action()
+                except ServerError as error:
+                    if not self.hold_on(str(error), pause):
+                        break
+                    pause = min(pause * 2, _LONGEST_PAUSE)
+            return None
+        finally:
+            self.held_up.pop(threading.get_ident(), None)
+
+    def _end(self, attempt: Attempt, is_safe: bool) -> None:
+        if is_safe and not attempt.delivery.is_settled:
+            attempt.source.settle(attempt.delivery)
+        if note := attempt.note:
+            (note.leave if note.was_standing and not is_safe else note.remove)()
+
+    def _encoded(self, result: object, asked_in: str | None) -> tuple[bytes, str | None]:
+        """A reply is in the format of its request."""
+        if self._program.exec:
+            assert isinstance(result, bytes)
+            return result, content_type_of_text(result)
+        name = format_of(asked_in) if asked_in else self._program.serializer
+        is_plain = name == "text" or (name == "json" and isinstance(result, bytes))
+        try:
+            return encode(result, None if is_plain else name)
+        except Exception as error:
+            raise Reject(f"the result cannot be sent as a reply: {cause(error)}") from error
+
+
+def say(text: str) -> None:
+    print(f"amqpmgr: {text}\n", end="", file=sys.stderr)  # one write, as threads share the stream

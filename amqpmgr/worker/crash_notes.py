@@ -1,0 +1,59 @@
+"""Finds the message that kills its process, at no cost to those that are delivered once.
+
+A suspect is noted in a file before it runs, and the note is removed afterwards. The kernel keeps
+the file locked for as long as its process lives, so an unlocked note means a crash.
+"""
+
+import fcntl
+import os
+import time
+from contextlib import suppress
+
+from amqpmgr import files
+from amqpmgr.digests import digest
+from amqpmgr.messaging.message import Message
+
+_KEPT_FOR = 7 * 86400  # its message may have been dealt with on another machine
+
+
+class Note:
+    """If it cannot be written, the message runs all the same."""
+
+    def __init__(self, folder: str, message: Message) -> None:
+        identity = repr((message.queue, message.message_id, message.attempt)).encode()
+        self._path = f"{folder}/{digest(identity + message.body, 16)}"
+        self._descriptor: int | None = None
+        self.was_standing = False
+        with suppress(OSError):
+            self._take()
+
+    def remove(self) -> None:
+        if self._descriptor is not None:
+            files.remove(self._path)
+        self.leave()
+
+    def leave(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def _take(self) -> None:
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails if its twin is running
+            info = os.fstat(descriptor)
+            os.ftruncate(descriptor, 1)  # needs no room on a full disk
+        except OSError:
+            os.close(descriptor)
+            raise
+        if info.st_nlink:
+            self._descriptor, self.was_standing = descriptor, bool(info.st_size)
+        else:  # its twin has just finished
+            os.close(descriptor)
+
+
+def remove_old_notes(folder: str) -> None:
+    with suppress(OSError), os.scandir(folder) as notes:
+        for note in notes:
+            if time.time() - note.stat().st_mtime > _KEPT_FOR:
+                files.remove(note.path)

@@ -1,0 +1,70 @@
+"""Describes a failed attempt, and decides what follows it."""
+
+import random
+import traceback
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from amqpmgr.config.program import Program
+from amqpmgr.messaging import headers
+from amqpmgr.messaging.verdicts import Reject, Retry
+
+MAX_RETRY_DELAY = 3600.0
+_JITTER = 1.25
+# All headers must fit in one frame, of 128 KiB by default.
+_MAX_ERROR = 1000
+_MAX_TRACEBACK = 8000
+
+
+class Crashed(Exception):
+    def __init__(self) -> None:
+        super().__init__("the worker's process died while it handled this message")
+
+
+class Failure(NamedTuple):
+    error: BaseException
+    attempt: int
+    process: str
+
+    @property
+    def summary(self) -> str:
+        try:
+            text = str(self.error)
+        except Exception:
+            text = ""
+        return _cut(": ".join(filter(None, (type(self.error).__name__, text))), _MAX_ERROR)
+
+    @property
+    def traceback(self) -> str:
+        return _cut("".join(traceback.format_exception(self.error)), -_MAX_TRACEBACK)
+
+    def as_headers(self) -> dict[str, Any]:
+        return {
+            headers.ERROR: self.summary,
+            headers.TRACEBACK: self.traceback,
+            headers.ATTEMPTS: self.attempt,
+            headers.FAILED_AT: datetime.now(UTC).isoformat(),
+            headers.PROCESS: self.process,
+        }
+
+
+def retry_delay(
+    failure: Failure, program: Program, is_awaited: bool, chance: random.Random
+) -> float | None:
+    """None for no retry. A caller that waits is told at once, and can try again itself."""
+    error = failure.error
+    if failure.attempt > program.retries or isinstance(error, Reject):
+        return None
+    if isinstance(error, Retry) and error.delay is not None:
+        return error.delay
+    if is_awaited and not isinstance(error, Retry):
+        return None
+    grown = program.retry_delay * 2.0 ** min(failure.attempt - 1, 50)
+    longest = max(MAX_RETRY_DELAY, program.retry_delay)
+    return min(grown, longest) * chance.uniform(1, _JITTER)
+
+
+def _cut(text: str, size: int) -> str:
+    """The first `size` bytes, or the last if it is negative."""
+    data = text.encode(errors="backslashreplace")
+    return (data[:size] if size > 0 else data[size:]).decode(errors="ignore")

@@ -1,0 +1,58 @@
+"""For `preload`: a parent that has imported the application, and forks workers on request.
+
+It reads JSON packets from the dispatcher, and exits when that goes. Its forks live on.
+"""
+
+import gc
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+
+from amqpmgr.worker.attempts import say
+
+_MAX_PACKET = 256 * 1024
+
+
+def serve_forks(descriptor: int) -> None:
+    """Returns only in a fork, which is then a process of its own in every way."""
+    if threading.active_count() > 1:
+        say("the application starts threads as it is imported; with preload, no worker has them")
+    gc.collect()
+    gc.freeze()  # or the first collection in each fork would copy every page
+    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with socket.socket(fileno=descriptor) as dispatcher, suppress(ConnectionError):
+        dispatcher.send(b"loaded")
+        while True:
+            packet, descriptors, _, _ = socket.recv_fds(dispatcher, _MAX_PACKET, 1)
+            if not packet:
+                break
+            request = json.loads(packet)
+            if "reap" in request:  # until now, the zombie kept its pid and exit status ours
+                os.waitpid(request["reap"], 0)
+                continue
+            with socket.socket(fileno=descriptors[0]) as channel:
+                if not os.fork():
+                    signal.signal(signal.SIGCHLD, on_child)
+                    _become_worker(channel, request["fifos"], request["environment"])
+                    return
+    os._exit(0)  # the application's exit handlers are for its workers
+
+
+def _become_worker(channel: socket.socket, fifos: list[str], environment: dict[str, str]) -> None:
+    is_recorded = False
+    try:
+        os.setsid()
+        for number, path in ((1, fifos[0]), (2, fifos[-1])):
+            os.dup2(fifo := os.open(path, os.O_RDWR), number)
+            os.close(fifo)
+        os.environ.update(environment)
+        channel.send(b"%d" % os.getpid())
+        is_recorded = bool(channel.recv(1))
+    except OSError as error:
+        print(error, file=sys.stderr)
+    if not is_recorded:  # no dispatcher would ever know of it
+        os._exit(1)

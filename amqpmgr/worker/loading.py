@@ -1,0 +1,61 @@
+"""Imports the user's function and hooks, and makes sure that calling them does the work."""
+
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable
+
+from amqpmgr.errors import Error, suggest
+from amqpmgr.messaging.hooks import Hooks
+from amqpmgr.messaging.message import Message
+
+
+def load_function(reference: str) -> Callable[[Message], object]:
+    found = _load(reference)
+    if not callable(found) or not _takes_one_argument(found):
+        raise Error(f"{reference} must be a function that takes one argument, the message")
+    if inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):
+        raise Error(f"{reference} is a generator, so calling it would not run it")
+    return found
+
+
+def load_hooks(reference: str) -> Hooks:
+    found = _load(reference)
+    if isinstance(found, type) and issubclass(found, Hooks):
+        found = found()
+    if not isinstance(found, Hooks):
+        raise Error(f"{reference} must be a subclass of amqpmgr.Hooks, or an object of one")
+    for name in vars(Hooks):
+        if inspect.iscoroutinefunction(getattr(found, name)):
+            raise Error(f"{reference}: {name} is async, so calling it would not run it")
+    return found
+
+
+def _load(reference: str) -> object:
+    """An error inside the user's module keeps its traceback; a wrong reference needs none."""
+    module_name, _, path = reference.partition(":")
+    if os.getcwd() not in sys.path[:1]:
+        sys.path.insert(0, os.getcwd())
+    try:
+        found: object = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        raise Error(f"no module {error.name} in {os.getcwd()} or on the import path") from None
+    for name in path.split("."):
+        if not hasattr(found, name):
+            source = getattr(found, "__file__", None) or reference
+            raise Error(f"{source} has no {name}{suggest(name, dir(found))}")
+        found = getattr(found, name)
+    return found
+
+
+def _takes_one_argument(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # some built-in functions have no signature
+        pass
+    return True

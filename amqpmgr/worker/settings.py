@@ -1,0 +1,38 @@
+"""What the dispatcher tells a worker, which may have no right to read the config."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+from amqpmgr.config.destinations import Destinations
+from amqpmgr.config.launch import Launch
+from amqpmgr.config.program import WORKER_KEYS, Program
+from amqpmgr.config.queue import Queue, changed_keys
+from amqpmgr.worker import SETTINGS_VARIABLE
+
+
+class Settings(NamedTuple):
+    program: Program  # only its WORKER_KEYS are set
+    destinations: Destinations  # only those that its queues need
+    crash_folder: str
+
+
+def settings_text(launch: Launch, destinations: Destinations, crash_folder: str) -> str:
+    queues = destinations.needed_by(map(destinations.definition, launch.queues))
+    definitions = {queue.name: changed_keys(queue) for queue in queues}
+    return json.dumps({"keys": launch.worker_keys, "queues": definitions, "crashes": crash_folder})
+
+
+def read_settings() -> Settings:
+    given = json.loads(os.environ[SETTINGS_VARIABLE])
+    queue_keys = [field.name for field in fields(Queue)]
+    defined = {name: Queue(name, **_known(v, queue_keys)) for name, v in given["queues"].items()}
+    program = Program(**_known(given["keys"], WORKER_KEYS))
+    return Settings(program, Destinations(defined=defined), given["crashes"])
+
+
+def _known(values: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """With `python`, the worker may be of an older version than the dispatcher."""
+    return {name: values[name] for name in names if name in values}

@@ -1,0 +1,168 @@
+"""A worker's connection to beanstalkd. It reserves a job only when a thread is free to run it."""
+
+import json
+import queue
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import greenstalk
+
+from amqpmgr.config.queue import dead_queue
+from amqpmgr.config.servers import Beanstalk
+from amqpmgr.errors import ServerError
+from amqpmgr.messaging.message import Message
+from amqpmgr.messaging.serializers import content_type_of_text
+from amqpmgr.messaging.tubes import Tubes, message_priority, whole_seconds
+from amqpmgr.worker.failure import Failure
+from amqpmgr.worker.source import Delivery, Source
+
+_TIMEOUT = 10.0
+_IDLE_WAIT = 5
+_BUSY_WAIT = 0.05
+
+
+@dataclass(eq=False)
+class Reserved:
+    job: "greenstalk.Job[bytes]"
+    tube: str
+    priority: int
+    ttr: int
+    burials: int
+    touched: float
+    ending: Callable[["greenstalk.Client[bytes]"], object] | None = None  # if not a delete
+
+
+class TubeSource(Source[Reserved]):
+    def __init__(
+        self, server: Beanstalk, tubes: Sequence[str], retries: int, guess_types: bool
+    ) -> None:
+        super().__init__()
+        self._retries = retries
+        self._guess_types = guess_types
+        self._held: set[Reserved] = set()
+        self._owed: deque[Callable[[greenstalk.Client[bytes]], object]] = deque()
+        self._wakings: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
+        self._failure: str | None = None
+        self._is_in_long_wait = self._is_ending = False
+        self._tubes = Tubes(server, _TIMEOUT)
+        try:
+            self._tubes.watch(list(tubes))
+        except ServerError:
+            self._tubes.close()
+            raise
+
+    def fetch(self) -> None:
+        self.tend()
+        if not self._wakings.empty():
+            self._wakings.get()
+            return
+        if not self.waiting:
+            self._ask(self._reserve)
+            if self.waiting:
+                return
+        if self._held:
+            with suppress(queue.Empty):
+                self._wakings.get(timeout=_BUSY_WAIT)
+
+    def tend(self) -> None:
+        while self._owed:
+            self._ask(self._owed.popleft())
+        now = time.monotonic()
+        for reserved in self._held:
+            if now - reserved.touched > reserved.ttr / 3:
+                reserved.touched = now
+                self._ask(lambda client: client.touch(reserved.job))  # noqa: B023
+
+    flush = tend
+
+    def take(self) -> Delivery[Reserved]:
+        return self.waiting.popleft()
+
+    def close(self) -> None:
+        with suppress(ServerError):
+            self.tend()
+        self._tubes.close()
+
+    def raise_if_ended(self) -> None:
+        if self._failure:
+            raise ServerError(self._failure)
+
+    def wake(self, for_good: bool = False) -> None:
+        self._wakings.put(None)
+        self._is_ending |= for_good
+        if for_good and self._is_in_long_wait:
+            self._tubes.break_off()
+
+    def settle(self, delivery: Delivery[Reserved]) -> None:
+        reserved = delivery.receipt
+
+        def end(client: "greenstalk.Client[bytes]") -> None:
+            self._held.discard(reserved)
+            (reserved.ending or (lambda client: client.delete(reserved.job)))(client)
+
+        self._owed.append(end)
+
+    def reply(self, delivery: Delivery[Reserved], body: bytes, content_type: str | None) -> None:
+        """A job cannot ask for one."""
+
+    def retry(self, delivery: Delivery[Reserved], failure: Failure, delay: float) -> None:
+        reserved = delivery.receipt
+        # Without the priority, a release would reset it.
+        reserved.ending = lambda client: client.release(
+            reserved.job, reserved.priority, whole_seconds(delay)
+        )
+
+    def bury(self, delivery: Delivery[Reserved], failure: Failure) -> str:
+        reserved = delivery.receipt
+        note = {"job": reserved.job.id, "burial": reserved.burials + 1, **failure.as_headers()}
+
+        def bury(client: "greenstalk.Client[bytes]") -> None:
+            client.bury(reserved.job, reserved.priority)
+            # A job has no headers, so its error goes into a tube beside it.
+            with suppress(greenstalk.BeanstalkdError):
+                client.use(dead_queue(reserved.tube))
+                client.put(json.dumps(note).encode())
+
+        reserved.ending = bury
+        return f"{reserved.tube}, buried"
+
+    def _ask(self, request: Callable[["greenstalk.Client[bytes]"], object]) -> None:
+        self.raise_if_ended()
+        try:
+            # Not found: its time ran out while we were frozen, and it is somebody else's now.
+            with self._tubes.talking() as client, suppress(greenstalk.NotFoundError):
+                request(client)
+        except ServerError as error:
+            self._failure = str(error)
+            raise
+
+    def _reserve(self, client: "greenstalk.Client[bytes]") -> None:
+        # A wait in the server cannot be woken, and would hold up the jobs that are running.
+        self._is_in_long_wait = not self._held
+        try:
+            job = client.reserve(_IDLE_WAIT * (self._is_in_long_wait and not self._is_ending))
+        except (greenstalk.TimedOutError, greenstalk.DeadlineSoonError):
+            return
+        finally:
+            self._is_in_long_wait = False
+        stats = client.stats_job(job)
+        tube = str(stats["tube"])
+        reserved = Reserved(
+            job, tube, stats["pri"], stats["ttr"], stats["buries"], time.monotonic()
+        )
+        self._held.add(reserved)
+        message = Message(
+            job.body,
+            content_type=content_type_of_text(job.body) if self._guess_types else None,
+            queue=tube,
+            redelivered=stats["reserves"] > stats["releases"] + stats["buries"] + 1,
+            # The server's counts go on after a kick, so each burial takes a round off them.
+            attempt=max(stats["releases"] - stats["buries"] * self._retries, 0) + 1,
+            message_id=str(job.id),
+            priority=message_priority(stats["pri"]),
+            routing_key=tube,
+        )
+        self.waiting.append(Delivery(message, reserved, message.redelivered, message.redelivered))
