@@ -11,6 +11,7 @@ from amqpmgr.dispatcher.queue_watcher import Watcher
 from amqpmgr.dispatcher.table import Table
 
 _INTERVAL = 0.05
+_LINGERING = 1.0  # how long the broker may still count a process that has gone
 
 
 class ConsumerCount:
@@ -33,7 +34,7 @@ class ConsumerCount:
 
     async def begin(self, old_queues: Collection[str]) -> list[int]:
         """The counts of the old processes' queues and the new ones'; none if nobody can say."""
-        counts = await self._counts({*self._queues, *old_queues})
+        counts = await self._settled_counts({*self._queues, *old_queues})
         self._before = {queue: count for queue, count in counts.items() if queue in self._queues}
         for queue, count in self._before.items():
             ours = self._ours(queue, ())
@@ -69,6 +70,19 @@ class ConsumerCount:
     def _ours(self, queue: str, except_for: Collection[Process]) -> dict[Child, Process]:
         found = (p for p in self._table.processes if queue in p.queues)
         return {p.child: p for p in found if p.child and p not in except_for}
+
+    async def _settled_counts(self, queues: Collection[str]) -> dict[str, int]:
+        """One of ours that was taken for a stranger would hide a new process's arrival."""
+        for _ in range(round(_LINGERING / _INTERVAL)):
+            counts = await self._counts(queues)
+            unexplained = (
+                count - len(self._ours(queue, ())) - self._strangers.get(queue, 0)
+                for queue, count in counts.items()
+            )
+            if max(unexplained, default=0) <= 0:
+                break
+            await asyncio.sleep(_INTERVAL)
+        return counts
 
     async def _counts(self, queues: Collection[str]) -> dict[str, int]:
         if not await self._watcher.refresh(queues):

@@ -42,7 +42,8 @@ def _php_loads(body: bytes) -> object:
         return [value for _, value in pairs] if is_list else dict(pairs)
 
     def properties(_class: str, values: dict[str, object]) -> object:
-        return phpserialize.convert_member_dict(values)
+        # PHP puts "\0*\0" or "\0Class\0" before a name that is not public.
+        return {str(name).rpartition("\0")[2]: value for name, value in dict(values).items()}
 
     return phpserialize.loads(body, decode_strings=True, array_hook=array, object_hook=properties)
 
@@ -84,7 +85,7 @@ SERIALIZERS = {
 
 
 def checked_serializer(name: str | None) -> str | None:
-    if name is not None and name not in SERIALIZERS:
+    if name not in (None, *SERIALIZERS):
         raise ValueError(f"serializer must be one of {', '.join(SERIALIZERS)}, not {name!r}")
     return name
 

@@ -109,13 +109,14 @@ class Topology:
         # A classic queue is declared with no type, as other clients do; RabbitMQ 3 takes that
         # for a difference. One that has all that was asked for, and no more, matches too.
         preferred = asked | route | SAFE_QUORUM if queue.type == "quorum" else asked
-        if self._difference("queue_declare", preferred, name) and (
-            found := self._difference("queue_declare", asked | {"x-queue-type": queue.type}, name)
-        ):
-            found = self._difference("queue_declare", preferred, name) if "none" in found else found
+        if not (found := self._difference("queue_declare", preferred, name)):
+            return
+        if plain := self._difference("queue_declare", asked | {"x-queue-type": queue.type}, name):
+            plain = plain.replace("x-queue-type = none", "x-queue-type = classic")
+            is_other_type = "x-queue-type" in plain and f"= {queue.type}," not in plain
             yield (
-                f"queue {name} {found}{_source(queue)}; it is left as it is: "
-                "change the definition, or empty the queue and delete it"
+                f"queue {name} {plain if is_other_type else found}{_source(queue)}; it is left "
+                "as it is: change the definition, or empty the queue and delete it"
             )
 
     def _next_stop(self, queue: Queue, name: str, number: int) -> str:

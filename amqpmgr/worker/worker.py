@@ -59,6 +59,8 @@ class Worker:
         self._reconnect_delay = self._connected_at = 0.0
 
     def run(self) -> None:
+        if self._program.timeout:
+            self._end_overdue()  # the first message may already keep the GIL
         _start(self._keep)
         if self._program.threads == 1:
             self._work()

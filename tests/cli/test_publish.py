@@ -41,10 +41,10 @@ def test_through_an_exchange(mgr, broker, queue):
 
 def test_a_message_that_reaches_no_queue_is_an_error(mgr, broker, queue):
     error = mgr.cli("publish", "absent", "x", code=1).stderr
-    assert error == "error: cannot publish to absent: there is no queue named absent (0 queued)\n"
+    assert error.endswith("to absent: there is no queue named absent (0 queued; 1 unroutable)\n")
     assert (
         "no exchange 'absent'"
         in mgr.cli("publish", queue, "x", "--exchange", "absent", code=1).stderr
     )
     broker.declare(f"{queue}.full", **{"x-max-length": 2, "x-overflow": "reject-publish"})
-    assert "(2 queued)" in mgr.cli("publish", f"{queue}.full", input="x\n" * 5, code=1).stderr
+    assert "(2 queued;" in mgr.cli("publish", f"{queue}.full", input="x\n" * 5, code=1).stderr

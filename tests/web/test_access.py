@@ -12,7 +12,7 @@ from amqpmgr.web.site import Site
 from amqpmgr.web.throttle import Throttle
 from tests.support.instance import SLEEPER
 from tests.support.waiting import wait_for
-from tests.web.conftest import Console
+from tests.web.conftest import CONFIG, Console
 
 STOP_ALL = {"targets": ["all"]}
 
@@ -52,7 +52,9 @@ def test_every_route_refuses_a_stranger(mgr, console):
     assert mgr.pids() == pids
 
 
-def test_the_read_only_token_reads_everything_and_changes_nothing(mgr, console):
+def test_the_read_only_token_reads_everything_and_changes_nothing(mgr, broker, start_console):
+    broker.declare("mail")
+    console = start_console(broker.managed + CONFIG)
     pids = mgr.pids()
     for method, path in routes(mgr):
         if method == "POST" and path not in ("/login", "/logout", "/RPC2"):

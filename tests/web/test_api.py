@@ -52,7 +52,7 @@ def test_changes_answer_with_their_outcome_and_can_show_progress(mgr, console):
 def test_metrics_count_on_across_restarts(mgr, broker, queue, start_console):
     mgr.write("app.py", "def handle(message): assert message.body != b'x'")
     console = start_console(
-        f"{broker.section}[consumer:w]\nqueueName = {queue}\nfunction = app:handle"
+        f"{broker.section}[consumer:w]\nqueueName = {queue}\nfunction = app:handle\nretries = 0"
     )
     for total in (2, 4):
         broker.publish(queue, "axb")

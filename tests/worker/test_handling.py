@@ -53,7 +53,7 @@ def test_nothing_is_acked_before_the_function_returns(mgr, broker, queue, start_
     [
         ("raise ValueError('bad \\udcff card' + 'x' * 10**6)", "ValueError: bad \\udcff card"),
         ("raise SystemExit(3)", "SystemExit: 3"),
-        ("message.data", "json.decoder.JSONDecodeError"),
+        ("message.data", "UndecodableError: the body is not valid json"),
     ],
 )
 def test_a_failure_goes_to_the_dead_letter_queue(
@@ -66,7 +66,7 @@ def test_a_failure_goes_to_the_dead_letter_queue(
             if message.body != b"good":
                 {statement}
         """,
-        "qos = 10",
+        "qos = 10\nretries = 0",
     )
     broker.declare(f"{queue}.copy")
     headers = {"trace": "7", "CC": [f"{queue}.copy"]}
@@ -86,7 +86,7 @@ def test_a_failure_goes_to_the_dead_letter_queue(
 
 def test_a_dead_letter_that_is_refused_is_not_acked(mgr, broker, queue, start_worker):
     broker.declare(f"{queue}.dead", **{"x-max-length": 0, "x-overflow": "reject-publish"})
-    start_worker("def handle(message): raise ValueError")
+    start_worker("def handle(message): raise ValueError", "retries = 0")
     broker.publish(queue, [b"precious"])
     wait_for(lambda: "refused a message" in mgr.log("w:0"))
     mgr.cli("shutdown")
@@ -101,7 +101,8 @@ def test_an_async_function_is_awaited(mgr, broker, queue, start_worker):
         async def handle(message):
             await asyncio.sleep(0)
             raise KeyError(message.body)
-        """
+        """,
+        "retries = 0",
     )
     broker.publish(queue, [b"1", b"2"])
     wait_for(lambda: broker.ready(f"{queue}.dead") == 2)

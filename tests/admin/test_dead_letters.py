@@ -1,0 +1,105 @@
+import json
+
+import pytest
+
+from tests.support.waiting import wait_for
+
+FRAGILE = "def handle(message): open('fixed'); print('ran', message.data, message.attempt)"
+
+
+def listed(mgr, *words):
+    return json.loads(mgr.cli(*words, "--json").stdout)["messages"]
+
+
+def bodies(messages):
+    return [message["body"] for message in messages]
+
+
+@pytest.fixture(params=["classic", "quorum"])
+def _five_dead(request, mgr, client, broker, queue, start_worker):
+    start_worker(FRAGILE, f"retries = 0\n[queue:{queue}]\ntype = {request.param}")
+    client.publish_many(queue, list("abcde"), headers={"mine": 1})
+    wait_for(lambda: broker.ready(f"{queue}.dead") == 5)
+
+
+@pytest.mark.usefixtures("_five_dead")
+def test_read_and_replay_one_some_and_all(mgr, broker, queue):
+    def ran():
+        return [line[4:] for line in mgr.log("w:0").splitlines() if line.startswith("ran")]
+
+    wait_for(lambda: f"{queue} has 5 dead letters" in mgr.cli("status").stdout)
+    letters = listed(mgr, "dead", "list", queue)
+    assert bodies(letters) == list("abcde")
+    assert letters[0]["headers"]["mine"] == 1
+    whole = mgr.cli("dead", "list", queue, "--id", letters[2]["id"]).stdout
+    assert "FileNotFoundError" in whole
+    assert 'app.py", line 1' in whole
+    mgr.write("fixed", "")
+    mgr.cli("dead", "retry", queue, "--id", letters[2]["id"])
+    wait_for(lambda: ran() == ["c 1"])
+    mgr.cli("dead", "retry", queue, "-n", 2)
+    wait_for(lambda: len(ran()) == 3)
+    mgr.cli("dead", "retry", queue)
+    wait_for(lambda: sorted(ran()) == [f"{body} 1" for body in "abcde"])
+    assert "no message has the id" in mgr.cli("dead", "retry", queue, "--id", "x", code=1).stderr
+    wait_for(lambda: broker.ready(f"{queue}.dead") == 0)
+
+
+@pytest.mark.usefixtures("_five_dead")
+def test_looking_loses_nothing(mgr, queue):
+    for _ in range(30):  # more than the delivery limit of RabbitMQ 4
+        assert sorted(bodies(mgr.call("dead list", queue=queue)["messages"])) == list("abcde")
+
+
+def test_peeking_at_a_quorum_queue_loses_nothing(mgr, broker, queue):
+    broker.declare(queue, **{"x-queue-type": "quorum", "x-delivery-limit": 5})
+    broker.publish(queue, "abc")
+    mgr.start(broker.section)
+    for _ in range(12):
+        assert sorted(bodies(mgr.call("queues peek", queue=queue)["messages"])) == list("abc")
+
+
+def test_an_interrupted_replay_loses_nothing(mgr, client, broker, queue):
+    broker.declare(queue)
+    broker.declare(f"{queue}.dead")
+    client.publish_many(f"{queue}.dead", range(3000))
+    mgr.configure(broker.section)
+    replay = mgr.background("dead", "retry", queue)
+    wait_for(lambda: broker.ready(queue))
+    replay.kill()
+    replay.wait()
+    wait_for(lambda: broker.ready(queue) + broker.ready(f"{queue}.dead") >= 3000)
+    assert broker.ready(f"{queue}.dead")
+    mgr.cli("dead", "retry", queue)
+    taken = [int(body) for _, body in broker.take(queue)]
+    assert set(taken) == set(range(3000))
+    assert len(taken) <= 3200
+
+
+def test_a_move_to_a_full_queue_keeps_the_rest(mgr, broker, queue):
+    broker.declare(queue)
+    broker.declare(f"{queue}b", **{"x-max-length": 2, "x-overflow": "reject-publish"})
+    broker.publish(queue, "abcde")
+    mgr.configure(broker.section)
+    assert "2 were moved" in mgr.cli("queues", "move", queue, f"{queue}b", code=1).stderr
+    assert "no queue named absent" in mgr.cli("queues", "move", queue, "absent", code=1).stderr
+    assert bodies(listed(mgr, "queues", "peek", queue)) == list("cde")
+
+
+@pytest.mark.parametrize(("group", "suffix"), [("queues", ""), ("dead", ".dead")])
+def test_purging_asks_first(mgr, broker, queue, group, suffix):
+    broker.declare(queue + suffix)
+    broker.publish(queue + suffix, "abc")
+    mgr.configure(broker.section)
+    for answer in ("n\n", ""):
+        assert "nothing was deleted" in mgr.cli(group, "purge", queue, input=answer, code=1).stderr
+    assert "Delete 1 of the 3" in mgr.cli(group, "purge", queue, "-n", 1, input="y\n").stderr
+    assert "deleted 2" in mgr.cli(group, "purge", queue, "--yes").stdout
+
+
+def test_a_body_cannot_drive_the_terminal(mgr, broker, queue):
+    broker.declare(queue)
+    broker.publish(queue, [b"\x1b[2J\xff"])
+    mgr.configure(broker.section)
+    assert "\x1b" not in mgr.cli("queues", "peek", queue).stdout
+    assert listed(mgr, "queues", "peek", queue)[0]["body_base64"] == "G1sySv8="

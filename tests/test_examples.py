@@ -1,0 +1,41 @@
+import shutil
+import sys
+
+import pytest
+
+from tests.support.instance import ROOT
+from tests.support.waiting import wait_for
+
+# What the producer prints, and what each queue gets, in order.
+EXPECTED = {
+    "direct": ("", {"payments": ["order 1"]}),
+    "quorum": ("", {"charges": ["order 1 at attempt 2"]}),
+    "topic": ("", {"eu_orders": ["order 1"], "audit": ["order 1", "order 2"]}),
+    "fanout": ("", {"welcome_mail": ["user 1"], "statistics": ["user 1"]}),
+    "headers": ("", {"eu_pdfs": ["pdf"], "csvs": ["csv"]}),
+    "priority": ("", {"mail": ["newsletter 1", "password reset", "newsletter 2", "newsletter 3"]}),
+    "delay": ("", {"reminders": ["after 0.5 s", "after 2 s"]}),
+    "duplicate": ("", {"ledger_0": ["d opens", "d pays"], "ledger_1": ["a opens", "a pays"]}),
+    "rpc": ("700\n[100, 200]\n", {}),
+    "exec": ("", {"labels": ["parcel 1"]}),
+    "tube": ("cancelled: True\n", {"thumbnails": ["photo 1"]}),
+}
+
+
+@pytest.mark.parametrize("name", sorted(p.parent.name for p in ROOT.glob("examples/*/amqp.ini")))
+def test_an_example(mgr, broker, beanstalkd, name):
+    def received():
+        found = {}
+        for line in "".join(map(mgr.log, mgr.pids())).splitlines():
+            queue, got, body = line.partition(" got ")
+            if got:
+                found.setdefault(queue, []).append(body)
+        return found
+
+    shutil.copytree(ROOT / "examples" / name, mgr.folder, dirs_exist_ok=True)
+    mgr.environment |= {"AMQP_URL": broker.url, "BEANSTALK_PORT": str(beanstalkd.port)}
+    mgr.start(mgr.read("amqp.ini"))
+    producer = mgr.run([sys.executable, "shop.py"], cwd=mgr.folder)
+    printed, messages = EXPECTED[name]
+    assert (producer.stdout, producer.stderr) == (printed, "")
+    wait_for(lambda: received() == messages)
