@@ -1,12 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint demo bench docs
+.PHONY: test test-rabbitmq4 lint demo bench docs
 
 test: lint
 	@scripts/install-packages rabbitmq-server redis-server beanstalkd php-cli php-amqplib \
 		socat libfaketime openssl chromium nginx-light
 	$(BIN)/pytest -n 3 $(ARGS)
+	@if command -v micromamba >/dev/null; then $(MAKE) test-rabbitmq4; fi
+
+# Exit code 5: ARGS chose no test that needs the broker.
+test-rabbitmq4: .venv/dev | .rabbitmq4
+	TEST_RABBITMQ_PROGRAMS=$(CURDIR)/.rabbitmq4/bin $(BIN)/pytest -n 3 -m rabbitmq $(ARGS) || [ $$? = 5 ]
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -19,13 +24,20 @@ demo: .venv/product
 	@$(BIN)/amqpmgr demo $(ARGS)
 
 bench: .venv/dev
-	@scripts/install-packages curl
+	@scripts/install-packages curl rabbitmq-server
 	$(BIN)/python -m benchmarks.respawn
 	$(BIN)/python -m benchmarks.thousand
 	$(BIN)/python -m benchmarks.open_pages
+	$(BIN)/python -m benchmarks.consuming
+	$(BIN)/python -m benchmarks.publishing
+	$(BIN)/python -m benchmarks.delays
+	$(BIN)/python -m benchmarks.memory
 
 docs: .venv/product
 	$(BIN)/python scripts/config_reference.py
+
+.rabbitmq4:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge 'rabbitmq-server>=4'
 
 .venv/product: pyproject.toml | $(BIN)/pip
 	@echo "Installing amqpmgr and its libraries into .venv"

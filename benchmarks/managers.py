@@ -38,6 +38,26 @@ numprocs = {count}
     "amqpmgr -c {config} status",
 )
 
+# Runs a function, on the queue that benchmarks.broker made last.
+WORKERS = AMQPMGR._replace(
+    config="""
+[common]
+state_dir = state
+
+[amqp]
+url = ${{BENCH_URL}}
+
+[web]
+enabled = no
+
+[consumer:child]
+queueName = ${{BENCH_QUEUE}}
+qos = ${{BENCH_PREFETCH:-1}}
+function = {command}
+numprocs = {count}
+"""
+)
+
 SUPERVISORD = Manager(
     "supervisord",
     """
@@ -100,8 +120,7 @@ def running(manager: Manager, command: str, count: int) -> Iterator[Running]:
         config.write_text(manager.config.format(folder=folder, command=command, count=count))
 
         def argv(line: str) -> list[str]:
-            program, *words = line.format(config=config, folder=folder).split()
-            return [str(BIN / program), *words]
+            return f"{BIN}/{line}".format(config=config, folder=folder).split()
 
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         launched_at = time.monotonic()
@@ -110,7 +129,17 @@ def running(manager: Manager, command: str, count: int) -> Iterator[Running]:
             yield Running(daemon, launched_at, argv(manager.status))
         finally:
             daemon.suspend()  # so that it starts no more while they are listed
-            for process in (*daemon.children(), daemon):
+            for process in (*daemon.children(recursive=True), daemon):
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             daemon.wait()
+
+
+def workers_of(run: Running) -> list[psutil.Process]:
+    return run.daemon.children(recursive=True)
+
+
+def cpu_seconds(pid: int) -> float:
+    """From the scheduler, since clock ticks are too coarse for an idle process."""
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.managers import AMQPMGR, CIRCUS, SUPERVISORD, Manager, running
+from benchmarks.managers import AMQPMGR, CIRCUS, SUPERVISORD, Manager, cpu_seconds, running
 
 CHILDREN = 1000
 ROUNDS = 3
@@ -21,12 +21,6 @@ class Figures(NamedTuple):
     status_s: float
     memory_mib: float
     idle_cpu_percent: float
-
-
-def cpu_seconds(pid: int) -> float:
-    """From the scheduler, since clock ticks are too coarse for an idle process."""
-    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
 def measure(manager: Manager) -> Figures:
