@@ -3,7 +3,11 @@
 import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
+
+_ESTABLISHED = "01"
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 class Stat(NamedTuple):
@@ -95,6 +99,23 @@ def client_ports(pids: Iterable[int]) -> dict[tuple[int, int], int]:
     for table in ("tcp", "tcp6"):
         with suppress(OSError), open(f"/proc/net/{table}") as file:
             for _, local, remote, *rest in map(str.split, list(file)[1:]):
-                if pid := owners.get(f"socket:[{rest[6]}]"):
+                if rest[0] == _ESTABLISHED and (pid := owners.get(f"socket:[{rest[6]}]")):
                     found[int(local[-4:], 16), int(remote[-4:], 16)] = pid
     return found
+
+
+def available_memory() -> int:
+    """In bytes: the machine's, or less if a container or a systemd unit sets a limit."""
+    available = _figures(Path("/proc/meminfo"))["MemAvailable:"] * 1024
+    with suppress(OSError):
+        own = _CGROUPS / Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError, KeyError):  # no limit reads as "max"
+                limit, used = (int((group / f"memory.{n}").read_text()) for n in ("max", "current"))
+                cache = _figures(group / "memory.stat")["inactive_file"]
+                available = min(available, limit - used + cache)
+    return available
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}

@@ -7,7 +7,7 @@ from typing import Any
 
 from amqpmgr import procfs
 from amqpmgr.errors import Error
-from amqpmgr.messaging.management import DeniedError, Management
+from amqpmgr.messaging.management import DeniedError, Management, alarm_text
 
 Json = dict[str, Any]
 
@@ -28,21 +28,17 @@ class Broker:
 
     def health(self) -> Json:
         overview = self._api.get("overview")
-        # Not aliveness-test, which passes even in a memory alarm.
-        check = self._api.get("health", "checks", "alarms", also=503)
-        alarms = [
-            f"{alarm['node']} is short of {alarm['resource']}" for alarm in check.get("alarms", ())
-        ]
+        alarms = self._api.alarms()
         nodes = []
         with suppress(DeniedError):
             nodes = [{key: node.get(key) for key in _NODE_KEYS} for node in self._api.get("nodes")]
-        problems = [f"{alarm}, so every publisher is blocked" for alarm in alarms]
+        problems = list(map(alarm_text, alarms))
         problems += (f"{node['name']} is down" for node in nodes if not node["running"])
         problems += (f"{n['name']} is cut off from some nodes" for n in nodes if n["partitions"])
         return {
             "version": overview.get("rabbitmq_version"),
             "cluster": overview.get("cluster_name"),
-            "alarms": check.get("alarms", []),
+            "alarms": alarms,
             "problems": problems,
             "nodes": nodes,
             "notes": self._notes(),

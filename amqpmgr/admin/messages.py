@@ -30,7 +30,8 @@ class Messages(ExitStack):
         names += (
             alternate(q.name) for q in self._destinations.defined.values() if has_alternate(q)
         )
-        return {"queues": [{"name": name, **self._figures(name)} for name in names]}
+        rates = dict.fromkeys(("rate_in", "rate_out", "time_to_clear"))  # a daemon measures them
+        return {"queues": [{"name": name, **self._figures(name), **rates} for name in names]}
 
     def dead_counts(self) -> Json:
         counts = ((name, self._store(name, True).count()) for name in self._all_names())
@@ -80,9 +81,9 @@ class Messages(ExitStack):
     def _figures(self, name: str) -> Json:
         if self._destinations.is_tube(name):
             tube = self._tubes.depth(name)
-            return tube._asdict() | {"unacked": tube.reserved, "dead": tube.buried}
+            return tube.figures | {"unacked": tube.reserved, "dead": tube.buried}
         depth, dead = self._queues.depth(name), self._queues.depth(dead_queue(name))
-        figures = depth._asdict() if depth else dict.fromkeys(("ready", "consumers"))
+        figures = depth.figures if depth else dict.fromkeys(("ready", "consumers"))
         return figures | {"unacked": None, "dead": dead.ready if dead else 0}
 
     def _stores(self, queue: str, is_dead: bool) -> dict[str, Store]:

@@ -10,7 +10,7 @@ from amqpmgr.errors import Error, cause, suggest
 
 # Under each heading of --help: the commands, and the module of each.
 _COMMANDS = {
-    "Set up": {"init": "setup", "check": "setup", "demo": "setup", "completion": "setup"},
+    "Set up": dict.fromkeys(("init", "check", "test-alert", "demo", "completion"), "setup"),
     "Run": {"start": "daemon", "reload": "daemon", "shutdown": "daemon", "web": "web"},
     "Control": dict.fromkeys(("stop", "restart", "scale", "copy", "signal"), "processes"),
     "Look": {"status": "status", "logs": "logs", "events": "status"},
@@ -28,7 +28,8 @@ class _App(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         name = _ALIASES.get(cmd_name, cmd_name)
         if name in _MODULES:
-            command: click.Command = getattr(import_module(f"amqpmgr.cli.{_MODULES[name]}"), name)
+            module = import_module(f"amqpmgr.cli.{_MODULES[name]}")
+            command: click.Command = getattr(module, name.replace("-", "_"))
             return command
         if not ctx.resilient_parsing and not name.startswith("-"):
             ctx.fail(f"no such command {name!r}{suggest(name, _MODULES)}")

@@ -66,7 +66,8 @@ def copy(target: str, as_json: bool) -> None:
 def scale(program: str, count: str, as_json: bool) -> None:
     """Run N processes in each pool of a program.
 
-    That holds until `scale PROGRAM auto`, a new numprocs in the config, or a full shutdown.
+    That also pins an autoscaled pool. It holds until `scale PROGRAM auto`, a new count in the
+    config, or a full shutdown.
     """
     result = call("scale", program=program, count=count)
     show_processes(result, as_json)

@@ -25,7 +25,7 @@ from amqpmgr.config.launch import Launch
 from amqpmgr.config.loader import load
 from amqpmgr.config.model import Config
 from amqpmgr.control.status_text import table
-from amqpmgr.errors import Error, cause
+from amqpmgr.errors import Error, UsageError, cause, suggest
 
 _STARTER = Path(__file__).parent.parent / "config" / "starter"
 
@@ -108,6 +108,9 @@ def _show_plan(config: Config) -> None:
     ]
     if rows:
         click.echo(table(("PROCESS", "QUEUE", "RUNS"), rows) + "\n")
+    for program in config.programs.values():
+        if program.bounds:
+            click.echo("scales        {}, from {} to {}".format(program.name, *program.bounds))
     common = config.common
     click.echo(f"process file  {common.process_file}")
     click.echo(f"socket        {common.unix}")
@@ -141,3 +144,28 @@ def completion(context: click.Context, shell: str) -> None:
     shell_complete(
         context.find_root().command, {}, "amqpmgr", "_AMQPMGR_COMPLETE", f"{shell}_source"
     )
+
+
+@click.command("test-alert")
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@config_option
+def test_alert(names: tuple[str, ...]) -> None:
+    """Send a test notice through each [alert:NAME], or the named ones."""
+    from amqpmgr.dispatcher.alerts.notice import Notice, deliver
+
+    config = load(config_path())
+    if not config.alerts:
+        raise UsageError(f"{config.path} has no [alert:NAME] section")
+    for name in set(names) - config.alerts.keys():
+        raise UsageError(f"there is no alert {name[:100]!r}{suggest(name, config.alerts)}")
+    failures = []
+    for name in names or config.alerts:
+        notice = Notice.begun(name, "test", name, config.common.node, f"a test of alert {name}", 0)
+        try:
+            for each in (notice, notice.resolved()):
+                deliver(each, config.alerts[name], os.path.dirname(config.path))
+            click.echo(f"{name}: delivered")
+        except Error as error:
+            failures.append(config.redact(f"alert {name} was not delivered: {error}"))
+    if failures:
+        raise Error("\n".join(failures))

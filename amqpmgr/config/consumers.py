@@ -11,7 +11,7 @@ from amqpmgr.config import kinds
 from amqpmgr.config.findings import Findings
 from amqpmgr.config.ini import Section
 from amqpmgr.config.keys import Reading
-from amqpmgr.config.program import WORKER_KEYS, Program
+from amqpmgr.config.program import SCALING_KEYS, WORKER_KEYS, Program
 from amqpmgr.config.value import literal
 from amqpmgr.errors import suggest
 
@@ -51,6 +51,10 @@ def with_defaults(
         values = _without(values, _FOR_A_FUNCTION) | own.values
     if not values.get("function") and not values.get("exec"):
         values = _without(values, _FOR_A_WORKER) | own.values
+    if not values.get("queues") or not values.get("maxprocs"):
+        values = _without(values, SCALING_KEYS) | own.values
+    if values.get("maxprocs"):
+        values |= _autoscaled_counts(values)
     values["environment"] = (
         *defaults.values.get("environment", ()),
         *own.values.get("environment", ()),
@@ -61,6 +65,17 @@ def with_defaults(
     if is_yii and not any(map(values.get, _WAYS_TO_RUN)):
         values["command"] = _YII_COMMAND
     return Program(place=section.place, places=defaults.places | own.places, **values)
+
+
+def _autoscaled_counts(values: dict[str, Any]) -> dict[str, int]:
+    """`numprocs` becomes the size that a pool starts with."""
+    most, given = values["maxprocs"], values.get("numprocs")
+    least = values.get("minprocs")
+    if least is None:
+        least = min(1 if given is None else given, most)
+    # A pool is held back by having a stopped process.
+    fewest = max(least, not values.get("autostart", True))
+    return {"minprocs": least, "numprocs": min(max(given or 0, fewest), most)}
 
 
 def _without(values: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -80,6 +95,11 @@ def check_program(program: Program, findings: Findings) -> None:
     for key in ("stdout_logfile", "stderr_logfile"):
         if getattr(program, key) == "syslog":
             findings.warn(program.places[key], f"syslog is not supported, so {key} is AUTO")
+    if program.maxprocs and not program.qos and program.broker == "amqp":
+        findings.warn(
+            program.places["qos"],
+            "with qos = 0 one process takes the whole backlog, so maxprocs would add no other",
+        )
     left_alone = re.findall(r"(?<!\$)\{\{(\w+)\}\}", " ".join(words))
     for given in () if program.process_name else left_alone:
         if hint := suggest(given, kinds.COMMAND_PLACEHOLDERS, cutoff=0.7):
@@ -101,6 +121,7 @@ def _conflicts(program: Program) -> Iterator[tuple[str, str]]:
         is_usable = program.function if name in _FOR_A_FUNCTION else program.is_worker
         if not is_usable and getattr(program, name) != getattr(Program, name):
             yield name, f"{name} works only with {needed}"
+    yield from _scaling_conflicts(program)
     if program.no_ack and program.broker == "beanstalk":
         yield "no_ack", "no_ack is not for a tube, where a deleted job could not be buried"
     for queue in program.queues if program.broker == "beanstalk" else ():
@@ -116,3 +137,15 @@ def _conflicts(program: Program) -> Iterator[tuple[str, str]]:
     for name, value in given.items():
         if name in used and not value:
             yield ways[0], f"the command uses {{{name}}}, but {name} is not set"
+
+
+def _scaling_conflicts(program: Program) -> Iterator[tuple[str, str]]:
+    if not program.maxprocs:
+        if program.minprocs is not None:
+            yield "minprocs", "minprocs needs maxprocs; for a fixed count, set numprocs"
+    elif not program.queues:
+        yield "maxprocs", "maxprocs needs a queueName whose backlog it can follow"
+    elif (program.minprocs or 0) > program.maxprocs:
+        yield "minprocs", f"minprocs is above maxprocs, which is {program.maxprocs}"
+    elif not program.target_wait:
+        yield "target_wait", "target_wait must be above 0"

@@ -107,6 +107,15 @@ def _chosen(given: str, words: Iterable[str]) -> str:
     raise ValueError(f"{given!r} is not one of {', '.join(words)}{suggest(given, words)}")
 
 
+def several_of(*words: str) -> Kind[tuple[str, ...]]:
+    def read(value: Value) -> tuple[str, ...]:
+        if not (listed := items(value.text)):
+            raise ValueError(f"expected some of {', '.join(words)}")
+        return tuple(_chosen(item, words) for item in listed)
+
+    return read
+
+
 def restart_rule(value: Value) -> str:
     if (known := _BOOLEANS.get(value.text.lower())) is not None:
         return "true" if known else "false"
@@ -191,8 +200,8 @@ def _dated(given: str) -> str:
     return re.sub(r"%(?![Yymd])", "%%", given)
 
 
-def command(value: Value) -> tuple[str, ...]:
-    words = value.words(COMMAND_PLACEHOLDERS)
+def command(value: Value, placeholders: tuple[str, ...] = COMMAND_PLACEHOLDERS) -> tuple[str, ...]:
+    words = value.words(placeholders)
     if not words or not words[0]:
         raise ValueError("the command names no program to run")
     return tuple(words)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
 
+from amqpmgr.config.alert import read_alerts
 from amqpmgr.config.collisions import refuse_collisions
 from amqpmgr.config.consumers import read_consumer, with_defaults
 from amqpmgr.config.destinations import Destinations, read_destinations
@@ -35,7 +36,7 @@ SECTIONS: dict[str, type[Settings]] = {
     "include": Include,
     "web": Web,
 }
-_NAMED = ("consumer", "queue")
+_NAMED = ("consumer", "queue", "alert")
 
 
 def load(path: str) -> Config:
@@ -87,6 +88,7 @@ class _Loader:
             http_servers=supervisor.http_servers(),
             programs=programs,
             destinations=destinations,
+            alerts=read_alerts(self._of_kind("alert"), programs, self._folder, self.findings),
             names_broker=bool(self._of_kind("amqp")),
             supervisord=supervisor.supervisord,
             warnings=self.findings.warnings,

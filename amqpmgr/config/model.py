@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from amqpmgr.config.alert import Alert
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.launch import Launch, plan_launch
 from amqpmgr.config.program import Program, Queues
@@ -30,6 +31,7 @@ class Config:
     http_servers: tuple[HttpServer, ...]
     programs: Mapping[str, Program]  # in starting order
     destinations: Destinations
+    alerts: Mapping[str, Alert]
     names_broker: bool  # it has an [amqp] section
     supervisord: Supervisord | None
     warnings: tuple[str, ...]
@@ -41,7 +43,8 @@ class Config:
 
     def is_on_broker(self, program: Program) -> bool:
         """Without an [amqp] section, nothing says where a command's queues are."""
-        is_placed = self.names_broker or program.is_worker or program.broker == "beanstalk"
+        needs_it = program.is_worker or program.maxprocs
+        is_placed = self.names_broker or needs_it or program.broker == "beanstalk"
         return any(is_placed or queue in self.destinations.defined for queue in program.queues)
 
     @property
@@ -70,6 +73,7 @@ class Config:
         """Masks passwords in text that amqpmgr did not write, such as a child's last lines."""
         secrets = [s.password for s in (self.amqp, self.redis, self.web) if s.password != s.user]
         secrets += [self.web.token, self.web.read_token, *(s.password for s in self.http_servers)]
+        secrets += [alert.webhook for alert in self.alerts.values()]
         for secret in secrets:
             if secret and secret in text:
                 text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)

@@ -25,6 +25,8 @@ WORKER_KEYS = (
     "hooks",
 )
 
+SCALING_KEYS = ("maxprocs", "minprocs", "target_wait", "scale_down_after")
+
 _NOWHERE = Place("")
 _COUNT = kinds.integer(0, MAX_PROCESSES)
 _MAX_LOG_SIZE = 50 * 1024 * 1024
@@ -115,6 +117,16 @@ class Program(Settings):
         kinds.duration, 60.0, "How long after `startsecs` a restart waits for that."
     )
 
+    maxprocs: int | None = key(
+        kinds.integer(1, MAX_PROCESSES), None, "Scales each pool to its backlog, up to this many."
+    )
+    minprocs: int | None = key(_COUNT, None, "The fewest that it scales to. `numprocs` if unset.")
+    target_wait: float = key(kinds.duration, 10.0, "How soon a backlog should be cleared.")
+    scale_down_after: float = key(kinds.duration, 60.0, "How long fewer must have been enough.")
+    stall_timeout: float = key(
+        kinds.duration, 60.0, "How long it may only look alive; 0 turns that check off."
+    )
+
     max_memory: int = key(kinds.size, 0, "Replace it when it and its descendants hold this much.")
     max_age: float = key(kinds.duration, 0.0, "Replace it at between 90% and 100% of this age.")
     max_messages: int = key(
@@ -140,6 +152,11 @@ class Program(Settings):
     @property
     def is_worker(self) -> bool:
         return bool(self.function or self.exec)
+
+    @property
+    def bounds(self) -> tuple[int, int] | None:
+        """Of an autoscaled pool."""
+        return (self.minprocs or 0, self.maxprocs) if self.maxprocs else None
 
     @property
     def pools(self) -> list[Queues]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from amqpmgr.config import kinds
 from amqpmgr.config.keys import Settings, key
+from amqpmgr.config.program import MAX_PROCESSES
 
 _SERVERS = ("amqp", "redis", "beanstalk")
 
@@ -42,6 +43,10 @@ class Common(Settings):
     )
     state_dir: str = key(kinds.path, "", "Holds this instance's state; see [Files](#files).")
     node: str = key(kinds.name, "", "The value of `{node}`. The short host name if unset.")
+    max_processes: int = key(
+        kinds.integer(0, MAX_PROCESSES), 0, "Autoscaling adds no process beyond this; 0: no limit."
+    )
+    min_free_memory: int = key(kinds.size, 256 * 2**20, "Autoscaling leaves this much available.")
     exit_on_fatal: bool = key(kinds.boolean, False, "Shut down and exit 1 if a process is fatal.")
 
 

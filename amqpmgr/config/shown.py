@@ -8,7 +8,7 @@ from typing import Any
 
 from amqpmgr.config import kinds
 from amqpmgr.config.keys import Key, declared
-from amqpmgr.config.program import WORKER_KEYS, Program
+from amqpmgr.config.program import SCALING_KEYS, WORKER_KEYS, Program
 
 _TEMPLATES = (kinds.command, kinds.path_template, kinds.log_template)
 _SECRET_OPTION = re.compile(r"((?:pass(?:word|wd)?|secret|token|key)[= ])\S+", re.I)
@@ -45,6 +45,7 @@ def effective_settings(program: Program) -> list[dict[str, Any]]:
         {"key": key.spellings[0], "value": text, "place": str(place) if place else None}
         for key in declared(Program)
         if program.is_worker or key.attribute not in WORKER_KEYS
+        if program.maxprocs or key.attribute not in SCALING_KEYS
         if (text := shown(key, getattr(program, key.attribute)))
         for place in [program.places.get(key.attribute)]
     ]

@@ -1,9 +1,7 @@
 """Lays out the result of `status` for people."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-
-from amqpmgr.config.queue import TUBE_FIGURES
 
 Paint = Callable[[str, str], str]  # takes text and the name of a colour
 
@@ -30,6 +28,7 @@ def status_text(status: dict[str, Any], paint: Paint = _plain) -> str:
     blocks.append(process_table(status["processes"], paint))
     if queues := status["queues"]:
         blocks.append(queue_table(queues))
+    blocks += filter(None, ["\n".join(_scaling_lines(status["programs"]))])
     blocks += (f"{paint('warning:', 'yellow')} {warning}" for warning in status["warnings"])
     return "\n\n".join(blocks)
 
@@ -54,13 +53,40 @@ def process_table(processes: Sequence[dict[str, Any]], paint: Paint = _plain) ->
 
 
 def queue_table(queues: Sequence[dict[str, Any]]) -> str:
-    keys = ["ready", "consumers"]
+    keys = ["ready", "unacked", "consumers"]
     if any("buried" in queue for queue in queues):
-        keys += TUBE_FIGURES
+        keys += ["delayed", "buried"]  # its reserved jobs are the unacked ones
     if any(queue.get("dead") and "buried" not in queue for queue in queues):
         keys += ["dead"]
-    rows = [(queue["name"], *map(queue.get, keys)) for queue in queues]
-    return table(("QUEUE", *map(str.upper, keys)), rows)
+    rows = [
+        (
+            queue["name"],
+            *map(queue.get, keys),
+            queue["rate_in"],
+            queue["rate_out"],
+            clears_in(queue),
+        )
+        for queue in queues
+    ]
+    return table(("QUEUE", *map(str.upper, keys), "IN/S", "OUT/S", "CLEARS IN"), rows)
+
+
+def clears_in(figures: dict[str, Any]) -> str | None:
+    seconds = figures["time_to_clear"]
+    return span(seconds + 0.99) if seconds else None
+
+
+def _scaling_lines(programs: Sequence[dict[str, Any]]) -> Iterator[str]:
+    for program in programs:
+        if scaling := program["scaling"]:
+            yield f"{program['name']}: {scaling_text(scaling)}"
+
+
+def scaling_text(scaling: dict[str, Any]) -> str:
+    bounds = f"from {scaling['minprocs']} to {scaling['maxprocs']}"
+    if scaling["pinned"]:
+        return f"pinned; with auto it would scale {bounds}"
+    return f"scales {bounds}" + (f", but {scaling['obstacle']}" if scaling["obstacle"] else "")
 
 
 def table(heads: Sequence[str], rows: Sequence[Sequence[object]], paint: Paint = _plain) -> str:

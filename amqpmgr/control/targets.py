@@ -53,8 +53,9 @@ def _program_names(program: Program) -> Iterator[tuple[int, str]]:
 def _names(candidate: Targetable) -> Iterator[tuple[int, str]]:
     """Each name that it answers to, ranked: the lowest rank decides what a name means."""
     yield from _program_names(candidate.program)
-    yield 2, candidate.name
-    if ":" not in candidate.name:
+    if candidate.name:
+        yield 2, candidate.name
+    if candidate.name and ":" not in candidate.name:
         yield 2, f"{candidate.name}:{candidate.name}"
     yield from ((3, queue) for queue in candidate.queues)
     if candidate.pid:

@@ -1,4 +1,4 @@
-"""Runs the demo: a broker, a daemon, steady traffic and a view of it."""
+"""Runs the demo: a broker, a daemon, traffic with bursts, and a view of it."""
 
 import os
 import shutil
@@ -23,6 +23,8 @@ from amqpmgr.messaging.client import Client
 _QUEUES = ("payments", "receipts")
 _ORDERS_PER_TICK = 10
 _TICK = 0.5
+_BURST = 400  # payments
+_FIRST_BURST, _TICKS_BETWEEN_BURSTS = 6, 90
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _CONFIG = """\
 [common]
@@ -42,7 +44,10 @@ class = amqp
 
 [consumer:payments]
 queueName = payments
-numprocs = 3
+minprocs = 3
+maxprocs = 12
+target_wait = 5s
+scale_down_after = 10s
 function = shop:charge
 
 [consumer:receipts]
@@ -56,7 +61,8 @@ Open the console: {link}
 Or, in another terminal:
   cd {folder}{path}
   amqpmgr restart            replace every process, with no gap
-  amqpmgr scale payments 1   watch a backlog grow; 6 clears it
+  amqpmgr events             see why payments grows with each burst, and shrinks after it
+  amqpmgr scale payments 1   pin it, and watch a backlog grow; `auto` clears it
   amqpmgr logs -f payments   follow the consumers' output
   amqpmgr dead list payments every 200th order is rejected; see why
   edit process_manager.ini   delete or copy a line
@@ -120,6 +126,9 @@ def _show_traffic(folder: Path, client: Client, paint: Paint, seconds: float | N
     for tick in count():
         orders = [{"id": next(numbers)} for _ in range(_ORDERS_PER_TICK)]
         published += sum(client.publish_many(queue, orders) for queue in _QUEUES)
+        if tick % _TICKS_BETWEEN_BURSTS == _FIRST_BURST:
+            burst = [{"id": next(numbers)} for _ in range(_BURST)]
+            published += client.publish_many("payments", burst)
         time.sleep(_TICK)
         is_last = seconds is not None and time.monotonic() - began > seconds
         if sys.stdout.isatty() or tick % 10 == 0 or is_last:

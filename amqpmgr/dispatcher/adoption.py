@@ -23,7 +23,13 @@ from amqpmgr.dispatcher.table import Table
 
 def keep_saved(table: Table, journal: Journal) -> None:
     def save_pool(pool: Pool) -> None:
-        fields = {"program": pool.program.name, "queues": pool.queues, "numprocs": pool.numprocs}
+        fields = {
+            "program": pool.program.name,
+            "queues": pool.queues,
+            "numprocs": pool.numprocs,
+            "bounds": pool.bounds,
+            "pinned": pool.is_pinned,
+        }
         journal.put("pool", pool.serial, fields if pool in table.pools[pool.program.name] else None)
 
     def save_process(process: Process) -> None:
@@ -46,6 +52,7 @@ def _fields(process: Process, pool: Pool) -> dict[str, Any]:
         "wanted": process.wanted,
         "retired": process.is_retired,
         "restarts": process.restarts,
+        "subscribed": process.vitals.was_subscribed,
         "ended": ending and [process.state, ending.status, ending.error],
     }
 
@@ -74,6 +81,7 @@ def restore(table: Table, saved: Saved) -> list[Process]:
             pool = pools.get(fields["pool"]) or Pool(0, process.program, process.queues, None)
             table.enrol(process, pool)
             if child:
+                process.vitals.was_subscribed = fields.get("subscribed", False)
                 process.adopt(child)
                 retired += [] if process.wanted else [process]
             elif fields["ended"] and saved.is_this_boot:
@@ -110,6 +118,8 @@ def _program(table: Table, name: str) -> Program:
 def _pool(table: Table, serial: int, fields: dict[str, Any]) -> Pool:
     program = _program(table, fields["program"])
     pool = Pool(serial, program, tuple(fields["queues"]), fields["numprocs"])
+    pool.bounds = tuple(bounds) if (bounds := fields.get("bounds")) else None
+    pool.is_pinned = fields.get("pinned", False)
     table.pools[program.name].append(pool)
     table.note_pool_change(pool)
     return pool

@@ -12,7 +12,6 @@ from amqpmgr.config.shown import effective_settings
 from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.protocol import Request
 from amqpmgr.control.server import Caller
-from amqpmgr.control.targets import select
 from amqpmgr.dispatcher.errands import Errands
 from amqpmgr.dispatcher.events import MAX_EVENTS
 from amqpmgr.dispatcher.own_logs import NOTICE
@@ -21,8 +20,10 @@ from amqpmgr.dispatcher.readiness import await_starts, failures
 from amqpmgr.dispatcher.reload import Scope, reload
 from amqpmgr.dispatcher.restart import Restart, Restarter
 from amqpmgr.dispatcher.scaling import add_running, pinned_size, scale
+from amqpmgr.dispatcher.selection import Selection, choose
 from amqpmgr.dispatcher.status import describe
 from amqpmgr.dispatcher.table import Table, has_stopped
+from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.errors import Error, UsageError, cause, suggest
 
 Result = dict[str, Any]
@@ -33,9 +34,10 @@ _ERRANDS = (*admin.QUESTIONS, *admin.CHANGES)
 class Node(Protocol):
     table: Table
     restarter: Restarter
+    lookout: Lookout
     is_closing: bool
 
-    async def status(self, processes: list[Process]) -> Result: ...
+    async def status(self, selection: Selection) -> Result: ...
     async def programs(self) -> Result: ...
     async def shut_down(self, by: str, keep_running: bool) -> None: ...
 
@@ -44,7 +46,7 @@ class Commands:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._table = node.table
-        self._errands = Errands(node.table)
+        self._errands = Errands(node.table, node.lookout)
         self._known: dict[
             str, tuple[Callable[[Arguments, Caller], Awaitable[Result]], tuple[str, ...]]
         ] = {
@@ -76,7 +78,7 @@ class Commands:
         return await handler(Arguments(request, known), caller)
 
     async def _status(self, arguments: Arguments, caller: Caller) -> Result:
-        return await self._node.status(self._select(arguments.targets(["all"])))
+        return await self._node.status(choose(self._table, arguments.targets(["all"])))
 
     async def _programs(self, arguments: Arguments, caller: Caller) -> Result:
         return await self._node.programs()
@@ -96,7 +98,11 @@ class Commands:
 
     async def _stop(self, arguments: Arguments, caller: Caller) -> Result:
         targets = arguments.targets()
-        draining = [process for process in self._select(targets) if process.is_retired]
+        processes, empty_pools, _ = choose(self._table, targets)
+        draining = [process for process in processes if process.is_retired]
+        for pool in empty_pools:
+            if pool.is_autoscaled:  # it would grow again, unless it has a stopped process
+                self._table.add_members(pool, 1)
         members = self._members("stop", targets, caller)
         await _stopped([*self._table.stop(members, caller.name), *draining])
         return self._result(members)
@@ -109,13 +115,16 @@ class Commands:
 
     async def _copy(self, arguments: Arguments, caller: Caller) -> Result:
         targets = arguments.targets()
-        found = self._select(targets)
+        found, empty_pools, _ = choose(self._table, targets)
         pools = {self._table.processes[member] for member in self._table.members(found)}
+        pools.update(pool for pool in empty_pools if pool.bounds)
         if not pools or (len(pools) > 1 and not arguments.flag("each_pool")):
             some = ", ".join(sorted(map(str, pools))[:5]) or "no process"
             raise Error(f"cannot copy {' '.join(targets)}: it means {some}; name one process")
         self._table.require_room((pool.program, pool.queues, 1) for pool in pools)
         self._note("copy", targets, caller)
+        for pool in pools:
+            self._table.pin(pool)
         ordered = sorted(pools, key=lambda pool: pool.serial)
         added = [new for pool in ordered for new in add_running(self._table, pool, 1, caller.name)]
         return self._result(added, failures("start", await await_starts(added)))
@@ -136,6 +145,8 @@ class Commands:
         sizes = {pool: pinned_size(pool, count) for pool in pools}
         table.require_room((p.program, p.queues, n - len(p.members)) for p, n in sizes.items())
         self._note(f"scale to {wish}", [name], caller)
+        for pool in sizes:
+            table.pin(pool, count is not None)
         changes = [scale(table, pool, size, caller.name) for pool, size in sizes.items()]
         starts = await_starts(process for started, _ in changes for process in started)
         await _stopped(process for _, retired in changes for process in retired)
@@ -168,14 +179,15 @@ class Commands:
         )
 
     async def _logs(self, arguments: Arguments, caller: Caller) -> Result:
+        processes, empty_pools, _ = choose(self._table, arguments.targets())
+        specs = [(p.name, p.child.record.logs if p.child else p.launch.logs) for p in processes]
+        for pool in empty_pools:  # what its last process wrote is still worth reading
+            launch = self._table.newest_launch(pool, pool.program.first_index)
+            specs += [(launch.name, launch.logs)] * (launch.name not in dict(specs))
         logs = [
-            {"name": process.name, "stream": stream, "file": spec.pattern}
-            for process in self._select(arguments.targets())
-            for stream, spec in zip(
-                ("stdout", "stderr"),
-                process.child.record.logs if process.child else process.launch.logs,
-                strict=False,
-            )
+            {"name": name, "stream": stream, "file": spec.pattern}
+            for name, streams in specs
+            for stream, spec in zip(("stdout", "stderr"), streams, strict=False)
         ]
         return {"logs": logs}
 
@@ -190,7 +202,7 @@ class Commands:
         return {"pid": os.getpid(), "left_running": left}
 
     def _select(self, targets: list[str]) -> list[Process]:
-        return select(targets, self._table.listed(), self._table.config.programs.values())
+        return choose(self._table, targets).processes
 
     def _members(self, action: str, targets: list[str], caller: Caller) -> list[Process]:
         members = self._table.members(self._select(targets))

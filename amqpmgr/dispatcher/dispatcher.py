@@ -18,6 +18,7 @@ from amqpmgr.control.server import ControlServer
 from amqpmgr.control.web_files import STARTED_BY_VARIABLE
 from amqpmgr.dispatcher import adoption
 from amqpmgr.dispatcher.accounts import socket_gid
+from amqpmgr.dispatcher.alerts.alerts import Alerts
 from amqpmgr.dispatcher.child_environment import ChildEnvironment
 from amqpmgr.dispatcher.commands import Commands
 from amqpmgr.dispatcher.declaring import Declaring
@@ -33,12 +34,16 @@ from amqpmgr.dispatcher.queue_watcher import QueueWatcher, TubeWatcher, Watchers
 from amqpmgr.dispatcher.readiness import await_starts, failures
 from amqpmgr.dispatcher.recycling import Recycler
 from amqpmgr.dispatcher.reload import apply_plan
+from amqpmgr.dispatcher.replacements import Replacements
 from amqpmgr.dispatcher.restart import Restart, Restarter
+from amqpmgr.dispatcher.selection import Selection
 from amqpmgr.dispatcher.spawner import Spawner
 from amqpmgr.dispatcher.state_dir import StateDir
-from amqpmgr.dispatcher.status import programs, status
+from amqpmgr.dispatcher.status import describe_program, status
 from amqpmgr.dispatcher.table import Table, has_stopped
 from amqpmgr.dispatcher.takeover import other_supervisords, refuse_live_supervisord
+from amqpmgr.dispatcher.watch.lookout import Lookout
+from amqpmgr.dispatcher.watch.rounds import Rounds
 from amqpmgr.dispatcher.web_process import WebProcess
 from amqpmgr.errors import AlreadyRunningError, Error, cause
 from amqpmgr.handlers.merge import Edit
@@ -84,6 +89,11 @@ class Dispatcher:
         cleanup.callback(self.table.preloading.close)
         self._open_process_file(config)
         self.restarter = Restarter(self.table, self._watchers)
+        self.lookout = Lookout(self.table, self._watchers)
+        self._replacements = Replacements(self.table, self.restarter, self.in_background)
+        alerts = Alerts(self.table, self._journal, self.in_background)
+        self._rounds = Rounds(self.table, self.lookout, self.restarter, self._replacements, alerts)
+        cleanup.callback(self._rounds.conditions.close)
         self.web = WebProcess(config, limit)
 
     def start(self) -> Coroutine[Any, Any, Restart]:
@@ -96,6 +106,7 @@ class Dispatcher:
                 "daemon", "amqpmgr", f"started as pid {os.getpid()}", self._started_by, NOTICE
             )
             dead = adoption.restore(table, saved)
+            self._rounds.alerts.restore(saved)
             self._journal.open()
         for warning in config.warnings:
             log.warning("%s", warning)
@@ -116,6 +127,9 @@ class Dispatcher:
         self._server.serve(execute)
         self._menders += self._journal.mend, lambda: self._server.mend(execute)
         self.in_background(self._look_after())
+        self.in_background(self._rounds.run(lambda: self.is_closing, self._are_reports_lost))
+        if config.amqp.management_url:
+            self.in_background(self.lookout.surveyor.run())
         self.in_background(self.web.keep_running())
 
         async def finish() -> Restart:
@@ -126,14 +140,14 @@ class Dispatcher:
 
         return finish()
 
-    async def status(self, processes: list[Process]) -> dict[str, Any]:
+    async def status(self, selection: Selection) -> dict[str, Any]:
         queue = self._write_queue
         troubles = [self._process_file.trouble, self._journal.trouble, *self._logs.troubles]
         if queue.trouble:
             troubles.append(f"write queue: {queue.trouble}; the process file is written directly")
         if self._reports and self._reports.trouble:
             troubles.append(f"reports: {self._reports.trouble}; they come by the pipe instead")
-        result = await status(self.table, self._watchers, processes, filter(None, troubles))
+        result = await status(self.table, self._rounds, selection, filter(None, troubles))
         back_end = self.table.config.handler.back_end
         counts = {"carried": queue.carried, "bypassed": queue.bypassed}
         result["write_queue"] = {"class": back_end, "trouble": queue.trouble, **counts}
@@ -142,7 +156,9 @@ class Dispatcher:
         return result | {"shutting_down": self.is_closing, "last_event": self.table.events.last_id}
 
     async def programs(self) -> dict[str, Any]:
-        return {"programs": await programs(self.table, self._watchers)}
+        """The part of `status` that is cheap enough to ask for all day."""
+        programs = self.table.config.programs.values()
+        return {"programs": [describe_program(p, self.table, self._rounds) for p in programs]}
 
     async def shut_down(self, by: str, keep_running: bool) -> None:
         table = self.table
@@ -243,6 +259,10 @@ class Dispatcher:
             raise LineError(0, "the daemon is shutting down")
         return apply_edit(self.table, edit)
 
+    def _are_reports_lost(self) -> bool:
+        """Workers that still reach the server would seem silent."""
+        return bool(self._reports and self._reports.trouble)
+
     def _exit_if_fatal(self, process: Process) -> None:
         is_member = self.table.member(process.lineage) is process
         if process.state == State.FATAL and is_member and not self.exit_code:
@@ -250,13 +270,12 @@ class Dispatcher:
             self.in_background(self.shut_down(f"exit_on_fatal, for {process.name}", False))
 
     async def _look_after(self) -> None:
-        recycler = Recycler(self.table, self.restarter)
+        recycler = Recycler(self.table, self._replacements)
         while not self.is_closing:
             for mend in self._menders:
                 with suppress(OSError, Error, files.LockHeldError):  # it is tried again
                     mend()
-            for replacement in recycler.due():
-                self.in_background(replacement)
+            recycler.check()
             await asyncio.sleep(recycler.interval)
 
 

@@ -1,9 +1,6 @@
 """Runs the commands that talk to a server, in threads, so that none can delay supervision."""
 
 import asyncio
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from amqpmgr.admin import CHANGES, UNLOGGED
@@ -11,6 +8,9 @@ from amqpmgr.control.protocol import Request
 from amqpmgr.control.server import Caller
 from amqpmgr.dispatcher.own_logs import NOTICE
 from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.threads import in_thread
+from amqpmgr.dispatcher.watch.lookout import Lookout
+from amqpmgr.dispatcher.watch.watched import traffic
 
 if TYPE_CHECKING:
     from amqpmgr.admin.commands import Admin
@@ -19,8 +19,9 @@ _MOST_AT_ONCE = 16
 
 
 class Errands:
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, lookout: Lookout) -> None:
         self._table = table
+        self._lookout = lookout
         self._admin: Admin | None = None
         self._turns = asyncio.Semaphore(_MOST_AT_ONCE)
 
@@ -42,22 +43,11 @@ class Errands:
             return admin.run(request, owners)
 
         async with self._turns:
-            result = await _in_thread(work)
+            result = await in_thread("errand", work)
+        if request.command == "queues list":
+            for figures in result["queues"]:
+                if queue := self._lookout.queues.get(figures["name"]):
+                    figures |= traffic([queue], figures["ready"])._asdict()
         if request.command in CHANGES and request.command not in UNLOGGED:
             self._table.events.emit("command", request.command, result["done"], caller.name, NOTICE)
         return result
-
-
-def _in_thread(work: Callable[[], dict[str, Any]]) -> "asyncio.Future[dict[str, Any]]":
-    """Not asyncio's executor, whose threads would hold up our exit."""
-    outcome: Future[dict[str, Any]] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="errand", daemon=True).start()
-    return asyncio.wrap_future(outcome)

@@ -48,13 +48,11 @@ def apply_edit(table: Table, edit: Edit) -> list[int]:
     if members or additions:
         text = f"stop {len(members)}, start {additions.total()}"
         table.events.emit("command", "process file", text, _BY, NOTICE)
+    pools = {place: _pool(table, table.config.programs[place[0]], place[1]) for place in additions}
+    for pool in {*pools.values(), *(table.processes[member] for member in members)}:
+        table.pin(pool)
     table.stop(members, _BY)
-    started = {
-        (name, queues): add_running(
-            table, _pool(table, table.config.programs[name], queues), n, _BY
-        )
-        for (name, queues), n in additions.items()
-    }
+    started = {place: add_running(table, pools[place], n, _BY) for place, n in additions.items()}
     return [started[destination].pop().lineage for destination in destinations]
 
 

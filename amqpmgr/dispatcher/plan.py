@@ -69,6 +69,13 @@ def is_outdated(member: Process, fingerprint: str) -> bool:
     return member.wanted and running != fingerprint
 
 
+def configured_size(pool: Pool, program: Program) -> int:
+    if not program.bounds:
+        return program.numprocs
+    least, most = program.bounds
+    return min(max(len(pool.members), least), most)
+
+
 def surplus(pool: Pool, size: int) -> list[Process]:
     return sorted(pool.members.values(), key=lambda member: member.index)[size:]
 
@@ -109,8 +116,9 @@ def _plan_program(pools: list[Pool], program: Program, config: Config) -> Iterat
 def _change(
     pool: Pool, program: Program, queues: Queues, numprocs: int | None, config: Config
 ) -> Step:
-    # What an operator scaled stays so, until the config's own count changes.
-    size = len(pool.members) if numprocs in (None, pool.numprocs) else program.numprocs
+    # What an operator scaled stays so, until the config's own counts change.
+    is_kept = numprocs is None or (numprocs, program.bounds) == (pool.numprocs, pool.bounds)
+    size = len(pool.members) if is_kept else configured_size(pool, program)
     leaving = set(surplus(pool, size))
     outdated = sum(
         is_outdated(member, config.launch(program, queues, member.index).fingerprint)

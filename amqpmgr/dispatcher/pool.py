@@ -15,6 +15,12 @@ class Pool:
     members: dict[int, Process] = field(default_factory=dict)  # by lineage
     # During a restart: the replacement that is being tried for a member, by lineage.
     candidates: dict[int, Process] = field(default_factory=dict)
+    bounds: tuple[int, int] | None = None  # the config's when last applied, if it is autoscaled
+    is_pinned: bool = False  # an operator has chosen its size
+
+    @property
+    def is_autoscaled(self) -> bool:
+        return bool(self.bounds) and not self.is_pinned
 
     def __str__(self) -> str:
         if self.program.duplicate > 1 or self.numprocs is None:

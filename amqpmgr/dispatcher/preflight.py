@@ -44,7 +44,7 @@ def examine(config: Config) -> Findings:
         *(partial(_reach, server) for server in servers),
         partial(_compare_queues, config.destinations),
         *_daemon_checks(config, launches),
-        *(check for launch in _one_of_each(launches) for check in _program_checks(launch)),
+        *(check for launch in _one_of_each(config, launches) for check in _program_checks(launch)),
     ]
     with ThreadPoolExecutor(8) as threads:
         outcomes = [outcome and config.redact(outcome) for outcome in threads.map(_outcome, checks)]
@@ -128,7 +128,9 @@ def _compare_queues(destinations: Destinations) -> None:
                 raise Error("\n".join(mismatches))
 
 
-def _one_of_each(launches: list[Launch]) -> list[Launch]:
+def _one_of_each(config: Config, launches: list[Launch]) -> list[Launch]:
+    later = (p for p in config.programs.values() if p.maxprocs and not p.numprocs)
+    launches = launches + [config.launch(p, p.pools[0], p.first_index) for p in later]
     distinct = {(x.program.name, x.argv[0], x.directory): x for x in reversed(launches)}
     return list(distinct.values())[::-1]
 

@@ -21,6 +21,7 @@ from amqpmgr.dispatcher.child import Child, Ending, signal_name
 from amqpmgr.dispatcher.events import Events
 from amqpmgr.dispatcher.spawner import Spawner
 from amqpmgr.dispatcher.tally import Tally
+from amqpmgr.dispatcher.vitals import Vitals
 from amqpmgr.errors import Error
 
 T = TypeVar("T")
@@ -68,6 +69,7 @@ class Process:
         self.last_exit: tuple[int, int | None] | None = None  # its time and status, even if asked
         self.is_proven = False  # its child has lived the proving time
         self.report: Report | None = None  # its child's last event, with the last stats
+        self.vitals = Vitals()
         self._host = host
         self._asked_by: str | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -98,6 +100,10 @@ class Process:
     def has_reported_ready(self) -> bool:
         return bool(self.report and self.report.event != "stats")
 
+    @property
+    def has_reported_work(self) -> bool:
+        return bool(self.report and self.report.event in ("busy", "idle"))
+
     def stat(self, name: str) -> Any:
         return self.report.stats.get(name) if self.report else None
 
@@ -126,6 +132,14 @@ class Process:
             name = signal_name(self.child.record.stop_signal)
             self._enter(State.STOPPING, f"stopping pid {self.pid} with {name}")
             self._set_timer(left, self.on_overdue)
+
+    def hurry(self, delay: float) -> None:
+        """Cuts its back-off short, and the next one too, since the cause has been mended."""
+        if self.state == State.BACKOFF and self._timer:
+            self.streak = Streak(min(self.streak.quick, 1), min(self.streak.crashes, 1))
+            left = self._timer.when() - asyncio.get_running_loop().time()
+            self._timer.cancel()
+            self._set_timer(min(delay, left), self._on_retry)
 
     def adopt(self, child: Child) -> None:
         self._attach(child, f"adopted pid {child.record.pid}")
@@ -170,6 +184,7 @@ class Process:
         self._host.inbox.forget(self.child.record.secret)
         ending = self._host.spawner.reap(self.child)
         self.child = self.report = None
+        self.vitals = Vitals()
         self.last_exit = round(time.time()), ending.status
         if self.wanted and self.state != State.STOPPING:
             self._on_unasked_end(ending, f"pid {pid} ended after {ending.lifetime:.1f} s")
@@ -232,10 +247,13 @@ class Process:
             stats = stats or self.report.stats
         if self.report or not (self.child and self.child.is_adopted):  # else it was counted before
             before = self.report.stats if self.report else {}
-            self._host.tally.note_stats(self.program.name, before, stats)
-        self.report = Report(event, stats)
+            self._host.tally.note_stats(self.program.name, self.queues, before, stats)
+        self.report, was_subscribed = Report(event, stats), self.vitals.was_subscribed
+        self.vitals.note_report(self.report if report.stats else report)
         if self.state == State.STARTING and event != "stats" and self.program.ready != "alive":
             self._enter(State.RUNNING, "running, as it reports")
+        elif self.vitals.was_subscribed != was_subscribed:
+            self._changed()
         else:
             self._wake_waiters()
 

@@ -14,8 +14,9 @@ from amqpmgr.config.queue import (
     dead_queue,
     has_alternate,
 )
-from amqpmgr.dispatcher.queue_watcher import Watchers
 from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.watch.lookout import Lookout
+from amqpmgr.dispatcher.watch.watched import traffic
 
 # `status` answers at once, so a slow server means the figures of the time before.
 _TIMEOUT = 0.3
@@ -23,9 +24,9 @@ _TIMEOUT = 0.3
 
 class QueueFigures:
     def __init__(
-        self, table: Table, watchers: Watchers, served: Iterable[tuple[Program, Queues]]
+        self, table: Table, lookout: Lookout, served: Iterable[tuple[Program, Queues]]
     ) -> None:
-        self._watchers = watchers
+        self._watchers, self._watched = lookout.watchers, lookout.queues
         self._destinations = table.config.destinations
         self._brokers: dict[str, str | None] = {}  # for each queue; None if nobody can be asked
         self._side_queues: dict[str, object] = {}  # each with a hint that it may now exist
@@ -48,17 +49,18 @@ class QueueFigures:
         if "amqp" in self._brokers.values():
             self._side_queues |= dict.fromkeys((*self._alternates, UNDELIVERED))
 
-    async def refresh(self, with_side_queues: bool = True) -> list[str]:
-        """Returns the trouble of each server that could not be asked."""
+    async def refresh(self) -> None:
         asked: dict[str, list[str]] = {}
         for name, broker in self._brokers.items():
             if broker:
                 asked.setdefault(broker, []).append(name)
-        if with_side_queues and self._side_queues:
-            asked["amqp"] += self._watchers.amqp.worth_asking(self._side_queues)
-        watchers = {self._watchers.of(broker): names for broker, names in asked.items()}
-        await asyncio.gather(*(w.refresh(names, _TIMEOUT) for w, names in watchers.items()))
-        return [watcher.trouble for watcher in watchers if watcher.trouble]
+        looks = (self._watchers.of(b).refresh(names, _TIMEOUT) for b, names in asked.items())
+        await asyncio.gather(*looks, self.refresh_side_queues())
+
+    async def refresh_side_queues(self) -> None:
+        if self._side_queues:
+            rabbitmq = self._watchers.amqp
+            await rabbitmq.refresh(rabbitmq.worth_asking(self._side_queues), _TIMEOUT)
 
     def described(self) -> list[dict[str, Any]]:
         return [self._describe(name) for name in sorted(self._brokers)]
@@ -82,8 +84,10 @@ class QueueFigures:
     def _describe(self, name: str) -> dict[str, Any]:
         broker = self._brokers[name]
         depth = self._watchers.of(broker).depth(name) if broker else None
-        figures = dict.fromkeys(("ready", "unacked", "consumers"))  # AMQP does not tell unacked
-        figures |= depth._asdict() if depth else {}
+        figures: dict[str, Any] = dict.fromkeys(("ready", "unacked", "consumers"))
+        figures |= depth.figures if depth else {}
+        watched = [self._watched[name]] if name in self._watched else []
+        figures |= traffic(watched, figures["ready"])._asdict()
         if broker == "beanstalk":
             figures = figures | {key: figures.get(key) for key in TUBE_FIGURES}
             figures |= {"unacked": figures["reserved"], "dead": figures["buried"]}

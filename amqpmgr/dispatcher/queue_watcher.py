@@ -20,7 +20,6 @@ T = TypeVar("T")
 
 _TIMEOUT = 2.0
 _HEARTBEAT = 10
-_LONGEST_PAUSE = 60.0
 
 
 class _Absence(NamedTuple):
@@ -35,6 +34,7 @@ class Watcher(ABC, Generic[T]):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._requests: Outbox[tuple[set[str], asyncio.Event]] = Outbox()
+        self._in_hand: list[tuple[set[str], asyncio.Event]] = []
         self._link: Link[T] | None = None
         self._depths: dict[str, Depth | TubeDepth | None] = {}
         self._absences: dict[str, _Absence] = {}
@@ -43,9 +43,15 @@ class Watcher(ABC, Generic[T]):
     def trouble(self) -> str | None:
         return self._link.trouble if self._link else None
 
+    @property
+    def trouble_since(self) -> float | None:
+        return self._link.trouble_since if self._link else None
+
     def start(self) -> None:
         if not self._link:
-            self._link = Link("queue figures", self._connect, self._answer)
+            self._link = Link(
+                "queue figures", self._connect, self._answer, on_failure=self._give_up
+            )
             self._link.start()
 
     def stop(self) -> None:
@@ -56,13 +62,14 @@ class Watcher(ABC, Generic[T]):
         """Whether fresh figures came in time."""
         self.start()
         answered = asyncio.Event()
+        self._requests.put((set(names), answered))
         if not self.trouble:
-            self._requests.put((set(names), answered))
             with suppress(TimeoutError):
-                await asyncio.wait_for(answered.wait(), timeout)
-        return answered.is_set()
+                async with asyncio.timeout(timeout):
+                    await answered.wait()
+        return answered.is_set() and not self.trouble
 
-    def worth_asking(self, hints: Mapping[str, object]) -> Iterator[str]:
+    def worth_asking(self, hints: Mapping[str, object], longest_pause: float = 60) -> Iterator[str]:
         """Of queues that need not exist. RabbitMQ logs an error for each look at a missing one.
 
         So the looks grow rarer, until the queue's hint changes.
@@ -73,7 +80,7 @@ class Watcher(ABC, Generic[T]):
             if not last or last.hint != hint or not self.is_missing(name):
                 self._absences[name] = _Absence(hint, now, now)
                 yield name
-            elif now - last.looked_at > min(last.looked_at - last.since + 0.2, _LONGEST_PAUSE):
+            elif now - last.looked_at > min(last.looked_at - last.since + 0.2, longest_pause):
                 self._absences[name] = last._replace(looked_at=now)
                 yield name
 
@@ -90,10 +97,18 @@ class Watcher(ABC, Generic[T]):
     def _look(self, connection: T, names: set[str]) -> None: ...
 
     def _answer(self, connection: T) -> None:
-        requests = self._requests.take(timeout=0 if self.trouble else 1)
-        self._look(connection, set().union(*(names for names, _ in requests)))
-        for _, answered in requests:
-            self._loop.call_soon_threadsafe(answered.set)
+        self._in_hand = self._requests.take(timeout=0 if self.trouble else 1)
+        self._look(connection, set().union(*(names for names, _ in self._in_hand)))
+        self._release()
+
+    def _give_up(self) -> None:
+        self._in_hand += self._requests.take(timeout=0)
+        self._release()
+
+    def _release(self) -> None:
+        while self._in_hand:
+            with suppress(RuntimeError):  # the loop has ended
+                self._loop.call_soon_threadsafe(self._in_hand.pop()[1].set)
 
 
 class QueueWatcher(Watcher["Queues"]):
@@ -112,17 +127,16 @@ class QueueWatcher(Watcher["Queues"]):
     async def declare(self, destinations: Destinations, timeout: float) -> None:
         """Waits that long at most; the work goes on, or is done when the broker is back."""
         self._wanted = [destinations]
-        answered = asyncio.ensure_future(self.refresh((), timeout))
-        while not answered.done() and not self.trouble:
-            await asyncio.wait([answered], timeout=0.05)
+        await self.refresh((), timeout)
 
     @contextmanager
     def _connect(self) -> Iterator["Queues"]:
         from amqpmgr.messaging.connection import Connection
-        from amqpmgr.messaging.queues import Queues
+        from amqpmgr.messaging.queues import DepthReader, Queues
 
         self._depths, self._declared = {}, None
         with Connection(self._broker, "amqpmgr queue figures", _TIMEOUT) as connection:
+            self._reader = DepthReader(connection)
             yield Queues(connection)
 
     def _look(self, connection: "Queues", names: set[str]) -> None:
@@ -133,7 +147,11 @@ class QueueWatcher(Watcher["Queues"]):
         if (wanted := self._wanted) is not self._declared:
             self.mismatches = Topology(connection, wanted[0]).declare(wanted[0].defined.values())
             self._declared, self._absences = wanted, {}
-        for name in names:
+        # Those that were there last time go together, and what is left goes one by one.
+        likely = [name for name in names if self._depths.get(name)]
+        found = dict(zip(likely, self._reader.read(likely), strict=False)) if likely else {}
+        self._depths.update(found)
+        for name in names - found.keys():
             try:
                 self._depths[name] = connection.depth(name)
             except RefusedError:  # somebody's exclusive queue, or one that we may not see

@@ -1,33 +1,26 @@
 """Replaces processes that have grown too large or too old, or have done their share of work."""
 
-import asyncio
 import zlib
-from collections import defaultdict
-from collections.abc import Coroutine, Iterator
-from typing import Any
 
 from amqpmgr import procfs
 from amqpmgr.dispatcher.child import Child
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.restart import Restart, Restarter
+from amqpmgr.dispatcher.replacements import Replacements
 from amqpmgr.dispatcher.table import Table
 
 _LOOKS_PER_SECOND = 250  # beyond this many processes with limits, each is looked at less often
-_PAUSE_AFTER_FAILURE = 60.0
 # A limit below what a program needs to start must not keep it from ever working.
 _YOUNGEST_FOR_MEMORY = 5.0
 
 
 class Recycler:
-    def __init__(self, table: Table, restarter: Restarter) -> None:
+    def __init__(self, table: Table, replacements: Replacements) -> None:
         self._table = table
-        self._restarter = restarter
-        self._in_hand: set[Child] = set()
+        self._replacements = replacements
         self.interval = 1.0
 
-    def due(self) -> Iterator[Coroutine[Any, Any, None]]:
-        """The work of replacing those that are due, for the caller to run."""
+    def check(self) -> None:
         watched = [
             (pool, member)
             for pool in self._table.all_pools()
@@ -35,27 +28,14 @@ class Recycler:
             for member in pool.members.values()
         ]
         self.interval = max(1.0, len(watched) / _LOOKS_PER_SECOND) if watched else 2.0
-        due: dict[Pool, dict[Child, Process]] = defaultdict(dict)
+        due = []
         for pool, member in watched:
-            child = member.child
-            if not child or child in self._in_hand or not (member.is_live and member.is_proven):
+            if not member.child or not self._replacements.may_begin(member):
                 continue
-            if reason := reason_to_recycle(pool, member, child):
+            if reason := reason_to_recycle(pool, member, member.child):
                 self._table.events.emit("recycled", member.name, f"is to be replaced: {reason}")
-                self._in_hand.add(child)
-                due[pool][child] = member
-        return map(self._replace, due.values())
-
-    async def _replace(self, members: dict[Child, Process]) -> None:
-        restart = Restart(
-            "recycling", is_needed=lambda member: member.child in members, loads_new_code=False
-        )
-        try:
-            await self._restarter.run((m for m in members.values() if m.is_live), restart)
-            if restart.errors:
-                await asyncio.sleep(_PAUSE_AFTER_FAILURE)
-        finally:
-            self._in_hand.difference_update(members)
+                due.append(member)
+        self._replacements.begin(due, "recycling")
 
 
 def reason_to_recycle(pool: Pool, member: Process, child: Child) -> str | None:

@@ -32,7 +32,8 @@ async def reload(
     old = table.config
     new = old if scope.remove else load(old.path)
     destinations = replace(new.destinations, amqp=old.amqp, beanstalk=old.beanstalk)
-    config = replace(old, programs=_programs(old, new, scope), destinations=destinations)
+    programs = _programs(old, new, scope)
+    config = replace(old, programs=programs, destinations=destinations, alerts=new.alerts)
     steps = plan(table.all_pools(), config)
     if names := scope.remove or scope.only:
         steps = [step for step in steps if step.prefix in names]
@@ -41,6 +42,8 @@ async def reload(
     defined = destinations.defined.items()
     lines = [f"declare {n}" for n, queue in defined if queue != old.destinations.defined.get(n)]
     lines += (line for _, line in described)
+    alerts = sorted({*old.alerts, *new.alerts})
+    lines += (f"update alert {n}" for n in alerts if old.alerts.get(n) != new.alerts.get(n))
     outcome = Restart(caller.name, caller.progress, notes=list(new.warnings))
     if not dry_run:
         table.events.emit("command", "config", "\n".join(("reload", *lines)), caller.name, NOTICE)
@@ -101,7 +104,9 @@ def apply_plan(
 def _grow(table: Table, step: Step, program: Program) -> list[Process]:
     """Returns the new processes that are to start."""
     pool = step.pool or table.add_pool(program, step.queues, step.numprocs)
-    pool.numprocs = step.numprocs
+    counts = step.numprocs, None if step.numprocs is None else program.bounds
+    pool.is_pinned &= counts == (pool.numprocs, pool.bounds)
+    pool.numprocs, pool.bounds = counts
     table.note_pool_change(pool)
     # A pool that the operator has stopped, or has started despite `autostart`, stays so.
     wanted = [member.wanted for member in pool.members.values()]

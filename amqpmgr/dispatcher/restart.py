@@ -41,6 +41,9 @@ class Restarter:
         self._strangers: dict[str, int] = {}
         self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
+    def is_rolling(self, pool: Pool) -> bool:
+        return bool((turn := self._turns.get(_turn(pool))) and turn.locked())
+
     def run(self, members: Iterable[Process], restart: Restart) -> Awaitable[None]:
         """Those that are not live just start, at once. The result is in `restart`."""
         by_pool: dict[Pool, list[int]] = defaultdict(list)
@@ -71,9 +74,7 @@ class Restarter:
         program = pool.program
         watcher = self._watchers.of(program.broker)
         size = restart.batch_size or (ceil(len(lineages) / _BATCHES) if program.overlap else 1)
-        # Programs on one queue share a turn, because they share its consumer count.
-        turn = (program.overlap and pool.queues) or program.name
-        async with self._turns.setdefault(turn, asyncio.Lock()):
+        async with self._turns.setdefault(_turn(pool), asyncio.Lock()):
             if not program.overlap and not await self._is_whole(pool, restart):
                 return
             is_verified, replaced = True, 0
@@ -117,3 +118,8 @@ class Restarter:
         restart.errors += [*errors, f"{pool}: {summary}"]
         text = "\n".join((summary, *errors))
         self._table.events.emit("restart_failed", str(pool), text, restart.by, logging.ERROR)
+
+
+def _turn(pool: Pool) -> object:
+    """Programs on one queue share a turn, because they share its consumer count."""
+    return (pool.program.overlap and pool.queues) or pool.program.name

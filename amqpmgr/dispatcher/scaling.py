@@ -1,5 +1,6 @@
 """Changes how many processes a pool has."""
 
+from amqpmgr.dispatcher.plan import configured_size
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.table import Table
@@ -15,12 +16,14 @@ def pinned_size(pool: Pool, count: int | None) -> int:
     """For `scale`, where None is `auto`. A pool that only a hand edit made is never revived."""
     if pool.numprocs is None and not any(member.wanted for member in pool.members.values()):
         return 0
-    return (pool.numprocs or 0) if count is None else count
+    if count is not None:
+        return count
+    return 0 if pool.numprocs is None else configured_size(pool, pool.program)
 
 
 def scale(table: Table, pool: Pool, count: int, by: str) -> tuple[list[Process], list[Process]]:
     """Leaves exactly `count` processes, all wanted. Returns those started and those retired."""
-    ranked = sorted(pool.members.values(), key=_keeping_order)
+    ranked = sorted(pool.members.values(), key=keeping_order)
     kept, surplus = ranked[:count], ranked[count:]
     if count or pool.numprocs is not None:
         table.retire(surplus, by)
@@ -31,6 +34,5 @@ def scale(table: Table, pool: Pool, count: int, by: str) -> tuple[list[Process],
     return revived + add_running(table, pool, count - len(kept), by), surplus
 
 
-def _keeping_order(process: Process) -> tuple[bool, bool, int]:
-    is_busy = bool(process.report and process.report.event == "busy")
-    return not process.is_live, not is_busy, process.index
+def keeping_order(process: Process) -> tuple[bool, bool, int]:
+    return not process.is_live, not process.vitals.is_holding, process.index

@@ -21,6 +21,8 @@ from amqpmgr.dispatcher.spawner import Spawner
 from amqpmgr.dispatcher.tally import Tally
 from amqpmgr.errors import Error
 
+Gate = Callable[[Process], "asyncio.Future[None] | None"]  # gives what a start must wait for
+
 _SPAWNING_SLICE = 0.02  # then the loop gets a turn
 
 
@@ -39,6 +41,7 @@ class Table:
         self.processes: dict[Process, Pool] = {}  # members, candidates and retired ones
         self.process_observers: list[Callable[[Process], None]] = [self.preloading.note_change]
         self.pool_observers: list[Callable[[Pool], None]] = []
+        self.gates: list[Gate] = [declaring.gate, self.preloading.gate]
         self.serials = itertools.count(1)
         self._pool_of_lineage: dict[int, Pool] = {}
         self._retired: dict[str, set[Process]] = {}  # by name
@@ -84,6 +87,10 @@ class Table:
         self.pools[program.name].append(pool)
         self.note_pool_change(pool)
         return pool
+
+    def pin(self, pool: Pool, is_pinned: bool = True) -> None:
+        pool.is_pinned = is_pinned
+        self.note_pool_change(pool)
 
     def remove_pools(self, pools: Iterable[Pool], by: str | None) -> None:
         pools = list(pools)
@@ -175,8 +182,7 @@ class Table:
             gone = asyncio.gather(*(p.until(has_stopped) for p in draining))
             gone.add_done_callback(lambda _: self.queue_start(process))
             return
-        gates = (self.declaring.gate(process), self.preloading.gate(process))
-        if closed := [gate for gate in gates if gate]:
+        if closed := [wait for gate in self.gates if (wait := gate(process))]:
             asyncio.gather(*closed).add_done_callback(lambda _: self._line_up(process))
         else:
             self._line_up(process)

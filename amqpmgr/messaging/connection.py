@@ -19,6 +19,7 @@ from amqpmgr.errors import ServerError, ServerTimeoutError, cause
 
 TIMEOUT = 5.0
 _CLOSE_TIMEOUT = 0.5
+_POLL_AT_LEAST_EVERY = 0.01
 _WRONG_LOGIN = "it refused the user or password"
 _WRONG_VHOST = "the vhost does not exist, or the user may not use it"
 
@@ -43,6 +44,7 @@ class Connection:
         self._settings = settings
         self._timeout = timeout
         self._failure: BaseException | None = None
+        self._polled_at = 0.0
         self.is_blocked = False
         candidates = _parameters(settings, name, timeout)
         self._loop = IOLoop()
@@ -82,6 +84,18 @@ class Connection:
         channel = Channel(self, raw)
         channel.wait(lambda: raw.is_open)
         return channel
+
+    def send_frames(self, frames: bytes) -> None:
+        """Many requests in one write. pika's public calls await each reply before the next."""
+        self._raw._output_marshaled_frames([frames])
+
+    def write_now(self) -> None:
+        """Sends what the socket takes, at less cost than a poll. pika has no public call for it."""
+        if time.monotonic() - self._polled_at > _POLL_AT_LEAST_EVERY:
+            self.poll(0)
+        elif self.unsent_bytes:
+            transport: Any = self._raw._transport
+            transport._on_socket_writable()
 
     def poll(self, timeout: float | None = None) -> None:
         """Sends and receives once, waiting for up to `timeout` if there is nothing to do."""
@@ -150,6 +164,7 @@ class Connection:
         if timer:
             self._loop.remove_timeout(timer)
         self._loop.process_timeouts()
+        self._polled_at = time.monotonic()
 
     def _note_failure(self, _connection: object, error: BaseException) -> None:
         self._failure = error

@@ -3,6 +3,7 @@
 import base64
 import http.client
 import json
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -20,6 +21,10 @@ class DeniedError(ServerError):
     pass
 
 
+def alarm_text(alarm: dict[str, str]) -> str:
+    return f"{alarm['node']} is short of {alarm['resource']}, so every publisher is blocked"
+
+
 class Management:
     def __init__(self, settings: Amqp) -> None:
         if not settings.management_url:
@@ -35,14 +40,20 @@ class Management:
     def __str__(self) -> str:
         return f"the management API at {self._settings.management_url}"
 
-    def get(self, *path: str, also: int = 200) -> Any:
-        """`also` is another status whose body is an answer."""
-        return self.request("GET", *path, also=also)
+    def get(self, *path: str, columns: Sequence[str] = ()) -> Any:
+        return self.request("GET", *path, query=f"?columns={','.join(columns)}" if columns else "")
 
-    def request(self, method: str, *path: str, body: object = None, also: int = 200) -> Any:
+    def alarms(self) -> list[dict[str, str]]:
+        """Not from aliveness-test, which passes even in a memory alarm."""
+        return list(self.request("GET", "health", "checks", "alarms", also=503).get("alarms", ()))
+
+    def request(
+        self, method: str, *path: str, query: str = "", body: object = None, also: int = 200
+    ) -> Any:
+        """`also` is another status whose body is an answer."""
         if any(not part.strip(".") or not part.isprintable() for part in path):
             raise UsageError("a name must be printable text, and not only dots")
-        target = "/".join((self._url.path, "api", *(quote(part, safe="") for part in path)))
+        target = "/".join((self._url.path, "api", *(quote(part, safe="") for part in path))) + query
         status, content = self._exchange(method, target, body)
         try:
             answer = json.loads(content) if content else None

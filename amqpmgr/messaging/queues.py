@@ -1,6 +1,10 @@
 """Looks at queues, and sends requests that the broker may refuse."""
 
+from collections.abc import Collection
+from functools import lru_cache
 from typing import Any, NamedTuple
+
+from pika import frame, spec
 
 from amqpmgr.messaging.connection import Channel, Connection, RefusedError
 
@@ -10,6 +14,10 @@ NOT_FOUND = 404
 class Depth(NamedTuple):
     ready: int
     consumers: int
+
+    @property
+    def figures(self) -> dict[str, int]:
+        return self._asdict()
 
 
 class Queues:
@@ -41,3 +49,36 @@ class Queues:
         # Declaring an existing queue with other arguments than it has is an error.
         if self.depth(name) is None:
             self.request("queue_declare", name, durable=True, arguments=arguments)
+
+
+class DepthReader:
+    """Asks for many depths at once, at a fraction of the cost of asking one by one."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._channel: Channel | None = None
+        self._replies: list[Any] = []
+
+    def read(self, names: Collection[str]) -> list[Depth]:
+        """It stops short at a queue that the broker refuses, as that closes the channel."""
+        channel = self._channel
+        if not channel or not channel.raw.is_open:
+            channel = self._channel = self._connection.channel()
+            channel.raw.add_callback(self._keep, [spec.Queue.DeclareOk], one_shot=False)
+        replies = self._replies = []
+        number = channel.raw.channel_number
+        self._connection.send_frames(b"".join(_question(number, name) for name in names))
+        try:
+            while (heard := len(replies)) < len(names):
+                channel.wait(lambda: len(replies) > heard)
+        except RefusedError:
+            pass
+        return [Depth(reply.message_count, reply.consumer_count) for reply in replies]
+
+    def _keep(self, reply: Any) -> None:
+        self._replies.append(reply.method)
+
+
+@lru_cache(maxsize=20_000)
+def _question(channel: int, name: str) -> bytes:
+    return bytes(frame.Method(channel, spec.Queue.Declare(queue=name, passive=True)).marshal())

@@ -71,6 +71,7 @@ def _publish_each(batch: Batch, line: Line, persistent: bool, finish: Finish | N
         publisher.publish(envelope)
         batch.note_sent(outgoing)
         if batch.may_stall:  # nothing is sent while we wait for the next item
+            line.connection.write_now()
             publisher.push()
         if not publisher.confirms:
             batch.unconfirmed += 1

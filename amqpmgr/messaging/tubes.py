@@ -24,6 +24,11 @@ class TubeDepth(NamedTuple):
     reserved: int = 0
     delayed: int = 0
     buried: int = 0
+    deleted: int = 0  # a running total, while the tube exists
+
+    @property
+    def figures(self) -> dict[str, int]:
+        return {name: count for name, count in self._asdict().items() if name != "deleted"}
 
 
 def tube_priority(priority: int | None) -> int:
@@ -81,6 +86,7 @@ class Tubes:
                 stats["current-jobs-reserved"],
                 stats["current-jobs-delayed"],
                 stats["current-jobs-buried"],
+                stats["cmd-delete"],
             )
         return TubeDepth()
 

@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Generic, TypeVar
@@ -11,8 +12,6 @@ from amqpmgr.errors import ServerError, cause
 from amqpmgr.transports.base import MAX_BATCH, MAX_WAITING
 
 T = TypeVar("T")
-
-_RETRY_DELAY = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +24,17 @@ class Link(Generic[T]):
         purpose: str,
         connect: Callable[[], AbstractContextManager[T]],
         step: Callable[[T], None],
+        retry_delay: float = 0.5,
+        on_failure: Callable[[], None] = lambda: None,
     ) -> None:
         self._purpose = purpose
         self._connect = connect
         self._step = step
+        self._retry_delay = retry_delay
+        self._on_failure = on_failure
         self._stopping = threading.Event()
         self.trouble: str | None = None  # why the last attempt failed, until one works
+        self.trouble_since: float | None = None  # when the last run of failures began
 
     def start(self) -> None:
         threading.Thread(target=self._run, name=self._purpose, daemon=True).start()
@@ -47,7 +51,7 @@ class Link(Generic[T]):
                         self._note_success()
             except Exception as error:  # whatever a client library raises, the link must go on
                 self._note_failure(error)
-                self._stopping.wait(_RETRY_DELAY)
+                self._stopping.wait(self._retry_delay)
 
     def _note_success(self) -> None:
         if self.trouble:
@@ -58,7 +62,9 @@ class Link(Generic[T]):
         if not self.trouble and not self._stopping.is_set():
             is_foreseen = isinstance(error, ServerError)
             log.warning("%s: %s", self._purpose, cause(error), exc_info=not is_foreseen)
+            self.trouble_since = time.time()
         self.trouble = cause(error)
+        self._on_failure()
 
 
 class Outbox(Generic[T]):

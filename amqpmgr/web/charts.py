@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from amqpmgr.web.history import Span
@@ -40,14 +41,20 @@ def charts(
     ]
 
 
+def marks(decisions: Sequence[dict[str, Any]], span: Span, now: float) -> list[dict[str, Any]]:
+    return [decision | {"x": _x(span, now, decision["time"])} for decision in decisions]
+
+
+def _x(span: Span, now: float, moment: float) -> float:
+    return round(WIDTH * (1 - max(now - moment, 0) / span.seconds), 1)
+
+
 def _chart(key: str, values: list[tuple[int, float]], span: Span, now: float) -> Chart:
     title, label = _CHARTS[key]
     peak = max((value for _, value in values), default=None)
     top = _round_above(peak or 0, whole=key in ("ready", "running"))
 
-    def x(moment: float) -> float:
-        return round(WIDTH * (1 - max(now - moment, 0) / span.seconds), 1)
-
+    x = partial(_x, span, now)
     runs: list[list[tuple[int, float]]] = []  # a gap in the figures is a gap in the line
     for moment, value in values:
         if not runs or moment - runs[-1][-1][0] > span.step * 2:

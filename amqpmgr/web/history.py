@@ -29,6 +29,8 @@ _SCHEMA = f"""
         step, program, time, ready, running, seconds, handled, failed, handling_seconds,
         PRIMARY KEY (step, program, time)
     ) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS marks (program, time, text, PRIMARY KEY (program, time, text))
+        WITHOUT ROWID;
     PRAGMA user_version = {FORMAT};
 """
 # A bucket keeps the worst backlog and the fewest processes, since an average would hide a fault.
@@ -50,6 +52,10 @@ _READ = """
         handling_seconds / (handled + failed) AS handling_seconds
     FROM buckets WHERE step = ? AND program = ? AND time BETWEEN ? AND ? ORDER BY time
 """
+_READ_MARKS = """
+    SELECT time, text FROM marks WHERE program = ? AND time > ? ORDER BY time DESC LIMIT 1000
+"""
+_DECISIONS = ("scaled", "not_scaled")
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +66,7 @@ class History:
         self._daemon = daemon
         self._last: dict[str, dict[str, Any]] = {}
         self._last_at = 0.0
+        self._last_event = 0
 
     async def record_forever(self) -> None:
         has_failed = False
@@ -68,6 +75,7 @@ class History:
                 with suppress(Error):  # while the dispatcher is away, the charts have a gap
                     programs = (await self._daemon.ask("programs"))["programs"]
                     self.record(programs, time.time(), time.monotonic())
+                    await self.note_decisions()
                 has_failed = False
             except sqlite3.Error as error:
                 if not has_failed:
@@ -90,10 +98,25 @@ class History:
                 for seconds, step in SPANS.values():
                     outside = "DELETE FROM buckets WHERE step = ? AND time < ?"
                     database.execute(outside, (step, now - seconds - step))
+                database.execute("DELETE FROM marks WHERE time < ?", [now - SPANS["day"].seconds])
+
+    async def note_decisions(self) -> None:
+        """The autoscaler's, which the events would not keep for a day."""
+        events = (await self._daemon.ask("events", after=self._last_event))["events"]
+        marks = [(e["subject"], e["time"], e["text"]) for e in events if e["kind"] in _DECISIONS]
+        with self._database as database:
+            database.executemany("INSERT OR IGNORE INTO marks VALUES (?, ?, ?)", marks)
+        self._last_event = events[-1]["id"] if events else self._last_event
+
+    def decisions(self, program: str, span: Span, now: float) -> list[dict[str, Any]]:
+        return self._select(_READ_MARKS, program, now - span.seconds)[::-1]
 
     def read(self, program: str, span: Span, now: float) -> list[dict[str, Any]]:
+        return self._select(_READ, span.step, program, now - span.seconds, now)
+
+    def _select(self, query: str, *values: object) -> list[dict[str, Any]]:
         try:
-            rows = self._database.execute(_READ, (span.step, program, now - span.seconds, now))
+            rows = self._database.execute(query, values)
         except sqlite3.Error as error:
             raise Error(f"cannot read {self._path}: {error}") from None
         return [dict(row) for row in rows]

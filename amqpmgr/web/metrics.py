@@ -23,7 +23,10 @@ _COUNTERS = {
 }
 _QUEUE_GAUGES = {
     "ready": "Messages that are waiting",
+    "unacked": "Messages that consumers hold",
     "consumers": "Subscribed consumers",
+    "rate_in": "Messages that arrive in a second",
+    "rate_out": "Messages that leave in a second",
     "dead": "Dead letters",
     "reserved": "Jobs of a tube that are running",
     "delayed": "Jobs of a tube that are not yet due",

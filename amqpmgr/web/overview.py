@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from amqpmgr.config.queue import TUBE_FIGURES
 from amqpmgr.web.rendering import templates
-from amqpmgr.web.troubles import Trouble, Troubles, shortened
+from amqpmgr.web.troubles import Trouble, find_troubles, shortened
 from amqpmgr.web.usage import UsageMeter
 
 Json = dict[str, Any]
@@ -25,13 +25,12 @@ class Picture(NamedTuple):
 class Overview:
     def __init__(self) -> None:
         self._meter = UsageMeter()
-        self._troubles = Troubles()
         self._rendered: dict[str, tuple[Json, Markup]] = {}
         self._started: dict[int, int] = {}
 
     def picture(self, status: Json) -> Picture:
         programs = {program["name"]: program for program in status["programs"]}
-        troubles = self._troubles.find(status)
+        troubles = find_troubles(status)
         ailing = {trouble.program for trouble in troubles if trouble.is_failure}
         inputs = {"summary": ("summary", _summary(status, troubles))}
         layout: dict[str, list[str]] = {name: [] for name in programs}
@@ -86,6 +85,7 @@ _GONE: Json = {
     "running": 0,
     "ready": None,
     "consumers": None,
+    **dict.fromkeys(("scaling", "unacked", "rate_in", "rate_out", "time_to_clear")),
 }
 
 

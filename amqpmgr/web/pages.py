@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 
 from amqpmgr.errors import Error, NoDaemonError
-from amqpmgr.web.charts import charts
+from amqpmgr.web.charts import charts, marks
 from amqpmgr.web.guard import SESSION, USER
 from amqpmgr.web.history import SPANS
 from amqpmgr.web.overview import Picture
@@ -41,15 +41,27 @@ async def program(request: web.Request) -> web.Response:
         return _page(request, "missing", 404, reason=str(error))
     keys = {setting["key"] for setting in settings}
     span, now = "day" if request.query.get("span") == "day" else "hour", time.time()
-    buckets = []
+    buckets, decisions = [], []
     with suppress(Error):  # the rest of the page is still worth having
         buckets = site.history.read(name, SPANS[span], now)
+        decisions = site.history.decisions(name, SPANS[span], now)
     shown = ["ready"] * ("queueName" in keys) + ["running"]
     if keys & {"function", "exec"} or any(bucket["rate"] is not None for bucket in buckets):
         shown += ["rate", "failure_rate", "handling_seconds"]
-    drawn = charts(buckets, SPANS[span], now, shown)
+    drawn = {
+        "charts": charts(buckets, SPANS[span], now, shown),
+        "marks": marks(decisions, SPANS[span], now),
+    }
     return _page(
-        request, "program", name=name, picture=picture, settings=settings, span=span, charts=drawn
+        request,
+        "program",
+        200,
+        False,
+        name=name,
+        picture=picture,
+        settings=settings,
+        span=span,
+        **drawn,
     )
 
 

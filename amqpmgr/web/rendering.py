@@ -4,7 +4,7 @@ import time
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from amqpmgr.control.status_text import span
+from amqpmgr.control.status_text import clears_in, scaling_text, span
 
 UNKNOWN = "\u2013"
 
@@ -40,3 +40,4 @@ templates = Environment(
     auto_reload=False,
 )
 templates.filters.update(number=number, size=size, span=span, moment=moment)
+templates.filters.update(clears_in=clears_in, scaling_text=scaling_text)

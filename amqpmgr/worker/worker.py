@@ -196,6 +196,7 @@ class Worker:
         stats = {
             "subscribed": bool(source and not trouble),
             "trouble": trouble and trouble[:300],
+            "unacked": len(self._running) + (len(source.waiting) if source else 0),
             "handled": attempts.handled,
             "failed": attempts.failed,
             "handling_seconds": round(attempts.seconds, 6),

@@ -24,3 +24,23 @@ def yii(port):
     """The keys that run the PHP sample against a private broker."""
     script = SAMPLES / "yii" / "yii"
     return f"script = {script}\nrequest = amqp/consumer\nenvironment = AMQP_PORT={port}\n"
+
+
+def php(port, *options):
+    """A PHP consumer that sleeps for as long as each message says; see the script."""
+    script = SAMPLES / "moody.php"
+    return f"command = php {script} {port} {{queueName}} {' '.join(options)}\n"
+
+
+NAPPER = """
+    import os, time
+
+    def handle(message):
+        print("began", os.getpid(), message.body.decode())
+        if message.body == b"hold":
+            while not os.path.exists("release"):
+                time.sleep(0.02)
+        else:
+            time.sleep(float(message.body))
+        print("ended", os.getpid(), message.body.decode())
+"""

@@ -6,7 +6,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from amqpmgr.web.charts import charts
 from amqpmgr.web.history import SPANS, History
-from amqpmgr.web.troubles import Troubles
 from tests.support.instance import is_alive
 from tests.support.waiting import wait_for
 from tests.web.conftest import Console
@@ -171,13 +170,3 @@ def test_a_gap_in_the_figures_is_a_gap_in_the_line():
     (chart,) = charts(buckets, SPANS["hour"], 3600, ["ready"])
     assert chart.line == "M0.0 100.0L2.8 25.0L5.6 25.0M500.0 75.0L502.8 75.0"
     assert (chart.ticks, chart.peak, chart.latest) == (["20", "10", "0"], "15", "–")
-
-
-def test_a_backlog_that_never_goes_down_is_pointed_out(monkeypatch):
-    troubles, found = Troubles(), []
-    for second, ready in enumerate([*range(1, 20), 5, 6]):
-        monkeypatch.setattr("time.monotonic", lambda second=second: 100 + second)
-        program = {"name": "a", "ready": ready, "running": 1, "queues": []}
-        status = dict.fromkeys(("problems", "warnings", "processes", "queues"), ())
-        found += [trouble.summary for trouble in troubles.find(status | {"programs": [program]})]
-    assert found == [f"a: {n} waiting, and the backlog is not going down" for n in (17, 18, 19)]

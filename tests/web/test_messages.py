@@ -46,8 +46,9 @@ def test_dead_letters_are_read_replayed_and_deleted(
     page.get_by_role("dialog").get_by_role("button").last.click()
     expect(letters).to_have_count(3)
     press(page, "Replay all")
-    expect(letters).to_have_count(0, timeout=5000)
-    wait_for(lambda: mgr.log("w:0").count("\nran ") == 4, 5)
+    page.get_by_role("dialog").get_by_role("button").last.click()
+    expect(letters).to_have_count(0)
+    wait_for(lambda: mgr.log("w:0").count("\nran ") == 4)
     assert mgr.log("w:0").endswith(f"ran b\nran {MARKUP}\nran d\nran e\n")
 
 

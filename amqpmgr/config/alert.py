@@ -1,0 +1,86 @@
+"""The keys of an [alert:NAME] section."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from amqpmgr.config import kinds
+from amqpmgr.config.findings import Findings
+from amqpmgr.config.ini import Section
+from amqpmgr.config.keys import Reading, Settings, key
+from amqpmgr.config.value import Value
+from amqpmgr.errors import suggest
+
+KINDS = (
+    "crash_loop",
+    "stall",
+    "no_consumer",
+    "not_moving",
+    "long_wait",
+    "dead_letters",
+    "broker_away",
+    "broker_alarm",
+)
+
+
+def _webhook(value: Value) -> str:
+    """No message repeats it, since the address of a webhook is its password."""
+    url = value.text
+    try:
+        parts = urlsplit(url)
+        is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_usable = False
+    if not is_usable or not url.isascii() or not url.isprintable() or " " in url:
+        raise ValueError("expected an address such as https://hooks.example.com/abc, in ASCII")
+    if "@" in parts.netloc:
+        raise ValueError("a user in the address is not supported; use a command such as curl")
+    kinds.split_host(parts.netloc, 1)
+    return url
+
+
+def _command(value: Value) -> tuple[str, ...]:
+    return tuple(word.format() for word in kinds.command(value, ()))
+
+
+def _names(value: Value) -> tuple[str, ...]:
+    return tuple(kinds.items(value.text))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alert(Settings):
+    name: str = ""
+    webhook: str | None = key(
+        _webhook, None, "An address that gets a POST of JSON.", "webhook", "url", secret=True
+    )
+    command: tuple[str, ...] = key(_command, (), "Or: a command that gets that JSON on stdin.")
+    when: tuple[str, ...] = key(
+        kinds.several_of(*KINDS), KINDS, "The [kinds of trouble](alerts.md#kinds) to tell of."
+    )
+    programs: tuple[str, ...] = key(_names, (), "Only these programs, and their queues.")
+    max_wait: float = key(kinds.duration, 300.0, "The wait above which `long_wait` begins.")
+    after: float = key(kinds.duration, 10.0, "How long trouble must last, and be gone to end.")
+
+
+def read_alerts(
+    sections: Iterable[Section], programs: Collection[str], folder: str, findings: Findings
+) -> dict[str, Alert]:
+    alerts: dict[str, Alert] = {}
+    for section in sections:
+        mistakes_before = len(findings)
+        reading = Reading(Alert, findings).add_all(section.entries, str(section), folder)
+        if not section.name:
+            findings.mistake(section.place, "an alert needs a name, as in [alert:on-call]")
+        if len(findings) > mistakes_before or section.is_damaged:
+            continue
+        places = {"name": section.place, **reading.places}
+        alert = Alert(name=str(section.name), places=places, **reading.values)
+        if (earlier := alerts.setdefault(alert.name, alert)) is not alert:
+            findings.mistake(section.place, f"{section} is already at {earlier.places['name']}")
+        if bool(alert.webhook) == bool(alert.command):
+            findings.mistake(section.place, f"{section} needs a webhook or a command, and not both")
+        for name in alert.programs:
+            if name not in programs:
+                hint = suggest(name, programs)
+                findings.mistake(places["programs"], f"there is no program {name}{hint}")
+    return alerts

@@ -1,0 +1,176 @@
+"""Finds the trouble that an alert can be about."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from amqpmgr.config.alert import Alert
+from amqpmgr.config.queue import dead_queue
+from amqpmgr.control.status_text import span
+from amqpmgr.dispatcher.health import health
+from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.queue_figures import QueueFigures
+from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.watch.alarm_probe import AlarmProbe
+from amqpmgr.dispatcher.watch.lookout import Lookout
+from amqpmgr.dispatcher.watch.watched import Watched
+
+_DEAD_LETTERS_ARE_NEW = 300.0
+_STILL_WITHOUT_TIMEOUT = 60.0
+_OF_HEALTH = {"crashing": "crash_loop", "stalled": "stall", "held": "stall"}
+
+
+class Condition(NamedTuple):
+    kind: str
+    subject: str  # a program, a queue or a broker
+    text: str
+    programs: frozenset[str] = frozenset()  # that it concerns; none if it concerns all
+
+
+class _DeadLetters(NamedTuple):
+    total: int
+    rose_at: float
+
+
+class Conditions:
+    def __init__(self, table: Table, lookout: Lookout) -> None:
+        self._table = table
+        self._lookout = lookout
+        self._dead: dict[str, _DeadLetters] = {}
+        self._probe: AlarmProbe | None = None
+
+    async def look(self) -> None:
+        """Asks the broker what only an alert needs."""
+        config, lookout = self._table.config, self._lookout
+        kinds = {kind for alert in config.alerts.values() for kind in alert.when}
+        if "broker_alarm" in kinds and "amqp" in config.brokers and not config.amqp.management_url:
+            self._probe = self._probe or AlarmProbe(config.amqp)
+        else:
+            self.close()
+        if "dead_letters" in kinds:
+            figures = QueueFigures(
+                self._table, lookout, ((p.program, p.queues) for p in self._table.all_pools())
+            )
+            figures.add_defined()
+            await figures.refresh_side_queues()
+
+    def close(self) -> None:
+        if self._probe:
+            self._probe.stop()
+            self._probe = None
+
+    def find(self, now: float) -> Iterator[Condition]:
+        """All but `long_wait`, which each alert measures in its own way."""
+        yield from self._of_brokers()
+        yield from self._of_processes()
+        yield from self.doubts(now)
+        yield from self.still_backlogs(now)
+        dead, self._dead = self._dead, {}
+        for queue in self._lookout.queues.values():
+            if queue.flow.ready and queue.pools and not _is_served(queue):
+                yield _about(queue, "no_consumer", f"{queue.flow.ready:,} waiting, and no process")
+            yield from self._of_dead_letters(queue, dead.get(queue.name), now)
+
+    def is_hidden(self, kind: str, subject: str) -> bool:
+        """While its broker is away, it can neither begin nor end."""
+        if kind in ("crash_loop", "stall") and (
+            program := self._table.config.programs.get(subject)
+        ):
+            is_on_broker = self._table.config.is_on_broker(program)
+            return is_on_broker and bool(self._lookout.watchers.of(program.broker).trouble)
+        if kind == "broker_alarm":
+            return bool(self._lookout.watchers.amqp.trouble or self._lookout.surveyor.trouble)
+        queue = self._lookout.queues.get(subject)
+        return bool(kind != "broker_away" and queue and queue.watcher.trouble)
+
+    def long_waits(self, alert: Alert, now: float) -> Iterator[Condition]:
+        for queue in self._lookout.queues.values():
+            if queue.flow.ready and queue.pools and (wait := _wait(queue, now)) > alert.max_wait:
+                text = f"{queue.flow.ready:,} waiting, for about {span(wait)}"
+                yield _about(queue, "long_wait", text)
+
+    def alarms(self) -> list[str]:
+        if self._probe and self._probe.is_blocked:
+            return ["the broker is short of memory or disk, so every publisher is blocked"]
+        return survey.alarms if (survey := self._lookout.surveyor.latest) else []
+
+    def doubts(self, now: float) -> Iterator[Condition]:
+        for queue in self._lookout.queues.values():
+            if (since := queue.in_doubt_since) and 0 < _stall_timeout(queue) < now - since:
+                lost, seen = queue.census.unidentified, len(queue.census.seen)
+                text = f"{lost} of {seen} no longer subscribed, and nothing shows which"
+                yield _about(queue, "stall", text)
+
+    def still_backlogs(self, now: float) -> Iterator[Condition]:
+        for queue in self._lookout.queues.values():
+            if queue.flow.ready and queue.pools and _is_served(queue):
+                limit = _stall_timeout(queue) or _STILL_WITHOUT_TIMEOUT
+                if now - queue.flow.moved_at > limit:
+                    text = f"{queue.flow.ready:,} waiting, and the backlog is not going down"
+                    yield _about(queue, "not_moving", text)
+
+    def _of_brokers(self) -> Iterator[Condition]:
+        for broker, outage in self._lookout.outages.items():
+            if summary := outage.summary:
+                yield Condition("broker_away", broker, summary)
+        if alarms := self.alarms():
+            yield Condition("broker_alarm", "amqp", "; ".join(alarms))
+
+    def _of_processes(self) -> Iterator[Condition]:
+        counts: Counter[tuple[str, str]] = Counter()
+        first: dict[tuple[str, str], Process] = {}
+        for process in self._table.processes:
+            if kind := _OF_HEALTH.get(health(process)[0]):
+                counts[kind, process.program.name] += 1
+                first.setdefault((kind, process.program.name), process)
+        for (kind, program), process in first.items():
+            total = sum(len(pool.members) for pool in self._table.pools[program])
+            word, reason = health(process)
+            text = f"{program}: {counts[kind, program]} of {total} {word}, {reason}"
+            yield Condition(kind, program, text, frozenset([program]))
+
+    def _of_dead_letters(
+        self, queue: Watched, before: _DeadLetters | None, now: float
+    ) -> Iterator[Condition]:
+        count = _dead_count(queue)
+        if count is None:
+            self._dead |= {queue.name: before} if before else {}
+            return
+        # Those that were there at the first look are not new.
+        rose_at = now if before and count > before.total else before and before.rose_at
+        self._dead[queue.name] = _DeadLetters(count, rose_at if count and rose_at else 0.0)
+        if count and rose_at and now - rose_at < _DEAD_LETTERS_ARE_NEW:
+            yield _about(queue, "dead_letters", f"new dead letters; it has {count:,}")
+
+
+def _about(queue: Watched, kind: str, text: str) -> Condition:
+    programs = frozenset(pool.program.name for pool in queue.pools)
+    return Condition(kind, queue.name, f"{queue.name}: {text}", programs)
+
+
+def _is_served(queue: Watched) -> bool:
+    """A process that polls is not among the consumers, and one on another node is not ours."""
+    members = (member for pool in queue.pools for member in pool.members.values())
+    is_running = any(member.is_live and member.is_proven for member in members)
+    return is_running or bool(queue.depth and queue.depth.consumers) or queue.flow.drain > 0
+
+
+def _stall_timeout(queue: Watched) -> float:
+    return max((pool.program.stall_timeout for pool in queue.pools), default=0)
+
+
+def _wait(queue: Watched, now: float) -> float:
+    """For a message that comes now. Without a rate, the age of the backlog stands in."""
+    flow = queue.flow
+    if out := flow.rates[1] if flow.rates else queue.listed and queue.listed.rate_out:
+        return flow.ready / out
+    age = now - flow.empty_at
+    return min(flow.ready / flow.drain, age) if flow.drain else age
+
+
+def _dead_count(queue: Watched) -> int | None:
+    if queue.is_tube:
+        return getattr(queue.depth, "buried", None)
+    name = dead_queue(queue.name)
+    depth = queue.watcher.depth(name)
+    return depth.ready if depth else 0 if queue.watcher.is_missing(name) else None

@@ -1,0 +1,63 @@
+"""Delivers one alert's notices in order, and tries again while its receiver is down."""
+
+import asyncio
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from amqpmgr.dispatcher.alerts.notice import Notice, deliver
+from amqpmgr.dispatcher.replacements import InBackground
+from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.threads import in_thread
+from amqpmgr.errors import Error
+
+_MOST_WAITING = 1000
+_LONGEST_PAUSE = 60.0
+_GIVE_UP_AFTER = 900.0
+
+
+class Courier:
+    def __init__(
+        self, table: Table, in_background: InBackground, on_done: Callable[[Notice], None]
+    ) -> None:
+        self._table = table
+        self._in_background = in_background
+        self._on_done = on_done
+        self._waiting: deque[tuple[Notice, float]] = deque(maxlen=_MOST_WAITING)
+        self._is_running = False
+        self.trouble: str | None = None
+
+    def send(self, notice: Notice) -> None:
+        self._waiting.append((notice, time.monotonic() + _GIVE_UP_AFTER))
+        if not self._is_running:
+            self._is_running = True
+            self._in_background(self._run())
+
+    async def _run(self) -> None:
+        try:
+            while self._waiting:
+                notice, deadline = self._waiting.popleft()
+                pause = 1.0
+                while not await self._try(notice) and time.monotonic() < deadline:
+                    await asyncio.sleep(pause)
+                    pause = min(pause * 2, _LONGEST_PAUSE)
+                self._on_done(notice)
+        finally:
+            self._is_running = False
+
+    async def _try(self, notice: Notice) -> bool:
+        config = self._table.config  # a reload may have mended the alert, or removed it
+        try:
+            if alert := config.alerts.get(notice.alert):
+                folder = os.path.dirname(config.path)
+                await in_thread("alert", partial(deliver, notice, alert, folder))
+        except Error as error:
+            if not self.trouble:
+                self._table.events.emit("failed", notice.alert, str(error), level=logging.ERROR)
+            self.trouble = f"alert {notice.alert} was not delivered: {error}"
+            return False
+        self.trouble = None
+        return True

@@ -1,0 +1,112 @@
+"""What an alert says, and how it reaches a webhook or a command."""
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from amqpmgr.config.alert import Alert
+from amqpmgr.control.protocol import printable
+from amqpmgr.errors import Error, cause
+
+_TIMEOUT = 20.0
+
+
+class Notice(NamedTuple):
+    alert: str
+    kind: str
+    subject: str
+    node: str
+    state: str
+    summary: str
+    text: str  # the whole of it in a line, under the name that Slack and its like read
+    since: float
+    time: float
+
+    @classmethod
+    def begun(
+        cls, alert: str, kind: str, subject: str, node: str, summary: str, ago: float
+    ) -> "Notice":
+        now, text = round(time.time(), 3), f"{node}: {summary}"
+        return cls(alert, kind, subject, node, "firing", summary, text, round(now - ago, 3), now)
+
+    def resolved(self) -> "Notice":
+        text = f"{self.node}: resolved: {self.summary}"
+        return self._replace(state="resolved", text=text, time=round(time.time(), 3))
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.alert, self.kind, self.subject
+
+    @property
+    def is_firing(self) -> bool:
+        return self.state == "firing"
+
+
+def deliver(notice: Notice, alert: Alert, folder: str) -> None:
+    """Blocks, and raises Error unless it was taken."""
+    if alert.webhook:
+        _post(notice, alert.webhook)
+    else:
+        _run(notice, alert.command, folder)
+
+
+def _post(notice: Notice, url: str) -> None:
+    import html
+    import http.client
+    import urllib.request
+
+    # In `text`, chat servers read <…> as a link or a mention.
+    fields = notice._replace(text=html.escape(notice.text, quote=False))._asdict()
+    headers = {"Content-Type": "application/json", "User-Agent": "amqpmgr"}
+    # With no handler for redirects, which would turn the POST into an empty GET.
+    opener = urllib.request.OpenerDirector()
+    for handler in ("ProxyHandler", "HTTPHandler", "HTTPSHandler"):
+        opener.add_handler(getattr(urllib.request, handler)())
+    try:
+        request = urllib.request.Request(url, json.dumps(fields).encode(), headers)
+        with opener.open(request, timeout=_TIMEOUT) as response:
+            status = response.status
+    except OSError as error:
+        reason = getattr(error, "reason", error)
+        raise Error(f"cannot reach its webhook: {cause(reason)}") from None
+    except http.client.HTTPException:
+        raise Error("its webhook does not speak HTTP") from None
+    if status // 100 != 2:
+        raise Error(f"its webhook answered HTTP {status}")
+
+
+def _run(notice: Notice, argv: tuple[str, ...], folder: str) -> None:
+    fields = notice._asdict()
+    variables = {f"AMQPMGR_ALERT_{name.upper()}": str(fields[name]) for name in fields}
+    variables["AMQPMGR_ALERT_NAME"] = variables.pop("AMQPMGR_ALERT_ALERT")
+    try:
+        # Not a pipe, which something that the command leaves behind could hold open.
+        with (
+            tempfile.TemporaryFile() as output,
+            subprocess.Popen(
+                argv,
+                cwd=folder,
+                env=os.environ | variables,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            ) as command,
+        ):
+            try:
+                command.communicate(json.dumps(fields).encode() + b"\n", _TIMEOUT)
+            except subprocess.TimeoutExpired:
+                with suppress(ProcessLookupError):
+                    os.killpg(command.pid, signal.SIGKILL)
+                raise Error(f"its command took more than {_TIMEOUT:g} s") from None
+            output.seek(max(output.seek(0, os.SEEK_END) - 200, 0))
+            said = printable(" ".join(output.read().decode(errors="replace").split()))
+    except OSError as error:
+        raise Error(f"cannot run {argv[0]}: {cause(error)}") from None
+    if command.returncode:
+        raise Error(f"its command ended with exit {command.returncode}{said and f': {said}'}")

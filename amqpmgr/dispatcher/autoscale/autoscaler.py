@@ -1,0 +1,216 @@
+"""Carries out each scaler's wish, as far as the node and the state of the pool allow."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from amqpmgr import procfs
+from amqpmgr.dispatcher.autoscale.gauge import Gauge
+from amqpmgr.dispatcher.autoscale.scaler import Scaler, Wish
+from amqpmgr.dispatcher.autoscale.shares import Claim, fair_shares
+from amqpmgr.dispatcher.health import health
+from amqpmgr.dispatcher.pool import Pool
+from amqpmgr.dispatcher.process import Process, State
+from amqpmgr.dispatcher.restart import Restarter
+from amqpmgr.dispatcher.scaling import add_running, keeping_order
+from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.watch.watched import Watched
+from amqpmgr.errors import Error
+
+_BY = "the autoscaler"
+_GUESSED_MEMORY = 64 * 2**20
+_LONG_MESSAGE = 2.0  # a process that has been on one for longer is not asked to stop
+_NEED_LASTS = 10.0  # for sharing, so that a dip does not hand processes back and forth
+_REPEAT_AFTER = 60.0
+
+
+@dataclass(eq=False)
+class _Scaled:
+    pool: Pool
+    gauge: Gauge
+    scaler: Scaler = field(default_factory=Scaler)
+    size: int = 0
+    need: int = 0
+    need_at: float = 0.0
+    obstacle: str | None = None
+    told: tuple[str, float] = ("", 0.0)  # the last kind of obstacle in the events, and when
+
+
+class Autoscaler:
+    def __init__(self, table: Table, restarter: Restarter) -> None:
+        self._table = table
+        self._restarter = restarter
+        self._scaled: dict[Pool, _Scaled] = {}
+        self._leaving: dict[Process, Pool] = {}
+        self._memory_left: int | None = None  # in this round
+
+    def obstacle(self, pool: Pool) -> str | None:
+        """Why it is not the size that its backlog asks for."""
+        return self._scaled[pool].obstacle if pool in self._scaled else None
+
+    def keep_only(self, pools: Mapping[Pool, object]) -> None:
+        self._scaled = {
+            pool: scaled
+            for pool, scaled in self._scaled.items()
+            if pool in pools and pool.is_autoscaled
+        }
+
+    def adjust(self, now: float, pools: Mapping[Pool, list[Watched]]) -> None:
+        """`pools` are those whose queues have just been looked at."""
+        self._leaving = {process: pool for process, pool in self._leaving.items() if process.child}
+        self._memory_left = None
+        growing = {}
+        for pool, queues in pools.items():
+            if not pool.is_autoscaled:
+                continue
+            if not (scaled := self._scaled.get(pool)):
+                scaled = self._scaled[pool] = _Scaled(pool, Gauge(pool, self._table.tally))
+            wish = self._wish(scaled, queues, now)
+            if wish.size > scaled.size:
+                growing[scaled] = wish
+                continue
+            if wish.size < scaled.size and pool not in self._leaving.values():
+                self._shrink(scaled, wish.size, wish.reason, now)
+            self._note_obstacle(scaled, wish.obstacle, now)
+        if growing:
+            self._grow_all(growing, now)
+
+    def _wish(self, scaled: _Scaled, queues: list[Watched], now: float) -> Wish:
+        pool = scaled.pool
+        size = scaled.size = sum(m.state != State.EXITED for m in pool.members.values())
+        if size == 0 and any(queue.is_missing for queue in queues):
+            wish = Wish(1, 1, "its queue does not exist, and a process may declare it")
+        elif (hold := self._hold(pool, queues)) is not None:
+            scaled.scaler.pause()
+            wish = Wish(size, size, obstacle=hold or None)
+        else:
+            wish = scaled.scaler.decide(pool.program, scaled.gauge.read(now, queues))
+        if wish.need >= scaled.need or now - scaled.need_at > _NEED_LASTS:
+            scaled.need, scaled.need_at = wish.need, now
+        return wish
+
+    def _hold(self, pool: Pool, queues: list[Watched]) -> str | None:
+        """Empty if it needs no saying."""
+        members = pool.members.values()
+        if any(queue.watcher.trouble for queue in queues):
+            return "the broker is away"
+        if not all(member.wanted for member in members):
+            return "some of its processes were stopped; `start` them to go on"
+        if members and _crashing(pool) * 2 >= len(members):
+            return "its processes are crashing"
+        is_known = any(q.depth for q in queues) and all(q.depth or q.is_missing for q in queues)
+        return None if is_known and not (members and self._restarter.is_rolling(pool)) else ""
+
+    def _grow_all(self, growing: dict[_Scaled, Wish], now: float) -> None:
+        limit = self._table.config.common.max_processes
+        shares = self._shares(limit) if limit else {}
+        if short := [s for s, wish in growing.items() if shares.get(s, 0) > s.size]:
+            self._make_room(short, shares, growing, now)
+        leaving = Counter(self._leaving.values())
+        for scaled, wish in growing.items():
+            pool = scaled.pool
+            most = pool.program.maxprocs or 0
+            rooms = {
+                "some of its processes are crashing": 0 if _crashing(pool) else most,
+                "maxprocs includes processes that are still finishing": (
+                    most - scaled.size - leaving[pool]
+                ),
+                "memory is short (min_free_memory)": self._memory_room(scaled),
+            }
+            if limit:
+                rooms["the node is at max_processes"] = self._node_room(scaled, shares, limit)
+            obstacle, room = min(rooms.items(), key=lambda item: item[1])
+            count = min(wish.size - scaled.size, room)
+            is_enough = count == wish.size - scaled.size
+            try:
+                self._grow(scaled, count, wish.reason)
+            except Error as error:
+                obstacle, is_enough = str(error), False
+            self._note_obstacle(scaled, None if is_enough else obstacle, now)
+
+    def _shares(self, limit: int) -> dict[_Scaled, int]:
+        others = (pool for pool in self._table.all_pools() if pool not in self._scaled)
+        room = limit - sum(member.wanted for pool in others for member in pool.members.values())
+        scaled = list(self._scaled.values())
+        claims = [Claim(s.pool.program.minprocs or 0, s.need, s.size) for s in scaled]
+        return dict(zip(scaled, fair_shares(room, claims), strict=True))
+
+    def _make_room(
+        self,
+        short: list[_Scaled],
+        shares: dict[_Scaled, int],
+        growing: dict[_Scaled, Wish],
+        now: float,
+    ) -> None:
+        wanted = sum(min(shares[s], growing[s].size) - s.size for s in short)
+        lacking = wanted - (self._table.config.common.max_processes - self._occupied())
+        is_urgent = any(not scaled.size for scaled in short)
+        for scaled in sorted(shares, key=lambda s: shares[s] - s.size):
+            surplus = min(scaled.size - shares[scaled], lacking)
+            # One process more or less is not worth a start.
+            is_worth_it = is_urgent or scaled.size > min(shares[scaled] + 1, scaled.need)
+            if surplus > 0 and is_worth_it and self._hold(scaled.pool, []) in (None, ""):
+                reason = f"{short[0].pool} needs its share of max_processes"
+                lacking -= self._shrink(scaled, scaled.size - surplus, reason, now)
+
+    def _node_room(self, scaled: _Scaled, shares: dict[_Scaled, int], limit: int) -> int:
+        return min(shares[scaled] - scaled.size, limit - self._occupied() - len(self._leaving))
+
+    def _occupied(self) -> int:
+        return sum(m.wanted for pool in self._table.all_pools() for m in pool.members.values())
+
+    def _memory_room(self, scaled: _Scaled) -> int:
+        if self._memory_left is None:
+            reserve = self._table.config.common.min_free_memory
+            self._memory_left = procfs.available_memory() - reserve
+        # A queue with no process at all is worse than little memory.
+        return max(self._memory_left // _memory_of_one(scaled.pool), 0 if scaled.size else 1)
+
+    def _grow(self, scaled: _Scaled, count: int, reason: str) -> None:
+        if count <= 0:
+            return
+        table, pool = self._table, scaled.pool
+        exited = [m for m in pool.members.values() if m.state == State.EXITED][:count]
+        table.require_room([(pool.program, pool.queues, count - len(exited))])
+        self._memory_left = (self._memory_left or 0) - count * _memory_of_one(pool)
+        self._tell(scaled, scaled.size + count, reason)
+        table.start(exited, _BY)
+        add_running(table, pool, count - len(exited), _BY)
+
+    def _shrink(self, scaled: _Scaled, size: int, reason: str, now: float) -> int:
+        """Returns how many go."""
+        members = (m for m in scaled.pool.members.values() if m.state != State.EXITED)
+        free = (m for m in members if m.vitals.busy_for(now) < _LONG_MESSAGE)
+        going = sorted(free, key=keeping_order, reverse=True)[: scaled.size - size]
+        if going and not self._restarter.is_rolling(scaled.pool):
+            self._tell(scaled, scaled.size - len(going), reason)
+            self._leaving |= dict.fromkeys(going, scaled.pool)
+            self._table.retire(going, _BY)
+            return len(going)
+        return 0
+
+    def _tell(self, scaled: _Scaled, size: int, reason: str) -> None:
+        self._emit("scaled", scaled.pool, f"{scaled.size} -> {size}: {reason}")
+        scaled.size = size
+
+    def _note_obstacle(self, scaled: _Scaled, obstacle: str | None, now: float) -> None:
+        scaled.obstacle = obstacle
+        if obstacle:
+            kind, (told, told_at) = obstacle.partition(":")[0], scaled.told
+            if kind != told or now - told_at > _REPEAT_AFTER:
+                text = f"stays at {scaled.size}: {obstacle}"
+                self._emit("not_scaled", scaled.pool, text)
+            scaled.told = kind, now
+
+    def _emit(self, kind: str, pool: Pool, text: str) -> None:
+        where = "" if str(pool) == pool.program.name else f"on {','.join(pool.queues)}, "
+        self._table.events.emit(kind, pool.program.name, where + text, _BY)
+
+
+def _crashing(pool: Pool) -> int:
+    return sum(health(member)[0] == "crashing" for member in pool.members.values())
+
+
+def _memory_of_one(pool: Pool) -> int:
+    pid = next((member.pid for member in pool.members.values() if member.pid), None)
+    return (pid and procfs.usage(pid).memory) or _GUESSED_MEMORY

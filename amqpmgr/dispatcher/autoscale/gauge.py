@@ -1,0 +1,73 @@
+"""Takes a pool's reading from whichever sources it has: reports, a tube, the management API."""
+
+from amqpmgr.dispatcher.autoscale.reading import Reading
+from amqpmgr.dispatcher.pool import Pool
+from amqpmgr.dispatcher.process import Process, State
+from amqpmgr.dispatcher.tally import Tally
+from amqpmgr.dispatcher.watch.survey import LAG
+from amqpmgr.dispatcher.watch.watched import Watched
+
+
+class Gauge:
+    def __init__(self, pool: Pool, tally: Tally) -> None:
+        self._pool = pool
+        self._tally = tally
+        self._last: Reading | None = None
+        self._done_before: float | None = None
+        self._changed_at = 0.0  # when it last got or lost processes, or a backlog
+
+    def read(self, now: float, queues: list[Watched]) -> Reading:
+        members = [m for m in self._pool.members.values() if m.state != State.EXITED]
+        ready, last = sum(queue.flow.ready for queue in queues), self._last
+        serving = sum(_is_serving(member, queues, now) for member in members)
+        if not last or (last.serving, bool(last.ready)) != (serving, bool(ready)):
+            self._changed_at = now
+        is_api_current = now - self._changed_at > LAG
+        done = self._done(queues)
+        if done is None and last and is_api_current:
+            rates = [queue.listed.rate_out for queue in queues if queue.listed]
+            done = sum(rates) * (now - last.time) if len(rates) == len(queues) else None
+        load = self._load(members, queues, is_api_current, done)
+        self._last = Reading(now, ready, len(members), serving, done, load)
+        return self._last
+
+    def _done(self, queues: list[Watched]) -> float | None:
+        total = self._tally.done(self._pool.program.name, self._pool.queues)
+        if total is None and queues[0].is_tube:
+            total = sum(queue.flow.done or 0 for queue in queues)
+        before, self._done_before = self._done_before, total
+        return None if total is None or before is None else max(total - before, 0)
+
+    def _load(
+        self, members: list[Process], queues: list[Watched], is_current: bool, done: float | None
+    ) -> float | None:
+        if self._pool.program.is_worker or not members or any(m.has_reported_work for m in members):
+            return sum(map(_reported_load, members))
+        counts = [queue.unacked for queue in queues if queue.unacked is not None]
+        if len(counts) < len(queues):
+            return None
+        is_anyones = any(counts) and not done and not any(m.vitals.is_holding for m in members)
+        if is_anyones or not (is_current or queues[0].is_tube):
+            return len(members)
+        return min(sum(counts), len(members))
+
+
+def _reported_load(process: Process) -> float:
+    if isinstance(unacked := process.stat("unacked"), int):
+        return min(max(unacked, 0) / process.program.threads, 1)
+    # One that has not reported yet may be busy.
+    return process.vitals.is_holding if process.has_reported_ready else 1
+
+
+def _is_serving(process: Process, queues: list[Watched], now: float) -> bool:
+    """Counting one that still boots would make a slow start look like a slow consumer."""
+    if process.restarts or process.vitals.was_subscribed or process.has_reported_ready:
+        return True
+    if not process.child or process.state != State.RUNNING:
+        return False
+    if (uptime := process.child.uptime) > process.program.ready_timeout:
+        return True
+    if process.program.is_worker or any(queue.census.seen for queue in queues):
+        return False
+    # One that polls shows itself only by taking messages.
+    return any(queue.flow.fell_at > now - uptime for queue in queues)

@@ -1,0 +1,36 @@
+"""What a command's targets stand for in the table."""
+
+from typing import NamedTuple
+
+from amqpmgr.config.program import Program, Queues
+from amqpmgr.control.targets import Targetable, select
+from amqpmgr.dispatcher.pool import Pool
+from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.table import Table
+
+
+class Selection(NamedTuple):
+    processes: list[Process]
+    empty_pools: list[Pool]
+    is_everything: bool
+
+
+class _Vacancy(NamedTuple):
+    """Lets a pool with no process answer to its group, program and queues."""
+
+    pool: Pool
+    program: Program
+    queues: Queues
+    name: str = ""
+    pid: None = None
+
+
+def choose(table: Table, targets: list[str]) -> Selection:
+    vacancies = (_Vacancy(p, p.program, p.queues) for p in table.all_pools() if not p.members)
+    candidates: list[Targetable] = [*table.listed(), *vacancies]
+    chosen = select(targets, candidates, table.config.programs.values())
+    return Selection(
+        [found for found in chosen if isinstance(found, Process)],
+        [found.pool for found in chosen if isinstance(found, _Vacancy)],
+        len(chosen) == len(candidates),
+    )

@@ -1,0 +1,51 @@
+"""The signs of life of one child. All times are on the monotonic clock."""
+
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from amqpmgr.comm.report import Report
+
+
+class Finding(NamedTuple):
+    health: str
+    reason: str
+
+
+@dataclass(slots=True)
+class Vitals:
+    was_subscribed: bool = False
+    was_listed: bool = False  # as a consumer, by the management API
+    lost_since: dict[str, float] = field(default_factory=dict)  # its subscription, by queue
+    heard_at: float = field(default_factory=time.monotonic)
+    is_holding: bool = False  # unacknowledged messages
+    progress: object = None  # anything that changes when it finishes a message
+    progressed_at: float = field(default_factory=time.monotonic)
+    finding: Finding | None = None
+
+    def note_report(self, report: Report) -> None:
+        now = self.heard_at = time.monotonic()
+        self.was_subscribed |= report.stats.get("subscribed") is True
+        if report.event in ("busy", "idle"):
+            # With no count to go by, any report may be of another message.
+            progress = report.stats.get("handled", now), report.stats.get("failed")
+            self.note_work(report.event == "busy", progress, now)
+
+    def note_subscription(self, queue: str, is_lost: bool, now: float) -> None:
+        if is_lost:
+            self.lost_since.setdefault(queue, now)
+        else:
+            self.lost_since.pop(queue, None)
+
+    def note_work(self, is_holding: bool, progress: object, now: float) -> None:
+        if progress != self.progress or not (is_holding and self.is_holding):
+            self.progressed_at = now
+        self.is_holding, self.progress = is_holding, progress
+
+    def busy_for(self, now: float) -> float:
+        """How long it has held messages and finished none."""
+        return now - self.progressed_at if self.is_holding else 0.0
+
+    def restart_clocks(self, now: float) -> None:
+        self.lost_since, self.finding = {}, None
+        self.heard_at = self.progressed_at = now

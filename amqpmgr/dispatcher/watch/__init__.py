@@ -1,0 +1,1 @@
+"""Follows the queues, and finds the consumers that only look alive."""

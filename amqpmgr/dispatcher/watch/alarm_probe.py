@@ -1,0 +1,48 @@
+"""Finds a memory or disk alarm with no plugin. RabbitMQ tells only connections that publish."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from amqpmgr.config.servers import Amqp
+from amqpmgr.transports.link import Link
+
+if TYPE_CHECKING:
+    from amqpmgr.messaging.connection import Channel
+
+_INTERVAL = 2.0
+_RETRY_DELAY = 5.0
+
+
+class AlarmProbe:
+    def __init__(self, settings: Amqp) -> None:
+        self._settings = settings
+        self._queue = ""
+        self.is_blocked = False
+        self._link = Link("alarm probe", self._connect, self._try, _RETRY_DELAY)
+        self._link.start()
+
+    def stop(self) -> None:
+        self._link.stop()
+
+    @contextmanager
+    def _connect(self) -> Iterator["Channel"]:
+        from amqpmgr.messaging.connection import Connection
+
+        self.is_blocked = False
+        with Connection(self._settings, "amqpmgr alarm probe") as connection:
+            channel = connection.channel()
+            # A message with no queue would show in the broker's count of unroutable ones.
+            options = {"exclusive": True, "arguments": {"x-message-ttl": 0}}
+            self._queue = channel.call(channel.raw.queue_declare, "", **options).queue
+            yield channel
+
+    def _try(self, channel: "Channel") -> None:
+        channel.raise_if_closed()
+        if not self.is_blocked:
+            channel.raw.basic_publish("", self._queue, b"")
+        deadline = time.monotonic() + _INTERVAL
+        while (left := deadline - time.monotonic()) > 0:
+            channel.connection.poll(left)
+            self.is_blocked = channel.connection.is_blocked

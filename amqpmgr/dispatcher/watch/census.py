@@ -1,0 +1,51 @@
+"""Tells from a queue's consumer count alone which processes are subscribed, where it can."""
+
+from collections.abc import Callable, Collection
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Census(Generic[T]):
+    def __init__(self) -> None:
+        self._strangers: int | None = None  # consumers that are not known to be ours
+        self.seen: set[T] = set()  # those that were seen subscribed
+        self.lost: set[T] = set()  # those of them that certainly are no longer
+        self.unidentified = 0  # this many more have lost it, but nothing says which
+
+    def take(
+        self,
+        count: int,
+        live: Collection[T],
+        young: Collection[T],
+        others: int,
+        is_connected: Callable[[T], bool],
+    ) -> None:
+        """`young` ones may be about to subscribe. Any `others` of ours may count, or may not."""
+        self.seen.intersection_update(live)
+        young = [process for process in young if process not in self.seen]
+        if self._strangers is None:
+            self._strangers = max(count - len(live) - others, 0)
+        self.lost &= self.seen
+        if count > len(self.seen - self.lost) + self._strangers + len(young) + others:
+            self.lost = set()  # one of them may be back
+        self.lost |= _newly_lost(self.seen - self.lost, count, self._strangers, is_connected)
+        spare = count - len(self.seen) + len(self.lost)
+        self.unidentified = max(-spare, 0)
+        if young and spare - others - self._strangers >= len(young):
+            self.seen.update(young)
+            spare, young = spare - len(young), []
+        # While ours come or go, a higher count proves no new stranger.
+        self._strangers = max(min(spare, self._strangers) if young or others else spare, 0)
+
+
+def _newly_lost(
+    seen: set[T], count: int, strangers: int, is_connected: Callable[[T], bool]
+) -> set[T]:
+    if not count:
+        return seen
+    if (missing := len(seen) + strangers - count) <= 0:
+        return set()
+    cut_off = {process for process in seen if not is_connected(process)}
+    # If more seem so than are missing, they reach the broker in a way that we cannot see.
+    return cut_off if len(cut_off) <= missing else set()

@@ -1,0 +1,59 @@
+"""The last few seconds of one queue, and the rates that follow from them."""
+
+from collections import deque
+from typing import NamedTuple
+
+_WINDOW = 10.0
+
+
+class _Sample(NamedTuple):
+    time: float
+    ready: int
+    done: float | None
+
+
+class Flow:
+    def __init__(self) -> None:
+        self._samples: deque[_Sample] = deque()
+        self.ready = 0
+        self.done: float | None = None  # a running total, where one is known
+        self.fell_at = float("-inf")
+        self.moved_at = 0.0  # when a message last left, or none was waiting
+        self.empty_at = 0.0
+
+    def note(self, now: float, ready: int, done: float | None) -> None:
+        samples = self._samples
+        if ready < self.ready:
+            self.fell_at = self.moved_at = now
+        if not ready or not samples:
+            self.empty_at = self.moved_at = now
+        if done is not None and self.done is not None and done != self.done:
+            self.moved_at = now
+            if done < self.done:  # a tube's total starts again when the tube has been unused
+                samples.clear()
+        self.ready, self.done = ready, done
+        samples.append(_Sample(now, ready, done))
+        while len(samples) > 2 and now - samples[0].time > _WINDOW:
+            samples.popleft()
+
+    def forget(self) -> None:
+        self._samples.clear()
+        self.ready, self.done = 0, None
+
+    @property
+    def rates(self) -> tuple[float, float] | None:
+        """In and out, if what leaves is counted."""
+        counted = [sample for sample in self._samples if sample.done is not None]
+        if len(counted) < 2 or self.done is None:
+            return None
+        first, last = counted[0], counted[-1]
+        done, seconds = self.done - (first.done or 0), last.time - first.time
+        return max(done + last.ready - first.ready, 0) / seconds, done / seconds
+
+    @property
+    def drain(self) -> float:
+        """How fast the backlog has fallen since its peak, which leaves out a burst's arrival."""
+        if not self._samples:
+            return 0.0
+        peak, last = max(self._samples, key=lambda sample: sample.ready), self._samples[-1]
+        return (peak.ready - last.ready) / (last.time - peak.time) if peak is not last else 0.0

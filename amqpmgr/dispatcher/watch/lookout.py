@@ -1,0 +1,172 @@
+"""Looks at every queue about once a second, and keeps what is known of each."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from math import ceil
+
+from amqpmgr.config.model import Config
+from amqpmgr.config.queue import copies
+from amqpmgr.dispatcher.child import Child
+from amqpmgr.dispatcher.pool import Pool
+from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.queue_watcher import Watchers
+from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.watch.outage import Outage
+from amqpmgr.dispatcher.watch.subscriptions import note_subscriptions
+from amqpmgr.dispatcher.watch.surveyor import Surveyor
+from amqpmgr.dispatcher.watch.watched import Watched
+
+_QUIET_LOOKS = 250  # in a round; with more queues, those that have no backlog take turns
+_GLANCE_INTERVAL = 0.2
+_NEW_FOR = 3.0
+
+
+class Lookout:
+    def __init__(self, table: Table, watchers: Watchers) -> None:
+        self._table = table
+        self.watchers = watchers
+        self.outages = {b: Outage(table, b, watchers.of(b)) for b in ("amqp", "beanstalk")}
+        self.queues: dict[str, Watched] = {}
+        self.pools: dict[Pool, list[Watched]] = {}  # those whose queues can be looked at
+        self.surveyor = Surveyor(table)
+        self._indexed_for: Config | None = None
+        self._round = 0
+        self._newcomers: dict[Process, Child] = {}  # commands that may be about to subscribe
+        self._first_look: asyncio.Future[None] | None = None  # at a queue, for which starts wait
+        self._is_awaited = asyncio.Event()
+        table.pool_observers.append(self._outdate_index)
+        table.process_observers.append(self._note_change)
+        table.gates.append(self._gate)
+
+    async def look(self) -> dict[Pool, list[Watched]]:
+        """Returns the pools that it has news of."""
+        self._round += 1
+        awaited, self._first_look = self._first_look, None
+        self._is_awaited.clear()
+        try:
+            self._index()
+            looked_at = await self._count_consumers(self._due())
+        finally:
+            if awaited:
+                awaited.set_result(None)
+        now = time.monotonic()
+        for outage in self.outages.values():
+            outage.check()
+        for queue in looked_at:
+            queue.note_look(now, self._table.tally, self.surveyor.latest)
+        self._index()  # a reload may have come meanwhile
+        pools = (pool for queue in looked_at for pool in queue.pools)
+        return {pool: self.pools[pool] for pool in pools if pool in self.pools}
+
+    async def pause(self, seconds: float) -> None:
+        """Until the next look. Meanwhile it glances at the queues of processes that are new."""
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(
+                    min(left, _GLANCE_INTERVAL) if self._newcomers else left
+                ):
+                    await self._is_awaited.wait()
+                    self._is_awaited.clear()
+            if self._first_look:
+                return
+            self._newcomers = {p: c for p, c in self._newcomers.items() if _is_new(p, c)}
+            names = {name for process in self._newcomers for name in process.queues}
+            await self._count_consumers([self.queues[n] for n in names if n in self.queues])
+
+    def _gate(self, process: Process) -> "asyncio.Future[None] | None":
+        """Only a count from before a command starts tells its subscription from a stranger's."""
+        if process.ending or not self._is_counted(process):
+            return None
+        if all(name in self.queues and self.queues[name].was_asked for name in process.queues):
+            return None
+        self._first_look = self._first_look or asyncio.get_running_loop().create_future()
+        self._is_awaited.set()
+        return self._first_look
+
+    def _is_counted(self, process: Process) -> bool:
+        return not process.program.is_worker and self._table.config.is_on_broker(process.program)
+
+    def _note_change(self, process: Process) -> None:
+        child = process.child
+        if child and process.queues and _is_new(process, child) and self._is_counted(process):
+            self._newcomers[process] = child
+            self._is_awaited.set()
+
+    async def _count_consumers(self, due: Collection[Watched]) -> list[Watched]:
+        """Returns those of which there is news, if only that their broker is away."""
+        by_watcher = defaultdict(list)
+        for queue in due:
+            by_watcher[queue.watcher].append(queue)
+        answers = await asyncio.gather(
+            *(watcher.refresh(_names(queues)) for watcher, queues in by_watcher.items())
+        )
+        looked_at = [
+            queue
+            for (watcher, queues), is_fresh in zip(by_watcher.items(), answers, strict=True)
+            if is_fresh or watcher.trouble
+            for queue in queues
+        ]
+        for queue in due:
+            queue.was_asked = True
+        for queue in looked_at:
+            queue.depth = queue.watcher.depth(queue.name)
+        if looked_at:
+            note_subscriptions(self._table, time.monotonic(), looked_at, self.surveyor.latest)
+        return looked_at
+
+    def _due(self) -> Collection[Watched]:
+        queues = list(self.queues.values())
+        turns = max(ceil(len(queues) / _QUIET_LOOKS), 1)
+        due = dict.fromkeys(queues[self._round % turns :: turns])
+        if turns > 1:
+            due |= dict.fromkeys(
+                queue for queue in queues if queue.flow.ready or not queue.was_asked
+            )
+            # A pool's backlog is the sum of its queues at one moment.
+            due |= dict.fromkeys(q for d in list(due) for p in d.pools for q in self.pools[p])
+        return due
+
+    def _outdate_index(self, _pool: Pool) -> None:
+        self._indexed_for = None
+
+    def _index(self) -> None:
+        config = self._table.config
+        if config is self._indexed_for:
+            return
+        known, self.queues, self.pools, self._indexed_for = self.queues, {}, {}, config
+
+        def watched(name: str, broker: str) -> Watched:
+            if name not in self.queues:
+                watcher, queue = self.watchers.of(broker), known.get(name)
+                is_same = queue and queue.watcher is watcher
+                self.queues[name] = queue if queue and is_same else Watched(name, watcher)
+                self.queues[name].pools = []
+            return self.queues[name]
+
+        for pool in self._table.all_pools():
+            if config.is_on_broker(pool.program):
+                self.pools[pool] = [watched(name, pool.program.broker) for name in pool.queues]
+                for queue in self.pools[pool]:
+                    queue.pools.append(pool)
+        for defined in config.destinations.defined.values():
+            for name in copies(defined.name, defined.duplicate):
+                watched(name, defined.broker)
+
+
+def _is_new(process: Process, child: Child) -> bool:
+    return process.child is child and child.uptime < _NEW_FOR and not process.vitals.was_subscribed
+
+
+def _names(queues: list[Watched]) -> list[str]:
+    """A missing queue is asked for again at once when its pools change, and otherwise rarely."""
+    missing = {
+        queue.name: [(m.pid, m.state) for pool in queue.pools for m in pool.members.values()]
+        for queue in queues
+        if queue.is_missing
+    }
+    present = [queue.name for queue in queues if queue.name not in missing]
+    return [*present, *queues[0].watcher.worth_asking(missing, longest_pause=10)]

@@ -1,0 +1,67 @@
+"""Flags the processes that only look alive, and replaces those of which that is certain."""
+
+import logging
+from collections import deque
+from collections.abc import Iterable
+
+from amqpmgr.dispatcher.pool import Pool
+from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.replacements import Replacements
+from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.vitals import Finding
+from amqpmgr.dispatcher.watch.survey import LAG
+
+_BY = "stall_timeout"
+_BLIP = 5.0  # a shorter loss is a reconnect, and not worth a word
+_SHORTEST_SILENCE = 5.0  # a worker reports every 2 s
+_BUDGET_SECONDS = 60.0
+_SMALLEST_BUDGET = 3
+
+
+class Stalls:
+    def __init__(self, table: Table, replacements: Replacements) -> None:
+        self._table = table
+        self._replacements = replacements
+        self._replaced_at: deque[float] = deque()
+
+    def check(self, now: float, pools: Iterable[Pool]) -> None:
+        stalled = []
+        for member in (member for pool in pools for member in pool.members.values()):
+            if not member.is_live:
+                continue
+            before, finding = member.vitals.finding, examine(member, now)
+            member.vitals.finding = finding
+            if finding and finding.health != (before and before.health):
+                self._table.events.emit(
+                    finding.health, member.name, finding.reason, level=logging.WARNING
+                )
+            if finding and finding.health == "stalled" and self._replacements.may_begin(member):
+                stalled.append(member)
+        if chosen := stalled and stalled[: self._allowance(now)]:
+            self._replaced_at.extend(now for _ in chosen)
+            self._replacements.begin(chosen, _BY)
+
+    def _allowance(self, now: float) -> int:
+        """A quarter of the node's processes in a minute, so no one fault can restart them all."""
+        while self._replaced_at and now - self._replaced_at[0] > _BUDGET_SECONDS:
+            self._replaced_at.popleft()
+        members = sum(len(pool.members) for pool in self._table.all_pools())
+        return max(max(members // 4, _SMALLEST_BUDGET) - len(self._replaced_at), 0)
+
+
+def examine(process: Process, now: float) -> Finding | None:
+    program, vitals = process.program, process.vitals
+    if not (limit := program.stall_timeout):
+        return None
+    silence = max(limit, _SHORTEST_SILENCE)
+    if program.is_worker and vitals.was_subscribed and now - vitals.heard_at > silence:
+        return Finding("stalled", f"it has not reported for over {silence:g} s")
+    for queue, since in vitals.lost_since.items():
+        if now - since > limit:
+            return Finding("stalled", f"it has not been subscribed to {queue} for over {limit:g} s")
+        if now - since > _BLIP:
+            return Finding("disconnected", f"it is no longer subscribed to {queue}")
+    patience = max(limit, program.timeout)
+    if vitals.busy_for(now) > patience + (0 if process.has_reported_ready else LAG):
+        return Finding("held", f"it holds messages, and has finished none for over {patience:g} s")
+    return None

@@ -1,0 +1,88 @@
+"""Works out which processes have been subscribed, and since when any of them has not."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from functools import cached_property
+
+from amqpmgr.dispatcher.child import Child
+from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.watch.survey import Survey, local_ports
+from amqpmgr.dispatcher.watch.watched import Watched
+
+_LINGERING = 0.3  # how long the broker may still count the process that came before
+
+
+def note_subscriptions(
+    table: Table, now: float, looked_at: Iterable[Watched], survey: Survey | None
+) -> None:
+    running: dict[tuple[str, bool], dict[Child, Process]] = defaultdict(dict)
+    for process in table.processes:
+        if process.child:
+            for name in process.queues:
+                running[name, process.program.broker == "beanstalk"][process.child] = process
+    connections = _Connections(table)
+    for queue in looked_at:
+        if queue.depth or queue.is_missing:
+            processes = running.get((queue.name, queue.is_tube), {})
+            _take_census(queue, processes, connections)
+            is_in_doubt = queue.census.unidentified > 0
+            for child, process in processes.items():
+                if process.is_live:
+                    is_lost = _is_lost(process, child, queue, survey)
+                    is_in_doubt &= not is_lost
+                    process.vitals.note_subscription(queue.name, bool(is_lost), now)
+                    if is_lost is False and not process.vitals.was_subscribed:
+                        process.vitals.was_subscribed = True
+                        table.note_change(process)  # so that the next dispatcher knows
+            queue.in_doubt_since = (queue.in_doubt_since or now) if is_in_doubt else None
+
+
+def _take_census(queue: Watched, ours: dict[Child, Process], connections: "_Connections") -> None:
+    census, live, young, others = queue.census, [], [], 0
+    for child, process in ours.items():
+        says = process.stat("subscribed")
+        if not process.is_live or says is not None or process.program.is_worker:
+            others += says is not False
+        elif process.restarts and child.uptime < _LINGERING:
+            others += 1
+        else:
+            live.append(child)
+            if process.vitals.was_listed or (child.is_adopted and process.vitals.was_subscribed):
+                census.seen.add(child)
+            elif child.uptime < process.program.startsecs + process.program.ready_timeout:
+                young.append(child)
+    count = queue.depth.consumers if queue.depth else 0
+    census.take(count, live, young, others, lambda child: child.record.pid in connections.pids)
+
+
+def _is_lost(process: Process, child: Child, queue: Watched, survey: Survey | None) -> bool | None:
+    """None if it was never seen subscribed, or nothing can be said."""
+    vitals = process.vitals
+    if (says := process.stat("subscribed")) is not None:
+        return False if says else vitals.was_subscribed or None
+    if child in queue.census.lost:
+        return True
+    if survey and not queue.is_tube:
+        sighting = survey.sightings.get(child.record.pid)
+        if sighting and queue.name in sighting.queues:
+            vitals.was_listed = True
+            return False
+        # Only a list that has every consumer proves an absence.
+        if vitals.was_listed and queue.depth and survey.consumers[queue.name] >= queue.depth[1]:
+            return True
+    return False if child in queue.census.seen else None
+
+
+class _Connections:
+    """/proc is read only if a census asks."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    @cached_property
+    def pids(self) -> Collection[int]:
+        config = self._table.config
+        ports = [port for _, port in (*config.amqp.addresses, config.beanstalk.address)]
+        commands = (p for p in self._table.processes if p.queues and not p.program.is_worker)
+        return set(local_ports(ports, [p.pid for p in commands if p.pid]).values())

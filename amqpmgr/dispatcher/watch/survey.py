@@ -1,0 +1,111 @@
+"""What the management API adds: unacknowledged messages, rates, and which process holds what."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from amqpmgr import procfs
+from amqpmgr.config.servers import Amqp
+from amqpmgr.errors import ServerError
+
+LAG = 10.0  # the API's figures are 4 to 9 s old
+
+_QUEUE_COLUMNS = (
+    "name",
+    "messages_unacknowledged",
+    "messages_details.rate",
+    "message_stats.publish_details.rate",
+    "message_stats.deliver_get_details.rate",
+)
+_CHANNEL_COLUMNS = (
+    "connection_details",
+    "messages_unacknowledged",
+    "message_stats.ack",
+    "message_stats.deliver_get",
+)
+_CONSUMER_COLUMNS = ("queue.name", "channel_details.connection_name")
+
+
+class Listed(NamedTuple):
+    unacked: int
+    rate_in: float
+    rate_out: float
+
+
+class Sighting(NamedTuple):
+    """The connections of one process."""
+
+    queues: frozenset[str] = frozenset()  # that it is subscribed to
+    unacked: int = 0
+    traffic: int = 0  # deliveries and acks so far
+
+
+class Survey(NamedTuple):
+    queues: dict[str, Listed]
+    consumers: Counter[str]  # by queue
+    sightings: dict[int, Sighting]  # by pid
+    alarms: list[str]
+
+
+def take_survey(settings: Amqp, pids: Collection[int]) -> Survey:
+    """Blocks. `pids` are the processes that do not report for themselves."""
+    from amqpmgr.messaging.management import DeniedError, Management, alarm_text
+
+    api, alarms = Management(settings), list[str]()
+    try:
+        with suppress(DeniedError):
+            alarms += map(alarm_text, api.alarms())
+        found = api.get("queues", api.vhost, columns=_QUEUE_COLUMNS)
+        # A new queue has no figures yet.
+        queues = {q["name"]: _listed(q) for q in found if "messages_unacknowledged" in q}
+        if not pids:
+            return Survey(queues, Counter(), {}, alarms)
+        consumers = api.get("consumers", api.vhost, columns=_CONSUMER_COLUMNS)
+        channels = api.get("vhosts", api.vhost, "channels", columns=_CHANNEL_COLUMNS)
+        counts = Counter(consumer["queue"]["name"] for consumer in consumers)
+        return Survey(queues, counts, _sightings(settings, pids, consumers, channels), alarms)
+    except (KeyError, TypeError, AttributeError):
+        raise ServerError(f"{api} does not answer as RabbitMQ does") from None
+
+
+def local_ports(server_ports: Collection[int], pids: Collection[int]) -> dict[int, int]:
+    """The pid behind each local port that is connected to one of those ports."""
+    found = procfs.client_ports(pids)
+    return {local: pid for (local, remote), pid in found.items() if remote in server_ports}
+
+
+def _listed(queue: dict[str, Any]) -> Listed:
+    def rate(figures: Any, name: str) -> float:
+        return float(((figures or {}).get(f"{name}_details") or {}).get("rate") or 0)
+
+    out = rate(queue.get("message_stats"), "deliver_get")
+    # What comes by dead-lettering, as after a delay, is not counted as published.
+    arriving = rate(queue.get("message_stats"), "publish") or max(out + rate(queue, "messages"), 0)
+    return Listed(queue["messages_unacknowledged"], arriving, out)
+
+
+def _sightings(
+    settings: Amqp, pids: Collection[int], consumers: list[Any], channels: list[Any]
+) -> dict[int, Sighting]:
+    channels = [channel for channel in channels if channel.get("connection_details")]
+    ports = {
+        c["connection_details"]["name"]: c["connection_details"]["peer_port"] for c in channels
+    }
+    sharing = Counter(ports.values())  # another machine may be using the same port
+    ours = local_ports([port for _, port in settings.addresses], pids)
+    owners = {
+        name: ours[port] for name, port in ports.items() if port in ours and sharing[port] == 1
+    }
+    found: dict[int, Sighting] = defaultdict(Sighting)
+    for channel in channels:
+        if pid := owners.get(channel["connection_details"]["name"]):
+            stats, so_far = channel.get("message_stats") or {}, found[pid]
+            found[pid] = so_far._replace(
+                unacked=so_far.unacked + channel.get("messages_unacknowledged", 0),
+                traffic=so_far.traffic + stats.get("ack", 0) + stats.get("deliver_get", 0),
+            )
+    for consumer in consumers:
+        if pid := owners.get((consumer.get("channel_details") or {}).get("connection_name")):
+            found[pid] = found[pid]._replace(queues=found[pid].queues | {consumer["queue"]["name"]})
+    return dict(found)

@@ -1,0 +1,47 @@
+"""Keeps asking the management API, in a thread."""
+
+import asyncio
+import logging
+import time
+from functools import partial
+
+from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.threads import in_thread
+from amqpmgr.dispatcher.watch.survey import Sighting, Survey, take_survey
+from amqpmgr.errors import Error
+
+_INTERVAL = 2.5
+_QUEUES_PER_SECOND = 100  # with more, it asks less often
+_RETRY_DELAY = 10.0
+
+log = logging.getLogger(__name__)
+
+
+class Surveyor:
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self.latest: Survey | None = None
+        self.trouble: str | None = None
+
+    async def run(self) -> None:
+        table = self._table
+        while True:
+            commands = {
+                process.pid: process
+                for process in table.processes
+                if process.pid and process.queues and not process.program.is_worker
+            }
+            try:
+                take = partial(take_survey, table.config.amqp, list(commands))
+                self.latest, self.trouble = await in_thread("survey", take), None
+                pause = max(_INTERVAL, len(self.latest.queues) / _QUEUES_PER_SECOND)
+            except Error as error:
+                if not self.trouble:
+                    log.warning("%s", error)
+                self.latest, self.trouble, pause = None, str(error), _RETRY_DELAY
+            sightings = self.latest.sightings if self.latest else {}
+            for pid, process in commands.items():
+                if process.pid == pid and not process.has_reported_work:
+                    seen = sightings.get(pid, Sighting())
+                    process.vitals.note_work(seen.unacked > 0, seen.traffic, time.monotonic())
+            await asyncio.sleep(pause)

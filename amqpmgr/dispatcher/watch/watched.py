@@ -1,0 +1,94 @@
+"""All that is known of one queue or tube, from every source."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from amqpmgr.dispatcher.child import Child
+from amqpmgr.dispatcher.pool import Pool
+from amqpmgr.dispatcher.queue_watcher import TubeWatcher, Watcher
+from amqpmgr.dispatcher.tally import Tally
+from amqpmgr.dispatcher.watch.census import Census
+from amqpmgr.dispatcher.watch.flow import Flow
+from amqpmgr.dispatcher.watch.survey import Listed, Survey
+
+if TYPE_CHECKING:
+    from amqpmgr.messaging.queues import Depth
+    from amqpmgr.messaging.tubes import TubeDepth
+
+
+class Traffic(NamedTuple):
+    """Null for what no source tells."""
+
+    unacked: int | None = None
+    rate_in: float | None = None
+    rate_out: float | None = None
+    time_to_clear: float | None = None
+
+
+class Watched:
+    def __init__(self, name: str, watcher: Watcher[Any]) -> None:
+        self.name = name
+        self.watcher = watcher
+        self.is_tube = isinstance(watcher, TubeWatcher)
+        self.pools: list[Pool] = []
+        self.depth: Depth | TubeDepth | None = None  # at the last look
+        self.was_asked = False
+        self.flow = Flow()
+        self.census: Census[Child] = Census()
+        self.listed: Listed | None = None
+        self.in_doubt_since: float | None = None  # of its census
+        self._are_all_consumers_ours = False
+
+    @property
+    def is_missing(self) -> bool:
+        return self.watcher.is_missing(self.name)
+
+    def note_look(self, now: float, tally: Tally, survey: Survey | None) -> None:
+        depth = self.depth
+        self.listed = survey.queues.get(self.name) if survey and not self.is_tube else None
+        if not depth:
+            self.flow.forget()
+        elif self.is_tube:
+            self.flow.note(now, depth.ready, getattr(depth, "deleted", None))
+        else:
+            self.flow.note(now, depth.ready, self._reported_total(depth.consumers, tally))
+            if self.listed and self.listed.rate_out:
+                self.flow.moved_at = now
+
+    @property
+    def unacked(self) -> int | None:
+        if self.is_tube:
+            return getattr(self.watcher.depth(self.name), "reserved", None)
+        if self._are_all_consumers_ours:
+            members = (m for pool in self.pools for m in pool.members.values() if m.report)
+            counts = [member.stat("unacked") for member in members]
+            if all(isinstance(count, int) for count in counts):
+                return sum(counts)
+        return self.listed.unacked if self.listed else None
+
+    def _reported_total(self, consumers: int, tally: Tally) -> float | None:
+        """Reports tell a queue's traffic only if nobody else consumes it, and they nothing else."""
+        totals = [tally.done(pool.program.name, pool.queues) for pool in self.pools]
+        ours = sum(len(pool.members) + len(pool.candidates) for pool in self.pools)
+        self._are_all_consumers_ours = (
+            bool(totals)
+            and None not in totals
+            and consumers <= ours
+            and all(len(pool.queues) == 1 for pool in self.pools)
+        )
+        return sum(filter(None, totals)) if self._are_all_consumers_ours else None
+
+
+def traffic(queues: Sequence[Watched], ready: int | None) -> Traffic:
+    """Of those queues together, in which `ready` messages are waiting."""
+    if ready is None or not queues:
+        return Traffic()
+    rates = [queue.flow.rates or (queue.listed and queue.listed[1:]) for queue in queues]
+    unacked = [queue.unacked for queue in queues]
+    drain = sum(queue.flow.drain for queue in queues)
+    return Traffic(
+        None if None in unacked else sum(filter(None, unacked)),
+        round(sum(rate[0] for rate in rates if rate), 1) if all(rates) else None,
+        round(sum(rate[1] for rate in rates if rate), 1) if all(rates) else None,
+        0 if not ready else round(ready / drain, 1) if drain else None,
+    )

@@ -1,0 +1,127 @@
+import os
+import signal
+
+import pytest
+
+from amqpmgr.dispatcher.watch.census import Census
+from tests.support.scripts import php
+from tests.support.waiting import wait_for
+from tests.watch.helpers import FUNCTION, await_seen, outlast_a_stall, texts
+
+
+def replaced(mgr, before):
+    now = mgr.pids()
+    return {name for name, pid in before.items() if now[name] != pid}
+
+
+@pytest.mark.parametrize(
+    ("count", "loss", "has_api"),
+    [(1, signal.SIGUSR1, False), (3, signal.SIGUSR2, False), (3, signal.SIGUSR1, True)],
+    ids=["the only one cancels", "one of three disconnects", "one of three cancels, with the API"],
+)
+def test_a_process_that_lost_its_subscription_is_replaced(
+    mgr, start_pool, broker, queue, count, loss, has_api
+):
+    amqp = broker.managed if has_api else broker.section
+    start_pool(f"{php(broker.port)}numprocs = {count}\nstall_timeout = 1", amqp)
+    await_seen(mgr, *(before := mgr.pids()))
+    if has_api:  # it must have listed the consumer before it can miss it
+        broker.publish(queue, ["hold"] * count)
+        wait_for(lambda: {p["health"] for p in mgr.processes().values()} == {"held"})
+        mgr.write("release", "")
+    os.kill(before["w:0"], loss)
+    wait_for(lambda: replaced(mgr, before) == {"w:0"})
+    assert texts(mgr, "stalled") == [f"it has not been subscribed to {queue} for over 1 s"]
+    wait_for(lambda: broker.consumers(queue) == count)
+    assert not mgr.events("killed")
+
+
+def test_when_nothing_shows_which_one_it_is_flagged_and_none_is_killed(
+    mgr, start_pool, broker, queue
+):
+    start_pool(f"{php(broker.port)}numprocs = 3\nstall_timeout = 1")
+    await_seen(mgr, *(before := mgr.pids()))
+    os.kill(before["w:1"], signal.SIGUSR1)
+    outlast_a_stall(mgr, broker, queue)
+    assert not replaced(mgr, before)
+    assert f"{queue}: 1 of 3 no longer subscribed" in mgr.cli("status", code=3).stdout
+
+
+def test_a_polling_process_is_left_alone_when_a_stranger_leaves(mgr, start_pool, broker, queue):
+    broker.declare(queue)
+    stranger = broker.channel.basic_consume(queue, lambda *_: None)
+    start_pool(f"{php(broker.port, 'poll')}stall_timeout = 1")
+    before = mgr.pids()
+    broker.channel.basic_cancel(stranger)
+    outlast_a_stall(mgr, broker, queue)
+    assert not replaced(mgr, before)
+    assert mgr.processes()["w:0"]["health"] == "ok"
+
+
+def test_the_next_daemon_knows_what_was_subscribed(mgr, start_pool, broker):
+    start_pool(f"{php(broker.port)}stall_timeout = 1")
+    await_seen(mgr, *(before := mgr.pids()))
+    mgr.cli("shutdown", "--keep-running")
+    os.kill(before["w:0"], signal.SIGUSR1)
+    mgr.start()
+    wait_for(lambda: replaced(mgr, before))
+
+
+def test_a_frozen_worker_is_replaced(mgr, start_pool):
+    start_pool(f"{FUNCTION}stall_timeout = 1\nstopwaitsecs = 1")
+    await_seen(mgr, *(before := mgr.pids()))
+    os.kill(before["w:0"], signal.SIGSTOP)
+    wait_for(lambda: mgr.events("killed"))
+    assert texts(mgr, "stalled") == ["it has not reported for over 5 s"]
+    assert replaced(mgr, before)
+
+
+def test_a_worker_that_finishes_nothing_is_only_flagged(mgr, start_pool, broker, queue):
+    start_pool(f"{FUNCTION}stall_timeout = 1")
+    before = mgr.pids()
+    broker.publish(queue, ["hold"] * 3)
+    outlast_a_stall(mgr, broker, queue)
+    said = mgr.cli("status", code=3).stdout
+    assert "w: 1 of 1 held, it holds messages, and has finished none for over 1 s" in said
+    assert f"{queue}: 2 waiting, and the backlog is not going down" in said
+    mgr.write("release", "")
+    wait_for(lambda: not mgr.status()["problems"])
+    assert not replaced(mgr, before)
+
+
+def test_one_fault_cannot_restart_everything(mgr, start_pool, broker):
+    start_pool(f"{php(broker.port)}numprocs = 6\nstall_timeout = 1")
+    await_seen(mgr, *(before := mgr.pids()))
+    for pid in before.values():
+        os.kill(pid, signal.SIGUSR1)
+    wait_for(lambda: len(replaced(mgr, before)) == 3 and len(mgr.status()["processes"]) == 6)
+    assert [p["health"] for p in mgr.processes().values()].count("stalled") == 3
+
+
+def test_an_outage_is_one_problem_and_its_end_cuts_the_back_off_short(mgr, start_pool, proxy):
+    start_pool(f"{php(proxy.port)}numprocs = 3\nstall_timeout = 1", proxy.section)
+    proxy.cut()
+    wait_for(lambda: "next try in" in mgr.error_log() and len(mgr.events("exited")) >= 21)
+    (problem,) = mgr.status()["problems"]
+    assert problem.startswith("broker unreachable since 20")
+    assert "processes waiting for it: 3" in problem
+    proxy.restore()
+    mgr.settle(3)
+    (back,) = mgr.events("broker_back")
+    starts = [event["time"] - back["time"] for event in mgr.events("started")[-3:]]
+    assert max(starts) < 4  # their back-off had reached over 6 s
+    assert not mgr.events("stalled")
+
+
+def test_a_census_blames_nobody_that_a_stranger_explains():
+    census = Census()
+    census.take(2, [], [], 0, lambda _: True)
+    census.take(3, "ab", "ab", 0, lambda _: True)
+    assert not census.seen
+    census.take(4, "ab", "ab", 0, lambda _: True)
+    census.take(2, "ab", "", 0, lambda _: True)
+    assert (census.seen, census.lost, census.unidentified) == ({"a", "b"}, set(), 0)
+    census.take(1, "ab", "", 0, lambda _: False)  # as behind a proxy
+    assert (census.lost, census.unidentified) == (set(), 1)
+    census.take(1, "ab", "", 0, lambda name: name == "a")
+    assert (census.lost, census.unidentified) == ({"b"}, 0)
