@@ -32,6 +32,8 @@ bench: .venv/dev
 	$(BIN)/python -m benchmarks.publishing
 	$(BIN)/python -m benchmarks.delays
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.watching
 
 docs: .venv/product
 	$(BIN)/python scripts/config_reference.py

@@ -25,6 +25,7 @@ _numbers = count()
 class Broker(NamedTuple):
     url: str
     queues: Queues
+    management_url: str
 
     def new_queue(self, is_declared: bool = True) -> str:
         name = f"bench{next(_numbers)}"
@@ -62,11 +63,12 @@ class Broker(NamedTuple):
 
 
 @contextmanager
-def private_broker() -> Iterator[Broker]:
+def private_broker(management: bool = False) -> Iterator[Broker]:
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
     with (
         tempfile.TemporaryDirectory(prefix="amqpmgr-bench-") as folder,
-        RabbitMQ(Path(folder)) as server,
+        RabbitMQ(Path(folder), management=management) as server,
         Connection(replace(server.settings, heartbeat=0), "bench", 60) as connection,
     ):
-        yield Broker(f"amqp://{HOST}:{server.port}", Queues(connection))
+        api = f"http://{HOST}:{server.management_port}"
+        yield Broker(f"amqp://{HOST}:{server.port}", Queues(connection), api)

@@ -57,10 +57,12 @@ class QueueFigures:
         looks = (self._watchers.of(b).refresh(names, _TIMEOUT) for b, names in asked.items())
         await asyncio.gather(*looks, self.refresh_side_queues())
 
-    async def refresh_side_queues(self) -> None:
+    async def refresh_side_queues(self, longest_pause: float = 60) -> None:
         if self._side_queues:
             rabbitmq = self._watchers.amqp
-            await rabbitmq.refresh(rabbitmq.worth_asking(self._side_queues), _TIMEOUT)
+            await rabbitmq.refresh(
+                rabbitmq.worth_asking(self._side_queues, longest_pause), _TIMEOUT
+            )
 
     def described(self) -> list[dict[str, Any]]:
         return [self._describe(name) for name in sorted(self._brokers)]

@@ -69,7 +69,7 @@ class Watcher(ABC, Generic[T]):
                     await answered.wait()
         return answered.is_set() and not self.trouble
 
-    def worth_asking(self, hints: Mapping[str, object], longest_pause: float = 60) -> Iterator[str]:
+    def worth_asking(self, hints: Mapping[str, object], longest_pause: float) -> Iterator[str]:
         """Of queues that need not exist. RabbitMQ logs an error for each look at a missing one.
 
         So the looks grow rarer, until the queue's hint changes.

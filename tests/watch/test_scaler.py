@@ -52,7 +52,7 @@ def test_a_ramp(reports):
 
 def test_a_slow_wave_is_followed():
     run = Simulation(True).run(1200, lambda second: 70 - 60 * math.cos(second * math.tau / 600))
-    assert (run.reversals(), run.sizes[-1] <= 4) == (3, True)
+    assert (run.reversals(), min(run.sizes[500:700]) <= 3) == (3, True)
     assert run.wait_95 < 10
 
 

@@ -68,12 +68,11 @@ def test_the_next_daemon_knows_what_was_subscribed(mgr, start_pool, broker):
 
 
 def test_a_frozen_worker_is_replaced(mgr, start_pool):
-    start_pool(f"{FUNCTION}stall_timeout = 1\nstopwaitsecs = 1")
+    start_pool(f"{FUNCTION}stall_timeout = 1")
     await_seen(mgr, *(before := mgr.pids()))
     os.kill(before["w:0"], signal.SIGSTOP)
-    wait_for(lambda: mgr.events("killed"))
+    wait_for(lambda: replaced(mgr, before))
     assert texts(mgr, "stalled") == ["it has not reported for over 5 s"]
-    assert replaced(mgr, before)
 
 
 def test_a_worker_that_finishes_nothing_is_only_flagged(mgr, start_pool, broker, queue):

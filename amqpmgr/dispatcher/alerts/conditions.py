@@ -1,5 +1,6 @@
 """Finds the trouble that an alert can be about."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.dispatcher.watch.watched import Watched
 
 _DEAD_LETTERS_ARE_NEW = 300.0
+_DEAD_LOOKS_PER_SECOND = 50
 _STILL_WITHOUT_TIMEOUT = 60.0
 _OF_HEALTH = {"crashing": "crash_loop", "stalled": "stall", "held": "stall"}
 
@@ -29,7 +31,7 @@ class Condition(NamedTuple):
 
 class _DeadLetters(NamedTuple):
     total: int
-    rose_at: float
+    rose_at: float | None
 
 
 class Conditions:
@@ -37,6 +39,7 @@ class Conditions:
         self._table = table
         self._lookout = lookout
         self._dead: dict[str, _DeadLetters] = {}
+        self._next_dead_look = 0.0
         self._probe: AlarmProbe | None = None
 
     async def look(self) -> None:
@@ -47,12 +50,13 @@ class Conditions:
             self._probe = self._probe or AlarmProbe(config.amqp)
         else:
             self.close()
-        if "dead_letters" in kinds:
+        if "dead_letters" in kinds and (now := time.monotonic()) >= self._next_dead_look:
+            self._next_dead_look = now + len(lookout.queues) / _DEAD_LOOKS_PER_SECOND
             figures = QueueFigures(
                 self._table, lookout, ((p.program, p.queues) for p in self._table.all_pools())
             )
             figures.add_defined()
-            await figures.refresh_side_queues()
+            await figures.refresh_side_queues(longest_pause=600)
 
     def close(self) -> None:
         if self._probe:
@@ -65,11 +69,13 @@ class Conditions:
         yield from self._of_processes()
         yield from self.doubts(now)
         yield from self.still_backlogs(now)
-        dead, self._dead = self._dead, {}
+        for name in self._dead.keys() - self._lookout.queues.keys():
+            del self._dead[name]
         for queue in self._lookout.queues.values():
             if queue.flow.ready and queue.pools and not _is_served(queue):
                 yield _about(queue, "no_consumer", f"{queue.flow.ready:,} waiting, and no process")
-            yield from self._of_dead_letters(queue, dead.get(queue.name), now)
+            if count := self._new_dead_letters(queue, now):
+                yield _about(queue, "dead_letters", f"new dead letters; it has {count:,}")
 
     def is_hidden(self, kind: str, subject: str) -> bool:
         """While its broker is away, it can neither begin nor end."""
@@ -129,18 +135,14 @@ class Conditions:
             text = f"{program}: {counts[kind, program]} of {total} {word}, {reason}"
             yield Condition(kind, program, text, frozenset([program]))
 
-    def _of_dead_letters(
-        self, queue: Watched, before: _DeadLetters | None, now: float
-    ) -> Iterator[Condition]:
-        count = _dead_count(queue)
-        if count is None:
-            self._dead |= {queue.name: before} if before else {}
-            return
-        # Those that were there at the first look are not new.
-        rose_at = now if before and count > before.total else before and before.rose_at
-        self._dead[queue.name] = _DeadLetters(count, rose_at if count and rose_at else 0.0)
-        if count and rose_at and now - rose_at < _DEAD_LETTERS_ARE_NEW:
-            yield _about(queue, "dead_letters", f"new dead letters; it has {count:,}")
+    def _new_dead_letters(self, queue: Watched, now: float) -> int:
+        """How many it has, if any came lately. Those of the first look are not new."""
+        count, known = _dead_count(queue), self._dead.get(queue.name)
+        if count is not None and (not known or count != known.total):
+            rose_at = known and (now if count > known.total else known.rose_at)
+            known = self._dead[queue.name] = _DeadLetters(count, rose_at)
+        is_new = known and known.rose_at and now - known.rose_at < _DEAD_LETTERS_ARE_NEW
+        return known.total if known and is_new else 0
 
 
 def _about(queue: Watched, kind: str, text: str) -> Condition:

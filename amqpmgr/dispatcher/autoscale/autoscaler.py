@@ -64,7 +64,8 @@ class Autoscaler:
             if not pool.is_autoscaled:
                 continue
             if not (scaled := self._scaled.get(pool)):
-                scaled = self._scaled[pool] = _Scaled(pool, Gauge(pool, self._table.tally))
+                has_api = bool(self._table.config.amqp.management_url)
+                scaled = self._scaled[pool] = _Scaled(pool, Gauge(pool, self._table.tally, has_api))
             wish = self._wish(scaled, queues, now)
             if wish.size > scaled.size:
                 growing[scaled] = wish

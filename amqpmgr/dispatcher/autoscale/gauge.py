@@ -9,18 +9,19 @@ from amqpmgr.dispatcher.watch.watched import Watched
 
 
 class Gauge:
-    def __init__(self, pool: Pool, tally: Tally) -> None:
+    def __init__(self, pool: Pool, tally: Tally, has_api: bool) -> None:
         self._pool = pool
         self._tally = tally
+        self._has_api = has_api and pool.program.broker == "amqp"
         self._last: Reading | None = None
         self._done_before: float | None = None
-        self._changed_at = 0.0  # when it last got or lost processes, or a backlog
+        self._changed_at = 0.0  # when it last got more processes, or a backlog began or ended
 
     def read(self, now: float, queues: list[Watched]) -> Reading:
         members = [m for m in self._pool.members.values() if m.state != State.EXITED]
         ready, last = sum(queue.flow.ready for queue in queues), self._last
         serving = sum(_is_serving(member, queues, now) for member in members)
-        if not last or (last.serving, bool(last.ready)) != (serving, bool(ready)):
+        if not last or serving > last.serving or bool(ready) != bool(last.ready):
             self._changed_at = now
         is_api_current = now - self._changed_at > LAG
         done = self._done(queues)
@@ -43,13 +44,13 @@ class Gauge:
     ) -> float | None:
         if self._pool.program.is_worker or not members or any(m.has_reported_work for m in members):
             return sum(map(_reported_load, members))
+        if self._has_api and not is_current:
+            return len(members)
         counts = [queue.unacked for queue in queues if queue.unacked is not None]
         if len(counts) < len(queues):
             return None
         is_anyones = any(counts) and not done and not any(m.vitals.is_holding for m in members)
-        if is_anyones or not (is_current or queues[0].is_tube):
-            return len(members)
-        return min(sum(counts), len(members))
+        return len(members) if is_anyones else min(sum(counts), len(members))
 
 
 def _reported_load(process: Process) -> float:

@@ -87,7 +87,10 @@ class Growth:
             trend = f"unchanged for {pace.seconds:.0f} s"
         self.reason = f"{ready:,} waiting, {trend}"
         time_left = max(target_wait - age, target_wait / 2)
-        return max(ceil(pace.size + (pace.slope + ready / time_left) / rate), 1)
+        need = pace.size + (pace.slope + ready / time_left) / rate
+        if pace.throughput is None:  # arrivals hide the rate, so only a large backlog means more
+            need = min(need, pace.size * 1.25 + ready / time_left / self.rate)
+        return max(ceil(need), 1)
 
     def _judge_step(self, now: Reading, pace: Pace) -> None:
         if now.size > self._base:

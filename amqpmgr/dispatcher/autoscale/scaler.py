@@ -12,6 +12,7 @@ _BUSY_SHARE = 0.8  # what it shrinks to, which leaves room for uneven arrivals
 _LOAD_SECONDS = 10.0
 _STEP_SECONDS = 5.0  # between two steps down
 _MOST_PATIENCE = 8
+_SLIGHT_BACKLOG = 10  # for each process
 
 
 class Wish(NamedTuple):
@@ -28,6 +29,7 @@ class Scaler:
         self._peaks: deque[tuple[float, int]] = deque()  # when each falling level was last needed
         self._shrink: Reading | None = None  # of the last step down, while it may be regretted
         self._patience = 1  # doubles with each that is
+        self._regretted_at = 0.0
 
     def pause(self) -> None:
         """What came before a gap in the readings says nothing of what follows it."""
@@ -41,7 +43,9 @@ class Scaler:
         for_backlog = self._growth.need(now, program.target_wait)
         need = min(max(for_backlog or for_load, least), most)
         on_trial = max(2 * program.target_wait, program.scale_down_after)
-        if self._shrink and now.time - self._shrink.time > on_trial:
+        has_stood = self._shrink and now.time - self._shrink.time > on_trial
+        is_long_ago = now.time - self._regretted_at > 2 * _MOST_PATIENCE * program.scale_down_after
+        if has_stood or (self._patience > 1 and is_long_ago):
             self._shrink, self._patience = None, 1
         if for_backlog:
             return self._grown(now, need)
@@ -55,14 +59,18 @@ class Scaler:
         size = max(min(need, self._growth.limit), now.size)
         self._peaks = deque([(now.time, size)])
         if size > now.size and (shrink := self._shrink):
-            # A burst is more than a few more processes would have kept up with.
-            few = min(shrink.size, 2 * now.size + 1)
-            is_regretted = now.ready <= few * self._growth.rate * (now.time - shrink.time)
             self._shrink = None
-            self._patience = min(self._patience * 2, _MOST_PATIENCE) if is_regretted else 1
+            self._judge(shrink, now)
         if obstacle := self._growth.obstacle if need > size else None:
             need = size
         return Wish(size, need, self._growth.reason, obstacle)
+
+    def _judge(self, shrink: Reading, now: Reading) -> None:
+        """A step down is regretted if the backlog came of it, and not of a new burst."""
+        seconds, few = now.time - shrink.time, min(shrink.size, 2 * now.size + 1)
+        is_slight = now.ready <= few * max(self._growth.rate * seconds, _SLIGHT_BACKLOG)
+        self._patience = min(self._patience * 2, _MOST_PATIENCE) if is_slight else 1
+        self._regretted_at = now.time
 
     def _shrunk(self, now: Reading, need: int, peak: int, calm: float) -> Wish:
         if self._shrink and now.time - self._shrink.time < min(_STEP_SECONDS, calm):

@@ -11,7 +11,7 @@ from amqpmgr.dispatcher.watch.survey import Sighting, Survey, take_survey
 from amqpmgr.errors import Error
 
 _INTERVAL = 2.5
-_QUEUES_PER_SECOND = 100  # with more, it asks less often
+_QUEUES_PER_SECOND = 70  # with more, it asks less often
 _RETRY_DELAY = 10.0
 
 log = logging.getLogger(__name__)
