@@ -33,11 +33,13 @@ def test_status_as_json(mgr, pids):
         "reason": None,
         "pid": pids["mail:1"],
         "restarts": 0,
+        "subscribed": None,
         "last_exit": None,
         "report": "ready",
         "stats": {},
     }
-    assert status["queues"] == [{"name": "q_1", "ready": None, "unacked": None, "consumers": None}]
+    unknown = ("ready", "unacked", "consumers", "rate_in", "rate_out", "time_to_clear")
+    assert status["queues"] == [{"name": "q_1", **dict.fromkeys(unknown)}]
 
 
 def test_colour_is_for_a_terminal_only(mgr, pids):

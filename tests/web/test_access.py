@@ -53,7 +53,8 @@ def test_every_route_refuses_a_stranger(mgr, console):
 
 
 def test_the_read_only_token_reads_everything_and_changes_nothing(mgr, broker, start_console):
-    broker.declare("mail")
+    if not broker.look("mail"):  # an example has one too
+        broker.declare("mail")
     console = start_console(broker.managed + CONFIG)
     pids = mgr.pids()
     for method, path in routes(mgr):

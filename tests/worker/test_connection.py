@@ -97,7 +97,7 @@ def test_it_subscribes_again_by_itself(mgr, broker, proxy, queue, start_worker, 
     start_worker(PRINTER, amqp=proxy.section + "heartbeat = 1")
     if fault == "cut":
         proxy.cut()
-        wait_for(lambda: "w: 1 of 1 disconnected" in str(mgr.status()["problems"]))
+        wait_for(lambda: mgr.processes()["w:0"]["health"] == "disconnected")
         proxy.restore()
     elif fault == "silence":
         proxy.silence()

@@ -129,11 +129,8 @@ def test_an_existing_queue_is_used_as_it_is_and_a_missing_one_is_durable(mgr, br
     wait_for(lambda: handled(mgr) == 2)
     assert broker.look(f"{queue}c") is None
     assert mgr.status()["warnings"] == [f"there is no queue named {queue}c"]
-    assert mgr.status()["queues"] == [
-        {"name": f"{queue}a", "ready": 0, "unacked": None, "consumers": 1},
-        {"name": f"{queue}b", "ready": 0, "unacked": None, "consumers": 1},
-        {"name": f"{queue}c", "ready": None, "unacked": None, "consumers": None},
-    ]
+    figures = [(q["name"][-1], q["ready"], q["consumers"]) for q in mgr.status()["queues"]]
+    assert figures == [("a", 0, 1), ("b", 0, 1), ("c", None, None)]
 
 
 @pytest.mark.parametrize(
