@@ -9,36 +9,47 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from amqpmgr.config.queue import Queue
     from amqpmgr.errors import Error
+    from amqpmgr.jobs.app import App
+    from amqpmgr.jobs.client import Client
+    from amqpmgr.jobs.handle import JobHandle
+    from amqpmgr.jobs.task import RunningTask, Task
     from amqpmgr.messaging.batch import PublishError
-    from amqpmgr.messaging.client import Client
     from amqpmgr.messaging.hooks import Hooks
     from amqpmgr.messaging.message import Message
     from amqpmgr.messaging.rpc import RemoteError
     from amqpmgr.messaging.verdicts import Reject, Retry
 
 __all__ = [
+    "App",
     "Client",
     "Error",
     "Hooks",
+    "JobHandle",
     "Message",
     "PublishError",
     "Queue",
     "Reject",
     "RemoteError",
     "Retry",
+    "RunningTask",
+    "Task",
 ]
 
 # Loaded on first use, so that the command line pays only for what it runs.
 _HOMES = {
-    "Client": "messaging.client",
+    "App": "jobs.app",
+    "Client": "jobs.client",
     "Error": "errors",
     "Hooks": "messaging.hooks",
+    "JobHandle": "jobs.handle",
     "Message": "messaging.message",
     "PublishError": "messaging.batch",
     "Queue": "config.queue",
     "Reject": "messaging.verdicts",
     "RemoteError": "messaging.rpc",
     "Retry": "messaging.verdicts",
+    "RunningTask": "jobs.task",
+    "Task": "jobs.task",
 }
 
 

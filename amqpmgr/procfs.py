@@ -1,6 +1,7 @@
 """What /proc says about processes that may not be our children."""
 
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -119,3 +120,14 @@ def available_memory() -> int:
 
 def _figures(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
+
+
+def is_mount(path: str) -> bool:
+    """Unlike os.path.ismount, it knows a bind mount, and an automount that is not yet made."""
+    real = os.fsencode(os.path.realpath(path))
+    with suppress(OSError):
+        os.stat(real + b"/.")  # has an automounter mount it
+    with open("/proc/self/mounts", "rb") as file:
+        mounts = [line.split()[1:3] for line in file]
+    written = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % ord(found[0]), real)
+    return any(point == written and kind != b"autofs" for point, kind in mounts)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from amqpmgr.config.alert import Alert
+from amqpmgr.config.cron import Cron
 from amqpmgr.config.keys import Key, declared
 from amqpmgr.config.loader import SECTIONS
 from amqpmgr.config.program import Program
@@ -29,6 +30,7 @@ def table(heading: str, settings: type) -> str:
 def page() -> str:
     tables = [table("`[consumer]`, `[consumer:NAME]` and `[defaults]`", Program)]
     tables += [table("`[queue:NAME]`", Queue), table("`[alert:NAME]`", Alert)]
+    tables += [table("`[cron:NAME]`", Cron)]
     tables += [table(f"`[{name}]`", settings) for name, settings in SECTIONS.items()]
     return PAGE.read_text().partition(MARK)[0] + MARK + "".join(tables)
 

@@ -3,6 +3,9 @@
 QUESTIONS = (
     "dead list",
     "queues list",
+    "jobs list",
+    "jobs show",
+    "jobs stats",
     "broker health",
     "broker consumers",
     "broker connections",
@@ -16,6 +19,8 @@ CHANGES = (
     "queues peek",  # it marks the messages as redelivered
     "queues move",
     "queues purge",
+    "jobs revoke",
+    "jobs retry",
     "broker close",
     "broker set-policy",
     "broker clear-policy",

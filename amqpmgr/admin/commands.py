@@ -7,13 +7,15 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from amqpmgr.admin.broker import Broker
+from amqpmgr.admin.cron_runs import CronRuns
+from amqpmgr.admin.jobs import Jobs
 from amqpmgr.admin.messages import Messages
 from amqpmgr.admin.stored import Choice, Json
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.protocol import Request
 from amqpmgr.errors import Error, UsageError
-from amqpmgr.messaging.client import client_for
+from amqpmgr.jobs.client import client_for
 from amqpmgr.messaging.management import Management
 from amqpmgr.messaging.options import PublishOptions
 from amqpmgr.messaging.serializers import content_type_of_text
@@ -22,7 +24,7 @@ MOST_LISTED = 1000
 _USUALLY_LISTED = 20
 _SOME = ("queue", "ids", "limit")
 _ARGUMENTS = {
-    "publish": ("queue", "body", "body_base64", *PublishOptions.__annotations__),
+    "publish": ("queue", "body", "body_base64", "unique", *PublishOptions.__annotations__),
     "cancel": ("queue", "id"),
     "dead list": _SOME,
     "dead retry": _SOME,
@@ -30,6 +32,10 @@ _ARGUMENTS = {
     "queues peek": _SOME,
     "queues move": (*_SOME, "to"),
     "queues purge": _SOME,
+    "jobs list": ("name", "state", "since", "before", "limit"),
+    "jobs show": ("id",),
+    "jobs revoke": ("ids", "terminate"),
+    "jobs retry": ("ids", "lost"),
     "broker consumers": ("queue",),
     "broker close": ("name",),
     "broker set-policy": ("name", "pattern", "definition", "apply_to", "priority"),
@@ -44,6 +50,8 @@ class Admin:
     def __init__(self, destinations: Destinations) -> None:
         self.destinations = destinations
         self._client = client_for(destinations)
+        self.jobs = Jobs(self._client)
+        self.crons = CronRuns(self._client)
         self._turns: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 
     def run(self, request: Request, processes: Mapping[int, str]) -> Json:
@@ -54,6 +62,8 @@ class Admin:
             if group == "broker":
                 broker = Broker(Management(self.destinations.amqp), processes)
                 return self._on_broker(broker, action, arguments, given)
+            if group == "jobs":
+                return self.jobs.run(action, arguments, given)
             if group == "publish":
                 return self._publish(arguments, given)
             if group == "cancel":
@@ -80,6 +90,9 @@ class Admin:
         is_typed = "serializer" in given or self.destinations.is_tube(queue)
         if isinstance(body, str) and not is_typed:
             options.setdefault("content_type", content_type_of_text(body.encode()))
+        if "unique" in given:
+            job_id, is_new = self._client._submit(queue, body, options, given["unique"])
+            return {"id": job_id, "duplicate": not is_new}
         return {"id": self._client.publish(queue, body, **options)}
 
     def _cancel(self, queue: str, job_id: str) -> Json:

@@ -16,6 +16,7 @@ _COMMANDS = {
     "Look": {"status": "status", "logs": "logs", "events": "status"},
     "Send": {"publish": "publish", "cancel": "publish", "report": "report"},
     "Messages": {"queues": "messages", "dead": "messages", "broker": "broker"},
+    "Jobs": {"jobs": "jobs", "cron": "cron"},
 }
 _MODULES = {name: module for group in _COMMANDS.values() for name, module in group.items()}
 _ALIASES = {"update": "reload"}

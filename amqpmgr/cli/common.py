@@ -138,3 +138,11 @@ def show_done(result: dict[str, Any], as_json: bool) -> None:
     else:
         click.echo(result["done"])
         show_notes(f"no message has the id {name}" for name in result.get("missing", ()))
+
+
+def seconds(given: str) -> float:
+    """The type of an option that is a time."""
+    from amqpmgr.config import kinds
+    from amqpmgr.config.value import Value
+
+    return kinds.duration(Value(given, ""))

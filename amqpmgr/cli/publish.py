@@ -14,32 +14,28 @@ from amqpmgr.cli.common import (
     config_path,
     errand,
     json_option,
+    seconds,
     show_done,
     show_json,
 )
-from amqpmgr.config import kinds
 from amqpmgr.config.loader import load_destinations
-from amqpmgr.config.value import Value
 from amqpmgr.errors import Error, UsageError
 from amqpmgr.messaging.serializers import content_type_of_text
 
 MAX_BODY_SIZE = 128 * 1024 * 1024
 
 
-def _seconds(given: str) -> float:
-    return kinds.delay(Value(given, ""))
-
-
 @click.command()
 @click.argument("queue")
 @click.argument("body", required=False)
-@click.option("--delay", type=_seconds, metavar="TIME", help="Such as 2.5, 90s, 10m or 30d.")
+@click.option("--delay", type=seconds, metavar="TIME", help="Such as 2.5, 90s, 10m or 30d.")
 @click.option("--priority", type=click.IntRange(0, 255), help="The highest goes first.")
 @click.option("--header", "headers", multiple=True, metavar="NAME=VALUE", help="May be repeated.")
 @click.option("--exchange", help="Publish here, with QUEUE as routing key.")
+@click.option("--unique", metavar="KEY", help="Not while a job with this key waits or runs.")
 @click.option("--key", help="Messages with one key go to one `duplicate` copy.")
 @click.option("--content-type", metavar="TYPE", help="Instead of JSON or text.")
-@click.option("--ttr", type=_seconds, metavar="TIME", help="For a tube: the time to run.")
+@click.option("--ttr", type=seconds, metavar="TIME", help="For a tube: the time to run.")
 @json_option
 @config_option
 def publish(
@@ -50,15 +46,17 @@ def publish(
     Messages are persistent, and it succeeds only when the broker has confirmed every one.
     A JSON object or array is sent as application/json, and other text as text/plain.
     """
+    from amqpmgr.jobs.client import client_for
     from amqpmgr.messaging.batch import PublishError
-    from amqpmgr.messaging.client import client_for
 
     if body is None and not sys.stdin:
         raise UsageError("there is no BODY, and stdin is closed")
     destinations = load_destinations(config_path())
     is_tube = destinations.is_tube(queue)
     options["headers"] = dict(map(_header, headers)) or None
-    given_type = options.pop("content_type")
+    given_type, unique = options.pop("content_type"), options.pop("unique")
+    if unique is not None and body is None:
+        raise UsageError("--unique is for one message, so it needs a BODY")
 
     def type_of(content: bytes) -> str | None:
         return given_type or (None if is_tube else content_type_of_text(content))
@@ -68,10 +66,11 @@ def publish(
         try:
             if body is not None:
                 content = os.fsencode(body)
-                message_id = client.publish(
-                    queue, content, content_type=type_of(content), **options
-                )
-                count = 1
+                options["content_type"] = type_of(content)
+                if unique is None:
+                    message_id, count = client.publish(queue, content, **options), 1
+                else:
+                    message_id, count = client._submit(queue, content, options, unique)
             for lines in _stdin_lines() if body is None else ():
                 for kind, alike in groupby(lines, type_of):
                     count += client.publish_many(queue, list(alike), content_type=kind, **options)
@@ -83,10 +82,13 @@ def publish(
             )
             raise Error(f"{error}{earlier}") from None
     if as_json:
-        show_json({"count": count, "id": message_id})
+        show_json({"count": int(count), "id": message_id})
+    elif unique is not None and not count:
+        click.echo(f"published 0 to {queue}: job {message_id} has that key, and waits or runs")
     else:
-        job = f" as job {message_id}" if is_tube and message_id else ""
-        click.echo(f"published {count} to {queue}{job}")
+        is_job = is_tube or unique is not None or destinations.is_recorded(queue)
+        job = f" as job {message_id}" if is_job and message_id else ""
+        click.echo(f"published {int(count)} to {queue}{job}")
 
 
 @click.command()

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from amqpmgr.cli.common import call, config_option, json_option, paint, show_json, targets_argument
-from amqpmgr.control.status_text import status_text
+from amqpmgr.control.status_text import moment, status_text
 from amqpmgr.errors import Error
 
 EXIT_PROBLEM = 3
@@ -59,7 +59,7 @@ def events(lines: int, follow: bool, as_json: bool) -> None:
 
 
 def _event_text(event: dict[str, Any]) -> str:
-    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event["time"]))
+    when = moment(event["time"])
     summary, *details = event["text"].split("\n")
     if event["level"] not in ("INFO", "NOTICE"):
         summary = paint(summary, "red")

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from amqpmgr.config import kinds
 from amqpmgr.config.findings import Findings
 from amqpmgr.config.ini import Section
-from amqpmgr.config.keys import Reading, Settings, key
+from amqpmgr.config.keys import Settings, key, read_named
 from amqpmgr.config.value import Value
 from amqpmgr.errors import suggest
 
@@ -65,20 +65,12 @@ class Alert(Settings):
 def read_alerts(
     sections: Iterable[Section], programs: Collection[str], folder: str, findings: Findings
 ) -> dict[str, Alert]:
-    alerts: dict[str, Alert] = {}
-    for section in sections:
-        mistakes_before = len(findings)
-        reading = Reading(Alert, findings).add_all(section.entries, str(section), folder)
-        if not section.name:
-            findings.mistake(section.place, "an alert needs a name, as in [alert:on-call]")
-        if len(findings) > mistakes_before or section.is_damaged:
-            continue
-        places = {"name": section.place, **reading.places}
-        alert = Alert(name=str(section.name), places=places, **reading.values)
-        if (earlier := alerts.setdefault(alert.name, alert)) is not alert:
-            findings.mistake(section.place, f"{section} is already at {earlier.places['name']}")
+    alerts = read_named(Alert, sections, folder, findings)
+    for alert in alerts.values():
+        places = alert.places
         if bool(alert.webhook) == bool(alert.command):
-            findings.mistake(section.place, f"{section} needs a webhook or a command, and not both")
+            text = f"[alert:{alert.name}] needs a webhook or a command, and not both"
+            findings.mistake(places["name"], text)
         for name in alert.programs:
             if name not in programs:
                 hint = suggest(name, programs)

@@ -2,14 +2,22 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import cached_property
 
 from amqpmgr.config.findings import Findings, Place
 from amqpmgr.config.ini import Section
+from amqpmgr.config.jobs import StoreAddress
 from amqpmgr.config.keys import Reading
 from amqpmgr.config.program import Program
 from amqpmgr.config.queue import Queue, copies, queue_mistakes
 from amqpmgr.config.servers import Amqp, Beanstalk
+
+
+class Service(IntEnum):
+    COMMAND = 0
+    WORKER = 1  # it ends the jobs that say that they are one
+    RECORD = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +27,9 @@ class Destinations:
     defined: Mapping[str, Queue] = field(default_factory=dict)  # these are ours to declare
     consumed: Mapping[str, Queue] = field(default_factory=dict)  # only a consumer names these
     has_only_tubes: bool = False
+    store: StoreAddress | None = None
+    # For each consumed queue, the most that any of its programs does for a job.
+    served_by: Mapping[str, Service] = field(default_factory=dict)
 
     @cached_property
     def known(self) -> dict[str, Queue]:
@@ -44,6 +55,19 @@ class Destinations:
         found = self.find(name)
         return found.broker == "beanstalk" if found else self.has_only_tubes
 
+    def service(self, name: str) -> Service | None:
+        found = self.find(name)
+        return self.served_by.get(found.name) if found else None
+
+    def is_recorded(self, name: str) -> bool:
+        return self.service(name) == Service.RECORD
+
+    def can_end_jobs(self, name: str) -> bool:
+        """A queue with no program here may have a worker elsewhere."""
+        return (
+            self.is_recorded(name) if self.is_tube(name) else self.service(name) != Service.COMMAND
+        )
+
     def needed_by(self, queues: Iterable[Queue | None]) -> list[Queue]:
         """Those, after the defined ones that they deliver to."""
         needed: dict[str, Queue] = {}
@@ -68,8 +92,11 @@ def read_destinations(
         if queue and (earlier := defined.setdefault(queue.name, queue)) is not queue:
             findings.mistake(section.place, f"{section} is already at {earlier.places['name']}")
     consumed: dict[str, Queue] = {}
+    served_by: dict[str, Service] = {}
     for program in programs:
         for name in program.queues:
+            service = Service.RECORD if program.record else Service(program.is_worker)
+            served_by[name] = max(service, served_by.get(name, service))
             known = defined if name in defined else consumed
             queue = known.setdefault(
                 name, Queue(name, broker=program.broker, places={"name": program.place})
@@ -78,7 +105,7 @@ def read_destinations(
                 findings.mistake(program.places.get(attribute, program.place), message)
             if program.duplicate > max(queue.duplicate, 1):
                 known[name] = replace(queue, duplicate=program.duplicate)
-    destinations = replace(servers, defined=defined, consumed=consumed)
+    destinations = replace(servers, defined=defined, consumed=consumed, served_by=served_by)
     for queue in defined.values():
         for attribute, message in (*queue_mistakes(queue), *clashes(queue, destinations)):
             findings.mistake(queue.places.get(attribute, queue.places["name"]), message)

@@ -6,12 +6,13 @@ from functools import cache
 from typing import Any, NamedTuple, Self, TypeVar
 
 from amqpmgr.config.findings import Findings, Place
-from amqpmgr.config.ini import Entry
-from amqpmgr.config.kinds import Kind
+from amqpmgr.config.ini import Entry, Section
+from amqpmgr.config.kinds import Kind, checked_name
 from amqpmgr.config.value import Value
 from amqpmgr.errors import suggest
 
 T = TypeVar("T")
+S = TypeVar("S", bound="Settings")
 
 
 class Key(NamedTuple):
@@ -111,6 +112,27 @@ class Reading:
 
     def hint(self, name: str) -> str:
         return suggest(name, self.spellings) or f"; the keys are {', '.join(self.spellings)}"
+
+
+def read_named(
+    settings: type[S], sections: Iterable[Section], folder: str, findings: Findings
+) -> dict[str, S]:
+    """Sections such as [cron:NAME], without those that have a mistake."""
+    found: dict[str, S] = {}
+    for section in sections:
+        mistakes_before = len(findings)
+        reading = Reading(settings, findings).add_all(section.entries, str(section), folder)
+        try:
+            reading.values["name"] = name = checked_name(section.name or "")
+        except ValueError as error:
+            nameless = f"{section} needs a name, as in [{section.kind}:main]"
+            findings.mistake(section.place, str(error) if section.name else nameless)
+        if len(findings) > mistakes_before or section.is_damaged:
+            continue
+        if name in found:
+            findings.mistake(section.place, f"{section} is already at {found[name].places['name']}")
+        found[name] = settings(places={"name": section.place, **reading.places}, **reading.values)
+    return found
 
 
 def _normal(name: str) -> str:

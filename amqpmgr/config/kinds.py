@@ -85,6 +85,29 @@ def delay(value: Value) -> float:
     return seconds
 
 
+def number(value: Value) -> float:
+    return _measure(value.text, {"": 1}, "a number such as 8 or 2.5")
+
+
+def rate(value: Value) -> str:
+    interval_of(value.text)
+    return value.text
+
+
+def interval_of(rate: str) -> float:
+    """The seconds between two starts at a rate such as `100/m`, `3/10s`, or `5` a second."""
+    expected = "a rate such as 10/s, 100/m or 3/10s"
+    count, slash, period = (part.strip() for part in rate.partition("/"))
+    try:
+        starts = _measure(count, {"": 1}, expected)
+        seconds = _measure("1" * period.isalpha() + period, _SECONDS, expected) if slash else 1
+    except ValueError:
+        starts = seconds = 0
+    if not starts or not 0 < seconds / starts <= MAX_DELAY:
+        raise ValueError(f"expected {expected}, not {rate!r}")
+    return seconds / starts
+
+
 def size(value: Value) -> int:
     return int(_measure(value.text, _BYTES, "a size such as 500KB, 50MB or 2GB"))
 
@@ -162,6 +185,11 @@ def absolute(given: str, folder: str) -> str:
     if ".." in given and os.path.realpath(tidy) != os.path.realpath(joined):
         return joined
     return tidy
+
+
+def paths(value: Value) -> tuple[str, ...]:
+    listed = (item.strip() for item in value.text.split(","))
+    return tuple(absolute(item, value.folder) for item in listed if item)
 
 
 def path_template(value: Value) -> str:

@@ -8,10 +8,12 @@ from typing import TypeVar
 from amqpmgr.config.alert import read_alerts
 from amqpmgr.config.collisions import refuse_collisions
 from amqpmgr.config.consumers import read_consumer, with_defaults
+from amqpmgr.config.cron import read_crons
 from amqpmgr.config.destinations import Destinations, read_destinations
 from amqpmgr.config.findings import Findings, Place
 from amqpmgr.config.includes import Files
 from amqpmgr.config.ini import Section
+from amqpmgr.config.jobs import Jobs, StoreAddress
 from amqpmgr.config.keys import Reading, Settings
 from amqpmgr.config.launch import process_name
 from amqpmgr.config.locations import load_common, with_locations
@@ -35,8 +37,9 @@ SECTIONS: dict[str, type[Settings]] = {
     "handler": Handler,
     "include": Include,
     "web": Web,
+    "jobs": Jobs,
 }
-_NAMED = ("consumer", "queue", "alert")
+_NAMED = ("consumer", "queue", "alert", "cron")
 
 
 def load(path: str) -> Config:
@@ -74,12 +77,17 @@ class _Loader:
         pipe = replace(pipe, pipe_file=pipe.pipe_file or f"{common.state_dir}/reports.pipe")
         refuse_collisions(common, pipe, self._files.seen, self.findings)
         programs = self._programs(supervisor, common.node)
-        destinations = self._destinations(programs.values(), common.node)
+        jobs, redis = self.settings(Jobs, "jobs"), self.settings(Redis, "redis")
+        store = StoreAddress.of(jobs, redis if jobs.store == "redis" else None, common.state_dir)
+        destinations = self._destinations(programs.values(), common.node, store)
+        crons = self._of_kind("cron")
         config = Config(
             path=self._path,
             common=common,
             amqp=destinations.amqp,
-            redis=self.settings(Redis, "redis"),
+            redis=redis,
+            jobs=jobs,
+            crons=read_crons(crons, destinations, self._folder, common.node, self.findings),
             beanstalk=destinations.beanstalk,
             pipe=pipe,
             communication=self.settings(Communication, "communication"),
@@ -97,13 +105,15 @@ class _Loader:
         return config
 
     def for_producer(self) -> Destinations:
-        node = load_common(self._path).node
+        common, jobs = load_common(self._path), self.settings(Jobs, "jobs")
+        redis = self.settings(Redis, "redis") if jobs.store == "redis" else None
+        node, store = common.node, StoreAddress.of(jobs, redis, common.state_dir)
         defaults = self._addressing(self._of_kind("defaults"))
         programs = [
             with_defaults(self._addressing([section]), defaults, section, self._folder, node)
             for section in self._of_kind("consumer")
         ]
-        destinations = self._destinations(programs, node)
+        destinations = self._destinations(programs, node, store)
         self.findings.raise_mistakes()
         return destinations
 
@@ -112,14 +122,17 @@ class _Loader:
         reading = Reading(Program, self.findings)
         for entry in (entry for section in sections for entry in section.entries):
             known = reading.find(entry.key)
-            if known and known.attribute in ("queues", "duplicate", "broker"):
+            if known and known.attribute in ("queues", "duplicate", "broker", "record"):
                 reading.add_all([entry], "", self._folder)
+            elif known and known.attribute in ("command", "function", "exec") and entry.value:
+                reading.values[known.attribute] = entry.value  # only which it is matters
         return reading
 
-    def _destinations(self, programs: Iterable[Program], node: str) -> Destinations:
-        servers = Destinations(
-            amqp=self.settings(Amqp, "amqp"), beanstalk=self.settings(Beanstalk, "beanstalk")
-        )
+    def _destinations(
+        self, programs: Iterable[Program], node: str, store: StoreAddress
+    ) -> Destinations:
+        amqp, beanstalk = self.settings(Amqp, "amqp"), self.settings(Beanstalk, "beanstalk")
+        servers = Destinations(amqp=amqp, beanstalk=beanstalk, store=store)
         sections = self._of_kind("queue")
         return read_destinations(servers, sections, programs, self._folder, node, self.findings)
 

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from amqpmgr.config.alert import Alert
+from amqpmgr.config.cron import Cron
 from amqpmgr.config.destinations import Destinations
+from amqpmgr.config.jobs import Jobs
 from amqpmgr.config.launch import Launch, plan_launch
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.config.sections import Common, Communication, Handler, Pipe
@@ -31,6 +33,8 @@ class Config:
     http_servers: tuple[HttpServer, ...]
     programs: Mapping[str, Program]  # in starting order
     destinations: Destinations
+    jobs: Jobs
+    crons: Mapping[str, Cron]
     alerts: Mapping[str, Alert]
     names_broker: bool  # it has an [amqp] section
     supervisord: Supervisord | None
@@ -53,7 +57,11 @@ class Config:
         served = {
             program.broker for program in self.programs.values() if self.is_on_broker(program)
         }
+        served |= {self.broker_of_cron(cron) for cron in self.crons.values()}
         return served | {queue.broker for queue in self.destinations.defined.values()}
+
+    def broker_of_cron(self, cron: Cron) -> str:
+        return "beanstalk" if self.destinations.is_tube(cron.queue_on(self.common.node)) else "amqp"
 
     def broker_of(self, program: Program) -> Amqp | Beanstalk:
         return self.beanstalk if program.broker == "beanstalk" else self.amqp

@@ -23,6 +23,13 @@ WORKER_KEYS = (
     "serializer",
     "accept_pickle",
     "hooks",
+    "record",
+    "max_concurrent",
+    "rate_limit",
+    "max_load",
+    "min_free_memory",
+    "min_free_disk",
+    "require_mount",
 )
 
 SCALING_KEYS = ("maxprocs", "minprocs", "target_wait", "scale_down_after")
@@ -81,6 +88,18 @@ class Program(Settings):
     )
     accept_pickle: bool = key(kinds.boolean, False, "Unpickle, so any publisher can run code here.")
     hooks: tuple[str, ...] = key(kinds.hooks, (), "`module:name` of each `Hooks` class or object.")
+
+    record: bool = key(kinds.boolean, False, "Keep a job record of each message.")
+    max_concurrent: int = key(
+        kinds.integer(0, 10**6), 0, "Messages at once, on all nodes together."
+    )
+    rate_limit: str | None = key(kinds.rate, None, "Starts, on all nodes together: `100/m`.")
+    max_load: float = key(kinds.number, 0.0, "Take no message while the load average is higher.")
+    min_free_memory: int = key(kinds.size, 0, "Or while less memory is available.")
+    min_free_disk: int = key(kinds.size, 0, "Or `directory` or a required mount has less room.")
+    require_mount: tuple[str, ...] = key(
+        kinds.paths, (), "Or any of these is not mounted, or hangs."
+    )
 
     directory: str = key(kinds.path_template, "", "Where it runs. The config's folder if unset.")
     environment: tuple[tuple[str, str], ...] = key(

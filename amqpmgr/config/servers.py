@@ -84,7 +84,11 @@ def _management_url(value: Value) -> str:
 
 
 def _redis_url(value: Value) -> dict[str, Any]:
-    parts, found = _split_url(value.text, "redis")
+    return redis_url_keys(value.text)
+
+
+def redis_url_keys(url: str) -> dict[str, Any]:
+    parts, found = _split_url(url, "redis")
     if parts.query:
         raise ValueError("the URL may have no parameters")
     if database := parts.path[1:]:

@@ -16,7 +16,7 @@ _SECRET_OPTION = re.compile(r"((?:pass(?:word|wd)?|secret|token|key)[= ])\S+", r
 
 def shown(key: Key, value: Any) -> str:
     """Empty for a key that is not set. The values of `environment` are masked."""
-    if value in (None, "", ()) or (key.attribute.startswith("max_") and not value):
+    if value in (None, "", ()) or (key.attribute.startswith(("max_", "min_")) and not value):
         return ""
     if isinstance(value, bool):
         return "yes" if value else "no"

@@ -45,3 +45,9 @@ class Arguments:
         if given is not None and (type(given) is not int or given < lowest):
             raise UsageError(f"{name} must be a whole number, {lowest} or more")
         return given
+
+    def time(self, name: str) -> float:
+        given = self._values.get(name)
+        if not isinstance(given, int | float) or isinstance(given, bool) or not 0 <= given < 1e12:
+            raise UsageError(f"{name} must be a Unix time")
+        return given

@@ -1,5 +1,6 @@
 """Lays out the result of `status` for people."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ _COLOURS = {
     "stopping": "yellow",
     "backoff": "yellow",
     "held": "yellow",
+    "SUCCESS": "green",
+    "RETRY": "yellow",
+    "FAILURE": "red",
     "fatal": "red",
     "crashing": "red",
     "stalled": "red",
@@ -115,3 +119,7 @@ def span(seconds: float) -> str:
 def problem_text(problem: str, paint: Paint) -> str:
     summary, newline, details = problem.partition("\n")
     return paint(f"! {summary}", "red") + newline + details
+
+
+def moment(timestamp: float | None) -> str | None:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(timestamp)) if timestamp else None

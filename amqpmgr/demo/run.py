@@ -18,7 +18,7 @@ from amqpmgr.control.client import call
 from amqpmgr.control.status_text import Paint, status_text
 from amqpmgr.demo.servers import RabbitMQ
 from amqpmgr.errors import Error, NoDaemonError
-from amqpmgr.messaging.client import Client
+from amqpmgr.jobs.client import Client
 
 _QUEUES = ("payments", "receipts")
 _ORDERS_PER_TICK = 10

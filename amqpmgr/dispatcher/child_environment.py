@@ -13,7 +13,7 @@ from amqpmgr.dispatcher.state_dir import StateDir
 from amqpmgr.errors import Error, cause
 from amqpmgr.transports.address import Address
 from amqpmgr.worker import BROKER_VARIABLE, SETTINGS_VARIABLE
-from amqpmgr.worker.settings import settings_text
+from amqpmgr.worker.settings import settings_text, store_values
 
 # Meant for the dispatcher alone, by systemd or by an amqpmgr that runs it.
 _NOT_INHERITED = ("NOTIFY_SOCKET", ADDRESS_VARIABLE, BROKER_VARIABLE, SETTINGS_VARIABLE)
@@ -46,7 +46,8 @@ class ChildEnvironment:
             broker = self._config.broker_of(program).as_json()
             ours[BROKER_VARIABLE] = self._state.share(program.broker, broker, account.uid)
             crashes = self._state.folder_for("crashes", account.uid)
-            ours[SETTINGS_VARIABLE] = settings_text(launch, self.destinations, crashes)
+            store = self._share_store(account.uid)
+            ours[SETTINGS_VARIABLE] = settings_text(launch, self.destinations, crashes, store)
         usual = {"PWD": launch.directory}
         if program.process_name is not None:
             usual["SUPERVISOR_ENABLED"] = "1"
@@ -77,6 +78,13 @@ class ChildEnvironment:
         """Puts back pipes that were deleted."""
         for uid in self._pipes:
             self.prepare_for(uid)
+
+    def _share_store(self, uid: int) -> str:
+        jobs, address = self._config.jobs, self._config.destinations.store
+        assert address
+        if not address.redis and not jobs.path and uid != os.geteuid():
+            self._state.hand_over(os.path.dirname(address.path), uid)
+        return self._state.share("store", store_values(address, jobs.lease), uid)
 
     def _replace_pipe(self, path: str, uid: int) -> None:
         deleted = self._pipes.get(uid)

@@ -12,6 +12,7 @@ from amqpmgr.config.shown import effective_settings
 from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.protocol import Request
 from amqpmgr.control.server import Caller
+from amqpmgr.dispatcher.cron.scheduler import Scheduler
 from amqpmgr.dispatcher.errands import Errands
 from amqpmgr.dispatcher.events import MAX_EVENTS
 from amqpmgr.dispatcher.own_logs import NOTICE
@@ -23,18 +24,18 @@ from amqpmgr.dispatcher.scaling import add_running, pinned_size, scale
 from amqpmgr.dispatcher.selection import Selection, choose
 from amqpmgr.dispatcher.status import describe
 from amqpmgr.dispatcher.table import Table, has_stopped
-from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.errors import Error, UsageError, cause, suggest
 
 Result = dict[str, Any]
-_QUESTIONS = ("status", "logs", "events", "programs", "settings", "shutdown")
+_QUESTIONS = ("status", "logs", "events", "programs", "settings", "shutdown", "cron list")
 _ERRANDS = (*admin.QUESTIONS, *admin.CHANGES)
 
 
 class Node(Protocol):
     table: Table
     restarter: Restarter
-    lookout: Lookout
+    errands: Errands
+    scheduler: Scheduler
     is_closing: bool
 
     async def status(self, selection: Selection) -> Result: ...
@@ -46,7 +47,7 @@ class Commands:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._table = node.table
-        self._errands = Errands(node.table, node.lookout)
+        self._errands = node.errands
         self._known: dict[
             str, tuple[Callable[[Arguments, Caller], Awaitable[Result]], tuple[str, ...]]
         ] = {
@@ -62,6 +63,8 @@ class Commands:
             "reload": (self._reload, ("dry_run", "only", "remove")),
             "logs": (self._logs, ("targets",)),
             "events": (self._events, ("limit", "after")),
+            "cron list": (self._cron_list, ()),
+            "cron run": (self._cron_run, ("name",)),
             "shutdown": (self._shutdown, ("keep_running",)),
         }
 
@@ -195,6 +198,12 @@ class Commands:
         limit, after = arguments.number("limit", 0), arguments.number("after", 0)
         events = self._table.events.recent(MAX_EVENTS if limit is None else limit, after or 0)
         return {"events": events}
+
+    async def _cron_list(self, arguments: Arguments, caller: Caller) -> Result:
+        return {"crons": await self._node.scheduler.described()}
+
+    async def _cron_run(self, arguments: Arguments, caller: Caller) -> Result:
+        return await self._node.scheduler.run_now(arguments.word("name"), caller.name)
 
     async def _shutdown(self, arguments: Arguments, caller: Caller) -> Result:
         await self._node.shut_down(caller.name, arguments.flag("keep_running"))

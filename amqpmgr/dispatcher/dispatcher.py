@@ -21,9 +21,12 @@ from amqpmgr.dispatcher.accounts import socket_gid
 from amqpmgr.dispatcher.alerts.alerts import Alerts
 from amqpmgr.dispatcher.child_environment import ChildEnvironment
 from amqpmgr.dispatcher.commands import Commands
+from amqpmgr.dispatcher.cron.scheduler import Scheduler
 from amqpmgr.dispatcher.declaring import Declaring
+from amqpmgr.dispatcher.errands import Errands
 from amqpmgr.dispatcher.events import Events
 from amqpmgr.dispatcher.file_rows import apply_edit, row_of
+from amqpmgr.dispatcher.janitor import Janitor
 from amqpmgr.dispatcher.journal import Journal
 from amqpmgr.dispatcher.limits import OpenFileLimit, descriptors_needed, require_descriptors
 from amqpmgr.dispatcher.log_files import Logs
@@ -94,6 +97,9 @@ class Dispatcher:
         alerts = Alerts(self.table, self._journal, self.in_background)
         self._rounds = Rounds(self.table, self.lookout, self.restarter, self._replacements, alerts)
         cleanup.callback(self._rounds.conditions.close)
+        self.errands = Errands(self.table, self.lookout)
+        self.scheduler = Scheduler(self.table, self.errands, self._watchers, self._journal)
+        self._janitor = Janitor(self.table, self.errands)
         self.web = WebProcess(config, limit)
 
     def start(self) -> Coroutine[Any, Any, Restart]:
@@ -107,6 +113,7 @@ class Dispatcher:
             )
             dead = adoption.restore(table, saved)
             self._rounds.alerts.restore(saved)
+            self.scheduler.restore(saved)
             self._journal.open()
         for warning in config.warnings:
             log.warning("%s", warning)
@@ -130,6 +137,8 @@ class Dispatcher:
         self.in_background(self._rounds.run(lambda: self.is_closing, self._are_reports_lost))
         if config.amqp.management_url:
             self.in_background(self.lookout.surveyor.run())
+        self.in_background(self.scheduler.run(lambda: self.is_closing))
+        self.in_background(self._janitor.run())
         self.in_background(self.web.keep_running())
 
         async def finish() -> Restart:
@@ -143,6 +152,7 @@ class Dispatcher:
     async def status(self, selection: Selection) -> dict[str, Any]:
         queue = self._write_queue
         troubles = [self._process_file.trouble, self._journal.trouble, *self._logs.troubles]
+        troubles += [self._janitor.trouble, *self.scheduler.troubles]
         if queue.trouble:
             troubles.append(f"write queue: {queue.trouble}; the process file is written directly")
         if self._reports and self._reports.trouble:

@@ -1,7 +1,8 @@
 """Runs the commands that talk to a server, in threads, so that none can delay supervision."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from amqpmgr.admin import CHANGES, UNLOGGED
 from amqpmgr.control.protocol import Request
@@ -15,6 +16,8 @@ from amqpmgr.dispatcher.watch.watched import traffic
 if TYPE_CHECKING:
     from amqpmgr.admin.commands import Admin
 
+T = TypeVar("T")
+
 _MOST_AT_ONCE = 16
 
 
@@ -26,12 +29,23 @@ class Errands:
         self._turns = asyncio.Semaphore(_MOST_AT_ONCE)
 
     async def run(self, request: Request, caller: Caller) -> dict[str, Any]:
-        destinations = self._table.config.destinations
         is_about_owners = request.command.startswith("broker")
         processes = self._table.processes if is_about_owners else ()
         owners = {process.pid: process.name for process in processes if process.pid}
+        async with self._turns:
+            result = await self.do(lambda admin: admin.run(request, owners))
+        if request.command == "queues list":
+            for figures in result["queues"]:
+                if queue := self._lookout.queues.get(figures["name"]):
+                    figures |= traffic([queue], figures["ready"])._asdict()
+        if request.command in CHANGES and request.command not in UNLOGGED:
+            self._table.events.emit("command", request.command, result["done"], caller.name, NOTICE)
+        return result
 
-        def work() -> dict[str, Any]:
+    async def do(self, work: "Callable[[Admin], T]") -> T:
+        destinations = self._table.config.destinations
+
+        def run() -> T:
             from amqpmgr.admin.commands import Admin
 
             admin = self._admin
@@ -40,14 +54,6 @@ class Errands:
                 self._admin = admin
                 if earlier:
                     earlier.close()
-            return admin.run(request, owners)
+            return work(admin)
 
-        async with self._turns:
-            result = await in_thread("errand", work)
-        if request.command == "queues list":
-            for figures in result["queues"]:
-                if queue := self._lookout.queues.get(figures["name"]):
-                    figures |= traffic([queue], figures["ready"])._asdict()
-        if request.command in CHANGES and request.command not in UNLOGGED:
-            self._table.events.emit("command", request.command, result["done"], caller.name, NOTICE)
-        return result
+        return await in_thread("errand", run)

@@ -9,7 +9,17 @@ from amqpmgr.config.program import Program, Queues
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
 
-_SECTIONS = ("common", "amqp", "redis", "beanstalk", "pipe", "communication", "handler", "web")
+_SECTIONS = (
+    "common",
+    "amqp",
+    "redis",
+    "beanstalk",
+    "pipe",
+    "communication",
+    "handler",
+    "web",
+    "jobs",
+)
 
 
 class Step(NamedTuple):

@@ -105,6 +105,7 @@ def _daemon_checks(config: Config, launches: list[Launch]) -> Iterator[Check]:
 
 def _needed_servers(config: Config) -> list[Server]:
     back_ends = {config.handler.back_end, config.communication.back_end, *config.brokers}
+    back_ends.add(config.jobs.store)
     return [server for name in sorted(back_ends) if (server := config.server(name))]
 
 
@@ -172,7 +173,7 @@ def _runnable(launch: Launch) -> None:
 def _try_import(launch: Launch, environment: dict[str, str]) -> None:
     program = launch.program
     account = account_for(program)
-    settings = {SETTINGS_VARIABLE: settings_text(launch, Destinations(), "")}
+    settings = {SETTINGS_VARIABLE: settings_text(launch, Destinations(), "", "")}
     try:
         result = subprocess.run(
             [launch.argv[0], "-B", *launch.argv[1:], "--check"],

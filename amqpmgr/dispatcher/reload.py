@@ -1,7 +1,7 @@
 """Applies a config. The first start does that too, to whatever pools were adopted."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -31,9 +31,13 @@ async def reload(
 ) -> dict[str, Any]:
     old = table.config
     new = old if scope.remove else load(old.path)
-    destinations = replace(new.destinations, amqp=old.amqp, beanstalk=old.beanstalk)
+    destinations = replace(
+        new.destinations, amqp=old.amqp, beanstalk=old.beanstalk, store=old.destinations.store
+    )
     programs = _programs(old, new, scope)
-    config = replace(old, programs=programs, destinations=destinations, alerts=new.alerts)
+    config = replace(
+        old, programs=programs, destinations=destinations, alerts=new.alerts, crons=new.crons
+    )
     steps = plan(table.all_pools(), config)
     if names := scope.remove or scope.only:
         steps = [step for step in steps if step.prefix in names]
@@ -42,8 +46,7 @@ async def reload(
     defined = destinations.defined.items()
     lines = [f"declare {n}" for n, queue in defined if queue != old.destinations.defined.get(n)]
     lines += (line for _, line in described)
-    alerts = sorted({*old.alerts, *new.alerts})
-    lines += (f"update alert {n}" for n in alerts if old.alerts.get(n) != new.alerts.get(n))
+    lines += (*_updates("alert", old.alerts, new.alerts), *_updates("cron", old.crons, new.crons))
     outcome = Restart(caller.name, caller.progress, notes=list(new.warnings))
     if not dry_run:
         table.events.emit("command", "config", "\n".join(("reload", *lines)), caller.name, NOTICE)
@@ -62,6 +65,13 @@ async def reload(
         "needs_new_daemon": needing_new_daemon(old, new),
         "notes": outcome.notes,
     }
+
+
+def _updates(kind: str, old: Mapping[str, object], new: Mapping[str, object]) -> Iterator[str]:
+    for name in sorted({*old, *new}):
+        if old.get(name) != new.get(name):
+            action = "add" if name not in old else "update" if name in new else "remove"
+            yield f"{action} {kind} {name}"
 
 
 def _programs(old: Config, new: Config, scope: Scope) -> Mapping[str, Program]:

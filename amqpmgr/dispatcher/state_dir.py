@@ -72,3 +72,11 @@ class StateDir:
             os.mkdir(path, 0o700)
             os.chown(path, uid, -1)
         return path
+
+    def hand_over(self, folder: str, uid: int) -> None:
+        """Gives it and its files to that user, unless another has it. Root can still use them."""
+        with suppress(OSError):
+            files.make_folder(folder, 0o700)
+            if os.lstat(folder).st_uid == os.geteuid():
+                for name in (*os.listdir(folder), "."):
+                    os.chown(f"{folder}/{name}", uid, -1, follow_symlinks=False)

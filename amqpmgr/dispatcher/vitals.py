@@ -29,6 +29,8 @@ class Vitals:
         if report.event in ("busy", "idle"):
             # With no count to go by, any report may be of another message.
             progress = report.stats.get("handled", now), report.stats.get("failed")
+            if report.stats.get("limited"):
+                progress = now, None
             self.note_work(report.event == "busy", progress, now)
 
     def note_subscription(self, queue: str, is_lost: bool, now: float) -> None:

@@ -31,6 +31,16 @@ class PublishError(ServerError):
     unsent: Iterator[Any]
     """The rest of the iterable."""
 
+    def _place_in_batch(self, position: int, item: Any, rest: Iterator[Any]) -> None:
+        """For the error of one message, which was sent alone but is part of a batch."""
+        for failed in (self.refused, self.unroutable, self.unknown):
+            if failed:
+                failed.clear()
+                failed[position] = item
+        self.confirmed = position
+        self.unsent = itertools.chain((item for _ in self.unsent), rest)
+        self.add_note(f"the {position} messages before this were published")
+
 
 class PublishTimeoutError(PublishError, TimeoutError):
     pass
@@ -79,7 +89,7 @@ class Batch:
         self.may_stall = not isinstance(items, Collection)
         self.confirmed = 0
         self.unconfirmed = 0  # sent by a client that asks for no confirms
-        self.last_id = ""
+        self.last_id = self.last_key = ""
         self._items = iter(items)
         self._spread = spread
         self._hooks = hooks
@@ -110,7 +120,7 @@ class Batch:
 
     def note_sent(self, outgoing: Outgoing) -> None:
         self._in_hand = []
-        self.last_id = outgoing.id or ""
+        self.last_id, self.last_key = outgoing.id or "", outgoing.key
         if outgoing.shown:
             outgoing.shown.message_id = outgoing.id
             notify(self._hooks, "after_publish", outgoing.shown)

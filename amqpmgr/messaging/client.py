@@ -28,20 +28,18 @@ from amqpmgr.messaging.tubes import Tubes
 log = logging.getLogger("amqpmgr")
 
 
-class Client:
-    """It connects on first use, and again whenever it has to. It never repeats a message."""
+class Sender:
+    """`Client`, without what needs the job store."""
 
     def __init__(
         self,
-        url: str = "amqp://127.0.0.1",
-        *,
-        timeout: float = 10.0,
-        confirm: bool = True,
-        persistent: bool = True,
-        serializer: str | None = None,
-        hooks: Iterable[Hooks] = (),
+        url: str,
+        timeout: float,
+        confirm: bool,
+        persistent: bool,
+        serializer: str | None,
+        hooks: Iterable[Hooks],
     ) -> None:
-        """`timeout` limits each wait for the server, not a whole batch."""
         if url.startswith("beanstalk:"):
             server = Beanstalk(**beanstalk_url_keys(url))
             self._destinations = Destinations(beanstalk=server, has_only_tubes=True)
@@ -56,16 +54,6 @@ class Client:
             _checked_timeout(timeout),
         )
         self._tubes = Lender(lambda: Tubes(self._destinations.beanstalk, timeout), timeout)
-
-    @classmethod
-    def from_config(cls, path: str | os.PathLike[str] | None = None, **options: Any) -> Self:
-        """Uses the servers and queues of that amqp.ini, or of the one that the CLI would find."""
-        from amqpmgr.config.loader import load_destinations
-        from amqpmgr.config.locations import find_config
-
-        client = cls(**options)
-        client._use(load_destinations(find_config(os.fspath(path or ""))))
-        return client
 
     def __enter__(self) -> Self:
         return self
@@ -196,12 +184,6 @@ class Client:
                     log.warning("%s", mismatch)
                 line.declared.update(queue.name for queue in new)
             yield line
-
-
-def client_for(destinations: Destinations, **options: Any) -> Client:
-    client = Client(**options)
-    client._use(destinations)
-    return client
 
 
 def _checked_timeout(timeout: float) -> float:

@@ -15,6 +15,8 @@ TRACEBACK = "amqpmgr-traceback"
 ATTEMPTS = "amqpmgr-attempts"
 FAILED_AT = "amqpmgr-failed-at"
 PROCESS = "amqpmgr-process"
+JOB = "amqpmgr-job"  # the id of its record
+JOB_COPY = "amqpmgr-job-copy"  # a job can be published twice, and only one copy runs
 DELIVERY_COUNT = "x-delivery-count"  # a quorum queue's own
 
 # CC and BCC would deliver a copy to those queues again. With the death headers, RabbitMQ 3

@@ -5,11 +5,9 @@ from contextlib import contextmanager
 from typing import cast
 
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from amqpmgr.config.servers import Redis
-from amqpmgr.errors import ServerError, cause
+from amqpmgr.messaging.redis_client import explained, redis_client
 from amqpmgr.transports.base import EXPIRY_SECONDS, MAX_BATCH, MAX_WAITING, TIMEOUT, Transport
 
 
@@ -17,18 +15,7 @@ class RedisTransport(Transport):
     def __init__(self, server: Redis, queue: str) -> None:
         self._server = server
         self._key = queue
-        host, port = server.address
-        self._client = redis.Redis(
-            host=host,
-            port=port,
-            db=server.db,
-            username=server.user,
-            password=server.password,
-            ssl=server.tls,
-            socket_timeout=TIMEOUT,
-            socket_connect_timeout=TIMEOUT,
-            retry=Retry(NoBackoff(), 0),  # by default a call to a dead server takes seconds
-        )
+        self._client = redis_client(server, TIMEOUT)
         with self._talking():
             self._client.ping()
 
@@ -56,5 +43,4 @@ class RedisTransport(Transport):
         try:
             yield
         except redis.RedisError as error:
-            reason = cause(error.__context__ if isinstance(error.__context__, OSError) else error)
-            raise ServerError(f"cannot use {self._server}: {reason}") from None
+            raise explained(self._server, error) from None

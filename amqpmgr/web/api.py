@@ -18,7 +18,7 @@ from amqpmgr.web.live import stream
 from amqpmgr.web.logs import MAX_LINES, LogReader
 from amqpmgr.web.site import SITE
 
-CHANGES = ("start", "stop", "restart", "copy", "scale", "signal", "reload", "shutdown")
+CHANGES = ("start", "stop", "restart", "copy", "scale", "signal", "reload", "shutdown", "cron run")
 _PROGRESS_TYPE = "application/x-ndjson"
 
 routes = web.RouteTableDef()
@@ -106,19 +106,24 @@ async def change(request: web.Request) -> web.StreamResponse:
 async def question(request: web.Request) -> web.Response:
     """One for a server, which may take longer to answer than the dispatcher does."""
     query, arguments = request.query, dict[str, object]()
-    if "queue" in query:
-        arguments["queue"] = query["queue"]
+    arguments |= {name: query[name] for name in ("queue", "name", "state") if name in query}
     if "id" in query:
-        arguments["ids"] = query.getall("id")
+        is_one = _command_of(request) == "jobs show"
+        arguments |= {"id": query["id"]} if is_one else {"ids": query.getall("id")}
     if "limit" in query:
         arguments["limit"] = _number(request, "limit", 0, 10**6)
+    for name in query.keys() & {"since", "before"}:
+        try:
+            arguments[name] = float(query[name])
+        except ValueError:
+            raise UsageError(f"{name} must be a Unix time") from None
     result = await request.app[SITE].daemon.tell(_command_of(request), None, arguments)
     return web.json_response(result)
 
 
 for _command in (*CHANGES, *admin.CHANGES):
     routes.post(f"/api/{_command.replace(' ', '/')}")(change)
-for _command in admin.QUESTIONS:
+for _command in (*admin.QUESTIONS, "cron list"):
     routes.get(f"/api/{_command.replace(' ', '/')}")(question)
 
 

@@ -26,7 +26,7 @@ async def overview(request: web.Request) -> web.Response:
     picture = Picture({}, {})
     with suppress(NoDaemonError):
         picture = await request.app[SITE].live.picture()
-    return _page(request, "overview", picture=picture, is_away=not picture.pieces)
+    return render_page(request, "overview", picture=picture, is_away=not picture.pieces)
 
 
 @routes.get("/program")
@@ -36,9 +36,9 @@ async def program(request: web.Request) -> web.Response:
         settings = (await site.daemon.ask("settings", program=name))["settings"]
         picture = await site.live.picture()
     except NoDaemonError:
-        return _page(request, "missing", reason=None, is_away=True)
+        return render_page(request, "missing", reason=None, is_away=True)
     except Error as error:
-        return _page(request, "missing", 404, reason=str(error))
+        return render_page(request, "missing", 404, reason=str(error))
     keys = {setting["key"] for setting in settings}
     span, now = "day" if request.query.get("span") == "day" else "hour", time.time()
     buckets, decisions = [], []
@@ -52,7 +52,7 @@ async def program(request: web.Request) -> web.Response:
         "charts": charts(buckets, SPANS[span], now, shown),
         "marks": marks(decisions, SPANS[span], now),
     }
-    return _page(
+    return render_page(
         request,
         "program",
         200,
@@ -80,7 +80,7 @@ async def dead(request: web.Request) -> web.Response:
             counts[queue] = found["total"]
     except Error as error:
         trouble = str(error)
-    return _page(request, "dead", queues=counts, queue=queue, found=found, trouble=trouble)
+    return render_page(request, "dead", queues=counts, queue=queue, found=found, trouble=trouble)
 
 
 @routes.get("/broker")
@@ -94,10 +94,10 @@ async def broker(request: web.Request) -> web.Response:
         for name in ("consumers", "connections", "policies"):
             values[name] = (await daemon.tell(f"broker {name}", None, {}))[name]
     except NoDaemonError:
-        return _page(request, "broker", trouble=None, health=None, is_away=True)
+        return render_page(request, "broker", trouble=None, health=None, is_away=True)
     except Error as error:
         values = {"trouble": str(error)}
-    return _page(request, "broker", most=_BROKER_ROWS_SHOWN, **values)
+    return render_page(request, "broker", most=_BROKER_ROWS_SHOWN, **values)
 
 
 @routes.get("/events")
@@ -105,20 +105,24 @@ async def events(request: web.Request) -> web.Response:
     try:
         found = (await request.app[SITE].daemon.ask("events", limit=_EVENTS_SHOWN))["events"]
     except NoDaemonError:
-        return _page(request, "events", events=[], is_away=True)
-    return _page(request, "events", events=found[::-1])
+        return render_page(request, "events", events=[], is_away=True)
+    return render_page(request, "events", events=found[::-1])
 
 
 @routes.get("/logs")
 async def logs(request: web.Request) -> web.Response:
-    return _page(request, "logs", own="error" if request.query.get("own") == "error" else "access")
+    return render_page(
+        request, "logs", own="error" if request.query.get("own") == "error" else "access"
+    )
 
 
 @routes.get("/health")
 async def health(request: web.Request) -> web.Response:
     site = request.app[SITE]
     report = await site.health.report()
-    return _page(request, "health", report=report, config=site.config, is_away=not report["daemon"])
+    return render_page(
+        request, "health", report=report, config=site.config, is_away=not report["daemon"]
+    )
 
 
 @routes.get("/healthz")
@@ -130,7 +134,7 @@ async def healthz(request: web.Request) -> web.Response:
     return web.Response(text="ok\n")
 
 
-def _page(
+def render_page(
     request: web.Request, page: str, status: int = 200, is_away: bool = False, **values: object
 ) -> web.Response:
     site = request.app[SITE]

@@ -1,10 +1,8 @@
 """The templates, in which everything is escaped, and how they show figures."""
 
-import time
-
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from amqpmgr.control.status_text import clears_in, scaling_text, span
+from amqpmgr.control.status_text import clears_in, moment, scaling_text, span
 
 UNKNOWN = "\u2013"
 
@@ -27,10 +25,6 @@ def duration(seconds: float | None) -> str:
     return f"{number(seconds * 1000)} ms" if seconds < 1 else f"{number(seconds)} s"
 
 
-def moment(timestamp: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(timestamp))
-
-
 templates = Environment(
     loader=PackageLoader("amqpmgr.web"),
     autoescape=True,
@@ -40,4 +34,4 @@ templates = Environment(
     auto_reload=False,
 )
 templates.filters.update(number=number, size=size, span=span, moment=moment)
-templates.filters.update(clears_in=clears_in, scaling_text=scaling_text)
+templates.filters.update(clears_in=clears_in, scaling_text=scaling_text, duration=duration)

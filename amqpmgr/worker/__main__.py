@@ -7,13 +7,16 @@ import os
 import shutil
 import signal
 import sys
+import threading
 from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING
 
 from amqpmgr.config.servers import Amqp, Beanstalk, server_from_json
 from amqpmgr.errors import Error, ServerError
 from amqpmgr.messaging.connection import Connection
 from amqpmgr.worker import BROKER_VARIABLE, EXIT_CANNOT_LOAD
-from amqpmgr.worker.attempts import Attempts
+from amqpmgr.worker.attempts import Attempt, Attempts
 from amqpmgr.worker.command import CommandHandler
 from amqpmgr.worker.crash_notes import remove_old_notes
 from amqpmgr.worker.fork_server import serve_forks
@@ -27,6 +30,10 @@ from amqpmgr.worker.source import AnySource
 from amqpmgr.worker.stopping import Stopping, stop_on
 from amqpmgr.worker.worker import Worker
 
+if TYPE_CHECKING:
+    from amqpmgr.jobs.app import App
+    from amqpmgr.worker.jobs.desk import Desk
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="amqpmgr.worker")
@@ -38,11 +45,12 @@ def main() -> None:
     program = read_settings().program
     try:
         handler: Handler
+        app = None
         if not program.exec:
-            function = load_function(options.function)
-            handler = FunctionHandler(function, program.timeout, program.threads)
+            function, app = load_function(options.function, program.retries)
+            handler = FunctionHandler(function, program.threads)
         elif shutil.which(program.exec[0]):
-            handler = CommandHandler(program.exec, program.timeout)
+            handler = CommandHandler(program.exec)
         else:
             raise Error(f"{program.exec[0]}: no such program, or it is not executable")
         hooks = tuple(map(load_hooks, program.hooks))
@@ -59,17 +67,39 @@ def main() -> None:
     attempts = Attempts(
         handler, hooks, settings.program, process, settings.crash_folder, stopping.pause
     )
-    worker = Worker(_connector(settings, attempts, stopping), attempts, settings.program, stopping)
+    connect, run = _connector(settings, attempts, stopping), _runner(settings, attempts, app)
+    worker = Worker(connect, attempts, settings.program, stopping, run)
     # After the import, so that the application's own handlers cannot displace these.
     numbers = {signal.SIGTERM, signal.SIGINT, signal.Signals[options.stop_signal]}
     stop_on(numbers - {signal.SIGKILL, signal.SIGSTOP}, worker.stop)
     worker.run()
 
 
+def _runner(settings: Settings, attempts: Attempts, app: "App | None") -> Callable[[Attempt], bool]:
+    """Nothing of jobs is loaded until a message is one."""
+    lock, program = threading.Lock(), settings.program
+
+    @cache
+    def desk() -> "Desk":
+        from amqpmgr.worker.jobs.desk import Desk
+
+        return Desk(attempts, settings, app)
+
+    def run(attempt: Attempt) -> bool:
+        if not attempt.delivery.job_id:
+            return attempts.handle(attempt)
+        with lock:
+            opened = desk()
+        return opened.run(attempt)
+
+    needs_desk = app or program.record or program.max_concurrent or program.rate_limit
+    return desk().run if needs_desk else run
+
+
 def _connector(
     settings: Settings, attempts: Attempts, stopping: Stopping
 ) -> Callable[[], AnySource]:
-    program, destinations, _ = settings
+    program, destinations, *_ = settings
     queues = os.environ["AMQPMGR_QUEUE"].split(",")
     with open(os.environ[BROKER_VARIABLE]) as file:
         broker = server_from_json(json.load(file))

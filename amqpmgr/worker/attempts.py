@@ -7,6 +7,8 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 from amqpmgr.config.program import Program
 from amqpmgr.errors import ServerError, cause
@@ -17,13 +19,22 @@ from amqpmgr.messaging.serializers import Decoding, content_type_of_text, encode
 from amqpmgr.messaging.verdicts import Reject, Retry
 from amqpmgr.worker.crash_notes import Note
 from amqpmgr.worker.failure import Crashed, Failure, retry_delay
-from amqpmgr.worker.handler import Handler
+from amqpmgr.worker.handler import Handler, Interruption, LeaseLost, Revoked
 from amqpmgr.worker.source import AnyDelivery, AnySource
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+_AFTER_A_LOST_LEASE = 1.0
 _REFUSALS = (NotTakenError, RefusedError)
 
 _chance = random.Random()
+
+
+class Recorder(Protocol):
+    """Each raises ServerError until it has saved the outcome, and returns the job's state."""
+
+    def succeed(self, result: object) -> str: ...
+
+    def fail(self, failure: Failure, delay: float | None) -> str: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -32,8 +43,20 @@ class Attempt:
     delivery: AnyDelivery
     number: int
     thread: int
+    policy: Program  # its retries and timeout
     began: float | None = None  # only while the handler runs
     note: Note | None = None
+    ending: Interruption | None = None
+    ending_since: float = 0.0
+    cancel: Callable[[], object] | None = None
+    # Only for a job, or under a limit.
+    recorder: Recorder | None = None
+    lease_ends: float | None = None
+    on_return: Callable[[], None] | None = None
+
+    def end_with(self, ending: Interruption) -> None:
+        if not self.ending:
+            self.ending_since, self.ending = time.monotonic(), ending
 
 
 class Attempts:
@@ -53,15 +76,16 @@ class Attempts:
         self.handled = self.failed = 0
         self.seconds = 0.0
         self.held_up: dict[int, str] = {}  # for each thread that cannot get an outcome safe, why
+        self.limited: set[Attempt] = set()  # those that wait under a limit
         self._hooks = hooks
         self._program = program
         self._process = process
         self._crash_folder = crash_folder
-        self._pause = pause
+        self.pause = pause
         self._decoding = Decoding(program.serializer, program.accept_pickle)
         self._claim_lock = threading.Lock()
 
-    def run(self, attempt: Attempt) -> bool:
+    def handle(self, attempt: Attempt) -> bool:
         """Whether it simply succeeded."""
         delivery, message = attempt.delivery, attempt.delivery.message
         message._decoding = self._decoding
@@ -76,7 +100,7 @@ class Attempts:
         try:
             for hook in self._hooks:
                 hook.before_handle(message)
-            result = self.handler(message)
+            result = self.handler(message, attempt)
             reply = self._encoded(result, content_type) if wants_reply else None
         except BaseException as error:  # even sys.exit, or that message would return for ever
             self._claim_or_wait(attempt)
@@ -86,7 +110,9 @@ class Attempts:
         self.handled += 1
         if self._hooks:
             notify(self._hooks, "after_handle", message, result)
-        self._end(attempt, is_safe=not reply or self._reply(attempt, *reply))
+        recorder = attempt.recorder
+        is_recorded = not recorder or self.insist(attempt, partial(recorder.succeed, result))
+        self.finish(attempt, bool(is_recorded) and (not reply or self._reply(attempt, *reply)))
         return not delivery.is_suspect
 
     def claim(self, attempt: Attempt) -> bool:
@@ -101,30 +127,39 @@ class Attempts:
         message = attempt.delivery.message
         failure = Failure(error, attempt.number, self._process)
         self.failed += 1
-        if not isinstance(error, Reject | Retry | Crashed) and not self._program.exec:
+        if not isinstance(error, Reject | Retry | Crashed | Revoked) and not self._program.exec:
             print("".join(traceback.format_exception(error)), end="", file=sys.stderr)
         notify(self._hooks, "on_failure", message, error)
         is_awaited = (message.reply_to or "").startswith("amq.")  # a queue that dies with a caller
-        delay = retry_delay(failure, self._program, is_awaited, _chance)
-        sequel = self._insist(attempt, lambda: self._pass_on(attempt, failure, delay))
+        delay = retry_delay(failure, attempt.policy, is_awaited, _chance)
+        if isinstance(error, LeaseLost):
+            delay = _AFTER_A_LOST_LEASE
+        sequel = self.insist(attempt, lambda: self._pass_on(attempt, failure, delay))
         what = f"attempt {failure.attempt} at {message.message_id or 'a message'} failed"
         say(f"{what}, {sequel or 'so it stays in its queue'}: {failure.summary.splitlines()[0]}")
-        self._end(attempt, is_safe=bool(sequel))
+        self.finish(attempt, is_safe=bool(sequel))
 
     def hold_on(self, why: str, seconds: float = 0) -> bool:
         if self.held_up.get(threading.get_ident()) != why:
             say(f"holding on to a message until its outcome is safe: {why}")
         self.held_up[threading.get_ident()] = why
-        return self._pause(seconds)
+        return self.pause(seconds)
 
     def _claim_or_wait(self, attempt: Attempt) -> None:
         if not self.claim(attempt):  # it was given up on, so the process is about to end
             threading.Event().wait()
+        if attempt.on_return:
+            attempt.on_return()
 
     def _pass_on(self, attempt: Attempt, failure: Failure, delay: float | None) -> str:
+        if attempt.recorder and attempt.recorder.fail(failure, delay) == "REVOKED":
+            return "and its job is revoked"
         if delay is not None:
             try:
-                attempt.source.retry(attempt.delivery, failure, delay)
+                if isinstance(failure.error, LeaseLost):
+                    attempt.source.postpone(attempt.delivery, delay)
+                else:
+                    attempt.source.retry(attempt.delivery, failure, delay)
                 return f"so it runs again in {delay:.3g} s"
             except _REFUSALS as error:
                 say(f"cannot retry a message: {error}")
@@ -138,9 +173,9 @@ class Attempts:
                 say(f"cannot reply: {error}")
             return "done"
 
-        return bool(self._insist(attempt, send))
+        return bool(self.insist(attempt, send))
 
-    def _insist(self, attempt: Attempt, action: Callable[[], str]) -> str | None:
+    def insist(self, attempt: Attempt, action: Callable[[], str]) -> str | None:
         """Repeats the action, never the handler. None if the server gets the message back."""
         pause = _FIRST_PAUSE
         try:
@@ -155,7 +190,7 @@ class Attempts:
         finally:
             self.held_up.pop(threading.get_ident(), None)
 
-    def _end(self, attempt: Attempt, is_safe: bool) -> None:
+    def finish(self, attempt: Attempt, is_safe: bool) -> None:
         if is_safe and not attempt.delivery.is_settled:
             attempt.source.settle(attempt.delivery)
         if note := attempt.note:

@@ -7,7 +7,6 @@ import select
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO
@@ -16,11 +15,12 @@ from amqpmgr import procfs
 from amqpmgr.messaging.message import Message
 from amqpmgr.messaging.verdicts import Reject
 from amqpmgr.worker import BROKER_VARIABLE, SETTINGS_VARIABLE
-from amqpmgr.worker.handler import Handler, HandlerTimeout
+from amqpmgr.worker.handler import Call, Handler
 
 EXIT_REJECT = 65  # EX_DATAERR
 MAX_REPLY_SIZE = 16 * 1024 * 1024
 _KEPT_OF_STDERR = 4000
+_LOOK_EVERY_MS = 100
 _CHUNK = 64 * 1024
 _PROPERTIES = (
     "queue",
@@ -42,13 +42,12 @@ class CommandFailed(Exception):
 class CommandHandler(Handler):
     """The command stays in the worker's process group, so that it cannot outlive the worker."""
 
-    def __init__(self, argv: Sequence[str], timeout: float) -> None:
+    def __init__(self, argv: Sequence[str]) -> None:
         self._argv = argv
-        self._timeout = timeout
         hidden = (BROKER_VARIABLE, SETTINGS_VARIABLE)
         self._environment = {name: text for name, text in os.environ.items() if name not in hidden}
 
-    def __call__(self, message: Message) -> bytes:
+    def __call__(self, message: Message, call: Call) -> bytes:
         # A file and not a pipe: the command gets the whole body, even if we are killed.
         with open(os.memfd_create("body"), "w+b") as body:
             body.write(message.body)
@@ -61,7 +60,7 @@ class CommandHandler(Handler):
                 stderr=subprocess.PIPE,
             )
         with process:
-            reply, errors, failure = self._follow(process)
+            reply, errors, failure = self._follow(process, call)
             if failure:
                 _kill_with_descendants(process.pid)
         if not failure and not process.returncode:
@@ -70,12 +69,13 @@ class CommandHandler(Handler):
         failure.add_note(errors)
         raise failure
 
-    def interrupt(self) -> None:
-        """Each call watches the time itself."""
+    def interrupt(self, call: Call) -> None:
+        """Each call looks for its ending itself."""
 
-    def _follow(self, process: subprocess.Popen[bytes]) -> tuple[bytes, str, BaseException | None]:
+    def _follow(
+        self, process: subprocess.Popen[bytes], call: Call
+    ) -> tuple[bytes, str, BaseException | None]:
         """Reads until it exits; a child that it leaves behind may hold the pipes for longer."""
-        deadline = time.monotonic() + self._timeout
         reply, errors = bytearray(), b""
         failure: BaseException | None = None
         pipes: list[IO[bytes]] = [pipe for pipe in (process.stdout, process.stderr) if pipe]
@@ -85,8 +85,7 @@ class CommandHandler(Handler):
                 events.register(file, select.POLLIN)
             has_exited = False
             while not has_exited and not failure:
-                left = max(deadline - time.monotonic(), 0) if self._timeout else 3600
-                ready = dict(events.poll(min(left, 3600) * 1000))
+                ready = dict(events.poll(_LOOK_EVERY_MS))
                 has_exited = exit_of.fileno() in ready
                 for pipe in (pipe for pipe in pipes if pipe.fileno() in ready):
                     # After the exit, one read of a pipe's largest size takes all that is left.
@@ -99,8 +98,8 @@ class CommandHandler(Handler):
                         errors = (errors + chunk)[-_KEPT_OF_STDERR:]
                 if len(reply) > MAX_REPLY_SIZE:
                     failure = Reject(f"its reply is longer than {MAX_REPLY_SIZE >> 20} MiB")
-                elif self._timeout and not left and not has_exited:
-                    failure = HandlerTimeout(self._timeout)
+                elif not has_exited:
+                    failure = call.ending
         return bytes(reply), errors.decode(errors="replace").strip(), failure
 
 

@@ -3,12 +3,12 @@
 import inspect
 import signal
 import threading
-import time
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from amqpmgr.messaging.message import Message
-from amqpmgr.worker.handler import Handler, HandlerTimeout
+from amqpmgr.worker.handler import Call, Handler
 
 _INTERRUPT = signal.SIGRTMIN + 1  # SIGALRM stays the application's
 
@@ -16,56 +16,54 @@ Outcome = tuple[object, BaseException | None]
 
 
 class FunctionHandler(Handler):
-    def __init__(self, function: Callable[[Message], object], timeout: float, threads: int) -> None:
+    def __init__(self, function: Callable[[Message], object], threads: int) -> None:
         self._function = function
-        self._timeout = timeout
         self._threads = threads
-        # Python runs signal handlers in the main thread alone.
-        self._is_interruptible = bool(timeout) and threads == 1
-        self._deadline: float | None = None  # of the plain call that is running
+        self._plain_call: Call | None = None  # that is running; it means nothing with threads
         self._run_async: Callable[[Coroutine[Any, Any, Outcome]], Outcome] | None = None
         self._loop_lock = threading.Lock()
-        if self._is_interruptible:
-            signal.signal(_INTERRUPT, self._raise_if_overdue)
+        if threads == 1:  # Python runs signal handlers in the main thread alone
+            signal.signal(_INTERRUPT, self._raise_ending)
 
-    def __call__(self, message: Message) -> object:
-        if self._is_interruptible:
-            self._deadline = time.monotonic() + self._timeout
+    def __call__(self, message: Message, call: Call) -> object:
+        self._plain_call = call
         try:
             result = self._function(message)
         finally:
-            self._deadline = None
+            self._plain_call = None
         if result is None or not inspect.isawaitable(result):
             return result
         with self._loop_lock:
             self._run_async = self._run_async or _event_loop(is_shared=self._threads > 1)
-        result, error = self._run_async(self._awaited(result))
+        result, error = self._run_async(_awaited(result, call))
         if error:
             raise error
         return result
 
-    def interrupt(self) -> None:
-        if self._deadline is not None:
+    def interrupt(self, call: Call) -> None:
+        if cancel := call.cancel:
+            call.cancel = None  # once, so that it can clean up
+            cancel()
+        elif self._threads == 1 and self._plain_call is call:
             signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
 
-    def _raise_if_overdue(self, *_: object) -> None:
-        if self._deadline is not None and time.monotonic() >= self._deadline:
-            self._deadline = None  # once, so that it can clean up
-            raise HandlerTimeout(self._timeout)
+    def _raise_ending(self, *_: object) -> None:
+        if (call := self._plain_call) and call.ending:
+            self._plain_call = None  # once, so that it can clean up
+            raise call.ending
 
-    async def _awaited(self, result: Awaitable[object]) -> Outcome:
-        """The error is returned, because SystemExit in a task would end the whole loop."""
-        import asyncio
 
-        limit = asyncio.timeout(self._timeout or None)
-        try:
-            async with limit:
-                return await result, None
-        except BaseException as error:
-            if limit.expired():
-                where = (error.__cause__ or error).__traceback__
-                return None, HandlerTimeout(self._timeout).with_traceback(where)
-            return None, error
+async def _awaited(result: Awaitable[object], call: Call) -> Outcome:
+    """The error is returned, because SystemExit in a task would end the whole loop."""
+    import asyncio
+
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task
+    call.cancel = partial(loop.call_soon_threadsafe, task.cancel)
+    try:
+        return await result, None
+    except BaseException as error:
+        return None, call.ending.with_traceback(error.__traceback__) if call.ending else error
 
 
 def _event_loop(is_shared: bool) -> Callable[[Coroutine[Any, Any, Outcome]], Outcome]:

@@ -5,19 +5,32 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
 from amqpmgr.errors import Error, suggest
 from amqpmgr.messaging.hooks import Hooks
 from amqpmgr.messaging.message import Message
 
+if TYPE_CHECKING:
+    from amqpmgr.jobs.app import App
 
-def load_function(reference: str) -> Callable[[Message], object]:
+
+def load_function(reference: str, retries: int) -> tuple[Callable[[Message], object], "App | None"]:
     found = _load(reference)
+    if "amqpmgr.jobs.app" in sys.modules:  # a plain consumer does not load it
+        from amqpmgr.jobs.app import App
+        from amqpmgr.jobs.task import Task
+
+        if isinstance(found, App):
+            return partial(found._handle, retries), found
+        if isinstance(found, Task):
+            raise Error(f"{reference} is a task; name its App instead")
     if not callable(found) or not _takes_one_argument(found):
         raise Error(f"{reference} must be a function that takes one argument, the message")
     if inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):
         raise Error(f"{reference} is a generator, so calling it would not run it")
-    return found
+    return found, None
 
 
 def load_hooks(reference: str) -> Hooks:

@@ -48,6 +48,12 @@ class Outlet:
         added: dict[str, Any] = {headers.ATTEMPT: failure.attempt + 1}
         if isinstance(failure.error, Crashed):
             added[headers.CRASHED] = True
+        self._send_round(received, added, delay)
+
+    def postpone(self, received: Received, delay: float) -> None:
+        self._send_round(received, {}, delay)
+
+    def _send_round(self, received: Received, added: dict[str, Any], delay: float) -> None:
         envelope = Envelope("", received.queue, received.body, _passed_on(received, added))
         with self._lines.borrow() as line:
             room = line.connection.max_header_size - _ROOM_FOR_THE_LADDER

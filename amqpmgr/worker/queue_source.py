@@ -47,8 +47,22 @@ class QueueSource(Source[Received]):
         # Without this, a worker whose queue was deleted would live on and consume nothing.
         channel.raw.add_on_cancel_callback(self._note_cancel)
         channel.call(channel.raw.basic_qos, prefetch_count=prefetch)
-        for queue in queues:
-            channel.call(channel.raw.basic_consume, queue, partial(self._keep, queue))
+        self._queues = queues
+        self._tags: list[str] = []
+        self.resume()
+
+    def resume(self) -> None:
+        channel = self._channel
+        for queue in self._queues[len(self._tags) :]:
+            reply = channel.call(channel.raw.basic_consume, queue, partial(self._keep, queue))
+            self._tags.append(reply.consumer_tag)
+
+    def pause(self) -> None:
+        self._channel.raise_if_closed()
+        while self._tags:  # pika rejects what is still on its way to a cancelled consumer
+            self._channel.raw.basic_cancel(self._tags.pop())
+        while self.waiting:
+            self._channel.raw.basic_reject(self.waiting.popleft().receipt.tag)
 
     def fetch(self) -> None:
         self._ack()
@@ -91,6 +105,13 @@ class QueueSource(Source[Received]):
     def retry(self, delivery: Delivery[Received], failure: Failure, delay: float) -> None:
         self._outlet.retry(delivery.receipt, failure, delay)
 
+    def postpone(self, delivery: Delivery[Received], delay: float) -> None:
+        self._outlet.postpone(delivery.receipt, delay)
+
+    def label(self, delivery: Delivery[Received], job_id: str) -> None:
+        properties = delivery.receipt.properties
+        properties.headers = {**(properties.headers or {}), headers.JOB: job_id}
+
     def bury(self, delivery: Delivery[Received], failure: Failure) -> str:
         return self._outlet.bury(delivery.receipt, failure)
 
@@ -117,20 +138,22 @@ class QueueSource(Source[Received]):
             exchange=method.exchange,
             routing_key=method.routing_key,
         )
-        has_crashed = False
-        if table := properties.headers:
+        table = properties.headers
+        if table:
             message.headers = headers.users_headers(table)
             message.exchange = table.get(headers.EXCHANGE, message.exchange)
             message.routing_key = table.get(headers.ROUTING_KEY, message.routing_key)
             if isinstance(attempt := table.get(headers.ATTEMPT), int):
                 message.attempt = max(int(attempt), 1)
-            has_crashed = headers.CRASHED in table
         received = Received(
             queue, method.delivery_tag, message.exchange, message.routing_key, properties, body
         )
-        self.waiting.append(
-            Delivery(message, received, method.redelivered or has_crashed, has_crashed)
-        )
+        self.waiting.append(delivery := Delivery(message, received, method.redelivered))
+        if table:
+            delivery.has_crashed = headers.CRASHED in table
+            delivery.is_suspect |= delivery.has_crashed
+            delivery.job_id = text(table.get(headers.JOB))
+            delivery.job_copy = text(table.get(headers.JOB_COPY))
 
     def _note_cancel(self, _frame: object) -> None:
         self._is_cancelled = True

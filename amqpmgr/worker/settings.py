@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 from amqpmgr.config.destinations import Destinations
+from amqpmgr.config.jobs import StoreAddress
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.program import WORKER_KEYS, Program
 from amqpmgr.config.queue import Queue, changed_keys
@@ -17,12 +18,16 @@ class Settings(NamedTuple):
     program: Program  # only its WORKER_KEYS are set
     destinations: Destinations  # only those that its queues need
     crash_folder: str
+    store_file: str  # private, as it may hold a password
 
 
-def settings_text(launch: Launch, destinations: Destinations, crash_folder: str) -> str:
+def settings_text(
+    launch: Launch, destinations: Destinations, crash_folder: str, store_file: str
+) -> str:
     queues = destinations.needed_by(map(destinations.definition, launch.queues))
     definitions = {queue.name: changed_keys(queue) for queue in queues}
-    return json.dumps({"keys": launch.worker_keys, "queues": definitions, "crashes": crash_folder})
+    paths = {"crashes": crash_folder, "store": store_file}
+    return json.dumps({"keys": launch.worker_keys, "queues": definitions, **paths})
 
 
 def read_settings() -> Settings:
@@ -30,7 +35,17 @@ def read_settings() -> Settings:
     queue_keys = [field.name for field in fields(Queue)]
     defined = {name: Queue(name, **_known(v, queue_keys)) for name, v in given["queues"].items()}
     program = Program(**_known(given["keys"], WORKER_KEYS))
-    return Settings(program, Destinations(defined=defined), given["crashes"])
+    return Settings(program, Destinations(defined=defined), given["crashes"], given["store"])
+
+
+def store_values(address: StoreAddress, lease: float) -> dict[str, Any]:
+    return {"address": address.as_json(), "lease": lease}
+
+
+def read_store(settings: Settings) -> tuple[StoreAddress, float]:
+    with open(settings.store_file) as file:
+        values = json.load(file)
+    return StoreAddress.from_json(values["address"]), values["lease"]
 
 
 def _known(values: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:

@@ -19,6 +19,9 @@ class Delivery(Generic[R]):
     is_suspect: bool  # it may have killed a process
     has_crashed: bool = False  # that is known, and was counted
     is_settled: bool = False
+    job_id: str | None = None
+    job_copy: str | None = None
+    put_at: float | None = None  # in a tube; never later than the truth
 
 
 class Source(ABC, Generic[R]):
@@ -47,6 +50,13 @@ class Source(ABC, Generic[R]):
     def close(self) -> None:
         """Sends what is owed. The server takes back the rest."""
 
+    @abstractmethod
+    def pause(self) -> None:
+        """Takes no more, and hands back what is waiting."""
+
+    @abstractmethod
+    def resume(self) -> None: ...
+
     # For any thread:
 
     @abstractmethod
@@ -67,6 +77,14 @@ class Source(ABC, Generic[R]):
     @abstractmethod
     def retry(self, delivery: Delivery[R], failure: Failure, delay: float) -> None:
         """Like `bury`, it raises ServerError unless the message is safe."""
+
+    @abstractmethod
+    def postpone(self, delivery: Delivery[R], delay: float) -> None:
+        """A retry that, where the server allows it, spends no attempt."""
+
+    @abstractmethod
+    def label(self, delivery: Delivery[R], job_id: str) -> None:
+        """Has its retries and its dead letter carry that id, if they can."""
 
     @abstractmethod
     def bury(self, delivery: Delivery[R], failure: Failure) -> str:

@@ -14,8 +14,8 @@ class Stopping:
     def pause(self, seconds: float) -> bool:
         """Whether it is still to go on."""
         deadline = time.monotonic() + seconds
-        while not self.is_asked and time.monotonic() < deadline:
-            time.sleep(0.05)
+        while not self.is_asked and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, 0.05))
         return not self.is_asked
 
 

@@ -78,6 +78,11 @@ class TubeSource(Source[Reserved]):
 
     flush = tend
 
+    def pause(self) -> None:
+        """It has taken nothing ahead."""
+
+    resume = pause
+
     def take(self) -> Delivery[Reserved]:
         return self.waiting.popleft()
 
@@ -109,6 +114,12 @@ class TubeSource(Source[Reserved]):
         """A job cannot ask for one."""
 
     def retry(self, delivery: Delivery[Reserved], failure: Failure, delay: float) -> None:
+        self.postpone(delivery, delay)
+
+    def label(self, delivery: Delivery[Reserved], job_id: str) -> None:
+        """A job has no headers."""
+
+    def postpone(self, delivery: Delivery[Reserved], delay: float) -> None:
         reserved = delivery.receipt
         # Without the priority, a release would reset it.
         reserved.ending = lambda client: client.release(
@@ -165,4 +176,6 @@ class TubeSource(Source[Reserved]):
             priority=message_priority(stats["pri"]),
             routing_key=tube,
         )
-        self.waiting.append(Delivery(message, reserved, message.redelivered, message.redelivered))
+        delivery = Delivery(message, reserved, message.redelivered, message.redelivered)
+        delivery.put_at = time.time() - stats["age"] - 1
+        self.waiting.append(delivery)

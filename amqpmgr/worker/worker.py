@@ -14,7 +14,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
@@ -26,9 +25,11 @@ from amqpmgr.errors import ServerError
 from amqpmgr.messaging.connection import RefusedError
 from amqpmgr.worker import EXIT_HUNG
 from amqpmgr.worker.attempts import Attempt, Attempts, say
-from amqpmgr.worker.handler import HandlerTimeout
+from amqpmgr.worker.guard import Guard
+from amqpmgr.worker.handler import HandlerTimeout, Interruption, LeaseLost
 from amqpmgr.worker.source import AnySource
 from amqpmgr.worker.stopping import Stopping
+from amqpmgr.worker.threads import start_thread
 
 _KEEPER_INTERVAL = 0.25
 _REPORT_INTERVAL = 2.0
@@ -44,7 +45,12 @@ class Worker:
         attempts: Attempts,
         program: Program,
         stopping: Stopping,
+        run: Callable[[Attempt], bool],
     ) -> None:
+        """`run` sees an attempt through, and says whether it simply succeeded."""
+        self._run = run
+        self._guard = Guard(program) if Guard.is_needed(program) else None
+        self._objection: str | None = None  # the guard's, as last logged
         self._connect = connect
         self._attempts = attempts
         self._program = program
@@ -59,13 +65,12 @@ class Worker:
         self._reconnect_delay = self._connected_at = 0.0
 
     def run(self) -> None:
-        if self._program.timeout:
-            self._end_overdue()  # the first message may already keep the GIL
-        _start(self._keep)
+        self._end_overdue()  # the first message may already keep the GIL
+        start_thread(self._keep)
         if self._program.threads == 1:
             self._work()
         else:
-            for thread in [_start(self._work) for _ in range(self._program.threads)]:
+            for thread in [start_thread(self._work) for _ in range(self._program.threads)]:
                 thread.join()
         self._finish()
 
@@ -80,7 +85,7 @@ class Worker:
         lock.acquire()
         while attempt := self._next(must_flush=not is_plain):
             lock.release()
-            is_plain = self._attempts.run(attempt)
+            is_plain = self._run(attempt)
             self._running.discard(attempt)
             if not lock.acquire(blocking=False):
                 if source := self._source:
@@ -92,6 +97,8 @@ class Worker:
         """None once the worker is to stop."""
         while not self._stopping.is_asked:
             try:
+                if self._guard and self._stands_by(self._guard):
+                    continue
                 source = self._source or self._subscribe()
                 source.raise_if_ended()
                 if must_flush:  # or a crash could give one message two retries
@@ -110,11 +117,29 @@ class Worker:
             except ServerError as error:
                 self._recover(error)
                 continue
-            attempt = Attempt(source, delivery, delivery.message.attempt, threading.get_ident())
+            number = delivery.message.attempt
+            attempt = Attempt(source, delivery, number, threading.get_ident(), self._program)
             self._running.add(attempt)
             self._last_suspect = attempt if delivery.is_suspect else None
             return attempt
         return None
+
+    def _stands_by(self, guard: Guard) -> bool:
+        source = self._source
+        if not guard.objection:
+            if source:
+                source.resume()
+            return False
+        if source and self._running:
+            source.pause()
+            source.tend()
+        elif source:
+            self._source = None
+            source.close()
+        self._lock.release()
+        self._stopping.pause(_KEEPER_INTERVAL)
+        self._lock.acquire()
+        return True
 
     def _must_wait(self, source: AnySource) -> bool:
         """A suspect runs alone, so that a crash can only be its own."""
@@ -152,36 +177,49 @@ class Worker:
         last_report, due = None, 0.0
         while True:
             time.sleep(_KEEPER_INTERVAL)
+            objection = self._guard.objection if self._guard else None
+            if objection != self._objection:
+                say(f"taking no messages: {objection}" if objection else "taking messages again")
+                self._objection = objection
             if self._lock.acquire(blocking=False):
                 try:
                     with suppress(ServerError):  # a working thread finds it when its handler ends
-                        if self._source:
-                            self._source.tend()
+                        if source := self._source:
+                            if objection:
+                                source.pause()
+                            source.tend()
                 finally:
                     self._lock.release()
-            if self._program.timeout:
-                self._end_overdue()
+            elif objection and (source := self._source):
+                source.wake()
+            self._end_overdue()
             report = self._report()
             if report != last_report or time.monotonic() >= due:
                 self._reporter.send(report)
                 last_report, due = report, time.monotonic() + _REPORT_INTERVAL
 
     def _end_overdue(self) -> None:
-        timeout = self._program.timeout
-        # C code that keeps the GIL stops this thread too. Then the kernel ends the process.
-        signal.setitimer(signal.ITIMER_VIRTUAL, timeout + _GRACE + (os.cpu_count() or 1))
+        if timeout := self._program.timeout:
+            # C code that keeps the GIL stops this thread too. Then the kernel ends the process.
+            longest = max([timeout, *(attempt.policy.timeout for attempt in list(self._running))])
+            signal.setitimer(signal.ITIMER_VIRTUAL, longest + _GRACE + (os.cpu_count() or 1))
         for attempt in list(self._running):
-            began = attempt.began
-            if began is None or (overdue := time.monotonic() - began - timeout) < 0:
+            if (began := attempt.began) is None:
                 continue
-            self._attempts.handler.interrupt()
-            if overdue > _GRACE and self._attempts.claim(attempt):
-                _start(self._abandon, attempt)
+            now = time.monotonic()
+            if 0 < attempt.policy.timeout < now - began:
+                attempt.end_with(HandlerTimeout(attempt.policy.timeout))
+            if attempt.lease_ends and now > attempt.lease_ends:
+                attempt.end_with(LeaseLost())
+            if attempt.ending:
+                self._attempts.handler.interrupt(attempt)
+                if now - attempt.ending_since > _GRACE and self._attempts.claim(attempt):
+                    start_thread(self._abandon, attempt, attempt.ending)
 
-    def _abandon(self, attempt: Attempt) -> None:
+    def _abandon(self, attempt: Attempt, ending: Interruption) -> None:
         """Only the end of its process can stop this handler. The others finish first."""
-        say("a handler has outrun its timeout and cannot be interrupted, so this process will end")
-        error = HandlerTimeout(self._program.timeout).with_traceback(_stack_of(attempt.thread))
+        say(f"a handler cannot be interrupted, so this process will end: {ending}")
+        error = ending.with_traceback(_stack_of(attempt.thread))
         self._has_hung = True
         self._attempts.fail(attempt, error)
         self.stop()
@@ -203,6 +241,11 @@ class Worker:
         }
         for why in list(attempts.held_up.values())[:1]:
             stats["held"] = why[:300]
+        if attempts.limited:
+            stats["limited"] = True
+        if objection := self._objection:
+            stats |= {"subscribed": False, "trouble": None, "held": objection[:300], "paused": True}
+            return Report("busy" if self._running else "idle", stats)
         if not source:
             return Report("stats", stats | {"refused": self._is_refused})
         return Report("busy" if self._running or source.waiting else "idle", stats)
@@ -212,19 +255,6 @@ class Worker:
             say(f"{trouble}; trying again" if trouble else "subscribed again")
         self._trouble = trouble
         self._reporter.send(self._report())
-
-
-def _start(work: Callable[..., None], *arguments: object) -> threading.Thread:
-    def guarded() -> None:
-        try:
-            work(*arguments)
-        except BaseException:  # without this thread, the rest would only look alive
-            traceback.print_exc()
-            os._exit(1)
-
-    thread = threading.Thread(target=guarded, name=work.__name__.strip("_"), daemon=True)
-    thread.start()
-    return thread
 
 
 def _stack_of(thread: int) -> TracebackType | None:

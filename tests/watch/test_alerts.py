@@ -138,7 +138,7 @@ def test_an_alarm(mgr, start_pool, broker, alarm, section):
 @pytest.mark.parametrize(
     ("text", "mistake"),
     [
-        ("[alert]\ncommand = x", "an alert needs a name"),
+        ("[alert]\ncommand = x", "[alert] needs a name"),
         ("[alert:a]\nwhen = stall", "needs a webhook or a command"),
         ("[alert:a]\nwebhook = file:///etc/passwd", "expected an address such as"),
         ("[alert:a]\ncommand = x\nwhen = stal", "did you mean stall?"),

@@ -97,6 +97,8 @@ class Autoscaler:
             return "the broker is away"
         if not all(member.wanted for member in members):
             return "some of its processes were stopped; `start` them to go on"
+        if _any_says(pool, "paused"):
+            return "its workers take no messages for now"
         if members and _crashing(pool) * 2 >= len(members):
             return "its processes are crashing"
         is_known = any(q.depth for q in queues) and all(q.depth or q.is_missing for q in queues)
@@ -113,6 +115,7 @@ class Autoscaler:
             most = pool.program.maxprocs or 0
             rooms = {
                 "some of its processes are crashing": 0 if _crashing(pool) else most,
+                "its workers wait under a limit": 0 if _any_says(pool, "limited") else most,
                 "maxprocs includes processes that are still finishing": (
                     most - scaled.size - leaving[pool]
                 ),
@@ -206,6 +209,10 @@ class Autoscaler:
     def _emit(self, kind: str, pool: Pool, text: str) -> None:
         where = "" if str(pool) == pool.program.name else f"on {','.join(pool.queues)}, "
         self._table.events.emit(kind, pool.program.name, where + text, _BY)
+
+
+def _any_says(pool: Pool, stat: str) -> bool:
+    return any(member.stat(stat) for member in pool.members.values())
 
 
 def _crashing(pool: Pool) -> int:

@@ -2,9 +2,9 @@
 
 import logging
 import random
-import time
 from typing import Any
 
+from amqpmgr.control.status_text import moment
 from amqpmgr.dispatcher.process import State
 from amqpmgr.dispatcher.queue_watcher import Watcher
 from amqpmgr.dispatcher.table import Table
@@ -40,5 +40,4 @@ class Outage:
         trouble, since = self._watcher.trouble, self._watcher.trouble_since
         if not trouble or not since:
             return None
-        moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(since))
-        return f"{_NAMES[self._broker]} unreachable since {moment}: {trouble}"
+        return f"{_NAMES[self._broker]} unreachable since {moment(since)}: {trouble}"

@@ -60,7 +60,7 @@ def _is_lost(process: Process, child: Child, queue: Watched, survey: Survey | No
     """None if it was never seen subscribed, or nothing can be said."""
     vitals = process.vitals
     if (says := process.stat("subscribed")) is not None:
-        return False if says else vitals.was_subscribed or None
+        return False if says else (vitals.was_subscribed and not process.stat("paused")) or None
     if child in queue.census.lost:
         return True
     if survey and not queue.is_tube:

@@ -1,0 +1,40 @@
+"""Publishes one run of a cron, unless the last one is still there."""
+
+from amqpmgr.config.cron import Cron
+from amqpmgr.jobs.client import Client
+from amqpmgr.messaging.serializers import content_type_of_text
+
+
+class CronRuns:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def fire(self, cron: Cron, node: str, job_id: str) -> tuple[str | None, bool]:
+        """The job, if it is one, and whether that is this run. One id never runs twice."""
+        client, queue = self._client, cron.queue_on(node)
+        destinations, body = client._destinations, (cron.body or "").encode()
+        options: dict[str, object] = {"priority": cron.priority}
+        unique = job_id if cron.overlap else f"cron {cron.name}"
+        if cron.task:
+            call = cron.args or (), cron.kwargs or {}
+            found = client._submit_task(cron.task, call, queue, options, unique, job_id).id
+            return found, found == job_id
+        if not destinations.is_tube(queue):
+            options["content_type"] = content_type_of_text(body)
+        if destinations.service(queue) and destinations.can_end_jobs(queue):
+            found = client._submit(queue, body, options, unique, job_id).id
+            return found, found == job_id
+        if not cron.overlap and self._has_messages(queue):
+            return None, False
+        client._send(client._batch(queue, [body], options))
+        return None, True
+
+    def _has_messages(self, queue: str) -> bool:
+        """All that can be known of a command, which ends no job."""
+        client = self._client
+        names = client._destinations.copies(queue)
+        if client._destinations.is_tube(queue):
+            with client._tubes.borrow() as tubes:
+                return any(depth.ready + depth.reserved for depth in map(tubes.depth, names))
+        with client._lines.borrow() as line:
+            return any(depth and depth.ready for depth in map(line.queues.depth, names))

@@ -1,0 +1,46 @@
+"""`cron`: the scheduled runs."""
+
+import click
+
+from amqpmgr.cli.common import call, config_option, json_option, paint, show_done, show_json
+from amqpmgr.control.status_text import moment, table
+
+
+@click.group()
+@config_option
+def cron() -> None:
+    """List the schedules, or run one now."""
+
+
+@cron.command("list")
+@json_option
+@config_option
+def list_crons(as_json: bool) -> None:
+    """Show each cron's last and next run, in this machine's time."""
+    result = call("cron list")
+    if as_json:
+        show_json(result)
+        return
+    rows = [
+        (
+            entry["name"],
+            entry["schedule"],
+            entry["task"] or entry["queue"],
+            moment(entry["last_run"]),
+            entry["last_state"],
+            entry["skips"],
+            moment(entry["next_run"]),
+        )
+        for entry in result["crons"]
+    ]
+    heads = ("CRON", "SCHEDULE", "RUNS", "LAST", "STATE", "SKIPPED SINCE", "NEXT")
+    click.echo(table(heads, rows, paint) if rows else "no [cron:NAME] sections")
+
+
+@cron.command()
+@click.argument("name")
+@json_option
+@config_option
+def run(name: str, as_json: bool) -> None:
+    """Publish a run now. It is skipped like any other while the last is still there."""
+    show_done(call("cron run", name=name), as_json)

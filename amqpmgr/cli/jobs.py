@@ -1,0 +1,120 @@
+"""`jobs`: the record of what has run, runs and waits."""
+
+import json
+import time
+from typing import Any
+
+import click
+
+from amqpmgr.cli.common import (
+    config_option,
+    errand,
+    json_option,
+    paint,
+    seconds,
+    show_done,
+    show_json,
+)
+from amqpmgr.control.protocol import printable
+from amqpmgr.control.status_text import moment, table
+from amqpmgr.jobs.job import STATES
+
+_TIMES = ("created", "due", "started", "finished", "updated")
+_SHOWN_OF_ARGUMENTS = 50
+
+
+@click.group()
+@config_option
+def jobs() -> None:
+    """List, show, revoke and retry jobs."""
+
+
+@jobs.command("list")
+@click.option("--name", help="A task or a queue, or a part of its name.")
+@click.option("--state", type=click.Choice(STATES, case_sensitive=False))
+@click.option("--since", type=seconds, metavar="TIME", help="Changed in the last 10m, 2h or so.")
+@click.option("--before", type=seconds, metavar="TIME", help="Changed longer ago than that.")
+@click.option("-n", "--limit", type=click.IntRange(0), metavar="N", help="50 by default.")
+@json_option
+@config_option
+def list_jobs(as_json: bool, **search: Any) -> None:
+    """List jobs, the last changed first."""
+    for name in ("since", "before"):
+        search[name] = None if search[name] is None else max(time.time() - search[name], 0)
+    result = errand("jobs list", **search)
+    if as_json:
+        show_json(result)
+        return
+    rows = [
+        (
+            printable(job["id"]),
+            printable(job["name"]),
+            job["state"],
+            moment(job["updated"]),
+            _took(job["seconds"]),
+            job["process"],
+            printable(job["arguments"] or "")[:_SHOWN_OF_ARGUMENTS],
+        )
+        for job in result["jobs"]
+    ]
+    heads = ("JOB", "NAME", "STATE", "SINCE", "TOOK", "PROCESS", "ARGUMENTS")
+    click.echo(table(heads, rows, paint) if rows else "no jobs")
+
+
+@jobs.command()
+@json_option
+@config_option
+def stats(as_json: bool) -> None:
+    """Count the jobs of each task, with the mean time of a success."""
+    result = errand("jobs stats")
+    if as_json:
+        show_json(result)
+        return
+    rows = [
+        (printable(task["name"]), *(task[state] for state in STATES), _took(task["seconds"]))
+        for task in result["tasks"]
+    ]
+    click.echo(table(("NAME", *STATES, "TOOK"), rows) if rows else "no jobs")
+
+
+@jobs.command()
+@click.argument("job_id", metavar="ID")
+@json_option
+@config_option
+def show(job_id: str, as_json: bool) -> None:
+    """Show one job, with its result or traceback."""
+    result = errand("jobs show", id=job_id)
+    if as_json:
+        show_json(result)
+        return
+    for name, value in result["job"].items():
+        if value is not None:
+            text = json.dumps(value, ensure_ascii=False) if name == "result" else value
+            lines = str(moment(value) if name in _TIMES else text).splitlines()
+            click.echo(f"{name:10} " + f"\n{'':11}".join(map(printable, lines)))
+
+
+@jobs.command()
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@click.option("--terminate", is_flag=True, help="End it even if it is running.")
+@json_option
+@config_option
+def revoke(ids: tuple[str, ...], terminate: bool, as_json: bool) -> None:
+    """Keep jobs from starting, or from starting again."""
+    show_done(errand("jobs revoke", ids=list(ids), terminate=terminate), as_json)
+
+
+@jobs.command()
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@click.option("--lost", is_flag=True, help="Every job that its beanstalkd no longer has.")
+@json_option
+@config_option
+def retry(ids: tuple[str, ...], lost: bool, as_json: bool) -> None:
+    """Publish failed, revoked or lost jobs again."""
+    if bool(ids) == lost:
+        raise click.UsageError("name jobs, or give --lost")
+    show_done(errand("jobs retry", ids=list(ids), lost=lost), as_json)
+
+
+def _took(duration: float | None) -> str | None:
+    return None if duration is None else f"{duration:.3f}s"

@@ -1,0 +1,1 @@
+"""Publishes each [cron:NAME] on time."""

@@ -1,0 +1,166 @@
+"""Keeps each cron's place in its schedule, and has its runs published."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from amqpmgr.config.cron import Cron
+from amqpmgr.control.status_text import span
+from amqpmgr.digests import random_hex
+from amqpmgr.dispatcher.cron.ticks import due_tick, next_tick
+from amqpmgr.dispatcher.errands import Errands
+from amqpmgr.dispatcher.journal import Journal, Saved
+from amqpmgr.dispatcher.own_logs import NOTICE
+from amqpmgr.dispatcher.queue_watcher import Watchers
+from amqpmgr.dispatcher.table import Table
+from amqpmgr.errors import Error, suggest
+
+
+@dataclass
+class _Place:
+    """It is saved by its fields' names."""
+
+    schedule: str
+    after: float  # nothing is due up to this time
+    last_run: float | None = None
+    last_job: str | None = None
+    last_skip: float | None = None
+    skips: int = 0  # since the last run
+
+
+class Scheduler:
+    def __init__(
+        self, table: Table, errands: Errands, watchers: Watchers, journal: Journal
+    ) -> None:
+        self._table = table
+        self._errands = errands
+        self._watchers = watchers
+        self._journal = journal
+        self._places: dict[str, _Place] = {}
+        self._next: dict[str, int] = {}
+        self._firing: dict[str, asyncio.Task[None]] = {}
+        self._troubles: dict[str, str] = {}
+
+    def restore(self, saved: Saved) -> None:
+        for name, fields in saved.entries["cron"].items():
+            self._places[name] = _Place(**fields)
+            self._save(name)
+
+    @property
+    def troubles(self) -> Iterator[str]:
+        return (f"cron {name} is overdue: {why}" for name, why in self._troubles.items())
+
+    async def run(self, is_over: Callable[[], bool]) -> None:
+        while not is_over():
+            self._follow_config()
+            now = time.time()
+            self._firing = {name: task for name, task in self._firing.items() if not task.done()}
+            for name, tick in self._next.items():
+                if tick <= now and name not in self._firing:
+                    self._firing[name] = asyncio.create_task(self._fire_due(name))
+            await asyncio.sleep(1.001 - time.time() % 1)
+
+    async def run_now(self, name: str, by: str) -> dict[str, Any]:
+        self._follow_config()
+        crons = self._table.config.crons
+        if name not in crons:
+            raise Error(f"there is no cron {name[:100]!r}{suggest(name, crons)}")
+        job_id, is_new = await self._fire(crons[name], f"cron-{name}-{random_hex(6)}", by)
+        if not is_new:
+            raise Error(f"{name} was skipped: {_why_skipped(job_id)}")
+        return {"id": job_id, "done": f"published {name}" + (f" as job {job_id}" if job_id else "")}
+
+    async def described(self) -> list[dict[str, Any]]:
+        self._follow_config()
+        ids = [place.last_job for place in self._places.values() if place.last_job]
+        states: dict[str | None, str] = {}
+        with suppress(Error):
+            states |= await self._errands.do(lambda admin: admin.jobs.states(ids)) if ids else {}
+        self._follow_config()
+        config = self._table.config
+        return [
+            {
+                "name": name,
+                "schedule": place.schedule,
+                "task": cron.task,
+                "queue": cron.queue_on(config.common.node),
+                "last_run": place.last_run,
+                "last_job": place.last_job,
+                "last_state": states.get(place.last_job),
+                "last_skip": place.last_skip,
+                "skips": place.skips,
+                "next_run": self._next[name],
+                "trouble": self._troubles.get(name),
+            }
+            for name, cron in sorted(config.crons.items())
+            for place in [self._places[name]]
+        ]
+
+    def _follow_config(self) -> None:
+        crons = self._table.config.crons
+        for name in self._places.keys() - crons.keys():
+            for known in (self._places, self._next, self._troubles):
+                known.pop(name, None)
+            self._journal.put("cron", name, None)
+        for name, cron in crons.items():
+            schedule = _schedule_text(cron)
+            place = self._places.setdefault(name, _Place("", 0))
+            if place.schedule != schedule:  # a new schedule has missed nothing
+                place.schedule, place.after = schedule, time.time()
+                self._next.pop(name, None)
+                self._save(name)
+            if name not in self._next:
+                self._next[name] = next_tick(cron, place.after)
+
+    async def _fire_due(self, name: str) -> None:
+        self._follow_config()
+        config, now = self._table.config, time.time()
+        cron, place = config.crons.get(name), self._places.get(name)
+        if not cron or not place or not (tick := due_tick(cron, place.after, now)):
+            return
+        if self._watchers.of(config.broker_of_cron(cron)).trouble:
+            return  # `status` says so already
+        try:
+            await self._fire(cron, f"cron-{name}-{tick}", None)
+        except (Error, ValueError) as error:
+            if name not in self._troubles:
+                self._table.events.emit("failed", name, str(error), "cron", logging.ERROR)
+            self._troubles[name] = str(error)
+            await asyncio.sleep(1)
+        else:
+            place.after = max(place.after, now)
+            self._troubles.pop(name, None)
+            self._next.pop(name, None)
+            self._save(name)
+
+    async def _fire(self, cron: Cron, job_id: str, by: str | None) -> tuple[str | None, bool]:
+        place, node, now = self._places[cron.name], self._table.config.common.node, time.time()
+        found, is_new = await self._errands.do(lambda admin: admin.crons.fire(cron, node, job_id))
+        events = self._table.events
+        if is_new:
+            place.last_run, place.last_job, place.skips = round(now, 3), found, 0
+            if by:
+                events.emit("command", cron.name, "cron run", by, NOTICE)
+        elif not by:
+            place.last_skip, place.skips = round(now, 3), place.skips + 1
+            if place.skips & (place.skips - 1) == 0:  # ever more rarely
+                text = f"skipped {place.skips} in a row: {_why_skipped(found)}"
+                events.emit("skipped", cron.name, text, "cron", logging.WARNING)
+        self._save(cron.name)
+        return found, is_new
+
+    def _save(self, name: str) -> None:
+        if place := self._places.get(name):
+            self._journal.put("cron", name, asdict(place))
+
+
+def _schedule_text(cron: Cron) -> str:
+    return f"every {span(cron.every)}" if cron.every else f"{cron.schedule} ({cron.timezone})"
+
+
+def _why_skipped(job_id: str | None) -> str:
+    return f"job {job_id} still waits or runs" if job_id else "its queue still has a message"

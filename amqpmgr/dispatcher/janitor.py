@@ -1,0 +1,66 @@
+"""Looks after the job store: it frees what a dead worker held, and deletes old records."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from amqpmgr.dispatcher.errands import Errands
+from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.table import Table
+from amqpmgr.errors import Error
+
+if TYPE_CHECKING:
+    from amqpmgr.admin.commands import Admin
+
+_INTERVAL = 5.0
+
+
+class Janitor:
+    def __init__(self, table: Table, errands: Errands) -> None:
+        self._table = table
+        self._errands = errands
+        self._workers: dict[Process, str] = {}  # the AMQPMGR_ID of each one's child
+        self._dead: list[str] = []
+        self._has_work = asyncio.Event()
+        self.trouble: str | None = None
+        table.process_observers.append(self._note_change)
+
+    async def run(self) -> None:
+        while True:
+            self._has_work.clear()
+            dead, self._dead = self._dead, []
+            config = self._table.config
+            store = config.destinations.store
+            if store and (store.redis or os.path.exists(store.path)):
+                try:
+                    await self._errands.do(partial(_tidy, dead, config.jobs.keep))
+                    self.trouble = None
+                except Error as error:  # the leases of the dead end by themselves
+                    self.trouble = f"jobs wait: {error}"
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1 if self.trouble else _INTERVAL):
+                    await self._has_work.wait()
+
+    def _note_change(self, process: Process) -> None:
+        if process.child and process.program.is_worker:
+            self._workers[process] = process.child.record.secret
+        elif not process.child and (secret := self._workers.pop(process, None)):
+            self._dead.append(secret)
+            self._has_work.set()
+
+
+def _tidy(dead: list[str], keep: float, admin: "Admin") -> None:
+    from amqpmgr.jobs.ledger import lease_of
+
+    ledger = admin.jobs.ledger
+    for process_id in dead:
+        ledger.store.release_all(lease_of(process_id))
+    ledger.disown_dead()
+    deadline = time.monotonic() + 1  # the next worker to die must not wait for long
+    for _ in ledger.forget_old(keep):
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.01)

@@ -1,0 +1,1 @@
+"""Tasks, job records, unique keys and limits, on top of the client."""

@@ -1,0 +1,65 @@
+"""What a caller holds of a job."""
+
+import time
+from typing import Generic, TypeVar, cast
+
+from amqpmgr.errors import Error, ServerError, ServerTimeoutError
+from amqpmgr.jobs import typed_json
+from amqpmgr.jobs.client import Client
+from amqpmgr.jobs.job import PENDING, REVOKED, STARTED, SUCCESS, WAITING, Job
+from amqpmgr.jobs.ledger import entering
+from amqpmgr.messaging.rpc import RemoteError
+
+R = TypeVar("R")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.2
+
+
+class JobHandle(Generic[R]):
+    def __init__(self, job_id: str, client: Client) -> None:
+        self.id = job_id
+        self._client = client
+
+    def __repr__(self) -> str:
+        return f"<JobHandle {self.id}>"
+
+    @property
+    def state(self) -> str:
+        """PENDING also if it has no record, yet or any more."""
+        job = self._client._ledger.get(self.id)
+        return job.state if job else PENDING
+
+    def get(self, timeout: float | None = None) -> R:
+        """Its result. Raises `RemoteError` if it failed or was revoked, or `TimeoutError`."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        pause = _FIRST_PAUSE
+        while True:
+            try:
+                job = self._client._ledger.get(self.id)
+                if job and not job.is_active:
+                    return cast(R, _outcome(job))
+                why = f"it is {job.state}" if job else "it has no record"
+            except ServerError as error:
+                why = str(error)
+            if (left := deadline - time.monotonic()) <= 0:
+                raise ServerTimeoutError(f"job {self.id} did not end in {timeout:g} s: {why}")
+            time.sleep(min(pause, left))
+            pause = min(pause * 1.5, _LONGEST_PAUSE)
+
+    def revoke(self, terminate: bool = False) -> bool:
+        """It will not start, or start again. False if it has ended, or is left to finish."""
+        store, tombstone = self._client._ledger.store, entering(REVOKED, name="unknown")
+        while not (job := self._client._revoke(self.id, terminate)):
+            if store.put(self.id, tombstone, {"state": [None]}):  # as for a job that Celery sent
+                return True
+        return job.state in (*WAITING, REVOKED) or (job.state == STARTED and terminate)
+
+
+def _outcome(job: Job) -> object:
+    if job.state != SUCCESS:
+        error = RemoteError(f"job {job.id} was revoked" if job.state == REVOKED else job.error)
+        error.traceback = job.traceback or ""
+        raise error
+    if job.result is None and job.error:
+        raise Error(f"job {job.id} succeeded, but {job.error}")
+    return typed_json.loads(job.result or "null")

@@ -1,0 +1,66 @@
+"""The record of one job. Its fields are stored by name, so none may change its meaning."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Self
+
+PENDING, STARTED, RETRY = ACTIVE = ("PENDING", "STARTED", "RETRY")
+SUCCESS, FAILURE, REVOKED = ENDED = ("SUCCESS", "FAILURE", "REVOKED")
+STATES = (*ACTIVE, *ENDED)
+WAITING = (PENDING, RETRY)
+
+MAX_KEPT_SIZE = 1024 * 1024  # of a message, and of a result
+_SHOWN_OF_ARGUMENTS = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    id: str
+    name: str  # its task, or else its queue
+    state: str
+    updated: float  # when its state last changed
+    queue: str | None = None
+    arguments: str | None = None
+    unique: str | None = None
+    result: str | None = None  # JSON
+    error: str | None = None
+    traceback: str | None = None
+    node: str | None = None
+    process: str | None = None
+    attempts: int = 0
+    created: float | None = None
+    due: float | None = None
+    started: float | None = None
+    finished: float | None = None
+    seconds: float | None = None  # that its last attempt took
+
+    parcel: str | None = None  # its message, so that it can be published again
+    sent: float | None = None  # when a publisher last set out to do that
+    is_queued: bool | None = None  # False until the broker has confirmed it
+    key: str | None = None  # while it is active, no other job can have this
+    alias: str | None = None  # names its message, if that cannot carry the id
+    tube_id: int | None = None
+    copy: str | None = None  # of its messages, the one that runs it; the others are dropped
+    owner: str | None = None  # the attempt that has it: a process's lease, a dot and a number
+    revoked: str | None = None  # asked while it ran: "after" this attempt, or "now"
+
+    @classmethod
+    def of(cls, job_id: str, values: Mapping[str, Any]) -> Self:
+        """A newer release may have stored fields that this one does not know."""
+        return cls(id=job_id, **{name: values[name] for name in _FIELDS if name in values})
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ACTIVE
+
+    def shown(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name in _SHOWN}
+
+
+_FIELDS = [field.name for field in fields(Job)][1:]
+_SHOWN = ("id", *_FIELDS[: _FIELDS.index("parcel")])
+
+
+def preview(body: bytes) -> str:
+    text = body[:_SHOWN_OF_ARGUMENTS].decode(errors="replace")
+    return text + "…" * (len(body) > _SHOWN_OF_ARGUMENTS)

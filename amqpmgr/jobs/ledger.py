@@ -1,0 +1,99 @@
+"""The rules by which a job's record changes, for those who do not run it."""
+
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from amqpmgr.config.kinds import MAX_DELAY
+from amqpmgr.digests import digest
+from amqpmgr.jobs.job import ENDED, RETRY, REVOKED, STARTED, STATES, WAITING, Job
+from amqpmgr.jobs.store import Group, Store
+
+PROCESSES = "processes"  # the name under which each live worker holds a lease
+
+Fields = dict[str, Any]
+
+_DELETED_AT_ONCE = 500
+_MOST_RUNNING = 100_000
+_FOREVER = 1e15
+
+
+class Ledger:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def get(self, job_id: str) -> Job | None:
+        """A job whose worker has died is never returned as STARTED."""
+        job = next(iter(self.store.get([job_id])), None)
+        if job and job.state == STARTED and self._disown([job]):
+            return self.get(job_id)
+        return job
+
+    def holder(self, key: str) -> Job | None:
+        job_id = self.store.find(key)
+        return self.get(job_id) if job_id else None
+
+    def replace(self, job: Job, fields: Fields) -> bool:
+        """False if somebody else has changed it since it was read."""
+        guarded = ("state", "updated", "owner", "revoked", "sent")
+        return self.store.put(job.id, fields, {name: [getattr(job, name)] for name in guarded})
+
+    def change(self, job_id: str, decide: Callable[[Job], Fields | None]) -> Job | None:
+        """Returns the job as it was when `decide` last saw it."""
+        while job := self.get(job_id):
+            if not (fields := decide(job)) or self.replace(job, fields):
+                break
+        return job
+
+    def revoke(self, job_id: str, terminate: bool) -> Job | None:
+        def decide(job: Job) -> Fields | None:
+            if job.state == STARTED:
+                return {"revoked": "now" if terminate else job.revoked or "after"}
+            return entering(REVOKED) if job.state in WAITING else None
+
+        return self.change(job_id, decide)
+
+    def search(
+        self,
+        name: str = "",
+        states: Collection[str] = STATES,
+        since: float = 0,
+        before: float = _FOREVER,
+        limit: int = 50,
+    ) -> list[Job]:
+        """The last changed first. Unless some job has exactly that `name`, a part will do."""
+        groups = list(self.store.totals())
+        if any(group.name == name for group in groups):
+            groups = [group for group in groups if group.name == name]
+        groups = [g for g in groups if name.lower() in g.name.lower() and g.state in states]
+        newest = sorted(self.store.newest(groups, since, before, limit), reverse=True)[:limit]
+        return [job for job in self.store.get([i for _, i in newest]) if job.state in states]
+
+    def disown_dead(self) -> None:
+        self._disown(self.search(states=[STARTED], limit=_MOST_RUNNING))
+
+    def forget_old(self, keep: float) -> Iterator[int]:
+        """Deletes in small steps, so that the caller can leave room for others."""
+        for group in self.store.totals():
+            before = time.time() - keep - (0 if group.state in ENDED else MAX_DELAY)
+            while count := self.store.delete(Group(*group), before, _DELETED_AT_ONCE):
+                yield count
+
+    def _disown(self, running: list[Job]) -> bool:
+        # Asked after the jobs were read, so a worker that has just begun is among them.
+        alive = self.store.holders(PROCESSES) if running else set()
+        orphans = [job for job in running if str(job.owner).partition(".")[0] not in alive]
+        for job in orphans:
+            fields = entering(REVOKED if job.revoked else RETRY, due=time.time())
+            self.replace(job, fields | {"error": "its worker died, or lost the job store"})
+        return bool(orphans)
+
+
+def entering(state: str, **fields: Any) -> Fields:
+    now = time.time()
+    return {"state": state, "updated": now, "finished": now if state in ENDED else None, **fields}
+
+
+def lease_of(process_id: str) -> str:
+    """AMQPMGR_ID itself is a secret."""
+    return digest(f"lease {process_id}".encode(), 8)

@@ -1,0 +1,58 @@
+"""A call of a task as a message: Celery's protocol 2, with JSON."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from amqpmgr.errors import cause
+from amqpmgr.jobs import typed_json
+from amqpmgr.jobs.job import preview
+from amqpmgr.messaging.message import Message
+from amqpmgr.messaging.serializers import JSON, format_of
+from amqpmgr.messaging.verdicts import Reject
+
+_WORKFLOWS = ("callbacks", "errbacks", "chain", "chord")
+
+
+def task_message(
+    name: str, job_id: str, args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[bytes, dict[str, Any]]:
+    """The body, and the options to publish it with."""
+    body = typed_json.dumps([list(args), dict(kwargs), dict.fromkeys(_WORKFLOWS)]).encode()
+    headers = {"lang": "py", "task": name, "id": job_id, "root_id": job_id, "retries": 0}
+    return body, {"content_type": JSON, "headers": headers}
+
+
+def read_call(message: Message) -> tuple[str, list[Any], dict[str, Any]]:
+    """The task's name and arguments. What could never run is a `Reject`."""
+    if not isinstance(name := message.headers.get("task"), str):
+        raise Reject("it is not a task: it has no header `task`, as in Celery's protocol 2")
+    if format_of(message.content_type) != "json" or message.headers.get("compression"):
+        raise Reject(f"a task must be uncompressed JSON, and this is {message.content_type}")
+    try:
+        args, kwargs, workflows = typed_json.loads(message.body.decode())
+        if not isinstance(args, list) or not isinstance(kwargs, dict):
+            raise TypeError("expected a list of arguments, and an object")
+        used = [kind for kind in _WORKFLOWS if (workflows or {}).get(kind)]
+    except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise Reject(f"the body is not that of a task: {cause(error)}") from None
+    if used:  # running only its first step would lose the rest
+        raise Reject(f"Celery's {used[0]} is not supported")
+    return name, args, kwargs
+
+
+def arguments_text(body: bytes) -> str:
+    """The arguments and keyword arguments, without the part that is the same for all."""
+    head, found, _ = body.rpartition(b'{"callbacks"')
+    return preview(head[1:].rstrip(b", ") if found else body)
+
+
+def moment(headers: Mapping[str, Any], name: str) -> float | None:
+    """Of `eta` or `expires`. With no zone it is UTC, as for Celery."""
+    if not isinstance(text := headers.get(name), str):
+        return None
+    try:
+        found = datetime.fromisoformat(text)
+        return found.replace(tzinfo=found.tzinfo or UTC).timestamp()
+    except (ValueError, OverflowError):
+        return None

@@ -1,0 +1,124 @@
+"""The job store in Redis, for several machines. Its layout is in redis_store.lua."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from importlib.resources import files
+from typing import Any
+
+import redis
+
+from amqpmgr.config.servers import Redis
+from amqpmgr.jobs.job import Job
+from amqpmgr.jobs.store import FORMAT, Expected, Group, Store, Total, refuse_newer
+from amqpmgr.messaging.redis_client import explained, redis_client
+
+_TIMEOUT = 3.0
+_SCRIPT = files(__package__).joinpath("redis_store.lua").read_text()
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class RedisStore(Store):
+    def __init__(self, server: Redis, prefix: str) -> None:
+        self._server = server
+        self._prefix = f"{prefix}:"
+        self._client = redis_client(server, _TIMEOUT)
+        self._script: bytes | None = None  # its hash, once the server is known to be usable
+
+    def put(self, job_id: str, fields: Mapping[str, Any], expected: Expected) -> bool:
+        values = {name: _encode(value) for name, value in fields.items()}
+        allowed = {name: dict.fromkeys(map(_encode, some), 1) for name, some in expected.items()}
+        return bool(self._run("put", job_id, _encode(values), _encode(allowed)))
+
+    def get(self, job_ids: Sequence[str]) -> list[Job]:
+        found = self._ask_all(("HGETALL", f"{self._prefix}job:{job_id}") for job_id in job_ids)
+        return [
+            Job.of(job_id, {name.decode(): json.loads(value) for name, value in fields.items()})
+            for job_id, fields in zip(job_ids, found, strict=True)
+            if fields
+        ]
+
+    def find(self, key: str) -> str | None:
+        (found,) = self._ask_all([("HGET", f"{self._prefix}keys", _encode(key))])
+        return found.decode() if found else None
+
+    def totals(self) -> dict[Group, Total]:
+        (seconds,) = self._ask_all([("HGETALL", f"{self._prefix}seconds")])
+        labels = [label.decode() for label in seconds]
+        counts = self._ask_all(("ZCARD", f"{self._prefix}group:{label}") for label in labels)
+        return {
+            _group(label): Total(count, float(total))
+            for label, count, total in zip(labels, counts, seconds.values(), strict=True)
+            if count
+        }
+
+    def newest(
+        self, groups: Collection[Group], since: float, before: float, limit: int
+    ) -> list[tuple[float, str]]:
+        commands = self._client.pipeline(transaction=False)
+        for group in groups:
+            key = f"{self._prefix}group:{_label(group)}"
+            commands.zrevrangebyscore(key, f"({before}", since, 0, limit, withscores=True)
+        return [(at, job_id.decode()) for rows in self._execute(commands) for job_id, at in rows]
+
+    def delete(self, group: Group, before: float, limit: int) -> int:
+        return int(self._run("delete", _label(group), before, limit))
+
+    def hold(self, name: str, token: str, seconds: float, limit: int) -> int:
+        return int(self._run("hold", name, token, seconds, limit))
+
+    def holders(self, name: str) -> set[str]:
+        return {token.decode() for token in self._run("holders", name)}
+
+    def release(self, name: str, token: str) -> None:
+        self._ask_all([("ZREM", f"{self._prefix}leases:{name}", token)])
+
+    def release_all(self, prefix: str) -> None:
+        self._run("release_all", prefix)
+
+    def turn(self, name: str, interval: float, longest: float) -> float:
+        return float(self._run("turn", name, interval, longest))
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _run(self, *arguments: str | float) -> Any:
+        try:
+            try:
+                return self._client.evalsha(self._ready(), 0, self._prefix, *arguments)
+            except redis.exceptions.NoScriptError:  # the server has restarted
+                self._script = None
+                return self._client.evalsha(self._ready(), 0, self._prefix, *arguments)
+        except redis.RedisError as error:
+            raise explained(self._server, error) from None
+
+    def _ask_all(self, requests: Iterable[tuple[str, ...]]) -> list[Any]:
+        commands: Any = self._client.pipeline(transaction=False)
+        for request in requests:
+            commands.execute_command(*request)
+        return self._execute(commands)
+
+    def _execute(self, commands: "redis.client.Pipeline") -> list[Any]:
+        try:
+            self._ready()
+            return list(commands.execute())
+        except redis.RedisError as error:
+            raise explained(self._server, error) from None
+
+    def _ready(self) -> Any:
+        if not self._script:
+            self._client.set(f"{self._prefix}format", FORMAT, nx=True)
+            found: Any = self._client.get(f"{self._prefix}format")
+            refuse_newer(int(found), self._server)
+            script: Any = self._client.script_load(_SCRIPT)
+            self._script = script
+        return self._script
+
+
+def _label(group: Group) -> str:
+    return _encode(group.state) + _encode(group.name)
+
+
+def _group(label: str) -> Group:
+    state, end = json.JSONDecoder().raw_decode(label)
+    return Group(json.loads(label[end:]), state)

@@ -1,0 +1,208 @@
+"""The job store in one SQLite file, for the processes of one machine."""
+
+import fcntl
+import json
+import os
+import sqlite3
+import stat
+import threading
+import time
+import weakref
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from amqpmgr import files, procfs
+from amqpmgr.errors import ServerError, cause
+from amqpmgr.jobs.job import ACTIVE, Job
+from amqpmgr.jobs.store import FORMAT, Expected, Group, Store, Total, refuse_newer
+
+_BUSY_TIMEOUT = 5.0
+_COUNT = """INSERT INTO totals VALUES (new.name, new.state, 1, new.seconds) ON CONFLICT DO UPDATE
+    SET jobs = jobs + 1, seconds = seconds + new.seconds;"""
+_UNCOUNT = """UPDATE totals SET jobs = jobs - 1, seconds = seconds - old.seconds
+    WHERE name = old.name AND state = old.state;"""
+_SCHEMA = f"""
+    PRAGMA journal_mode = WAL;
+    BEGIN;
+    CREATE TABLE jobs (id TEXT UNIQUE, name, state, updated, seconds, fields);
+    CREATE INDEX groups ON jobs (name, state, updated);
+    CREATE TABLE totals (name, state, jobs, seconds, PRIMARY KEY (name, state)) WITHOUT ROWID;
+    CREATE TRIGGER added AFTER INSERT ON jobs BEGIN {_COUNT} END;
+    CREATE TRIGGER changed AFTER UPDATE ON jobs BEGIN {_UNCOUNT} {_COUNT} END;
+    CREATE TRIGGER deleted AFTER DELETE ON jobs BEGIN
+        {_UNCOUNT} DELETE FROM keys WHERE id = old.id;
+    END;
+    CREATE TABLE keys (key PRIMARY KEY, id TEXT) WITHOUT ROWID;
+    CREATE INDEX keys_of_jobs ON keys (id);
+    CREATE TABLE leases (name, token, ends, PRIMARY KEY (name, token)) WITHOUT ROWID;
+    CREATE TABLE turns (name PRIMARY KEY, next) WITHOUT ROWID;
+    CREATE TABLE boot (id);
+    PRAGMA user_version = {FORMAT};
+    COMMIT;
+"""
+_PUT = """INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET name = excluded.name,
+    state = excluded.state, updated = excluded.updated, seconds = excluded.seconds,
+    fields = excluded.fields"""
+
+# A connection that crosses a fork can corrupt the file, so all are closed before one.
+_lock = threading.RLock()
+_stores: "weakref.WeakSet[SqliteStore]" = weakref.WeakSet()
+
+
+def _close_all() -> None:
+    _lock.acquire()
+    for store in _stores:
+        store.close()
+
+
+os.register_at_fork(before=_close_all, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class SqliteStore(Store):
+    """Its clock is the monotonic one, which all processes of a boot share."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._database: sqlite3.Connection | None = None
+        with _lock:
+            _stores.add(self)
+
+    def put(self, job_id: str, fields: Mapping[str, Any], expected: Expected) -> bool:
+        with self._using(write=True) as database:
+            row = database.execute("SELECT fields FROM jobs WHERE id = ?", [job_id]).fetchone()
+            job = json.loads(row[0]) if row else {}
+            if any(job.get(name) not in allowed for name, allowed in expected.items()):
+                return False
+            if key := fields.get("key"):
+                holder = "SELECT state FROM keys JOIN jobs USING (id) WHERE key = ? AND id != ?"
+                if any(state in ACTIVE for (state,) in database.execute(holder, (key, job_id))):
+                    return False
+            if "alias" in fields:
+                former = job.get("alias"), job_id
+                database.execute("DELETE FROM keys WHERE key = ? AND id = ?", former)
+            job.update(fields)
+            columns = job["name"], job["state"], job["updated"], job.get("seconds") or 0
+            database.execute(_PUT, (job_id, *columns, json.dumps(job)))
+            for name in filter(None, (key, fields.get("alias"))):
+                database.execute("REPLACE INTO keys VALUES (?, ?)", (name, job_id))
+        return True
+
+    def get(self, job_ids: Sequence[str]) -> list[Job]:
+        with self._using() as database:
+            return [
+                Job.of(job_id, json.loads(text))
+                for job_id in job_ids
+                for (text,) in database.execute("SELECT fields FROM jobs WHERE id = ?", [job_id])
+            ]
+
+    def find(self, key: str) -> str | None:
+        return next(iter(self._column("SELECT id FROM keys WHERE key = ?", key)), None)
+
+    def totals(self) -> dict[Group, Total]:
+        with self._using() as database:
+            rows = database.execute("SELECT * FROM totals WHERE jobs > 0")
+            return {Group(*row[:2]): Total(*row[2:]) for row in rows}
+
+    def newest(
+        self, groups: Collection[Group], since: float, before: float, limit: int
+    ) -> list[tuple[float, str]]:
+        query = """SELECT updated, id FROM jobs WHERE name = ? AND state = ?
+            AND updated >= ? AND updated < ? ORDER BY updated DESC LIMIT ?"""
+        with self._using() as database:
+            return [r for g in groups for r in database.execute(query, (*g, since, before, limit))]
+
+    def delete(self, group: Group, before: float, limit: int) -> int:
+        query = """DELETE FROM jobs WHERE rowid IN (
+            SELECT rowid FROM jobs WHERE name = ? AND state = ? AND updated < ? LIMIT ?)"""
+        with self._using(write=True) as database:
+            return database.execute(query, (*group, before, limit)).rowcount
+
+    def hold(self, name: str, token: str, seconds: float, limit: int) -> int:
+        with self._using(write=True) as database:
+            now = time.monotonic()
+            database.execute("DELETE FROM leases WHERE name = ? AND ends < ?", (name, now))
+            holders = self.holders(name)
+            if token not in holders and len(holders) >= limit:
+                return 0
+            database.execute("REPLACE INTO leases VALUES (?, ?, ?)", (name, token, now + seconds))
+            return len(holders | {token})
+
+    def holders(self, name: str) -> set[str]:
+        query = "SELECT token FROM leases WHERE name = ? AND ends >= ?"
+        return set(self._column(query, name, time.monotonic()))
+
+    def release(self, name: str, token: str) -> None:
+        self._column("DELETE FROM leases WHERE name = ? AND token = ?", name, token)
+
+    def release_all(self, prefix: str) -> None:
+        self._column("DELETE FROM leases WHERE instr(token, ?) = 1", prefix)
+
+    def turn(self, name: str, interval: float, longest: float) -> float:
+        with self._using(write=True) as database:
+            now = time.monotonic()
+            ours = max([now, *self._column("SELECT next FROM turns WHERE name = ?", name)])
+            if ours - now <= longest:
+                database.execute("REPLACE INTO turns VALUES (?, ?)", (name, ours + interval))
+            return float(ours - now)
+
+    def close(self) -> None:
+        with _lock:
+            if self._database:
+                self._database.close()
+                self._database = None
+
+    def _column(self, query: str, *values: object) -> list[Any]:
+        with self._using() as database:
+            return [value for (value,) in database.execute(query, values)]
+
+    @contextmanager
+    def _using(self, write: bool = False) -> Iterator[sqlite3.Connection]:
+        try:
+            with _lock:
+                database = self._database = self._database or self._open()
+                if not write:
+                    yield database
+                    return
+                with database:
+                    database.execute("BEGIN IMMEDIATE")
+                    yield database
+        except (sqlite3.Error, OSError) as error:
+            self.close()
+            raise ServerError(f"cannot use the job store {self._path}: {cause(error)}") from None
+
+    def _open(self) -> sqlite3.Connection:
+        files.make_folder(folder := os.path.dirname(self._path), 0o700)
+        with ExitStack() as cleanup, ExitStack() as on_failure:
+            # SQLite does not wait for another process that is turning on WAL.
+            cleanup.callback(os.close, turn := os.open(folder, os.O_RDONLY))
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            if not os.path.lexists(self._path):
+                _create(self._path, os.fstat(turn))
+            database = sqlite3.connect(
+                self._path, _BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
+            )
+            on_failure.callback(database.close)
+            _prepare(database, self._path)
+            on_failure.pop_all()
+        return database
+
+
+def _create(path: str, folder: os.stat_result) -> None:
+    """Whoever may write in the folder may use the store, whichever of them made it."""
+    with open(path, "xb") as file:
+        os.fchmod(file.fileno(), 0o660 if folder.st_mode & stat.S_IWGRP else 0o600)
+        with suppress(PermissionError):
+            os.fchown(file.fileno(), -1 if os.geteuid() else folder.st_uid, folder.st_gid)
+
+
+def _prepare(database: sqlite3.Connection, path: str) -> None:
+    (found,) = database.execute("PRAGMA user_version").fetchone()
+    refuse_newer(found, path)
+    if not found:
+        database.executescript(_SCHEMA)
+    database.execute("PRAGMA synchronous = NORMAL")
+    if database.execute("SELECT id FROM boot").fetchone() != (boot := procfs.boot_id(),):
+        for table in ("leases", "turns", "boot"):
+            database.execute(f"DELETE FROM {table}")
+        database.execute("INSERT INTO boot VALUES (?)", [boot])

@@ -1,0 +1,93 @@
+"""What a job store must do. Each call is atomic, and raises ServerError if the store is away."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from amqpmgr.config.jobs import StoreAddress
+from amqpmgr.errors import ServerError
+from amqpmgr.jobs.job import Job
+
+FORMAT = 1
+
+Expected = Mapping[str, Collection[object]]  # the values that each field may have; None if unset
+
+
+class Group(NamedTuple):
+    name: str
+    state: str
+
+
+class Total(NamedTuple):
+    jobs: int
+    seconds: float
+
+
+class Store(ABC):
+    """Safe across threads and forks. Leases and turns go by the store's own clock."""
+
+    @abstractmethod
+    def put(self, job_id: str, fields: Mapping[str, Any], expected: Expected) -> bool:
+        """Sets those fields, unless the job is not as expected or another active one has `key`.
+
+        A new job has the state None, and needs `name`, `state` and `updated`.
+        """
+
+    @abstractmethod
+    def get(self, job_ids: Sequence[str]) -> list[Job]:
+        """Those that exist, in that order."""
+
+    @abstractmethod
+    def find(self, key: str) -> str | None:
+        """The id of the job that was last given that `key` or `alias`."""
+
+    @abstractmethod
+    def totals(self) -> dict[Group, Total]:
+        """Of each group that has jobs."""
+
+    @abstractmethod
+    def newest(
+        self, groups: Collection[Group], since: float, before: float, limit: int
+    ) -> list[tuple[float, str]]:
+        """`updated` and the id of up to `limit` jobs of each group."""
+
+    @abstractmethod
+    def delete(self, group: Group, before: float, limit: int) -> int:
+        """Returns how many went."""
+
+    @abstractmethod
+    def hold(self, name: str, token: str, seconds: float, limit: int) -> int:
+        """Takes or renews a lease. Returns how many that name has, or 0 if it has no room."""
+
+    @abstractmethod
+    def holders(self, name: str) -> set[str]: ...
+
+    @abstractmethod
+    def release(self, name: str, token: str) -> None: ...
+
+    @abstractmethod
+    def release_all(self, prefix: str) -> None:
+        """Every lease whose token starts so."""
+
+    @abstractmethod
+    def turn(self, name: str, interval: float, longest: float) -> float:
+        """The wait for the next of turns that are `interval` apart. Up to `longest`, it is ours."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def open_store(address: StoreAddress) -> Store:
+    """It connects on first use."""
+    if address.redis:
+        from amqpmgr.jobs.redis_store import RedisStore
+
+        return RedisStore(address.redis, address.prefix)
+    from amqpmgr.jobs.sqlite_store import SqliteStore
+
+    return SqliteStore(address.path)
+
+
+def refuse_newer(found: int, where: object) -> None:
+    if found > FORMAT:
+        raise ServerError(f"the job store in {where} has format {found}, from a newer amqpmgr")

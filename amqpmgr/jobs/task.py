@@ -1,0 +1,154 @@
+"""A function that can also run on a worker."""
+
+import functools
+import inspect
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, Generic, NamedTuple, NoReturn, ParamSpec, TypedDict, TypeVar, overload
+
+from amqpmgr.config import kinds
+from amqpmgr.config.cron import DEFAULT_QUEUE
+from amqpmgr.errors import suggest
+from amqpmgr.jobs.client import Client
+from amqpmgr.jobs.handle import JobHandle
+from amqpmgr.messaging.verdicts import Retry, checked_delay
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+
+
+class TaskOptions(TypedDict, total=False):
+    name: str
+    """`module.function` if unset."""
+    queue: str
+    priority: int
+    retries: int
+    """Like `retry_delay` and `timeout`, its program's if unset."""
+    retry_delay: float
+    timeout: float
+    max_concurrent: int
+    rate_limit: str
+    """Such as `100/m`."""
+
+
+class Request(NamedTuple):
+    id: str | None  # None if it was called directly
+    retries: int  # so far
+
+
+class Task(Generic[P, R]):
+    def __init__(
+        self,
+        function: Callable[..., R],
+        options: TaskOptions,
+        is_bound: bool,
+        client: Callable[[], Client],
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.name = options.get("name") or f"{function.__module__}.{function.__name__}"
+        self._function = function
+        self._options = _checked(options)
+        self._is_bound = is_bound
+        self._client = client
+        self._signature = inspect.signature(function)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Runs it here and now."""
+        return self._run(Request(None, 0), 0, args, kwargs)
+
+    @overload
+    def delay(
+        self: "Task[P, Awaitable[T]]", /, *args: P.args, **kwargs: P.kwargs
+    ) -> JobHandle[T]: ...
+    @overload
+    def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> JobHandle[R]: ...
+    def delay(self, /, *args: Any, **kwargs: Any) -> JobHandle[Any]:
+        return self.apply_async(args, kwargs)
+
+    def apply_async(
+        self,
+        args: Sequence[object] | None = None,
+        kwargs: Mapping[str, object] | None = None,
+        *,
+        queue: str | None = None,
+        countdown: float | timedelta | None = None,
+        eta: datetime | None = None,
+        priority: int | None = None,
+        unique: str | int | None = None,
+    ) -> JobHandle[R]:
+        """While a job of this task with the same `unique` key waits or runs, it returns that."""
+        if isinstance(args, str | bytes | Mapping):
+            raise TypeError("args must be a list or a tuple")
+        call = args or (), kwargs or {}
+        try:
+            self._signature.bind(*[None] * self._is_bound, *call[0], **call[1])
+        except TypeError as error:
+            raise TypeError(f"{self.name}: {error}") from None
+        options = {
+            "delay": _delay(countdown, eta),
+            "priority": self._options.get("priority") if priority is None else priority,
+        }
+        queue, client = queue or self._options.get("queue", DEFAULT_QUEUE), self._client()
+        return JobHandle(client._submit_task(self.name, call, queue, options, unique).id, client)
+
+    def _run(
+        self, request: Request, retries: int, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> R:
+        if self._is_bound:
+            args = (RunningTask(self, request, self._options.get("retries", retries)), *args)
+        return self._function(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class RunningTask:
+    """What a task with `bind=True` gets as `self`."""
+
+    task: Task[..., Any]
+    request: Request
+    max_retries: int
+
+    @property
+    def name(self) -> str:
+        return self.task.name
+
+    def retry(
+        self,
+        *,
+        exc: BaseException | None = None,
+        countdown: float | timedelta | None = None,
+        eta: datetime | None = None,
+    ) -> NoReturn:
+        """Ends this attempt. With no retry left, the job fails with `exc`."""
+        if exc and (self.request.id is None or self.request.retries >= self.max_retries):
+            raise exc
+        why = [f"{type(exc).__name__}: {exc}"] if exc else []
+        raise Retry(*why, delay=_delay(countdown, eta)) from exc
+
+
+def _delay(countdown: float | timedelta | None, eta: datetime | None) -> float | None:
+    if eta is None:
+        return None if countdown is None else checked_delay(countdown)
+    if countdown is not None:
+        raise ValueError("give countdown or eta, not both")
+    if not isinstance(eta, datetime) or not eta.tzinfo:
+        raise ValueError("eta must be a datetime with a time zone")
+    return checked_delay(eta.timestamp() - time.time())
+
+
+def _checked(options: TaskOptions) -> TaskOptions:
+    known = TaskOptions.__annotations__
+    for name in options.keys() - known.keys():
+        raise TypeError(f"a task has no option {name}{suggest(name, known)}")
+    given: Mapping[str, Any] = options
+    for name in given.keys() & {"priority", "retries", "max_concurrent"}:
+        if type(given[name]) is not int or given[name] < 0:
+            raise ValueError(f"{name} must be a whole number, 0 or more")
+    for name in given.keys() & {"retry_delay", "timeout"}:
+        if type(given[name]) not in (int, float) or not 0 <= given[name] <= kinds.MAX_DELAY:
+            raise ValueError(f"{name} must be a number of seconds")
+    if "rate_limit" in options:
+        kinds.interval_of(str(options["rate_limit"]))
+    return options

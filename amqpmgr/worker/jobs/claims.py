@@ -1,0 +1,106 @@
+"""Finds the record of a delivered message, and marks it as started unless it must not run."""
+
+import time
+from collections.abc import Callable
+
+from amqpmgr.jobs.job import PENDING, REVOKED, STARTED, SUCCESS, WAITING, Job, preview
+from amqpmgr.jobs.ledger import Fields, Ledger, entering
+from amqpmgr.jobs.parcel import Parcel, alias_of
+from amqpmgr.jobs.protocol import arguments_text
+from amqpmgr.jobs.submitter import new_id
+from amqpmgr.worker.jobs.ticket import Ticket
+from amqpmgr.worker.source import AnyDelivery
+
+_POLL = 0.2
+
+
+class Claim:
+    """`task` is the name and id from a task's headers."""
+
+    def __init__(self, ledger: Ledger, delivery: AnyDelivery, task: tuple[str, str] | None) -> None:
+        self._ledger = ledger
+        self._delivery = delivery
+        self._message = delivery.message
+        self._task = task
+        self._alias: str | None = None
+        self._is_fresh = False  # it has most likely no record yet
+        self.job_id = delivery.job_id or (task[1] if task else self._recognised())
+
+    def refusal(self) -> str | None:
+        """Why it will never run. It saves such a message from waiting under a limit."""
+        job = None if self._is_fresh else self._ledger.get(self.job_id)
+        return self._refusal(job) if job else None
+
+    def postpone(self, delay: float) -> None:
+        store, due = self._ledger.store, {"due": time.time() + delay}
+        if not store.put(self.job_id, due, {"state": WAITING}):
+            store.put(self.job_id, self._new() | entering(PENDING) | due, {"state": [None]})
+
+    def expire(self) -> None:
+        revoked = entering(REVOKED, error="it expired")
+        if not self._ledger.store.put(self.job_id, revoked, {"state": WAITING}):
+            self._ledger.store.put(self.job_id, self._new() | revoked, {"state": [None]})
+
+    def start(self, ticket: Ticket, where: Fields, wait: Callable[[float], None]) -> str | None:
+        """Returns why it must not run, if so."""
+        store, copy = self._ledger.store, self._delivery.job_copy
+        while True:
+            ticket.job_id = self.job_id
+            fields = entering(STARTED, owner=ticket.token, copy=copy, seconds=None, **where)
+            fields |= {"started": fields["updated"], "attempts": ticket.attempt.number}
+            if self._delivery.job_id:
+                if store.put(self.job_id, fields, {"state": WAITING, "copy": (None, copy)}):
+                    return None
+            elif store.put(self.job_id, self._new() | fields, {"state": [None]}):
+                return None
+            if not (job := self._ledger.get(self.job_id)):
+                if store.put(self.job_id, self._new() | fields, {"state": [None]}):
+                    return None
+            elif job.state == STARTED and job.owner == ticket.token:
+                return None
+            elif refusal := self._refusal(job):
+                ticket.job_id = None
+                return refusal
+            elif self._alias and job.state == SUCCESS:  # that may have been a twin
+                self.job_id = new_id()
+            elif job.state == STARTED:  # its worker has lost the broker, or may have died
+                wait(_POLL)
+            elif self._ledger.replace(job, fields | {"revoked": None}):
+                return None
+
+    def _refusal(self, job: Job) -> str | None:
+        delivery = self._delivery
+        if job.state == REVOKED:
+            return "it was revoked"
+        if job.copy and delivery.job_copy and job.copy != delivery.job_copy:
+            return "another copy of its message has run it"
+        # Celery's callers may use an id again, and a fanout gives it to several queues.
+        is_same = delivery.job_id or (self._task and delivery.message.redelivered)
+        is_here = delivery.job_copy or job.queue == delivery.message.queue
+        return "it has already succeeded" if job.state == SUCCESS and is_same and is_here else None
+
+    def _recognised(self) -> str:
+        """The id for a message that carries none. A likeness never keeps it from running."""
+        message, put_at = self._message, self._delivery.put_at
+        self._alias = alias_of(message.message_id, message.queue, message.body)
+        job = self._ledger.holder(self._alias) if put_at or message.redelivered else None
+        # A server that has lost its jobs gives their numbers to later ones.
+        if job and job.state != SUCCESS and not (put_at and job.finished and put_at > job.finished):
+            return job.id
+        self._is_fresh = True
+        return new_id()
+
+    def _new(self) -> Fields:
+        message, task = self._message, self._task
+        options: Fields = {"priority": message.priority}
+        fields: Fields = {"alias": self._alias, "queue": message.queue, "created": time.time()}
+        if self._delivery.put_at:
+            options = {"priority": min(max(message.priority or 0, 0), 255)}
+            fields["tube_id"] = int(message.message_id or 0)
+        else:
+            options |= {"headers": message.headers, "content_type": message.content_type}
+        return fields | {
+            "name": task[0] if task else message.queue,
+            "arguments": arguments_text(message.body) if task else preview(message.body),
+            "parcel": Parcel(message.queue, message.body, options).packed(),
+        }

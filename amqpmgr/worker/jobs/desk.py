@@ -1,0 +1,130 @@
+"""Decides whether a message runs now, later or never, and has its outcome recorded."""
+
+import os
+import time
+from dataclasses import replace
+from functools import partial
+
+from amqpmgr.config.kinds import MAX_DELAY
+from amqpmgr.config.program import Program
+from amqpmgr.jobs.app import App
+from amqpmgr.jobs.ledger import Ledger, lease_of
+from amqpmgr.jobs.protocol import moment
+from amqpmgr.jobs.store import open_store
+from amqpmgr.worker.attempts import Attempt, Attempts, say
+from amqpmgr.worker.jobs.claims import Claim
+from amqpmgr.worker.jobs.leases import Leases
+from amqpmgr.worker.jobs.limits import Limit, Limits
+from amqpmgr.worker.jobs.ticket import Ticket
+from amqpmgr.worker.settings import Settings, read_store
+
+_POLICY = ("retries", "retry_delay", "timeout")
+_MAX_NAME = 255
+_RUN, _SETTLED = "run", "settled"
+
+
+class _GivenBack(Exception):
+    """The worker is stopping or has lost its connection, so the server has the message again."""
+
+
+class Desk:
+    def __init__(self, attempts: Attempts, settings: Settings, app: App | None) -> None:
+        self._attempts = attempts
+        self._program = program = settings.program
+        self._app = app
+        address, lease = read_store(settings)
+        self._ledger = Ledger(open_store(address))
+        self._leases = Leases(self._ledger, lease_of(os.environ["AMQPMGR_ID"]), lease)
+        self._limits = Limits(self._ledger.store, self._leases)
+        self._where = {"node": os.environ["AMQPMGR_NODE"], "process": os.environ["AMQPMGR_PROCESS"]}
+        name = f"program {os.environ['AMQPMGR_PROGRAM']}"
+        self._limit = Limit.of(name, program.max_concurrent, program.rate_limit)
+        self._of_tasks: dict[str, tuple[Program, Limit | None]] = {}
+
+    def run(self, attempt: Attempt) -> bool:
+        ticket = self._leases.open(attempt)
+        try:
+            verdict = self._attempts.insist(attempt, partial(self._admit, ticket))
+            if verdict == _SETTLED:
+                self._attempts.finish(attempt, is_safe=True)
+            if verdict != _RUN:
+                return False
+            attempt.recorder = ticket
+            attempt.on_return = partial(self._leases.end, ticket)
+            self._leases.begin(ticket)
+            return self._attempts.handle(attempt)
+        except _GivenBack:
+            return False
+        finally:
+            self._attempts.limited.discard(attempt)
+            self._leases.close(ticket)
+
+    def _admit(self, ticket: Ticket) -> str:
+        """It starts again from the top whenever a server fails."""
+        attempt, task_limit = ticket.attempt, None
+        delivery, wait = attempt.delivery, partial(self._wait, attempt)
+        if task := self._task_of(attempt):
+            attempt.policy, task_limit = self._terms(task[0])
+        claim = None
+        if task or delivery.job_id or self._program.record:
+            claim = Claim(self._ledger, delivery, task)
+        delay = _time_to_eta(attempt) if task else 0
+        if claim and task and (moment(delivery.message.headers, "expires") or 1e15) < time.time():
+            claim.expire()
+        if claim and (self._limit or task_limit) and (refusal := claim.refusal()):
+            return _dropped(claim, refusal)
+        if not delay and (self._limit or task_limit):
+            delay = self._limits.pass_through(ticket, self._limit, task_limit, wait)
+        if claim and delay:
+            claim.postpone(delay)
+            attempt.source.postpone(delivery, delay)
+            return _SETTLED
+        if claim:
+            self._leases.show_life()
+            if refusal := claim.start(ticket, self._where, wait):
+                return _dropped(claim, refusal)
+            attempt.source.label(delivery, claim.job_id)
+        self._attempts.limited.discard(attempt)
+        return _RUN
+
+    def _task_of(self, attempt: Attempt) -> tuple[str, str] | None:
+        if not self._app:
+            return None
+        message = attempt.delivery.message
+        message.reply_to = None  # Celery always names one; results go to the store
+        if isinstance(retries := message.headers.get("retries"), int) and attempt.number == 1:
+            attempt.number = message.attempt = max(retries, 0) + 1
+        name, job_id = message.headers.get("task"), message.headers.get("id")
+        if isinstance(name, str) and isinstance(job_id, str):
+            return name[:_MAX_NAME], job_id[:_MAX_NAME]
+        return None
+
+    def _terms(self, name: str) -> tuple[Program, Limit | None]:
+        if not (task := self._app and self._app._tasks.get(name)):
+            return self._program, None
+        if name not in self._of_tasks:
+            options = task._options
+            policy = {key: value for key, value in options.items() if key in _POLICY}
+            limits = options.get("max_concurrent", 0), options.get("rate_limit")
+            self._of_tasks[name] = (
+                replace(self._program, **policy),  # type: ignore[arg-type]
+                Limit.of(f"task {name}", *limits),
+            )
+        return self._of_tasks[name]
+
+    def _wait(self, attempt: Attempt, seconds: float) -> None:
+        if seconds > 0:
+            self._attempts.held_up.pop(attempt.thread, None)
+            self._attempts.limited.add(attempt)
+            if not self._attempts.pause(seconds) or attempt.source.trouble:
+                raise _GivenBack
+
+
+def _time_to_eta(attempt: Attempt) -> float:
+    eta = moment(attempt.delivery.message.headers, "eta")
+    return min(max(eta - time.time(), 0), MAX_DELAY) if eta else 0
+
+
+def _dropped(claim: Claim, reason: str) -> str:
+    say(f"job {claim.job_id} does not run: {reason}")
+    return _SETTLED

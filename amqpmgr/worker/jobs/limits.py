@@ -1,0 +1,89 @@
+"""Waits for a place under `max_concurrent`, and for a turn under `rate_limit`."""
+
+import random
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from amqpmgr.config import kinds
+from amqpmgr.jobs.store import Store
+from amqpmgr.worker.jobs.leases import Leases
+from amqpmgr.worker.jobs.ticket import Ticket
+
+_FIRST_POLL, _LONGEST_POLL = 0.005, 0.1
+_FAIR_STINT = 2.0
+_LONGEST_TURN_AHEAD = 2.0
+_BRIEF = 0.25  # how long a task waits in a worker that has others to run
+_SLOW_FOR = 2.0
+_SHORTEST_DELAY, _LONGEST_DELAY = 1.0, 600.0
+_FOR_EVER = float("inf")
+
+Wait = Callable[[float], None]
+
+
+class Limit(NamedTuple):
+    name: str
+    places: int
+    interval: float
+
+    @classmethod
+    def of(cls, name: str, max_concurrent: int, rate_limit: object) -> "Limit | None":
+        interval = kinds.interval_of(str(rate_limit)) if rate_limit else 0
+        return cls(name, max_concurrent, interval) if max_concurrent or interval else None
+
+
+class Limits:
+    def __init__(self, store: Store, leases: Leases) -> None:
+        self._store = store
+        self._leases = leases
+        self._full_since: float | None = None  # of this worker's run of taking the last place
+        self._refused_at: dict[str, float] = {}
+
+    def pass_through(
+        self, ticket: Ticket, program: Limit | None, task: Limit | None, wait: Wait
+    ) -> float:
+        """Returns 0 if it may run, or how long it should wait in the broker.
+
+        Under its program's limit nothing else could run either, so it waits here, in order.
+        Turns come last, or the wait for a place would bunch the starts.
+        """
+        if program and program.places:
+            self._give_way(wait)
+            is_full = self._await_place(ticket, program, _FOR_EVER, wait) == program.places
+            self._full_since = (self._full_since or time.monotonic()) if is_full else None
+        if task and task.places:
+            is_slow = time.monotonic() - self._refused_at.get(task.name, -_FOR_EVER) < _SLOW_FOR
+            if not self._await_place(ticket, task, 0 if is_slow else _BRIEF, wait):
+                if not is_slow:
+                    self._refused_at[task.name] = time.monotonic()
+                return self._place_in_line(task, _BRIEF / task.places, 0)
+        while program and program.interval:
+            ahead = self._store.turn(program.name, program.interval, _LONGEST_TURN_AHEAD)
+            wait(ahead if ahead <= _LONGEST_TURN_AHEAD else ahead - _LONGEST_TURN_AHEAD / 2)
+            if ahead <= _LONGEST_TURN_AHEAD:
+                break
+        if task and task.interval:
+            if (ahead := self._store.turn(task.name, task.interval, _BRIEF)) > _BRIEF:
+                return self._place_in_line(task, task.interval / 2, ahead)
+            wait(ahead)
+        return 0
+
+    def _give_way(self, wait: Wait) -> None:
+        """A worker that frees a place is always first to ask again, and would starve the rest."""
+        if self._full_since and time.monotonic() - self._full_since > _FAIR_STINT:
+            self._full_since = None
+            wait(_LONGEST_POLL)
+
+    def _await_place(self, ticket: Ticket, limit: Limit, patience: float, wait: Wait) -> int:
+        deadline, pause = time.monotonic() + patience, _FIRST_POLL
+        while not (taken := self._leases.take_place(ticket, limit.name, limit.places)):
+            if time.monotonic() >= deadline:
+                break
+            wait(pause * random.uniform(0.5, 1))
+            pause = min(pause * 2, _LONGEST_POLL)
+        return taken
+
+    def _place_in_line(self, limit: Limit, spacing: float, at_least: float) -> float:
+        """Those that wait come back spaced out, however many they are."""
+        ahead = self._store.turn(f"line of {limit.name}", spacing, _LONGEST_DELAY)
+        return min(max(ahead, at_least, _SHORTEST_DELAY), _LONGEST_DELAY)

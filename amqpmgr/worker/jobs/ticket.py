@@ -1,0 +1,76 @@
+"""One attempt's hold on its job's record, and on its places under limits."""
+
+import time
+from contextlib import suppress
+
+from amqpmgr.errors import ServerError, cause
+from amqpmgr.jobs import typed_json
+from amqpmgr.jobs.job import FAILURE, MAX_KEPT_SIZE, RETRY, REVOKED, STATES, SUCCESS
+from amqpmgr.jobs.ledger import Fields, Ledger, entering
+from amqpmgr.worker.attempts import Attempt
+from amqpmgr.worker.failure import Failure
+from amqpmgr.worker.handler import Revoked
+
+
+class Ticket:
+    def __init__(self, attempt: Attempt, token: str, ledger: Ledger) -> None:
+        self.attempt = attempt
+        self.token = token
+        self.job_id: str | None = None  # set before its record is written, as a reply may be lost
+        self.places: dict[str, int] = {}  # the leases that it has asked for, each with its limit
+        self.renewed_at = 0.0
+        self.began: float | None = None
+        self.is_running = False
+        self._ledger = ledger
+        self._outcome: Fields | None = None
+        self._is_recorded = False
+
+    def succeed(self, result: object) -> str:
+        self._end(SUCCESS, _result_fields(result) if self.job_id else {})
+        return SUCCESS
+
+    def fail(self, failure: Failure, delay: float | None) -> str:
+        """Returns the state that the job is then in."""
+        state = REVOKED if isinstance(failure.error, Revoked) else FAILURE
+        fields: Fields = {"error": failure.summary, "traceback": failure.traceback}
+        fields["attempts"] = failure.attempt
+        if delay is not None and state != REVOKED:
+            state, fields["due"] = RETRY, time.time() + delay
+        return self._end(state, fields)
+
+    def clear_up(self) -> None:
+        """Writes what is still unwritten, and frees its places. It can be called again."""
+        if self.job_id and not self._is_recorded:
+            self._write(self._outcome or entering(RETRY, due=time.time()))
+        while self.places:
+            self._ledger.store.release(next(iter(self.places)), self.token)
+            del self.places[next(iter(self.places))]
+
+    def _end(self, state: str, fields: Fields) -> str:
+        seconds = self.began and round(time.monotonic() - self.began, 6)
+        self._outcome = self._outcome or entering(state, seconds=seconds, **fields)
+        if self.job_id and not self._is_recorded:
+            self._write(self._outcome)
+        return str(self._outcome["state"])
+
+    def _write(self, outcome: Fields) -> None:
+        store, job_id, ours = self._ledger.store, str(self.job_id), {"owner": [self.token]}
+        unrevoked = {"revoked": [None], "state": set(STATES) - {REVOKED}}
+        if not store.put(job_id, outcome, ours | (unrevoked if outcome["state"] == RETRY else {})):
+            if store.put(job_id, revoked := outcome | entering(REVOKED), ours):
+                outcome = revoked
+            elif outcome["state"] == SUCCESS:  # the store may have lost its data meanwhile
+                with suppress(ServerError):
+                    store.put(job_id, outcome | {"name": "unknown"}, {"state": [None]})
+        self._outcome, self._is_recorded = outcome, True
+
+
+def _result_fields(result: object) -> Fields:
+    fields: Fields = {"result": None, "error": None, "traceback": None}
+    try:
+        text = typed_json.dumps(result)
+    except (TypeError, ValueError, RecursionError) as error:
+        return fields | {"error": f"its result cannot be kept: {cause(error)}"}
+    if len(text) > MAX_KEPT_SIZE:
+        return fields | {"error": f"its result is over {MAX_KEPT_SIZE >> 20} MiB, so was not kept"}
+    return fields | {"result": text}

@@ -1,0 +1,61 @@
+import runpy
+import textwrap
+from types import SimpleNamespace
+
+import pytest
+
+from amqpmgr.demo.servers import RedisServer
+
+HEADER = """
+import asyncio, os, time
+from amqpmgr import App, Reject
+app = App.from_config({config!r})
+
+def note(*words):
+    with open("notes", "a") as file:
+        file.write(" ".join(map(str, words)) + "\\n")
+
+def hold():
+    while not os.path.exists("release"):
+        time.sleep(0.02)
+
+def task(function=None, **options):
+    if not function:
+        return lambda function: task(function, **options)
+    return app.task(name=function.__name__, queue={queue!r}, **options)(function)
+"""
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def either_store(request, queue):
+    """The sections that choose it."""
+    if request.param == "sqlite":
+        return "[jobs]\n"
+    port = request.getfixturevalue("redis_server").port
+    return f"[redis]\nport = {port}\n[jobs]\nstore = redis\nprefix = {queue}\n"
+
+
+@pytest.fixture
+def own_redis(tmp_path):
+    with RedisServer(tmp_path) as server:
+        server.sections = f"[redis]\nport = {server.port}\n[jobs]\nstore = redis\nlease = 3\n"
+        yield server
+
+
+@pytest.fixture
+def start_tasks(mgr, broker, queue):
+    """Gives the module's names, as a producer that imports it has them."""
+    apps = []
+
+    def start(source, keys="", sections=""):
+        header = HEADER.format(config=str(mgr.config), queue=queue)
+        path = mgr.write("tasks.py", header + textwrap.dedent(source))
+        consumer = f"[consumer:w]\nqueueName = {queue}\nfunction = tasks:app\nretry_delay = 0.05\n"
+        mgr.start(f"{broker.section}{sections}\n{consumer}{keys}")
+        names = runpy.run_path(str(path), run_name="tasks")
+        apps.append(names["app"])
+        return SimpleNamespace(**names)
+
+    yield start
+    for app in apps:
+        app._client().close()

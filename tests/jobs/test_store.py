@@ -1,0 +1,125 @@
+"""One contract for both stores."""
+
+import sqlite3
+import time
+from contextlib import closing
+
+import pytest
+import redis
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from amqpmgr.config.jobs import StoreAddress
+from amqpmgr.config.servers import Redis
+from amqpmgr.errors import ServerError
+from amqpmgr.jobs.job import STATES
+from amqpmgr.jobs.ledger import PROCESSES, Ledger
+from amqpmgr.jobs.store import Group, Total, open_store
+from amqpmgr.jobs.submitter import new_id
+from tests.support.waiting import wait_for
+
+NEW = {"state": [None]}
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def new_address(request, tmp_path):
+    if request.param == "sqlite":
+        return lambda: StoreAddress(str(tmp_path / new_id() / "jobs.sqlite"))
+    server = Redis(port=request.getfixturevalue("redis_server").port)
+    return lambda: StoreAddress("", server, new_id())
+
+
+@pytest.fixture
+def store(new_address):
+    with closing(open_store(new_address())) as opened:
+        yield opened
+
+
+def job(name="n", state="PENDING", updated=1.0, **fields):
+    return {"name": name, "state": state, "updated": updated, **fields}
+
+
+def test_a_job_changes_only_if_it_is_as_expected(store):
+    odd = "é\0\"'\ud800\n/"
+    assert store.put("a", job(updated=1798261200.123456, error=odd, is_queued=False), NEW)
+    assert not store.put("a", job("other"), NEW)
+    assert not store.put("a", {"node": "x"}, {"state": ["PENDING"], "owner": ["somebody"]})
+    assert store.put("a", {"node": "y"}, {"updated": [1798261200.123456], "owner": [None]})
+    assert not store.put("absent", {"node": "y"}, {"state": STATES})
+    (found,) = store.get(["absent", "a"])
+    assert (found.name, found.node, found.error, found.is_queued) == ("n", "y", odd, False)
+
+
+def test_a_key_is_held_while_its_job_is_active(store):
+    assert store.put("a", job(key="k"), NEW)
+    assert not store.put("b", job(key="k"), NEW)
+    assert (store.find("k"), store.get(["b"])) == ("a", [])
+    store.put("a", {"state": "FAILURE"}, {})
+    assert store.put("b", job(key="k", alias="first"), NEW)
+    store.put("b", {"alias": "second"}, {})
+    store.delete(Group("n", "FAILURE"), 2, 10)
+    assert list(map(store.find, ["k", "first", "second"])) == ["b", None, "b"]
+    store.delete(Group("n", "PENDING"), 2, 10)
+    assert list(map(store.find, ["k", "second"])) == [None, None]
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from("abcde"), st.sampled_from(["x", 'y"z']), st.sampled_from(STATES))
+    )
+)
+def test_totals_and_searches_follow_any_changes(new_address, changes):
+    with closing(open_store(new_address())) as store:
+        model = {}
+        for moment, (job_id, name, state) in enumerate(changes):
+            store.put(job_id, job(name, state, moment, seconds=moment), {})
+            model[job_id] = Group(name, state), moment
+        expected = {}
+        for group, seconds in model.values():
+            jobs, total = expected.get(group, (0, 0))
+            expected[group] = Total(jobs + 1, total + seconds)
+        assert store.totals() == expected
+        matching = [(at, i) for i, (group, at) in model.items() if group.name == "x" and at >= 2]
+        found = Ledger(store).search("X", since=2, limit=3)
+        assert [each.id for each in found] == [i for _, i in sorted(matching, reverse=True)[:3]]
+
+
+def test_leases(store):
+    assert [store.hold("n", token, 60, 2) for token in ("p.1", "q.1", "r.1", "p.1")] == [1, 2, 0, 2]
+    store.release_all("p")
+    assert store.hold("n", "r.1", 0.05, 2) == 2
+    wait_for(lambda: store.holders("n") == {"q.1"})
+    store.release("n", "q.1")
+    assert store.hold("n", "s.1", 60, 1) == 1
+
+
+def test_turns(store):
+    waits = [store.turn("n", 100, 150) for _ in range(4)]
+    assert [round(wait, -2) for wait in waits] == [0, 100, 200, 200]
+
+
+def test_the_job_of_a_silent_worker_is_not_started(store):
+    store.hold(PROCESSES, "alive", 60, 9)
+    for owner in ("alive", "dead"):
+        store.put(owner, job(state="STARTED", owner=f"{owner}.1"), NEW)
+    assert [Ledger(store).get(owner).state for owner in ("alive", "dead")] == ["STARTED", "RETRY"]
+
+
+def test_only_old_records_of_ended_jobs_are_forgotten(store):
+    for state, age in [("SUCCESS", 100), ("FAILURE", 1), ("PENDING", 100)]:
+        store.put(state, job(state=state, updated=time.time() - age), NEW)
+    assert sum(Ledger(store).forget_old(50)) == 1
+    assert {each.id for each in Ledger(store).search()} == {"FAILURE", "PENDING"}
+
+
+def test_a_newer_format_is_left_alone(new_address):
+    with closing(open_store(address := new_address())) as store:
+        store.totals()
+    if address.redis:
+        redis.Redis(port=address.redis.port).set(f"{address.prefix}:format", 2)
+    else:
+        with closing(sqlite3.connect(address.path)) as database:
+            database.execute("PRAGMA user_version = 2")
+    with pytest.raises(ServerError, match="format 2, from a newer amqpmgr"):
+        open_store(address).put("a", job(), NEW)
