@@ -24,7 +24,7 @@ demo: .venv/product
 	@$(BIN)/amqpmgr demo $(ARGS)
 
 bench: .venv/dev
-	@scripts/install-packages curl rabbitmq-server
+	@scripts/install-packages curl rabbitmq-server redis-server
 	$(BIN)/python -m benchmarks.respawn
 	$(BIN)/python -m benchmarks.thousand
 	$(BIN)/python -m benchmarks.open_pages
@@ -34,6 +34,8 @@ bench: .venv/dev
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.watching
+	$(BIN)/python -m benchmarks.tasks
+	$(BIN)/python -m benchmarks.many_jobs
 
 docs: .venv/product
 	$(BIN)/python scripts/config_reference.py

@@ -154,9 +154,11 @@ def test_a_plain_consumer_loads_nothing_of_jobs(mgr, start_worker, broker, queue
 
 
 @needs_root
-def test_a_worker_of_another_user_can_use_the_default_store(mgr, start_tasks):
-    tasks = start_tasks("@task\ndef uid(): return os.geteuid()", "user = nobody")
-    assert tasks.uid.delay().get(30) == 65534
+def test_the_default_store_goes_to_the_user_that_workers_run_as(mgr, broker):
+    keys = "queueName = q\nexec = true\nuser = nobody\npython = /bin/true"
+    mgr.start(f"{broker.section}[consumer:w]\n{keys}", code=None)
+    mgr.cli("jobs", "list")
+    assert {path.owner() for path in (mgr.state / "jobs").iterdir()} == {"nobody"}
 
 
 def test_types_survive_the_decorator(mgr):
@@ -203,7 +205,7 @@ def test_celerys_task_runs_on_our_worker(mgr, start_tasks, broker, queue):
         chain(celery.signature("add", [1, 2]), celery.signature("add", [3])).delay()
     total, ran_at = tasks.app.job(sent.id).get(30)
     assert (total, ran_at >= began + 1) == (Decimal("3.5"), True)
-    assert tasks.app.job(expired.id).state == "REVOKED"
+    wait_for(lambda: tasks.app.job(expired.id).state == "REVOKED")
     wait_for(lambda: "Celery's chain is not supported" in mgr.log("w:0"))
 
 

@@ -1,0 +1,76 @@
+"""How fast one worker runs tasks whose results go to Redis, beside Celery."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import redis
+
+from amqpmgr.demo.servers import HOST, RedisServer
+from benchmarks.broker import Broker, private_broker
+from benchmarks.managers import WORKERS, Manager, running
+
+ROUNDS, TASKS = 3, 8000
+_MODULE = "benchmarks.consumers.tasks"
+_CELERY = (
+    f"celery -A {_MODULE}:celery worker --without-gossip --without-mingle --without-heartbeat "
+    "--pool {} --concurrency {} --prefetch-multiplier {}"
+)
+_STORE = "[redis]\nurl = ${{BENCH_REDIS}}\n[jobs]\nstore = redis\n"
+CASES = {
+    "amqpmgr": ("ours", WORKERS._replace(config=WORKERS.config + _STORE)),
+    "Celery, solo": ("celery", Manager("", "", _CELERY.format("solo", 1, 100), "")),
+    "Celery, prefork": ("celery", Manager("", "", _CELERY.format("prefork", 2, 50), "")),
+}
+_PRODUCER = f"""
+import time
+from {_MODULE} import {{}} as app
+began = time.monotonic()
+jobs = [app.send_task("double", [n], queue="{{}}") for n in range({TASKS})]
+print({TASKS} / (time.monotonic() - began), flush=True)
+input()
+assert jobs[-1].get(timeout=60) == {TASKS - 1} * 2
+"""
+
+
+def measure(broker: Broker, library: str, manager: Manager) -> tuple[float, float]:
+    """Tasks a second: published one by one with confirms, and then run."""
+    queue = broker.new_queue(is_declared=False)
+    redis.Redis.from_url(os.environ["BENCH_REDIS"]).flushall()
+    argv = [sys.executable, "-c", _PRODUCER.format(library, queue)]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as producer:
+        published = float(producer.stdout.readline())
+        with running(manager, f"{_MODULE}:ours", 1):
+
+            def when_left(share: float) -> tuple[int, float]:
+                while (left := broker.queues.depth(queue).ready) > TASKS * share:
+                    time.sleep(0.05)
+                return left, time.monotonic()
+
+            (first, began), (last, ended) = when_left(0.9), when_left(0.1)
+            producer.communicate(b"\n")
+    assert not producer.returncode
+    return published, (first - last) / (ended - began)
+
+
+def main() -> None:
+    with (
+        private_broker() as broker,
+        tempfile.TemporaryDirectory() as folder,
+        RedisServer(Path(folder)) as store,
+    ):
+        os.environ.update(BENCH_REDIS=f"redis://{HOST}:{store.port}", BENCH_PREFETCH="100")
+        rounds = [[measure(broker, *case) for case in CASES.values()] for _ in range(ROUNDS)]
+    rates = {}
+    for name, *figures in zip(CASES, *rounds, strict=True):
+        published, rates[name] = map(statistics.median, zip(*figures, strict=True))
+        print(f"{name:16} publishes {published:5.0f}/s, runs {rates[name]:5.0f}/s")
+    print(f"{rates.pop('amqpmgr') / max(rates.values()):.1f} times the best rate of Celery")
+
+
+if __name__ == "__main__":
+    main()
