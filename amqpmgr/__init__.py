@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from amqpmgr.messaging.rpc import RemoteError
     from amqpmgr.messaging.verdicts import Reject, Retry
 
+__version__ = "0.1.0"
+
 __all__ = [
     "App",
     "Client",

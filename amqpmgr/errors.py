@@ -1,6 +1,9 @@
 """Failures that are shown to a person as they are, without a traceback."""
 
 from collections.abc import Iterable
+from typing import Any
+
+EXIT_PROBLEM = 3  # the command worked, and found something wrong
 
 
 class Error(Exception):
@@ -23,6 +26,14 @@ class NoDaemonError(Error):
 
 class AlreadyRunningError(Error):
     """Another dispatcher has this instance, and may be starting or exiting."""
+
+
+class FleetError(Error):
+    """A command for a fleet failed on some node. `result` has the outcome of each."""
+
+    def __init__(self, message: str, result: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class ServerError(Error):

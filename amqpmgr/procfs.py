@@ -2,8 +2,10 @@
 
 import os
 import re
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from ipaddress import ip_address
 from pathlib import Path
 from typing import NamedTuple
 
@@ -93,16 +95,27 @@ def exit_status(pid: int) -> int | None:
     return os.waitstatus_to_exitcode(int(fields[49])) if fields else None
 
 
-def client_ports(pids: Iterable[int]) -> dict[tuple[int, int], int]:
-    """The local and remote port of each TCP connection of theirs, or of their descendants."""
+class Connection(NamedTuple):
+    pid: int
+    host: str
+    port: int
+    server_port: int
+
+
+def connections(pids: Iterable[int]) -> Iterator[Connection]:
+    """Their TCP connections, and those of their descendants."""
     owners = {path: pid for pid in pids for member in family(pid) for path in _open_files(member)}
-    found = {}
     for table in ("tcp", "tcp6"):
         with suppress(OSError), open(f"/proc/net/{table}") as file:
             for _, local, remote, *rest in map(str.split, list(file)[1:]):
                 if rest[0] == _ESTABLISHED and (pid := owners.get(f"socket:[{rest[6]}]")):
-                    found[int(local[-4:], 16), int(remote[-4:], 16)] = pid
-    return found
+                    yield Connection(pid, _host(local), int(local[-4:], 16), int(remote[-4:], 16))
+
+
+def _host(address: str) -> str:
+    words = re.findall(r"\w{8}", address)
+    found = ip_address(b"".join(int(word, 16).to_bytes(4, sys.byteorder) for word in words))
+    return str(getattr(found, "ipv4_mapped", None) or found)
 
 
 def available_memory() -> int:

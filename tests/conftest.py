@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from playwright.sync_api import expect, sync_playwright
 
 from amqpmgr import Client
 from amqpmgr.demo.servers import Beanstalkd, RabbitMQ, RedisServer
@@ -126,3 +127,24 @@ def start_worker(mgr, broker, queue):
 def client(broker):
     with Client(broker.url) as client:
         yield client
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=30_000)
+    path = shutil.which("chromium")
+    assert path, "chromium is not installed"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=path, args=["--disable-background-networking"]
+        )
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context() as context:
+        page, complaints = context.new_page(), []
+        page.on("pageerror", lambda error: complaints.append(error))
+        page.on("console", lambda m: "Content Security" in m.text and complaints.append(m.text))
+        yield page
+    assert complaints == []

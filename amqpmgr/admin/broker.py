@@ -1,13 +1,11 @@
 """What the management API tells about the broker, and what it can change there."""
 
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from amqpmgr import procfs
 from amqpmgr.errors import Error
-from amqpmgr.messaging.management import DeniedError, Management, alarm_text
+from amqpmgr.messaging.management import DeniedError, Management, alarm_text, connection_owners
 
 Json = dict[str, Any]
 
@@ -46,12 +44,10 @@ class Broker:
 
     def connections(self) -> Json:
         found = self._api.get("vhosts", self._api.vhost, "connections")
-        ports = procfs.client_ports(self._processes)
-        pairs = [(connection.get("peer_port"), connection.get("port")) for connection in found]
-        sharing = Counter(pairs)  # another machine may be using the same port
+        owners = connection_owners(self._api.settings, self._processes, found)
         listed = []
-        for connection, pair in zip(found, pairs, strict=True):
-            pid = ports.get(pair) if sharing[pair] == 1 else None
+        for connection in found:
+            pid = owners.get(connection["name"])
             label = str((connection.get("client_properties") or {}).get("connection_name") or "")
             # Behind a proxy or on another machine, a worker is still known by its own word.
             named = label.removeprefix(_WORKER).split()[0] if label.startswith(_WORKER) else None

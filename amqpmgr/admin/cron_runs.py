@@ -2,6 +2,7 @@
 
 from amqpmgr.config.cron import Cron
 from amqpmgr.jobs.client import Client
+from amqpmgr.messaging import headers
 from amqpmgr.messaging.serializers import content_type_of_text
 
 
@@ -14,7 +15,7 @@ class CronRuns:
         client, queue = self._client, cron.queue_on(node)
         destinations, body = client._destinations, (cron.body or "").encode()
         options: dict[str, object] = {"priority": cron.priority}
-        unique = job_id if cron.overlap else f"cron {cron.name}"
+        unique = job_id if cron.overlap else f"cron {cron.series_on(node)}"
         if cron.task:
             call = cron.args or (), cron.kwargs or {}
             found = client._submit_task(cron.task, call, queue, options, unique, job_id).id
@@ -26,6 +27,8 @@ class CronRuns:
             return found, found == job_id
         if not cron.overlap and self._has_messages(queue):
             return None, False
+        if not destinations.is_tube(queue):  # so that a consumer can tell a repeated tick
+            options |= {"message_id": job_id, "headers": {headers.JOB: job_id}}
         client._send(client._batch(queue, [body], options))
         return None, True
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from amqpmgr import __version__
 from amqpmgr.cli.common import config_option, show_error
 from amqpmgr.errors import Error, cause, suggest
 
@@ -13,7 +14,7 @@ _COMMANDS = {
     "Set up": dict.fromkeys(("init", "check", "test-alert", "demo", "completion"), "setup"),
     "Run": {"start": "daemon", "reload": "daemon", "shutdown": "daemon", "web": "web"},
     "Control": dict.fromkeys(("stop", "restart", "scale", "copy", "signal"), "processes"),
-    "Look": {"status": "status", "logs": "logs", "events": "status"},
+    "Look": {"status": "status", "logs": "logs", "events": "status", "nodes": "fleet"},
     "Send": {"publish": "publish", "cancel": "publish", "report": "report"},
     "Messages": {"queues": "messages", "dead": "messages", "broker": "broker"},
     "Jobs": {"jobs": "jobs", "cron": "cron"},
@@ -68,7 +69,7 @@ class _App(click.Group):
     "\n\nExit codes: 0 done, 1 failed, 2 bad usage or config, 3 status found a problem, "
     "4 no daemon.",
 )
-@click.version_option(package_name="amqpmgr", message="%(prog)s %(version)s")
+@click.version_option(__version__, message="%(prog)s %(version)s")
 @config_option
 def app() -> None:
     """The process manager for RabbitMQ consumers."""

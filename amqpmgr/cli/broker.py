@@ -14,9 +14,9 @@ from amqpmgr.cli.common import (
     show_json,
     show_notes,
 )
-from amqpmgr.cli.status import EXIT_PROBLEM
 from amqpmgr.control.protocol import printable
 from amqpmgr.control.status_text import problem_text, table
+from amqpmgr.errors import EXIT_PROBLEM
 
 
 @click.group()

@@ -124,12 +124,9 @@ def show_notes(notes: Iterable[str], label: str = "note") -> None:
         click.echo(f"{paint(f'{label}:', 'yellow')} {note}")
 
 
-def show_processes(result: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        show_json(result)
-    else:
-        click.echo(process_table(result["processes"], paint))
-        show_notes(result["notes"])
+def show_processes(result: dict[str, Any]) -> None:
+    click.echo(process_table(result["processes"], paint))
+    show_notes(result["notes"])
 
 
 def show_done(result: dict[str, Any], as_json: bool) -> None:

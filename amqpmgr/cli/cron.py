@@ -1,8 +1,11 @@
 """`cron`: the scheduled runs."""
 
+from typing import Any
+
 import click
 
-from amqpmgr.cli.common import call, config_option, json_option, paint, show_done, show_json
+from amqpmgr.cli.common import config_option, json_option, paint
+from amqpmgr.cli.fleet import perform, where_options
 from amqpmgr.control.status_text import moment, table
 
 
@@ -13,14 +16,15 @@ def cron() -> None:
 
 
 @cron.command("list")
+@where_options
 @json_option
 @config_option
 def list_crons(as_json: bool) -> None:
     """Show each cron's last and next run, in this machine's time."""
-    result = call("cron list")
-    if as_json:
-        show_json(result)
-        return
+    perform("cron list", _show_crons, as_json)
+
+
+def _show_crons(result: dict[str, Any]) -> None:
     rows = [
         (
             entry["name"],
@@ -39,8 +43,9 @@ def list_crons(as_json: bool) -> None:
 
 @cron.command()
 @click.argument("name")
+@where_options
 @json_option
 @config_option
 def run(name: str, as_json: bool) -> None:
     """Publish a run now. It is skipped like any other while the last is still there."""
-    show_done(call("cron run", name=name), as_json)
+    perform("cron run", lambda result: click.echo(result["done"]), as_json, name=name)

@@ -5,6 +5,7 @@ import re
 import select
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import click
@@ -23,6 +24,7 @@ from amqpmgr.cli.common import (
     show_processes,
     targets_argument,
 )
+from amqpmgr.cli.fleet import perform, where, where_options
 from amqpmgr.config.loader import load
 from amqpmgr.config.model import Config
 from amqpmgr.control.status_text import problem_text, status_text
@@ -35,6 +37,7 @@ _SUPERVISORD_TIMEOUT = 60.0
 @click.command()
 @targets_argument(required=False)
 @click.option("--foreground", is_flag=True, help="Stay attached, and log to stdout as well.")
+@where_options
 @json_option
 @config_option
 def start(targets: tuple[str, ...], foreground: bool, as_json: bool) -> None:
@@ -46,8 +49,10 @@ def start(targets: tuple[str, ...], foreground: bool, as_json: bool) -> None:
     if targets and foreground:
         raise click.UsageError("--foreground starts the daemon, so it takes no TARGET")
     if targets:
-        show_processes(call("start", targets=targets), as_json)
+        perform("start", show_processes, as_json, targets=targets)
         return
+    if where():
+        raise click.UsageError("name a TARGET, such as all; a daemon starts only where it is run")
     require_linux()
     deadline = time.monotonic() + _RIVAL_TIMEOUT
     while not _show_running_daemon(foreground, as_json):
@@ -130,6 +135,7 @@ def _other_problems(status: dict[str, Any], outcome: dict[str, Any]) -> list[str
 
 @click.command()
 @click.option("--dry-run", is_flag=True, help="Print the plan and change nothing.")
+@where_options
 @json_option
 @config_option
 def reload(dry_run: bool, as_json: bool) -> None:
@@ -137,10 +143,10 @@ def reload(dry_run: bool, as_json: bool) -> None:
 
     A broken config changes nothing. SIGHUP and `update` do the same.
     """
-    result = call("reload", None if as_json or dry_run else click.echo, dry_run=dry_run)
-    if as_json:
-        show_json(result)
-        return
+    perform("reload", partial(_show_reload, dry_run), as_json, not dry_run, dry_run=dry_run)
+
+
+def _show_reload(dry_run: bool, result: dict[str, Any]) -> None:
     if dry_run and result["plan"]:
         click.echo("\n".join(result["plan"]))
     if not result["plan"]:
@@ -153,15 +159,20 @@ def reload(dry_run: bool, as_json: bool) -> None:
 
 @click.command()
 @click.option("--keep-running", is_flag=True, help="Leave consumers for the next daemon to adopt.")
+@where_options
 @json_option
 @config_option
 def shutdown(keep_running: bool, as_json: bool) -> None:
     """Stop every process gracefully, then the daemon."""
+    if where():
+        perform("shutdown", _show_exit, as_json, keep_running=keep_running)
+        return
     result = call("shutdown", keep_running=keep_running)
     _await_exit(result["pid"], 2 * _RIVAL_TIMEOUT)  # it answers before it lets go of its files
-    if as_json:
-        show_json(result)
-        return
+    (show_json if as_json else _show_exit)(result)
+
+
+def _show_exit(result: dict[str, Any]) -> None:
     left = result["left_running"]
     click.echo("amqpmgr has exited" + (f", leaving {left} running" if left else ""))
 

@@ -8,14 +8,17 @@ from contextlib import suppress
 import click
 
 from amqpmgr.cli.common import call, config_option, config_path, paint, targets_argument
+from amqpmgr.cli.fleet import answers, where, where_options
 from amqpmgr.config.loader import load
 from amqpmgr.control.log_labels import label_logs
 from amqpmgr.control.tail import Tail
 from amqpmgr.control.targets import select
+from amqpmgr.digests import random_hex
 from amqpmgr.errors import Error, NoDaemonError
 
 _FOLLOW_INTERVAL = 0.1
 _LOOKUP_INTERVAL = 1.0
+_RELAY_INTERVAL = 0.5
 
 
 @click.command()
@@ -25,12 +28,16 @@ _LOOKUP_INTERVAL = 1.0
 )
 @click.option("-f", "--follow", is_flag=True, help="Go on printing, across rotation and restarts.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each line.")
+@where_options
 @config_option
 def logs(targets: tuple[str, ...], lines: int, follow: bool, as_json: bool) -> None:
     """Print the output of processes.
 
     With several logs, each line starts with the name of its process. It works with no daemon too.
     """
+    if where():
+        _relayed_logs(targets, lines, follow, as_json)
+        return
     labels = _labels(targets)
     if not labels:
         raise Error(f"{' '.join(targets)} writes to no log file")
@@ -53,6 +60,25 @@ def logs(targets: tuple[str, ...], lines: int, follow: bool, as_json: bool) -> N
             next_lookup = time.monotonic() + _LOOKUP_INTERVAL
             with suppress(Error):  # a pid that was a target has been replaced
                 labels |= _labels(targets)
+
+
+def _relayed_logs(targets: tuple[str, ...], lines: int, follow: bool, as_json: bool) -> None:
+    asked = {"targets": targets, "lines": lines, "follower": random_hex(8) if follow else None}
+    found = answers("tail", **asked)
+    while True:
+        for node, result in found:
+            for line in result["lines"]:
+                if as_json:
+                    click.echo(json.dumps(line | ({"node": node} if node else {})))
+                else:
+                    name = " ".join(filter(None, (node, line["name"])))
+                    click.echo(paint(f"{name} | ", "cyan") + line["line"])
+        if not follow:
+            return
+        time.sleep(_RELAY_INTERVAL)
+        found = []
+        with suppress(Error):  # a node is away for now
+            found = answers("tail", **asked)
 
 
 def _labels(targets: tuple[str, ...]) -> dict[str, str]:

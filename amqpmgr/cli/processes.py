@@ -1,20 +1,23 @@
 """The commands that act on processes."""
 
+from typing import Any
+
 import click
 
 from amqpmgr.cli import daemon
 from amqpmgr.cli.common import (
-    call,
     complete_target,
     config_option,
     json_option,
     show_processes,
     targets_argument,
 )
+from amqpmgr.cli.fleet import perform, where, where_options
 
 
 @click.command()
 @targets_argument(required=False)
+@where_options
 @json_option
 @config_option
 @click.pass_context
@@ -24,7 +27,9 @@ def stop(context: click.Context, targets: tuple[str, ...], as_json: bool) -> Non
     With no TARGET it is the same as shutdown. To keep the daemon, use: stop all
     """
     if targets:
-        show_processes(call("stop", targets=targets), as_json)
+        perform("stop", show_processes, as_json, targets=targets)
+    elif where():
+        raise click.UsageError("name a TARGET, such as all; to end a daemon, use shutdown")
     else:
         context.invoke(daemon.shutdown, as_json=as_json)
 
@@ -37,6 +42,7 @@ def stop(context: click.Context, targets: tuple[str, ...], as_json: bool) -> Non
     metavar="N",
     help="Replace N at a time. Default: a quarter of each pool, or 1 with overlap = false.",
 )
+@where_options
 @json_option
 @config_option
 def restart(targets: tuple[str, ...], batch: int | None, as_json: bool) -> None:
@@ -44,23 +50,25 @@ def restart(targets: tuple[str, ...], batch: int | None, as_json: bool) -> None:
 
     Each old process stops only once its replacement is ready. If the new code fails to start,
     the old processes go on serving and the command exits 1. Stopped processes are started.
+    With --fleet it goes node by node, and stops at the first failure.
     """
-    progress = None if as_json else click.echo
-    show_processes(call("restart", progress, targets=targets or ["all"], batch=batch), as_json)
+    perform("restart", show_processes, as_json, True, targets=targets or ["all"], batch=batch)
 
 
 @click.command()
 @click.argument("target", shell_complete=complete_target)
+@where_options
 @json_option
 @config_option
 def copy(target: str, as_json: bool) -> None:
     """Start one more process like TARGET, on the same queue."""
-    show_processes(call("copy", targets=[target]), as_json)
+    perform("copy", show_processes, as_json, targets=[target])
 
 
 @click.command()
 @click.argument("program", shell_complete=complete_target)
 @click.argument("count", metavar="N|auto")
+@where_options
 @json_option
 @config_option
 def scale(program: str, count: str, as_json: bool) -> None:
@@ -69,17 +77,20 @@ def scale(program: str, count: str, as_json: bool) -> None:
     That also pins an autoscaled pool. It holds until `scale PROGRAM auto`, a new count in the
     config, or a full shutdown.
     """
-    result = call("scale", program=program, count=count)
-    show_processes(result, as_json)
-    if not as_json:
+
+    def show(result: dict[str, Any]) -> None:
+        show_processes(result)
         click.echo(f"{program}: {result['total']} in total")
+
+    perform("scale", show, as_json, program=program, count=count)
 
 
 @click.command()
 @click.argument("sig")
 @targets_argument(required=True)
+@where_options
 @json_option
 @config_option
 def signal(sig: str, targets: tuple[str, ...], as_json: bool) -> None:
     """Send a signal, such as HUP or 10, to processes."""
-    show_processes(call("signal", signal=sig, targets=targets), as_json)
+    perform("signal", show_processes, as_json, signal=sig, targets=targets)

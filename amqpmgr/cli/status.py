@@ -7,15 +7,16 @@ from typing import Any
 import click
 
 from amqpmgr.cli.common import call, config_option, json_option, paint, show_json, targets_argument
-from amqpmgr.control.status_text import moment, status_text
-from amqpmgr.errors import Error
+from amqpmgr.cli.fleet import answers, where, where_options
+from amqpmgr.control.status_text import moment, nodes_text, queue_table, status_text
+from amqpmgr.errors import EXIT_PROBLEM, Error
 
-EXIT_PROBLEM = 3
 _FOLLOW_INTERVAL = 0.25
 
 
 @click.command()
 @targets_argument(required=False)
+@where_options
 @json_option
 @config_option
 def status(targets: tuple[str, ...], as_json: bool) -> None:
@@ -23,43 +24,79 @@ def status(targets: tuple[str, ...], as_json: bool) -> None:
 
     Exits 3 if there is a problem, and 4 if no daemon is running.
     """
-    result = call("status", targets=targets or ["all"])
+    result = call("status", targets=targets or ["all"], **where())
+    is_fleet = "fleet" in where()
     if as_json:
         show_json(result)
     else:
-        click.echo(status_text(result, paint))
-    if result["problems"]:
+        click.echo(_fleet_text(result) if is_fleet else status_text(result, paint))
+    if _has_fleet_problem(result) if is_fleet else result["problems"]:
         raise SystemExit(EXIT_PROBLEM)
+
+
+def _fleet_text(result: dict[str, Any]) -> str:
+    """What every node has to say of the fleet, or of a queue, is said once."""
+    fleet, blocks, queues = result["fleet"], [], dict[str, Any]()
+    said = {*fleet["problems"], *fleet["warnings"]}
+    for outcome in result["nodes"]:
+        text = paint(f"! {outcome.get('error')}", "red")
+        if status := outcome.get("result"):
+            queues |= {queue["name"]: queue for queue in status["queues"]}
+            own = {k: [x for x in status[k] if x not in said] for k in ("problems", "warnings")}
+            said.update(own["warnings"])
+            text = status_text(status | own | {"queues": []}, paint)
+        blocks.append(paint(f"== {outcome['node']}", "cyan") + "\n" + text)
+    blocks += [queue_table([queues[name] for name in sorted(queues)])] * bool(queues)
+    return "\n\n".join((nodes_text(fleet, paint), *blocks))
+
+
+def _has_fleet_problem(result: dict[str, Any]) -> bool:
+    is_bad = (not outcome["ok"] or outcome["result"]["problems"] for outcome in result["nodes"])
+    return bool(result["fleet"]["problems"]) or any(is_bad)
 
 
 @click.command()
 @click.option("-n", "--lines", type=click.IntRange(0), default=50, help="How many; 50 by default.")
 @click.option("-f", "--follow", is_flag=True, help="Go on printing new events.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with -f, an event to a line.")
+@where_options
 @config_option
 def events(lines: int, follow: bool, as_json: bool) -> None:
     """Show what happened, and who asked for it."""
-    found = call("events", limit=max(lines, 1))["events"]
-    shown = found if lines else []
+    found = _events(limit=max(lines, 1))
+    shown = found[-lines:] if lines else []
     if as_json and not follow:
         show_json({"events": shown})
         return
-    last_id = found[-1]["id"] if found else 0
+    last_ids = {event.get("node"): event["id"] for event in found}
+    most = 100 if "fleet" in where() else None  # each node counts its own ids
     while True:
         for event in shown:
             click.echo(json.dumps(event) if as_json else _event_text(event))
-            last_id = event["id"]
+            last_ids[event.get("node")] = event["id"]
         if not follow:
             return
-        time.sleep(_FOLLOW_INTERVAL)
+        time.sleep(_FOLLOW_INTERVAL * (4 if where() else 1))
         try:
-            shown = call("events", after=last_id)["events"]
+            found = _events(
+                after=min(last_ids.values(), default=0), limit=100 if "fleet" in where() else None
+            )
         except Error:  # the next daemon carries the history on
-            shown = []
+            found = []
+        shown = [event for event in found if event["id"] > last_ids.get(event.get("node"), 0)]
+
+
+def _events(**arguments: object) -> list[dict[str, Any]]:
+    found = [
+        event | ({"node": node} if node else {})
+        for node, result in answers("events", **arguments)
+        for event in result["events"]
+    ]
+    return sorted(found, key=lambda event: event["time"]) if "fleet" in where() else found
 
 
 def _event_text(event: dict[str, Any]) -> str:
-    when = moment(event["time"])
+    when = "  ".join(filter(None, (moment(event["time"]), event.get("node"))))
     summary, *details = event["text"].split("\n")
     if event["level"] not in ("INFO", "NOTICE"):
         summary = paint(summary, "red")

@@ -1,9 +1,14 @@
-"""Names the programs that could leave a queue with no consumer, and how to change that."""
+"""Names what a valid config could still get wrong, and how to change that."""
 
 from collections.abc import Callable, Iterator
 
 from amqpmgr.config.model import Config
 from amqpmgr.config.program import Program
+
+NEEDS_REDIS = (
+    "this fleet has jobs in SQLite, so each node has its own records, unique keys and limits"
+    "\n  try: store = redis in [jobs]"
+)
 
 # For each key: when it is a risk, what can then happen, and the value that ends the risk.
 _RISKS: dict[str, tuple[Callable[[Program], bool], str, str]] = {
@@ -25,7 +30,19 @@ _RISKS: dict[str, tuple[Callable[[Program], bool], str, str]] = {
 }
 
 
+def uses_jobs(config: Config) -> bool:
+    """As far as the config shows; a producer can send a task to any worker."""
+    destinations, node = config.destinations, config.common.node
+    if any(p.record or p.max_concurrent or p.rate_limit for p in config.programs.values()):
+        return True
+    return any(
+        cron.task or destinations.service(cron.queue_on(node)) for cron in config.crons.values()
+    )
+
+
 def advice(config: Config) -> Iterator[str]:
+    if config.fleet.name and config.jobs.store == "sqlite" and uses_jobs(config):
+        yield NEEDS_REDIS
     for program in config.programs.values():
         if program.ready == "consuming" and not config.is_on_broker(program):
             yield f"{program.name}: without queueName and [amqp], nothing can show it consuming"

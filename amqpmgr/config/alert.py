@@ -20,6 +20,7 @@ KINDS = (
     "dead_letters",
     "broker_away",
     "broker_alarm",
+    "node_lost",
 )
 
 
@@ -43,10 +44,6 @@ def _command(value: Value) -> tuple[str, ...]:
     return tuple(word.format() for word in kinds.command(value, ()))
 
 
-def _names(value: Value) -> tuple[str, ...]:
-    return tuple(kinds.items(value.text))
-
-
 @dataclass(frozen=True, kw_only=True)
 class Alert(Settings):
     name: str = ""
@@ -57,7 +54,7 @@ class Alert(Settings):
     when: tuple[str, ...] = key(
         kinds.several_of(*KINDS), KINDS, "The [kinds of trouble](alerts.md#kinds) to tell of."
     )
-    programs: tuple[str, ...] = key(_names, (), "Only these programs, and their queues.")
+    programs: tuple[str, ...] = key(kinds.words, (), "Only these programs, and their queues.")
     max_wait: float = key(kinds.duration, 300.0, "The wait above which `long_wait` begins.")
     after: float = key(kinds.duration, 10.0, "How long trouble must last, and be gone to end.")
 

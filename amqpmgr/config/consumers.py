@@ -59,7 +59,9 @@ def with_defaults(
         *defaults.values.get("environment", ()),
         *own.values.get("environment", ()),
     )
-    values["queues"] = tuple(queue.format(node=node) for queue in values.get("queues", ()))
+    named = {queue: queue.format(node=node) for queue in values.get("queues", ())}
+    values["queues"] = tuple(named.values())
+    values["own_queues"] = tuple(name for queue, name in named.items() if "{node}" in queue)
     values["directory"] = values.get("directory") or literal(folder)
     is_yii = values.get("script") and values.get("request")
     if is_yii and not any(map(values.get, _WAYS_TO_RUN)):

@@ -91,6 +91,17 @@ class Cron(Settings):
     body: str | None = key(kinds.text, None, "Instead of `task`: the message to publish.")
     priority: int | None = key(kinds.integer(0, 255), None, "The message's priority.")
     overlap: bool = key(kinds.boolean, False, "Run even while the last run waits or is running.")
+    scope: str = key(
+        kinds.choice("once", "each_node"), "once", "`once` for a whole fleet, or on `each_node`."
+    )
+    nodes: tuple[str, ...] = key(kinds.words, (), "With `each_node`: only on these nodes.")
+
+    def runs_on(self, node: str) -> bool:
+        return not self.nodes or node in self.nodes
+
+    def series_on(self, node: str) -> str:
+        """What its runs have in common, of which only one waits or runs at a time."""
+        return self.name if self.scope == "once" else f"{self.name}@{node}"
 
     def queue_on(self, node: str) -> str:
         return (self.queue or DEFAULT_QUEUE).format(node=node)
@@ -120,5 +131,9 @@ def _conflicts(cron: Cron, destinations: Destinations, node: str) -> Iterator[tu
     for name in () if cron.task else ("args", "kwargs"):
         if getattr(cron, name) is not None:
             yield name, f"{name} needs a task"
+    if cron.nodes and cron.scope == "once":
+        yield "nodes", "nodes needs scope = each_node"
+    if cron.scope == "each_node" and "{node}" not in (cron.queue or ""):
+        yield "scope", "each_node needs a queue of the node's own, as in queue = {node}-crontab"
     if cron.task and destinations.is_tube(cron.queue_on(node)):
         yield "queue", "a task needs headers, which a job in a tube cannot have"

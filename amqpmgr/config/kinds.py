@@ -149,6 +149,10 @@ def items(given: str) -> list[str]:
     return [item for item in re.split(r"[,\s]+", given) if item]
 
 
+def words(value: Value) -> tuple[str, ...]:
+    return tuple(items(value.text))
+
+
 def levels(value: Value) -> frozenset[str]:
     listed = {_chosen(item, LEVELS) for item in items(value.text)}
     if "ERROR" in listed:

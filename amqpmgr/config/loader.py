@@ -11,6 +11,7 @@ from amqpmgr.config.consumers import read_consumer, with_defaults
 from amqpmgr.config.cron import read_crons
 from amqpmgr.config.destinations import Destinations, read_destinations
 from amqpmgr.config.findings import Findings, Place
+from amqpmgr.config.fleet import Fleet, check_fleet
 from amqpmgr.config.includes import Files
 from amqpmgr.config.ini import Section
 from amqpmgr.config.jobs import Jobs, StoreAddress
@@ -38,6 +39,7 @@ SECTIONS: dict[str, type[Settings]] = {
     "include": Include,
     "web": Web,
     "jobs": Jobs,
+    "fleet": Fleet,
 }
 _NAMED = ("consumer", "queue", "alert", "cron")
 
@@ -93,11 +95,12 @@ class _Loader:
             communication=self.settings(Communication, "communication"),
             handler=self.settings(Handler, "handler"),
             web=self._web(),
+            fleet=self._fleet(),
             http_servers=supervisor.http_servers(),
             programs=programs,
             destinations=destinations,
             alerts=read_alerts(self._of_kind("alert"), programs, self._folder, self.findings),
-            names_broker=bool(self._of_kind("amqp")),
+            names_broker=bool(self._of_kind("amqp") or self._of_kind("fleet")),
             supervisord=supervisor.supervisord,
             warnings=self.findings.warnings,
         )
@@ -154,6 +157,12 @@ class _Loader:
         if web.token and web.token == web.read_token:
             self.findings.mistake(web.places["read_token"], "read_token must differ from token")
         return web
+
+    def _fleet(self) -> Fleet:
+        mistakes_before, fleet = len(self.findings), self.settings(Fleet, "fleet")
+        if (sections := self._of_kind("fleet")) and len(self.findings) == mistakes_before:
+            check_fleet(fleet, sections[0].place, self.findings)
+        return fleet
 
     def _refuse_unknown_sections(self) -> None:
         known = (*SECTIONS, "defaults", *_NAMED)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from amqpmgr.config.alert import Alert
 from amqpmgr.config.cron import Cron
 from amqpmgr.config.destinations import Destinations
+from amqpmgr.config.fleet import Fleet
 from amqpmgr.config.jobs import Jobs
 from amqpmgr.config.launch import Launch, plan_launch
 from amqpmgr.config.program import Program, Queues
@@ -30,13 +31,14 @@ class Config:
     communication: Communication
     handler: Handler
     web: Web
+    fleet: Fleet
     http_servers: tuple[HttpServer, ...]
     programs: Mapping[str, Program]  # in starting order
     destinations: Destinations
     jobs: Jobs
     crons: Mapping[str, Cron]
     alerts: Mapping[str, Alert]
-    names_broker: bool  # it has an [amqp] section
+    names_broker: bool  # it has an [amqp] or a [fleet] section
     supervisord: Supervisord | None
     warnings: tuple[str, ...]
 
@@ -50,6 +52,11 @@ class Config:
         needs_it = program.is_worker or program.maxprocs
         is_placed = self.names_broker or needs_it or program.broker == "beanstalk"
         return any(is_placed or queue in self.destinations.defined for queue in program.queues)
+
+    def is_shared(self, program: Program, queue: str) -> bool:
+        """Other nodes may consume it too."""
+        original = queue.rpartition("_")[0] if program.duplicate > 1 else queue
+        return bool(self.fleet.name) and original not in program.own_queues
 
     @property
     def brokers(self) -> set[str]:
@@ -81,7 +88,7 @@ class Config:
         """Masks passwords in text that amqpmgr did not write, such as a child's last lines."""
         secrets = [s.password for s in (self.amqp, self.redis, self.web) if s.password != s.user]
         secrets += [self.web.token, self.web.read_token, *(s.password for s in self.http_servers)]
-        secrets += [alert.webhook for alert in self.alerts.values()]
+        secrets += [self.fleet.secret, *(alert.webhook for alert in self.alerts.values())]
         for secret in secrets:
             if secret and secret in text:
                 text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)

@@ -44,6 +44,7 @@ class Program(Settings):
     """`command`, `exec`, `directory`, `environment`'s values and the log files are templates."""
 
     place: Place = _NOWHERE
+    own_queues: Queues = ()  # those of `queues` that are named for the node
     # Only a [program:x] has these.
     process_name: str | None = None  # a template
     first_index: int = 0

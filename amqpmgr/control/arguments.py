@@ -29,7 +29,9 @@ class Arguments:
             raise UsageError(f"{name} must be a list of names")
         return given
 
-    def word(self, name: str) -> str:
+    def word(self, name: str, default: str | None = None) -> str:
+        if default is not None and self._values.get(name) is None:
+            return default
         if type(self._values.get(name)) not in (str, int):
             raise UsageError(f"{self._command} needs a {name}")
         return str(self._values[name])

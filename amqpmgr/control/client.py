@@ -5,8 +5,8 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from amqpmgr.control.protocol import encode
-from amqpmgr.errors import Error, NoDaemonError, UsageError, cause
+from amqpmgr.control.protocol import encode, result_of
+from amqpmgr.errors import Error, NoDaemonError, cause
 
 _ANSWER_TIMEOUT = 10.0
 _QUESTIONS = ("status", "logs", "events")  # the others are bounded by the processes' own limits
@@ -27,7 +27,7 @@ def call(
             raise NotListeningError(f"no daemon is running at {path}; try: amqpmgr start") from None
         except OSError as error:
             raise Error(f"cannot connect to {path}: {cause(error)}") from None
-        if command not in _QUESTIONS:
+        if command not in _QUESTIONS or arguments.keys() & {"node", "fleet"}:
             connection.settimeout(None)
         try:
             connection.sendall(encode(command=command, progress=bool(progress), **arguments))
@@ -42,10 +42,3 @@ def call(
         except (ConnectionError, ValueError):
             pass
     raise NoDaemonError(f"the daemon at {path} went away before it answered")
-
-
-def result_of(answer: dict[str, Any]) -> Any:
-    if answer["ok"]:
-        return answer["result"]
-    kind = UsageError if answer.get("code") == UsageError.exit_code else Error
-    raise kind(answer["error"])

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from amqpmgr.errors import UsageError, suggest
+from amqpmgr.errors import Error, FleetError, UsageError, suggest
 
 MAX_REQUEST_SIZE = 1024 * 1024
 
@@ -50,6 +50,19 @@ def parse_plain(line: bytes) -> Request:
 
 def encode(**fields: object) -> bytes:
     return json.dumps(fields).encode() + b"\n"
+
+
+def failure(error: Error) -> dict[str, Any]:
+    outcomes = {"result": error.result} if isinstance(error, FleetError) else {}
+    return {"ok": False, "error": str(error), "code": error.exit_code, **outcomes}
+
+
+def result_of(answer: dict[str, Any]) -> Any:
+    if answer["ok"]:
+        return answer["result"]
+    if "result" in answer:
+        raise FleetError(answer["error"], answer["result"])
+    raise (UsageError if answer.get("code") == UsageError.exit_code else Error)(answer["error"])
 
 
 def printable(text: str) -> str:

@@ -231,7 +231,7 @@ class _OversizedError(UsageError):
 
 def _failure(error: Error, as_json: bool) -> bytes:
     if as_json:
-        return protocol.encode(ok=False, error=str(error), code=error.exit_code)
+        return protocol.encode(**protocol.failure(error))
     return f"error: {' '.join(str(error).splitlines())}\n".encode(errors="replace")
 
 

@@ -17,6 +17,8 @@ _COLOURS = {
     "RETRY": "yellow",
     "FAILURE": "red",
     "fatal": "red",
+    "up": "green",
+    "lost": "red",
     "crashing": "red",
     "stalled": "red",
     "disconnected": "red",
@@ -34,6 +36,28 @@ def status_text(status: dict[str, Any], paint: Paint = _plain) -> str:
         blocks.append(queue_table(queues))
     blocks += filter(None, ["\n".join(_scaling_lines(status["programs"]))])
     blocks += (f"{paint('warning:', 'yellow')} {warning}" for warning in status["warnings"])
+    return "\n\n".join(blocks)
+
+
+def nodes_text(fleet: dict[str, Any], paint: Paint = _plain) -> str:
+    heads = ("NODE", "STATE", "RUNNING", "FAILING", "LOAD", "FREE", "VERSION", "LAST SEEN", "")
+    rows = [
+        (
+            node["name"],
+            node["state"],
+            f"{node['running']} of {node['size']}",
+            node["failing"],
+            f"{node['load']:.2f} of {node['cpus']}",
+            size(node["free_memory"]),
+            node["version"],
+            "now" if node["state"] == "up" else moment(node["last_seen"]),
+            ", ".join(["leader"] * node["leads"] + ["this node"] * node["is_here"]),
+        )
+        for node in fleet["nodes"]
+    ]
+    blocks = [problem_text(problem, paint) for problem in fleet["problems"]]
+    blocks.append(table(heads, rows, paint))
+    blocks += (f"{paint('warning:', 'yellow')} {warning}" for warning in fleet["warnings"])
     return "\n\n".join(blocks)
 
 
@@ -114,6 +138,10 @@ def span(seconds: float) -> str:
     if hours:
         return f"{hours}h{minutes:02}m"
     return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def size(value: int) -> str:
+    return f"{value / 2**30:.1f} GB" if value >= 2**30 else f"{value / 2**20:.0f} MB"
 
 
 def problem_text(problem: str, paint: Paint) -> str:

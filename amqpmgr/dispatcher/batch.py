@@ -3,19 +3,28 @@
 import asyncio
 from collections.abc import Callable
 
+from amqpmgr.dispatcher.arrival import SharedArrival
 from amqpmgr.dispatcher.consumer_count import ConsumerCount
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.readiness import Outcomes, await_starts, with_last_lines
 from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.watch.surveyor import Surveyor
 
 
 class Batch:
-    def __init__(self, table: Table, pool: Pool, count: ConsumerCount, by: str) -> None:
+    def __init__(
+        self, table: Table, pool: Pool, count: ConsumerCount, surveyor: Surveyor, by: str
+    ) -> None:
         self._table = table
         self._pool = pool
         self._program = pool.program
         self._count = count
+        config, self._shared = table.config, None
+        if not pool.program.is_worker and any(
+            config.is_shared(pool.program, q) for q in pool.queues
+        ):
+            self._shared = SharedArrival(config, count, surveyor)
         self._by = by
         self.outcomes: list[tuple[str, str]] = []  # each name, with what went wrong
         self.draining: list[Process] = []
@@ -42,7 +51,8 @@ class Batch:
         if must_subscribe and not is_seen and is_fine:
             verdicts = {process: _not_subscribed(process) for process in verdicts}
         self.outcomes = [(process.name, verdict) for process, verdict in verdicts.items()]
-        self.is_verified = is_seen or not cares or all(p.has_reported_ready for p in verdicts)
+        is_proved = is_seen and (not self._shared or self._shared.is_proof)
+        self.is_verified = is_proved or not cares or all(p.has_reported_ready for p in verdicts)
         if self._program.overlap and any(verdicts.values()):
             self._table.retire(new, self._by)
             self.draining = new
@@ -62,7 +72,10 @@ class Batch:
             return insists or any(member.stat("subscribed") is not False for member in old)
         if not self._table.config.is_on_broker(program):
             return False
-        counts = await self._count.begin({queue for member in old for queue in member.queues})
+        queues = {queue for member in old for queue in member.queues}
+        counts = await self._count.begin(queues)
+        if self._shared and (insists or any(counts)):
+            await self._shared.begin(list(self._pool.members.values()))
         return bool(counts) and (insists or any(counts))
 
     def _start(self, old: list[Process]) -> list[Process]:
@@ -95,7 +108,7 @@ class Batch:
         if self._program.is_worker:
             await asyncio.gather(*(process.until(_says_subscribed) for process in new))
         else:
-            await self._count.await_arrival(new)
+            await (self._shared or self._count).await_arrival(new)
         return True
 
 

@@ -10,8 +10,10 @@ from amqpmgr.config import kinds
 from amqpmgr.config.program import MAX_PROCESSES
 from amqpmgr.config.shown import effective_settings
 from amqpmgr.control.arguments import Arguments
+from amqpmgr.control.log_reader import own_log
 from amqpmgr.control.protocol import Request
 from amqpmgr.control.server import Caller
+from amqpmgr.control.usage import UsageMeter
 from amqpmgr.dispatcher.cron.scheduler import Scheduler
 from amqpmgr.dispatcher.errands import Errands
 from amqpmgr.dispatcher.events import MAX_EVENTS
@@ -24,10 +26,11 @@ from amqpmgr.dispatcher.scaling import add_running, pinned_size, scale
 from amqpmgr.dispatcher.selection import Selection, choose
 from amqpmgr.dispatcher.status import describe
 from amqpmgr.dispatcher.table import Table, has_stopped
+from amqpmgr.dispatcher.tails import Tails
 from amqpmgr.errors import Error, UsageError, cause, suggest
 
 Result = dict[str, Any]
-_QUESTIONS = ("status", "logs", "events", "programs", "settings", "shutdown", "cron list")
+_QUESTIONS = ("status", "logs", "tail", "events", "programs", "settings", "shutdown", "cron list")
 _ERRANDS = (*admin.QUESTIONS, *admin.CHANGES)
 
 
@@ -48,10 +51,12 @@ class Commands:
         self._node = node
         self._table = node.table
         self._errands = node.errands
+        self._meter = UsageMeter()
+        self.tails = Tails(node.table.config.redact)
         self._known: dict[
             str, tuple[Callable[[Arguments, Caller], Awaitable[Result]], tuple[str, ...]]
         ] = {
-            "status": (self._status, ("targets",)),
+            "status": (self._status, ("targets", "usage")),
             "programs": (self._programs, ()),
             "settings": (self._settings, ("program",)),
             "start": (self._start, ("targets",)),
@@ -62,6 +67,7 @@ class Commands:
             "signal": (self._signal, ("targets", "signal")),
             "reload": (self._reload, ("dry_run", "only", "remove")),
             "logs": (self._logs, ("targets",)),
+            "tail": (self._tail, ("targets", "own", "lines", "follower")),
             "events": (self._events, ("limit", "after")),
             "cron list": (self._cron_list, ()),
             "cron run": (self._cron_run, ("name",)),
@@ -81,7 +87,10 @@ class Commands:
         return await handler(Arguments(request, known), caller)
 
     async def _status(self, arguments: Arguments, caller: Caller) -> Result:
-        return await self._node.status(choose(self._table, arguments.targets(["all"])))
+        status = await self._node.status(choose(self._table, arguments.targets(["all"])))
+        if arguments.flag("usage"):
+            self._meter.add_to(status["processes"])
+        return status
 
     async def _programs(self, arguments: Arguments, caller: Caller) -> Result:
         return await self._node.programs()
@@ -193,6 +202,15 @@ class Commands:
             for stream, spec in zip(("stdout", "stderr"), streams, strict=False)
         ]
         return {"logs": logs}
+
+    async def _tail(self, arguments: Arguments, caller: Caller) -> Result:
+        if own := arguments.word("own", ""):
+            writers = own_log(self._table.config.common, own)
+        else:
+            logs = (await self._logs(arguments, caller))["logs"]
+            writers = [(log["name"], log["file"]) for log in logs]
+        count, follower = arguments.number("lines", 0), arguments.word("follower", "")
+        return {"lines": await self.tails.read(writers, 20 if count is None else count, follower)}
 
     async def _events(self, arguments: Arguments, caller: Caller) -> Result:
         limit, after = arguments.number("limit", 0), arguments.number("after", 0)

@@ -44,7 +44,8 @@ class ConsumerCount:
             self._strangers[queue] = max(fewest, min(self._strangers.get(queue, most), most))
         return list(counts.values())
 
-    async def await_arrival(self, started: Collection[Process]) -> None:
+    async def await_arrival(self, started: Collection[Process], among_others: bool = False) -> None:
+        """`among_others` who come and go, any rise will do, and so it proves nothing."""
         last = self._before
         rises = dict.fromkeys(last, 0)
         while any(process.wanted for process in started):
@@ -53,7 +54,13 @@ class ConsumerCount:
                     rises[queue] += max(count - last[queue], 0)
                 last = counts
                 new = {process for process in started if process.wanted}
-                if all(self._arrivals(q, n, rises[q], new) >= len(new) for q, n in last.items()):
+                arrivals = (
+                    max(
+                        self._arrivals(queue, count, rises[queue], new), rises[queue] * among_others
+                    )
+                    for queue, count in last.items()
+                )
+                if all(arrived >= len(new) for arrived in arrivals):
                     return
             await asyncio.sleep(_INTERVAL)
 

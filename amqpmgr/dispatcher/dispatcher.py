@@ -14,11 +14,14 @@ from amqpmgr.config.ini import LineError
 from amqpmgr.config.keys import Settings
 from amqpmgr.config.locations import process_file_lock
 from amqpmgr.config.model import Config
-from amqpmgr.control.server import ControlServer
+from amqpmgr.control.protocol import Request
+from amqpmgr.control.server import Caller, ControlServer
 from amqpmgr.control.web_files import STARTED_BY_VARIABLE
 from amqpmgr.dispatcher import adoption
 from amqpmgr.dispatcher.accounts import socket_gid
 from amqpmgr.dispatcher.alerts.alerts import Alerts
+from amqpmgr.dispatcher.alerts.conditions import Conditions
+from amqpmgr.dispatcher.autoscale.autoscaler import Autoscaler
 from amqpmgr.dispatcher.child_environment import ChildEnvironment
 from amqpmgr.dispatcher.commands import Commands
 from amqpmgr.dispatcher.cron.scheduler import Scheduler
@@ -26,6 +29,8 @@ from amqpmgr.dispatcher.declaring import Declaring
 from amqpmgr.dispatcher.errands import Errands
 from amqpmgr.dispatcher.events import Events
 from amqpmgr.dispatcher.file_rows import apply_edit, row_of
+from amqpmgr.dispatcher.fleet.colleagues import Colleagues
+from amqpmgr.dispatcher.fleet.membership import Membership, execute_alone
 from amqpmgr.dispatcher.janitor import Janitor
 from amqpmgr.dispatcher.journal import Journal
 from amqpmgr.dispatcher.limits import OpenFileLimit, descriptors_needed, require_descriptors
@@ -63,7 +68,7 @@ class Dispatcher:
         common = config.common
         self._cleanup = cleanup
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._menders: list[Callable[[], None]] = []  # each puts back a file that was deleted
+        self._menders: list[Callable[[], None]] = []  # most put back a file that was deleted
         self._started_by = os.environ.pop(STARTED_BY_VARIABLE, None)
         self.is_closing = False
         self.exit_code = 0
@@ -91,16 +96,32 @@ class Dispatcher:
         self.table = Table(config, spawner, inbox, events, Declaring(self._watchers.amqp))
         cleanup.callback(self.table.preloading.close)
         self._open_process_file(config)
-        self.restarter = Restarter(self.table, self._watchers)
-        self.lookout = Lookout(self.table, self._watchers)
-        self._replacements = Replacements(self.table, self.restarter, self.in_background)
-        alerts = Alerts(self.table, self._journal, self.in_background)
-        self._rounds = Rounds(self.table, self.lookout, self.restarter, self._replacements, alerts)
-        cleanup.callback(self._rounds.conditions.close)
-        self.errands = Errands(self.table, self.lookout)
-        self.scheduler = Scheduler(self.table, self.errands, self._watchers, self._journal)
-        self._janitor = Janitor(self.table, self.errands)
         self.web = WebProcess(config, limit)
+        self._membership = None
+        if config.fleet.name:
+            self._membership = Membership(self.table, self._execute_here)
+        self._add_policies()
+        self._commands = Commands(self)
+
+    def _add_policies(self) -> None:
+        table, membership = self.table, self._membership
+        colleagues = membership.colleagues if membership else Colleagues()
+        self.lookout = Lookout(table, self._watchers, colleagues)
+        self.restarter = Restarter(table, self.lookout)
+        self._replacements = Replacements(table, self.restarter, self.in_background)
+        conditions = Conditions(table, self.lookout, membership.nodes if membership else None)
+        self._cleanup.callback(conditions.close)
+        self._rounds = Rounds(
+            table,
+            self.lookout,
+            Autoscaler(table, self.restarter, colleagues),
+            self._replacements,
+            conditions,
+            Alerts(table, self._journal, self.in_background),
+        )
+        self.errands = Errands(table, self.lookout)
+        self.scheduler = Scheduler(table, self.errands, self._watchers, self._journal, colleagues)
+        self._janitor = Janitor(table, self.errands)
 
     def start(self) -> Coroutine[Any, Any, Restart]:
         """Adopts what survived and starts the rest. The result waits for those first starts."""
@@ -130,9 +151,11 @@ class Dispatcher:
         dead = table.members(dead)
         table.start(dead, None)
         starts = await_starts(dead)
-        execute = Commands(self).execute
-        self._server.serve(execute)
-        self._menders += self._journal.mend, lambda: self._server.mend(execute)
+        self._server.serve(self._execute)
+        self._menders += self._journal.mend, lambda: self._server.mend(self._execute)
+        self._menders.append(self._commands.tails.close_unused)
+        if self._membership:
+            self.in_background(self._membership.run())
         self.in_background(self._look_after())
         self.in_background(self._rounds.run(lambda: self.is_closing, self._are_reports_lost))
         if config.amqp.management_url:
@@ -163,6 +186,11 @@ class Dispatcher:
         result["write_queue"] = {"class": back_end, "trouble": queue.trouble, **counts}
         result["web"], warnings = self.web.announcement()
         result["warnings"] += warnings
+        if self._membership:
+            nodes = self._membership.nodes
+            result["problems"] += nodes.problems()
+            result["warnings"] += (*(nodes.losses() or {}).values(), *nodes.warnings())
+        result["fleet"] = self.table.config.fleet.name or None
         return result | {"shutting_down": self.is_closing, "last_event": self.table.events.last_id}
 
     async def programs(self) -> dict[str, Any]:
@@ -192,6 +220,8 @@ class Dispatcher:
 
     async def close(self) -> None:
         await self._server.finish_answers()
+        if self._membership:
+            await self._membership.leave()
         await self.web.stop()
         for process in self.table.processes:
             process.leave_running()
@@ -209,6 +239,15 @@ class Dispatcher:
         task = asyncio.create_task(logged())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+    async def _execute(self, request: Request, caller: Caller) -> Any:
+        if self._membership:
+            return await self._membership.execute(request, caller)
+        node = self.table.config.common.node
+        return await execute_alone(node, self._execute_here, request, caller)
+
+    async def _execute_here(self, request: Request, caller: Caller) -> Any:
+        return await self._commands.execute(request, caller)
 
     def _lock(self, path: str) -> None:
         self._menders.append(self._cleanup.enter_context(files.PidLock(path)).mend)

@@ -19,6 +19,7 @@ _SECTIONS = (
     "handler",
     "web",
     "jobs",
+    "fleet",
 )
 
 

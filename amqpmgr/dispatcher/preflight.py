@@ -105,7 +105,7 @@ def _daemon_checks(config: Config, launches: list[Launch]) -> Iterator[Check]:
 
 def _needed_servers(config: Config) -> list[Server]:
     back_ends = {config.handler.back_end, config.communication.back_end, *config.brokers}
-    back_ends.add(config.jobs.store)
+    back_ends |= {config.jobs.store, "amqp" if config.fleet.name else "local"}
     return [server for name in sorted(back_ends) if (server := config.server(name))]
 
 

@@ -12,9 +12,9 @@ from amqpmgr.dispatcher.batch import Batch
 from amqpmgr.dispatcher.consumer_count import ConsumerCount
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process, State
-from amqpmgr.dispatcher.queue_watcher import Watchers
 from amqpmgr.dispatcher.readiness import await_starts, failures, some_of
 from amqpmgr.dispatcher.table import Table, has_stopped
+from amqpmgr.dispatcher.watch.lookout import Lookout
 
 _BATCHES = 4
 
@@ -35,9 +35,9 @@ class Restart:
 
 
 class Restarter:
-    def __init__(self, table: Table, watchers: Watchers) -> None:
+    def __init__(self, table: Table, lookout: Lookout) -> None:
         self._table = table
-        self._watchers = watchers
+        self._lookout = lookout
         self._strangers: dict[str, int] = {}
         self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
@@ -72,7 +72,7 @@ class Restarter:
 
     async def _roll(self, pool: Pool, lineages: list[int], restart: Restart) -> None:
         program = pool.program
-        watcher = self._watchers.of(program.broker)
+        watcher = self._lookout.watchers.of(program.broker)
         size = restart.batch_size or (ceil(len(lineages) / _BATCHES) if program.overlap else 1)
         async with self._turns.setdefault(_turn(pool), asyncio.Lock()):
             if not program.overlap and not await self._is_whole(pool, restart):
@@ -80,7 +80,7 @@ class Restarter:
             is_verified, replaced = True, 0
             for done in range(0, len(lineages), size):
                 count = ConsumerCount(self._table, watcher, pool.queues, self._strangers)
-                batch = Batch(self._table, pool, count, restart.by)
+                batch = Batch(self._table, pool, count, self._lookout.surveyor, restart.by)
                 await batch.run(lineages[done : done + size], restart.is_needed)
                 restart.draining += batch.draining
                 is_verified &= batch.is_verified
@@ -96,9 +96,10 @@ class Restarter:
         if stopped := sum(not member or not member.wanted for member in members):
             restart.notes.append(f"{pool}: {stopped} were stopped meanwhile, and stay so")
         if not is_verified:
+            is_in_fleet = bool(self._table.config.fleet.name)
             restart.notes.append(
                 f"{pool}: unverified: the new processes lived startsecs, but were not seen to "
-                "subscribe"
+                "subscribe" + "; in a fleet, that needs management_url" * is_in_fleet
             )
 
     async def _is_whole(self, pool: Pool, restart: Restart) -> bool:

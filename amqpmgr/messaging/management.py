@@ -3,11 +3,13 @@
 import base64
 import http.client
 import json
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from amqpmgr import procfs
 from amqpmgr.config.servers import Amqp
 from amqpmgr.errors import Error, ServerError, UsageError, cause
 from amqpmgr.messaging.connection import tls_context
@@ -33,12 +35,12 @@ class Management:
                 f"this needs RabbitMQ's management plugin: {_HOW_TO_GET_IT}, and set "
                 "management_url in [amqp], as in http://127.0.0.1:15672"
             )
-        self._settings = settings
+        self.settings = settings
         self._url = urlsplit(settings.management_url)
         self.vhost = settings.vhost
 
     def __str__(self) -> str:
-        return f"the management API at {self._settings.management_url}"
+        return f"the management API at {self.settings.management_url}"
 
     def get(self, *path: str, columns: Sequence[str] = ()) -> Any:
         return self.request("GET", *path, query=f"?columns={','.join(columns)}" if columns else "")
@@ -64,14 +66,14 @@ class Management:
         reason = str(answer.get("reason") if isinstance(answer, dict) else f"HTTP {status}").strip()
         if status in (401, 403):
             tags = "it needs the tag monitoring to look, and administrator to change"
-            raise DeniedError(f"{self} refused user {self._settings.user} ({reason}); {tags}")
+            raise DeniedError(f"{self} refused user {self.settings.user} ({reason}); {tags}")
         if status == 404:
             raise Error(f"{self} has no {'/'.join(path)}")
         raise ServerError(f"{self} refused: {' '.join(reason.split())}")
 
     def _exchange(self, method: str, target: str, body: object) -> tuple[int, bytes]:
         """Not urllib, which would take the password through proxies and redirects."""
-        url, settings = self._url, self._settings
+        url, settings = self._url, self.settings
         connection = (
             http.client.HTTPSConnection(url.netloc, timeout=_TIMEOUT, context=tls_context(settings))
             if url.scheme == "https"
@@ -91,3 +93,20 @@ class Management:
             raise ServerError(
                 f"cannot reach {self}: {reason}; if it is off, {_HOW_TO_GET_IT}"
             ) from None
+
+
+def connection_owners(
+    settings: Amqp, pids: Iterable[int], listed: Iterable[Mapping[str, Any]]
+) -> dict[str, int]:
+    """The pid behind each connection, by its name. Behind NAT, only the port is the same."""
+    by_port = defaultdict(list)
+    for connection in listed:
+        by_port[connection.get("peer_port")].append(connection)
+    owners: dict[str, int] = {}
+    server_ports = [port for _, port in settings.addresses]
+    for ours in procfs.connections(pids):
+        if ours.server_port in server_ports:
+            alike = by_port[ours.port]  # other machines use the same ports
+            same = [c for c in alike if c.get("peer_host") in (ours.host, f"::ffff:{ours.host}")]
+            owners |= {connection["name"]: ours.pid for connection in same or alike}
+    return owners

@@ -10,13 +10,14 @@ from aiohttp import web
 
 from amqpmgr import admin
 from amqpmgr.config.kinds import checked_integer
-from amqpmgr.control.protocol import encode
+from amqpmgr.control.log_reader import MAX_LINES
+from amqpmgr.control.protocol import encode, failure
 from amqpmgr.errors import Error, UsageError
 from amqpmgr.web.guard import asker
 from amqpmgr.web.history import SPANS
 from amqpmgr.web.live import stream
-from amqpmgr.web.logs import MAX_LINES, LogReader
-from amqpmgr.web.site import SITE
+from amqpmgr.web.logs import LogView
+from amqpmgr.web.site import SITE, daemon_for, live_for
 
 CHANGES = ("start", "stop", "restart", "copy", "scale", "signal", "reload", "shutdown", "cron run")
 _PROGRESS_TYPE = "application/x-ndjson"
@@ -45,6 +46,19 @@ async def plan(request: web.Request) -> web.Response:
     return await _relay(request, "reload", dry_run=True)
 
 
+@routes.get("/api/nodes")
+async def nodes(request: web.Request) -> web.Response:
+    return web.json_response(await request.app[SITE].daemon.ask("nodes"))
+
+
+@routes.post("/api/nodes/forget")
+async def forget_node(request: web.Request) -> web.Response:
+    if not (name := (await _arguments(request)).get("name")):
+        raise UsageError('name the node, as in {"name": "web2"}')
+    await request.app[SITE].daemon.tell("nodes", asker(request), {"forget": name})
+    return web.json_response({"ok": True, "result": {"done": f"forgot {name}"}})
+
+
 @routes.get("/api/history")
 async def history(request: web.Request) -> web.Response:
     span = SPANS.get(request.query.get("span", "hour"))
@@ -61,16 +75,18 @@ async def health(request: web.Request) -> web.Response:
 
 @routes.get("/api/logs")
 async def logs(request: web.Request) -> web.StreamResponse:
-    reader = LogReader(request.app[SITE], request.query.get("target"), request.query.get("own"))
-    lines = await reader.last_lines(_number(request, "lines", 200, MAX_LINES))
+    target, own = request.query.get("target"), request.query.get("own")
+    count = _number(request, "lines", 200, MAX_LINES)
+    view = LogView(request.app[SITE].config, daemon_for(request), target, own, count)
+    lines = await view.last_lines()
     if "follow" in request.query:
-        return await stream(request, reader.events(lines))
+        return await stream(request, view.events(lines))
     return web.json_response({"lines": lines})
 
 
 @routes.get("/api/live")
 async def live(request: web.Request) -> web.StreamResponse:
-    return await stream(request, request.app[SITE].live.events("pieces" in request.query))
+    return await stream(request, live_for(request).events("pieces" in request.query))
 
 
 @routes.post("/api/daemon/start")
@@ -80,8 +96,8 @@ async def start_daemon(request: web.Request) -> web.Response:
 
 
 async def change(request: web.Request) -> web.StreamResponse:
-    daemon, command = request.app[SITE].daemon, _command_of(request)
-    arguments, by = await _arguments(request), asker(request)
+    daemon, command = daemon_for(request), _command_of(request)
+    arguments, by = await _arguments(request) | _where(request), asker(request)
     # Shielded, so that it is carried out even if its client has gone.
     if _PROGRESS_TYPE not in request.headers.get("Accept", ""):
         result = await asyncio.shield(daemon.tell(command, by, arguments))
@@ -99,7 +115,7 @@ async def change(request: web.Request) -> web.StreamResponse:
         work = daemon.tell(command, by, arguments, lambda text: send(progress=text))
         await send(ok=True, result=await asyncio.shield(work))
     except Error as error:
-        await send(ok=False, error=str(error))
+        await send(**failure(error))
     return response
 
 
@@ -117,7 +133,7 @@ async def question(request: web.Request) -> web.Response:
             arguments[name] = float(query[name])
         except ValueError:
             raise UsageError(f"{name} must be a Unix time") from None
-    result = await request.app[SITE].daemon.tell(_command_of(request), None, arguments)
+    result = await daemon_for(request).tell(_command_of(request), None, arguments | _where(request))
     return web.json_response(result)
 
 
@@ -132,7 +148,13 @@ def _command_of(request: web.Request) -> str:
 
 
 async def _relay(request: web.Request, command: str, **arguments: object) -> web.Response:
-    return web.json_response(await request.app[SITE].daemon.ask(command, **arguments))
+    return web.json_response(await daemon_for(request).ask(command, **arguments, **_where(request)))
+
+
+def _where(request: web.Request) -> dict[str, Any]:
+    if request.query.get("node") == "" or request.query.get("fleet", "") not in ("", "1", "true"):
+        raise UsageError("expected node=NAME, or fleet with no value")
+    return {"fleet": True} if "fleet" in request.query else {}
 
 
 async def _arguments(request: web.Request) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from aiohttp import web
 
 from amqpmgr.config.supervisor.http_servers import HttpServer
+from amqpmgr.control.protocol import failure
 from amqpmgr.errors import Error, NoDaemonError, UsageError
 from amqpmgr.web import api, job_pages, login, metrics, pages
 from amqpmgr.web.guard import Handler, add_headers, guard
@@ -46,7 +47,7 @@ async def _explain_errors(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except Error as error:
-        return _failure(str(error), _STATUSES.get(type(error), 409))
+        return web.json_response(failure(error), status=_STATUSES.get(type(error), 409))
     except web.HTTPError as error:
         if not request.path.startswith("/api/"):
             raise

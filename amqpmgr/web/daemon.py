@@ -12,8 +12,7 @@ from typing import Any
 
 from amqpmgr.config.locations import socket_path
 from amqpmgr.config.model import Config
-from amqpmgr.control.client import result_of
-from amqpmgr.control.protocol import encode
+from amqpmgr.control.protocol import encode, result_of
 from amqpmgr.control.web_files import STARTED_BY_VARIABLE
 from amqpmgr.errors import Error, NoDaemonError
 
@@ -24,13 +23,16 @@ Progress = Callable[[str], Awaitable[None]]
 
 
 class Daemon:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, node: str | None = None) -> None:
+        """With `node`, ours passes every command on to that node of its fleet."""
         self._config = config
+        self.node = node
 
     async def ask(self, command: str, **arguments: object) -> Any:
         """For a command that changes nothing, and so must be answered at once."""
+        is_relayed = self.node or command == "nodes" or arguments.get("fleet")
         try:
-            async with asyncio.timeout(_QUESTION_TIMEOUT):
+            async with asyncio.timeout(_QUESTION_TIMEOUT * (3 if is_relayed else 1)):
                 return await self.tell(command, None, arguments)
         except TimeoutError:
             raise NoDaemonError("the dispatcher does not answer") from None
@@ -44,6 +46,7 @@ class Daemon:
     ) -> Any:
         # Ours last, so that no caller's arguments can displace them.
         request = {**arguments, "command": command, "for": by, "progress": bool(progress)}
+        request |= {"node": self.node} if self.node else {}
         with suppress(OSError, ValueError):
             path = socket_path(self._config.common)
             reader, writer = await asyncio.open_unix_connection(path, limit=_MAX_ANSWER_SIZE)

@@ -10,7 +10,7 @@ from aiohttp import web
 from amqpmgr.errors import Error, NoDaemonError
 from amqpmgr.jobs.job import STARTED, STATES
 from amqpmgr.web.pages import render_page
-from amqpmgr.web.site import SITE
+from amqpmgr.web.site import SITE, daemon_for
 
 _SHOWN = 50
 _RUNNING_SHOWN = 200
@@ -56,7 +56,7 @@ async def job(request: web.Request) -> web.Response:
 @routes.get("/cron")
 async def cron(request: web.Request) -> web.Response:
     try:
-        found = await request.app[SITE].daemon.tell("cron list", None, {})
+        found = await daemon_for(request).tell("cron list", None, {})
     except Error as error:
         return _failed(request, "cron", error)
     return render_page(request, "cron", trouble=None, clock=time.time(), **found)

@@ -9,6 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
+from amqpmgr.control.usage import UsageMeter
 from amqpmgr.errors import Error
 from amqpmgr.web.daemon import Daemon
 from amqpmgr.web.overview import Overview, Picture
@@ -37,15 +38,16 @@ async def stream(request: web.Request, events: AsyncIterator[bytes]) -> web.Stre
 
 class Live:
     def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-        self._overview = Overview()
+        self.daemon = daemon
+        self._overview = Overview(daemon.node)
+        self._meter = UsageMeter()
         self._state: dict[str, Any] = {}
         self._sent = _EMPTY
         self._pages: dict[asyncio.Queue[bytes | None], bool] = {}  # whether each wants the pieces
         self._poller: asyncio.Task[None] | None = None
 
     async def picture(self) -> Picture:
-        return self._overview.picture(await self._daemon.ask("status"))
+        return self._overview.picture(await self._status())
 
     async def events(self, wants_pieces: bool) -> AsyncIterator[bytes]:
         """Everything at first, and then what has changed."""
@@ -60,6 +62,12 @@ class Live:
                 yield data
         finally:
             self._pages.pop(page, None)
+
+    async def _status(self) -> dict[str, Any]:
+        status: dict[str, Any] = await self.daemon.ask("status", usage=bool(self.daemon.node))
+        if not self.daemon.node:
+            self._meter.add_to(status["processes"])
+        return status
 
     async def _poll(self) -> None:
         try:
@@ -80,7 +88,7 @@ class Live:
     async def _look(self) -> None:
         changes: dict[str, Any] = {}
         try:
-            status = await self._daemon.ask("status")
+            status = await self._status()
         except Error as error:
             self._state = {"away": str(error)}
         else:

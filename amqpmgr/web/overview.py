@@ -10,7 +10,6 @@ from markupsafe import Markup
 from amqpmgr.config.queue import TUBE_FIGURES
 from amqpmgr.web.rendering import templates
 from amqpmgr.web.troubles import Trouble, find_troubles, shortened
-from amqpmgr.web.usage import UsageMeter
 
 Json = dict[str, Any]
 
@@ -23,8 +22,8 @@ class Picture(NamedTuple):
 
 
 class Overview:
-    def __init__(self) -> None:
-        self._meter = UsageMeter()
+    def __init__(self, node: str | None) -> None:
+        self._node = node
         self._rendered: dict[str, tuple[Json, Markup]] = {}
         self._started: dict[int, int] = {}
 
@@ -48,11 +47,11 @@ class Overview:
     def _render(self, key: str, macro: str, values: Json) -> tuple[Json, Markup]:
         if (last := self._rendered.get(key)) and last[0] == values:
             return last
-        return values, getattr(templates.get_template("pieces.html").module, macro)(key, values)
+        draw = getattr(templates.get_template("pieces.html").module, macro)
+        return values, draw(key, values | {"node": self._node})
 
     def _rows(self, status: Json) -> Iterator[tuple[str, Json]]:
         uptimes = {p["pid"]: p["uptime"] for p in status["processes"] if p["pid"]}
-        loads = self._meter.read(uptimes)
         # The browser counts uptime on from a fixed start, or every row would change every second.
         now = time.monotonic()
         self._started = {
@@ -62,7 +61,6 @@ class Overview:
         for process in status["processes"]:
             name, pid = process["name"], process["pid"]
             namesakes[name] += 1  # during a restart there are two
-            load = loads.get(pid)
             yield (
                 f"row {name} {namesakes[name]}",
                 {
@@ -70,13 +68,22 @@ class Overview:
                     "target": name if ":" in name else f"{name}:{name}",
                     "parent": status["pid"] if pid else None,
                     "started": self._started.get(pid),
-                    "cpu": load and load.cpu,
-                    "memory": load and load.memory,
                 },
             )
 
 
-_ROW_KEYS = ("name", "program", "queue", "state", "health", "reason", "pid", "restarts")
+_ROW_KEYS = (
+    "name",
+    "program",
+    "queue",
+    "state",
+    "health",
+    "reason",
+    "pid",
+    "restarts",
+    "cpu",
+    "memory",
+)
 _GONE: Json = {
     "group": None,
     "queues": [],

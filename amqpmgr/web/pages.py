@@ -12,11 +12,12 @@ from amqpmgr.web.guard import SESSION, USER
 from amqpmgr.web.history import SPANS
 from amqpmgr.web.overview import Picture
 from amqpmgr.web.rendering import templates
-from amqpmgr.web.site import SITE
+from amqpmgr.web.site import SITE, daemon_for, live_for
 
 _EVENTS_SHOWN = 500
 _DEAD_LETTERS_SHOWN = 50
 _BROKER_ROWS_SHOWN = 300
+_OF_ANY_NODE = ("overview", "program", "missing", "events", "logs", "cron")
 
 routes = web.RouteTableDef()
 
@@ -24,17 +25,17 @@ routes = web.RouteTableDef()
 @routes.get("/")
 async def overview(request: web.Request) -> web.Response:
     picture = Picture({}, {})
-    with suppress(NoDaemonError):
-        picture = await request.app[SITE].live.picture()
+    with suppress(Error):  # the live stream says why
+        picture = await live_for(request).picture()
     return render_page(request, "overview", picture=picture, is_away=not picture.pieces)
 
 
 @routes.get("/program")
 async def program(request: web.Request) -> web.Response:
-    site, name = request.app[SITE], request.query.get("name", "")
+    site, live, name = request.app[SITE], live_for(request), request.query.get("name", "")
     try:
-        settings = (await site.daemon.ask("settings", program=name))["settings"]
-        picture = await site.live.picture()
+        settings = (await live.daemon.ask("settings", program=name))["settings"]
+        picture = await live.picture()
     except NoDaemonError:
         return render_page(request, "missing", reason=None, is_away=True)
     except Error as error:
@@ -63,6 +64,18 @@ async def program(request: web.Request) -> web.Response:
         span=span,
         **drawn,
     )
+
+
+@routes.get("/nodes")
+async def nodes(request: web.Request) -> web.Response:
+    site = request.app[SITE]
+    try:
+        found = await site.daemon.ask("nodes")
+        programs = (await site.daemon.ask("programs"))["programs"]
+    except Error as error:
+        is_away = isinstance(error, NoDaemonError)
+        return render_page(request, "nodes", is_away=is_away, trouble=str(error))
+    return render_page(request, "nodes", trouble=None, found=found, programs=programs)
 
 
 @routes.get("/dead")
@@ -103,8 +116,8 @@ async def broker(request: web.Request) -> web.Response:
 @routes.get("/events")
 async def events(request: web.Request) -> web.Response:
     try:
-        found = (await request.app[SITE].daemon.ask("events", limit=_EVENTS_SHOWN))["events"]
-    except NoDaemonError:
+        found = (await daemon_for(request).ask("events", limit=_EVENTS_SHOWN))["events"]
+    except Error:
         return render_page(request, "events", events=[], is_away=True)
     return render_page(request, "events", events=found[::-1])
 
@@ -138,10 +151,13 @@ def render_page(
     request: web.Request, page: str, status: int = 200, is_away: bool = False, **values: object
 ) -> web.Response:
     site = request.app[SITE]
+    elsewhere = daemon_for(request).node if page in _OF_ANY_NODE else None
     html = templates.get_template(f"{page}.html").render(
         values,
         page=page,
-        node=site.config.common.node,
+        node=elsewhere or site.config.common.node,
+        elsewhere=elsewhere,
+        fleet=site.config.fleet.name,
         user=request[USER],
         csrf_token=site.credentials.csrf_token(request.get(SESSION, "")),
         now=round(time.monotonic(), 1),

@@ -1,7 +1,10 @@
 """The templates, in which everything is escaped, and how they show figures."""
 
+from urllib.parse import urlencode
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from amqpmgr.control import status_text
 from amqpmgr.control.status_text import clears_in, moment, scaling_text, span
 
 UNKNOWN = "\u2013"
@@ -14,15 +17,18 @@ def number(value: float | None) -> str:
 
 
 def size(value: int | None) -> str:
-    if value is None:
-        return UNKNOWN
-    return f"{value / 2**30:.1f} GB" if value >= 2**30 else f"{value / 2**20:.0f} MB"
+    return UNKNOWN if value is None else status_text.size(value)
 
 
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return UNKNOWN
     return f"{number(seconds * 1000)} ms" if seconds < 1 else f"{number(seconds)} s"
+
+
+def on(href: str, node: str | None) -> str:
+    """The same page of another node."""
+    return f"{href}{'&' if '?' in href else '?'}{urlencode({'node': node})}" if node else href
 
 
 templates = Environment(
@@ -33,5 +39,5 @@ templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-templates.filters.update(number=number, size=size, span=span, moment=moment)
+templates.filters.update(number=number, size=size, span=span, moment=moment, on=on)
 templates.filters.update(clears_in=clears_in, scaling_text=scaling_text, duration=duration)

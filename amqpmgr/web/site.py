@@ -1,5 +1,7 @@
 """What all the routes of one web process share."""
 
+from functools import lru_cache
+
 from aiohttp import web
 
 from amqpmgr.config.model import Config
@@ -11,6 +13,8 @@ from amqpmgr.web.history import History
 from amqpmgr.web.live import Live
 from amqpmgr.web.throttle import Throttle
 
+_MOST_NODES_VIEWED = 32
+
 
 class Site:
     def __init__(self, config: Config) -> None:
@@ -19,9 +23,21 @@ class Site:
         self.daemon = Daemon(config)
         self.credentials = Credentials(config)
         self.throttle = Throttle()
-        self.live = Live(self.daemon)
+        self._live = lru_cache(_MOST_NODES_VIEWED)(lambda node: Live(Daemon(config, node)))
         self.health = Health(self.daemon)
         self.history = History(self.files.history, self.daemon)
 
+    def live(self, node: str | None) -> Live:
+        return self._live(None if node == self.config.common.node else node or None)
+
 
 SITE = web.AppKey("site", Site)
+
+
+def live_for(request: web.Request) -> Live:
+    """Of the node that the request names, or of ours."""
+    return request.app[SITE].live(request.query.get("node"))
+
+
+def daemon_for(request: web.Request) -> Daemon:
+    return live_for(request).daemon

@@ -17,6 +17,10 @@ class Trouble(NamedTuple):
     remedy: str | None = None  # the command that its button gives
     dead_queue: str | None = None  # whose dead letters it is about
 
+    @property
+    def is_about_fleet(self) -> bool:
+        return bool(re.search(r"\bfleet\b|nodes are named|is lost, last seen", self.summary))
+
 
 def find_troubles(status: Json) -> list[Trouble]:
     stopped = list(_stopped(status))
@@ -60,6 +64,8 @@ def _warning(warning: str) -> Trouble:
 def _stopped(status: Json) -> Iterator[Trouble]:
     active = [p for p in status["processes"] if p["state"] not in ("stopped", "exited")]
     served = {queue for process in active for queue in (process["queue"] or "").split(",")}
+    if status["fleet"]:  # another node may
+        served |= {queue["name"] for queue in status["queues"] if queue["consumers"]}
     ready = {queue["name"]: queue["ready"] or 0 for queue in status["queues"]}
     for program in status["programs"]:
         if not program["size"] and program["scaling"] and not program["scaling"]["pinned"]:

@@ -10,9 +10,10 @@ from amqpmgr.web.credentials import Credentials
 from amqpmgr.web.rpc.control import Control
 from amqpmgr.web.site import Site
 from amqpmgr.web.throttle import Throttle
+from tests.support.console import Console
 from tests.support.instance import SLEEPER
 from tests.support.waiting import wait_for
-from tests.web.conftest import CONFIG, Console
+from tests.web.conftest import CONFIG
 
 STOP_ALL = {"targets": ["all"]}
 
@@ -52,19 +53,33 @@ def test_every_route_refuses_a_stranger(mgr, console):
     assert mgr.pids() == pids
 
 
-def test_the_read_only_token_reads_everything_and_changes_nothing(mgr, broker, start_console):
+def test_the_read_only_token_reads_everything_and_changes_nothing(
+    mgr, broker, queue, start_console
+):
     if not broker.look("mail"):  # an example has one too
         broker.declare("mail")
-    console = start_console(broker.managed + CONFIG)
+    console = start_console(
+        f"{broker.managed}[fleet]\nname = {queue}\nsecret = {queue * 2}{CONFIG}"
+    )
     pids = mgr.pids()
+    broker.declare(queue)
+    job = mgr.call("publish", queue=queue, body="", unique="key")["id"]
+    queries = {
+        "/api/jobs/show": f"?id={job}",
+        "/api/logs": "?target=mail",
+        "/program": "?name=mail",
+    }
+    queries |= dict.fromkeys(("/api/settings", "/api/history"), "?program=mail")
     for method, path in routes(mgr):
         if method == "POST" and path not in ("/login", "/logout", "/RPC2"):
             assert console.send(method, path, STOP_ALL, console.read_token).status == 403
             assert console.get(path).status == 405
         elif method == "GET" and path != "/static":
-            query = "?program=mail&name=mail&target=mail" * (not path.startswith("/logtail"))
             if path != "/mainlogtail":  # it never ends
-                assert console.send(method, path + query, token=console.read_token).status == 200
+                answer = console.send(
+                    method, path + queries.get(path, ""), token=console.read_token
+                )
+                assert answer.status == 200, (path, answer.text)
     changes = [name for name in vars(Control) if not name.startswith("_")]
     assert len(changes) > 10
     for name in changes:

@@ -6,9 +6,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from amqpmgr.web.charts import charts
 from amqpmgr.web.history import SPANS, History
+from tests.support.console import Console
 from tests.support.instance import is_alive
 from tests.support.waiting import wait_for
-from tests.web.conftest import Console
 
 
 def samples(console):

@@ -6,9 +6,10 @@ import pytest
 from playwright.sync_api import expect
 
 from amqpmgr.demo.servers import free_port
+from tests.support.console import Console
 from tests.support.scripts import PRINTER
 from tests.support.waiting import wait_for
-from tests.web.conftest import CONFIG, Console
+from tests.web.conftest import CONFIG
 
 
 def sign_in(page, link):

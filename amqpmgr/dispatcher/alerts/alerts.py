@@ -93,7 +93,7 @@ class Alerts:
 
 def _chosen(alert: Alert, conditions: Iterable[Condition]) -> Iterator[Condition]:
     for condition in conditions:
-        is_about_broker = condition.kind.startswith("broker_")
+        concerns_all = condition.kind.startswith(("broker_", "node_"))
         is_ours = not alert.programs or not condition.programs.isdisjoint(alert.programs)
-        if condition.kind in alert.when and (is_about_broker or is_ours):
+        if condition.kind in alert.when and (concerns_all or is_ours):
             yield condition

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from amqpmgr.config.alert import Alert
 from amqpmgr.config.queue import dead_queue
 from amqpmgr.control.status_text import span
+from amqpmgr.dispatcher.fleet.nodes import Nodes
 from amqpmgr.dispatcher.health import health
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.queue_figures import QueueFigures
@@ -24,7 +25,7 @@ _OF_HEALTH = {"crashing": "crash_loop", "stalled": "stall", "held": "stall"}
 
 class Condition(NamedTuple):
     kind: str
-    subject: str  # a program, a queue or a broker
+    subject: str  # a program, a queue, a broker or a node
     text: str
     programs: frozenset[str] = frozenset()  # that it concerns; none if it concerns all
 
@@ -35,7 +36,9 @@ class _DeadLetters(NamedTuple):
 
 
 class Conditions:
-    def __init__(self, table: Table, lookout: Lookout) -> None:
+    def __init__(self, table: Table, lookout: Lookout, nodes: Nodes | None) -> None:
+        self._nodes = nodes
+        self._lost_nodes: dict[str, str] = {}
         self._table = table
         self._lookout = lookout
         self._dead: dict[str, _DeadLetters] = {}
@@ -66,6 +69,7 @@ class Conditions:
     def find(self, now: float) -> Iterator[Condition]:
         """All but `long_wait`, which each alert measures in its own way."""
         yield from self._of_brokers()
+        yield from self._of_nodes()
         yield from self._of_processes()
         yield from self.doubts(now)
         yield from self.still_backlogs(now)
@@ -121,6 +125,14 @@ class Conditions:
                 yield Condition("broker_away", broker, summary)
         if alarms := self.alarms():
             yield Condition("broker_alarm", "amqp", "; ".join(alarms))
+
+    def _of_nodes(self) -> Iterator[Condition]:
+        """Only the leader begins one, and whoever began it ends it."""
+        if self._nodes and (losses := self._nodes.losses()) is not None:
+            ours = losses if self._nodes.is_led_from_here else self._lost_nodes
+            self._lost_nodes = {name: text for name, text in losses.items() if name in ours}
+        for name, text in self._lost_nodes.items():
+            yield Condition("node_lost", name, text.partition("\n")[0])
 
     def _of_processes(self) -> Iterator[Condition]:
         counts: Counter[tuple[str, str]] = Counter()

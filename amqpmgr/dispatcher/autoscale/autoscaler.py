@@ -8,6 +8,9 @@ from amqpmgr import procfs
 from amqpmgr.dispatcher.autoscale.gauge import Gauge
 from amqpmgr.dispatcher.autoscale.scaler import Scaler, Wish
 from amqpmgr.dispatcher.autoscale.shares import Claim, fair_shares
+from amqpmgr.dispatcher.autoscale.sharing import Sharing
+from amqpmgr.dispatcher.autoscale.split import Part, decide_together
+from amqpmgr.dispatcher.fleet.colleagues import Colleagues
 from amqpmgr.dispatcher.health import health
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process, State
@@ -32,12 +35,15 @@ class _Scaled:
     size: int = 0
     need: int = 0
     need_at: float = 0.0
+    part: Part | None = None  # unless it is holding still
     obstacle: str | None = None
     told: tuple[str, float] = ("", 0.0)  # the last kind of obstacle in the events, and when
 
 
 class Autoscaler:
-    def __init__(self, table: Table, restarter: Restarter) -> None:
+    def __init__(self, table: Table, restarter: Restarter, colleagues: Colleagues) -> None:
+        self._colleagues = colleagues
+        self._sharing = Sharing(table, colleagues)
         self._table = table
         self._restarter = restarter
         self._scaled: dict[Pool, _Scaled] = {}
@@ -59,6 +65,9 @@ class Autoscaler:
         """`pools` are those whose queues have just been looked at."""
         self._leaving = {process: pool for process, pool in self._leaving.items() if process.child}
         self._memory_left = None
+        if self._colleagues.is_settling:
+            return
+        self._sharing.look()
         growing = {}
         for pool, queues in pools.items():
             if not pool.is_autoscaled:
@@ -73,22 +82,48 @@ class Autoscaler:
             if wish.size < scaled.size and pool not in self._leaving.values():
                 self._shrink(scaled, wish.size, wish.reason, now)
             self._note_obstacle(scaled, wish.obstacle, now)
+            self._offer(scaled, can_grow=True)
         if growing:
             self._grow_all(growing, now)
 
     def _wish(self, scaled: _Scaled, queues: list[Watched], now: float) -> Wish:
         pool = scaled.pool
         size = scaled.size = sum(m.state != State.EXITED for m in pool.members.values())
+        scaled.part = None
         if size == 0 and any(queue.is_missing for queue in queues):
             wish = Wish(1, 1, "its queue does not exist, and a process may declare it")
         elif (hold := self._hold(pool, queues)) is not None:
             scaled.scaler.pause()
             wish = Wish(size, size, obstacle=hold or None)
         else:
-            wish = scaled.scaler.decide(pool.program, scaled.gauge.read(now, queues))
+            wish = self._decide(scaled, queues, now)
         if wish.need >= scaled.need or now - scaled.need_at > _NEED_LASTS:
             scaled.need, scaled.need_at = wish.need, now
         return wish
+
+    def _decide(self, scaled: _Scaled, queues: list[Watched], now: float) -> Wish:
+        config, program = self._table.config, scaled.pool.program
+        others = self._sharing.others(scaled.pool)
+        shared = [bool(others) and config.is_shared(program, queue.name) for queue in queues]
+        # A pool that also has a queue of its own is sized alone, for an even share of the rest.
+        weights = [1 / (len(others) + 1) if s and not all(shared) else 1 for s in shared]
+        reading = scaled.gauge.read(now, queues, weights)
+        least, most = program.bounds or (reading.size, reading.size)
+        own = Part(config.common.node, reading.size, least, most, reading.serving, reading.load)
+        scaled.part = own
+        if not all(shared):
+            return scaled.scaler.decide(program, reading)
+        if scaled.gauge.counts_own and reading.done is not None:  # the others do as much each
+            serving = sum(part.serving for part in (own, *others))
+            done = reading.done * serving / own.serving if own.serving else None
+            reading = reading._replace(done=done)
+        return decide_together(scaled.scaler, program, reading, own, others)
+
+    def _offer(self, scaled: _Scaled, can_grow: bool) -> None:
+        part = scaled.part and scaled.part._replace(size=scaled.size)
+        if part and not can_grow:
+            part = part._replace(least=min(part.least, part.size), most=part.size)
+        self._sharing.note(scaled.pool, part)
 
     def _hold(self, pool: Pool, queues: list[Watched]) -> str | None:
         """Empty if it needs no saying."""
@@ -131,6 +166,7 @@ class Autoscaler:
             except Error as error:
                 obstacle, is_enough = str(error), False
             self._note_obstacle(scaled, None if is_enough else obstacle, now)
+            self._offer(scaled, can_grow=is_enough)
 
     def _shares(self, limit: int) -> dict[_Scaled, int]:
         others = (pool for pool in self._table.all_pools() if pool not in self._scaled)

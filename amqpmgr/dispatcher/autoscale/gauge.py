@@ -1,5 +1,8 @@
 """Takes a pool's reading from whichever sources it has: reports, a tube, the management API."""
 
+from collections.abc import Iterable
+from math import ceil
+
 from amqpmgr.dispatcher.autoscale.reading import Reading
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process, State
@@ -13,31 +16,35 @@ class Gauge:
         self._pool = pool
         self._tally = tally
         self._has_api = has_api and pool.program.broker == "amqp"
+        self.counts_own = False  # `done` is of this node's processes, not of the queue
         self._last: Reading | None = None
         self._done_before: float | None = None
         self._changed_at = 0.0  # when it last got more processes, or a backlog began or ended
 
-    def read(self, now: float, queues: list[Watched]) -> Reading:
+    def read(self, now: float, queues: list[Watched], weights: list[float]) -> Reading:
+        """Each weight is how much of that queue's backlog and traffic is this pool's concern."""
         members = [m for m in self._pool.members.values() if m.state != State.EXITED]
-        ready, last = sum(queue.flow.ready for queue in queues), self._last
+
+        def weighed(figures: Iterable[float]) -> float:
+            return sum(figure * weight for figure, weight in zip(figures, weights, strict=True))
+
+        ready, last = ceil(weighed(queue.flow.ready for queue in queues)), self._last
         serving = sum(_is_serving(member, queues, now) for member in members)
         if not last or serving > last.serving or bool(ready) != bool(last.ready):
             self._changed_at = now
         is_api_current = now - self._changed_at > LAG
-        done = self._done(queues)
-        if done is None and last and is_api_current:
+        total = self._tally.done(self._pool.program.name, self._pool.queues)
+        self.counts_own = total is not None
+        if total is None and queues[0].is_tube:
+            total = weighed(queue.flow.done or 0 for queue in queues)
+        before, self._done_before = self._done_before, total
+        done = None if total is None or before is None else max(total - before, 0)
+        if total is None and last and is_api_current:
             rates = [queue.listed.rate_out for queue in queues if queue.listed]
-            done = sum(rates) * (now - last.time) if len(rates) == len(queues) else None
+            done = weighed(rates) * (now - last.time) if len(rates) == len(queues) else None
         load = self._load(members, queues, is_api_current, done)
         self._last = Reading(now, ready, len(members), serving, done, load)
         return self._last
-
-    def _done(self, queues: list[Watched]) -> float | None:
-        total = self._tally.done(self._pool.program.name, self._pool.queues)
-        if total is None and queues[0].is_tube:
-            total = sum(queue.flow.done or 0 for queue in queues)
-        before, self._done_before = self._done_before, total
-        return None if total is None or before is None else max(total - before, 0)
 
     def _load(
         self, members: list[Process], queues: list[Watched], is_current: bool, done: float | None

@@ -13,11 +13,15 @@ from amqpmgr.control.status_text import span
 from amqpmgr.digests import random_hex
 from amqpmgr.dispatcher.cron.ticks import due_tick, next_tick
 from amqpmgr.dispatcher.errands import Errands
+from amqpmgr.dispatcher.fleet.colleagues import Colleagues
 from amqpmgr.dispatcher.journal import Journal, Saved
 from amqpmgr.dispatcher.own_logs import NOTICE
 from amqpmgr.dispatcher.queue_watcher import Watchers
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.errors import Error, suggest
+
+_TOPIC = "crons"
+_LONGEST_HANDOVER = 120.0  # ticks that were missed for longer become one, as after any downtime
 
 
 @dataclass
@@ -30,11 +34,17 @@ class _Place:
     last_job: str | None = None
     last_skip: float | None = None
     skips: int = 0  # since the last run
+    tick: int = 0  # the last that was published or skipped
 
 
 class Scheduler:
     def __init__(
-        self, table: Table, errands: Errands, watchers: Watchers, journal: Journal
+        self,
+        table: Table,
+        errands: Errands,
+        watchers: Watchers,
+        journal: Journal,
+        colleagues: Colleagues,
     ) -> None:
         self._table = table
         self._errands = errands
@@ -44,6 +54,9 @@ class Scheduler:
         self._next: dict[str, int] = {}
         self._firing: dict[str, asyncio.Task[None]] = {}
         self._troubles: dict[str, str] = {}
+        self._colleagues = colleagues
+        colleagues.share(_TOPIC, self._shared_places)
+        colleagues.listen(_TOPIC, self._follow_colleague)
 
     def restore(self, saved: Saved) -> None:
         for name, fields in saved.entries["cron"].items():
@@ -60,7 +73,7 @@ class Scheduler:
             now = time.time()
             self._firing = {name: task for name, task in self._firing.items() if not task.done()}
             for name, tick in self._next.items():
-                if tick <= now and name not in self._firing:
+                if tick <= now and name not in self._firing and self._is_ours(name):
                     self._firing[name] = asyncio.create_task(self._fire_due(name))
             await asyncio.sleep(1.001 - time.time() % 1)
 
@@ -69,7 +82,9 @@ class Scheduler:
         crons = self._table.config.crons
         if name not in crons:
             raise Error(f"there is no cron {name[:100]!r}{suggest(name, crons)}")
-        job_id, is_new = await self._fire(crons[name], f"cron-{name}-{random_hex(6)}", by)
+        if not crons[name].runs_on(node := self._table.config.common.node):
+            return {"id": None, "done": f"published nothing: {name} does not list {node}"}
+        job_id, is_new = await self._fire(crons[name], random_hex(6), by)
         if not is_new:
             raise Error(f"{name} was skipped: {_why_skipped(job_id)}")
         return {"id": job_id, "done": f"published {name}" + (f" as job {job_id}" if job_id else "")}
@@ -93,7 +108,8 @@ class Scheduler:
                 "last_state": states.get(place.last_job),
                 "last_skip": place.last_skip,
                 "skips": place.skips,
-                "next_run": self._next[name],
+                "scope": cron.scope,
+                "next_run": self._next[name] if cron.runs_on(config.common.node) else None,
                 "trouble": self._troubles.get(name),
             }
             for name, cron in sorted(config.crons.items())
@@ -116,30 +132,68 @@ class Scheduler:
             if name not in self._next:
                 self._next[name] = next_tick(cron, place.after)
 
+    def _is_ours(self, name: str) -> bool:
+        config = self._table.config
+        if (cron := config.crons[name]).scope == "once":
+            return self._colleagues.leads(_TOPIC, name)
+        return cron.runs_on(config.common.node)
+
+    def _shared_places(self) -> dict[str, Any]:
+        crons = self._table.config.crons
+        once = (name for name in self._places if name in crons and crons[name].scope == "once")
+        return {name: asdict(self._places[name]) for name in once}
+
+    def _follow_colleague(self, places: dict[str, Any]) -> None:
+        """So that whoever leads next goes on from the last tick."""
+        for name, theirs in places.items():
+            ours = self._places.get(name)
+            if not ours or ours.schedule != theirs["schedule"]:
+                continue
+            if (theirs["tick"], theirs["last_run"] or 0) > (ours.tick, ours.last_run or 0):
+                for field in ("last_run", "last_job", "last_skip", "skips"):
+                    setattr(ours, field, theirs[field])
+                self._pass(name, theirs["tick"], theirs["tick"])
+
     async def _fire_due(self, name: str) -> None:
+        while due := self._due(name):
+            cron, tick, after = due
+            try:
+                await self._fire(cron, str(tick), None)
+            except (Error, ValueError) as error:
+                if name not in self._troubles:
+                    self._table.events.emit("failed", name, str(error), "cron", logging.ERROR)
+                self._troubles[name] = str(error)
+                await asyncio.sleep(1)
+                return
+            self._pass(name, tick, after)
+
+    def _due(self, name: str) -> tuple[Cron, int, float] | None:
+        """The tick to publish, and the time up to which that leaves nothing due."""
         self._follow_config()
         config, now = self._table.config, time.time()
         cron, place = config.crons.get(name), self._places.get(name)
         if not cron or not place or not (tick := due_tick(cron, place.after, now)):
-            return
-        if self._watchers.of(config.broker_of_cron(cron)).trouble:
-            return  # `status` says so already
-        try:
-            await self._fire(cron, f"cron-{name}-{tick}", None)
-        except (Error, ValueError) as error:
-            if name not in self._troubles:
-                self._table.events.emit("failed", name, str(error), "cron", logging.ERROR)
-            self._troubles[name] = str(error)
-            await asyncio.sleep(1)
-        else:
-            place.after = max(place.after, now)
+            return None
+        if self._watchers.of(config.broker_of_cron(cron)).trouble or not self._is_ours(name):
+            return None  # `status` tells of a broker that is away
+        first = self._next[name]
+        if self._colleagues.is_fleet and cron.overlap and now - first < _LONGEST_HANDOVER:
+            return cron, first, first
+        return cron, tick, now
+
+    def _pass(self, name: str, tick: int, after: float) -> None:
+        if place := self._places.get(name):
+            place.tick, place.after = max(place.tick, tick), max(place.after, after)
             self._troubles.pop(name, None)
             self._next.pop(name, None)
             self._save(name)
 
-    async def _fire(self, cron: Cron, job_id: str, by: str | None) -> tuple[str | None, bool]:
+    async def _fire(self, cron: Cron, run: str, by: str | None) -> tuple[str | None, bool]:
         place, node, now = self._places[cron.name], self._table.config.common.node, time.time()
+        job_id = f"cron-{cron.series_on(node)}-{run}"
         found, is_new = await self._errands.do(lambda admin: admin.crons.fire(cron, node, job_id))
+        if cron.scope == "once":
+            self._colleagues.hurry()
         events = self._table.events
         if is_new:
             place.last_run, place.last_job, place.skips = round(now, 3), found, 0

@@ -39,6 +39,43 @@ class Census(Generic[T]):
         self._strangers = max(min(spare, self._strangers) if young or others else spare, 0)
 
 
+class SharedCensus(Generic[T]):
+    """For a queue that other nodes consume too. A count then says when to look, and the
+    connections say who.
+    """
+
+    def __init__(self) -> None:
+        self._strangers = 0
+        self._were_connected: set[T] = set()
+        self.elsewhere = 0  # the consumers that the other nodes account for
+        self.seen: set[T] = set()
+        self.lost: set[T] = set()
+        self.unidentified = 0
+
+    def take(
+        self,
+        count: int,
+        live: Collection[T],
+        young: Collection[T],
+        others: int,
+        is_connected: Callable[[T], bool],
+    ) -> None:
+        for known in (self.seen, self.lost, self._were_connected):
+            known.intersection_update(live)
+        spare = count - self.elsewhere - len(self.seen - self.lost)
+        has_unseen = len(self.seen) < len(live) and spare > others
+        if spare < self._strangers or has_unseen or self.lost or self.seen - self._were_connected:
+            connected = set(filter(is_connected, live))
+            if len(connected - self.seen) <= spare - others:
+                self.seen |= connected
+            self._were_connected |= connected & self.seen
+            self.lost = self._were_connected - connected
+        if not count:
+            self.lost = set(self.seen)
+        spare = count - self.elsewhere - len(self.seen - self.lost)
+        self._strangers, self.unidentified = max(spare, 0), min(max(-spare, 0), len(self.seen))
+
+
 def _newly_lost(
     seen: set[T], count: int, strangers: int, is_connected: Callable[[T], bool]
 ) -> set[T]:

@@ -10,10 +10,12 @@ from math import ceil
 from amqpmgr.config.model import Config
 from amqpmgr.config.queue import copies
 from amqpmgr.dispatcher.child import Child
+from amqpmgr.dispatcher.fleet.colleagues import Colleagues
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.queue_watcher import Watchers
 from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.watch.census import SharedCensus
 from amqpmgr.dispatcher.watch.outage import Outage
 from amqpmgr.dispatcher.watch.subscriptions import note_subscriptions
 from amqpmgr.dispatcher.watch.surveyor import Surveyor
@@ -22,11 +24,13 @@ from amqpmgr.dispatcher.watch.watched import Watched
 _QUIET_LOOKS = 250  # in a round; with more queues, those that have no backlog take turns
 _GLANCE_INTERVAL = 0.2
 _NEW_FOR = 3.0
+_TOPIC = "subscribed"
 
 
 class Lookout:
-    def __init__(self, table: Table, watchers: Watchers) -> None:
+    def __init__(self, table: Table, watchers: Watchers, colleagues: Colleagues) -> None:
         self._table = table
+        self._colleagues = colleagues
         self.watchers = watchers
         self.outages = {b: Outage(table, b, watchers.of(b)) for b in ("amqp", "beanstalk")}
         self.queues: dict[str, Watched] = {}
@@ -40,6 +44,7 @@ class Lookout:
         table.pool_observers.append(self._outdate_index)
         table.process_observers.append(self._note_change)
         table.gates.append(self._gate)
+        colleagues.share(_TOPIC, self._subscribed_commands)
 
     async def look(self) -> dict[Pool, list[Watched]]:
         """Returns the pools that it has news of."""
@@ -112,11 +117,18 @@ class Lookout:
         ]
         for queue in due:
             queue.was_asked = True
+        elsewhere = [counts for _, counts in self._colleagues.heard(_TOPIC) if counts]
         for queue in looked_at:
             queue.depth = queue.watcher.depth(queue.name)
+            if isinstance(queue.census, SharedCensus):
+                queue.census.elsewhere = sum(counts.get(queue.name, 0) for counts in elsewhere)
         if looked_at:
             note_subscriptions(self._table, time.monotonic(), looked_at, self.surveyor.latest)
         return looked_at
+
+    def _subscribed_commands(self) -> dict[str, int]:
+        censuses = ((name, queue.census) for name, queue in self.queues.items())
+        return {name: len(census.seen - census.lost) for name, census in censuses if census.seen}
 
     def _due(self) -> Collection[Watched]:
         queues = list(self.queues.values())
@@ -152,6 +164,7 @@ class Lookout:
                 self.pools[pool] = [watched(name, pool.program.broker) for name in pool.queues]
                 for queue in self.pools[pool]:
                     queue.pools.append(pool)
+                    queue.note_sharing(config.is_shared(queue.pools[0].program, queue.name))
         for defined in config.destinations.defined.values():
             for name in copies(defined.name, defined.duplicate):
                 watched(name, defined.broker)

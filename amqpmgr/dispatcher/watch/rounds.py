@@ -8,7 +8,6 @@ from amqpmgr.dispatcher.alerts.alerts import Alerts
 from amqpmgr.dispatcher.alerts.conditions import Conditions
 from amqpmgr.dispatcher.autoscale.autoscaler import Autoscaler
 from amqpmgr.dispatcher.replacements import Replacements
-from amqpmgr.dispatcher.restart import Restarter
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.dispatcher.watch.stalls import Stalls
@@ -24,14 +23,15 @@ class Rounds:
         self,
         table: Table,
         lookout: Lookout,
-        restarter: Restarter,
+        autoscaler: Autoscaler,
         replacements: Replacements,
+        conditions: Conditions,
         alerts: Alerts,
     ) -> None:
         self._table = table
         self.lookout = lookout
-        self.autoscaler = Autoscaler(table, restarter)
-        self.conditions = Conditions(table, lookout)
+        self.autoscaler = autoscaler
+        self.conditions = conditions
         self.alerts = alerts
         self._stalls = Stalls(table, replacements)
         self._last_at = time.monotonic()

@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
+from amqpmgr import procfs
+from amqpmgr.config.model import Config
 from amqpmgr.dispatcher.child import Child
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.table import Table
-from amqpmgr.dispatcher.watch.survey import Survey, local_ports
+from amqpmgr.dispatcher.watch.survey import Survey
 from amqpmgr.dispatcher.watch.watched import Watched
 
 _LINGERING = 0.3  # how long the broker may still count the process that came before
@@ -82,7 +84,12 @@ class _Connections:
 
     @cached_property
     def pids(self) -> Collection[int]:
-        config = self._table.config
-        ports = [port for _, port in (*config.amqp.addresses, config.beanstalk.address)]
         commands = (p for p in self._table.processes if p.queues and not p.program.is_worker)
-        return set(local_ports(ports, [p.pid for p in commands if p.pid]).values())
+        return connected_pids(self._table.config, commands)
+
+
+def connected_pids(config: Config, processes: Iterable[Process]) -> set[int]:
+    """Of those that have a connection to a broker's port."""
+    ports = [port for _, port in (*config.amqp.addresses, config.beanstalk.address)]
+    found = procfs.connections(process.pid for process in processes if process.pid)
+    return {connection.pid for connection in found if connection.server_port in ports}

@@ -5,7 +5,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from amqpmgr import procfs
 from amqpmgr.config.servers import Amqp
 from amqpmgr.errors import ServerError
 
@@ -69,12 +68,6 @@ def take_survey(settings: Amqp, pids: Collection[int]) -> Survey:
         raise ServerError(f"{api} does not answer as RabbitMQ does") from None
 
 
-def local_ports(server_ports: Collection[int], pids: Collection[int]) -> dict[int, int]:
-    """The pid behind each local port that is connected to one of those ports."""
-    found = procfs.client_ports(pids)
-    return {local: pid for (local, remote), pid in found.items() if remote in server_ports}
-
-
 def _listed(queue: dict[str, Any]) -> Listed:
     def rate(figures: Any, name: str) -> float:
         return float(((figures or {}).get(f"{name}_details") or {}).get("rate") or 0)
@@ -88,15 +81,10 @@ def _listed(queue: dict[str, Any]) -> Listed:
 def _sightings(
     settings: Amqp, pids: Collection[int], consumers: list[Any], channels: list[Any]
 ) -> dict[int, Sighting]:
+    from amqpmgr.messaging.management import connection_owners
+
     channels = [channel for channel in channels if channel.get("connection_details")]
-    ports = {
-        c["connection_details"]["name"]: c["connection_details"]["peer_port"] for c in channels
-    }
-    sharing = Counter(ports.values())  # another machine may be using the same port
-    ours = local_ports([port for _, port in settings.addresses], pids)
-    owners = {
-        name: ours[port] for name, port in ports.items() if port in ours and sharing[port] == 1
-    }
+    owners = connection_owners(settings, pids, (c["connection_details"] for c in channels))
     found: dict[int, Sighting] = defaultdict(Sighting)
     for channel in channels:
         if pid := owners.get(channel["connection_details"]["name"]):
@@ -106,6 +94,6 @@ def _sightings(
                 traffic=so_far.traffic + stats.get("ack", 0) + stats.get("deliver_get", 0),
             )
     for consumer in consumers:
-        if pid := owners.get((consumer.get("channel_details") or {}).get("connection_name")):
+        if pid := owners.get((consumer.get("channel_details") or {}).get("connection_name", "")):
             found[pid] = found[pid]._replace(queues=found[pid].queues | {consumer["queue"]["name"]})
     return dict(found)

@@ -5,9 +5,10 @@ import logging
 import time
 from functools import partial
 
+from amqpmgr.dispatcher.child import Child
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.threads import in_thread
-from amqpmgr.dispatcher.watch.survey import Sighting, Survey, take_survey
+from amqpmgr.dispatcher.watch.survey import LAG, Sighting, Survey, take_survey
 from amqpmgr.errors import Error
 
 _INTERVAL = 2.5
@@ -22,6 +23,12 @@ class Surveyor:
         self._table = table
         self.latest: Survey | None = None
         self.trouble: str | None = None
+        self._began_at = time.monotonic()
+
+    def is_behind(self, child: Child) -> bool:
+        """It may be subscribed, and not yet be in the list."""
+        is_working = bool(self._table.config.amqp.management_url) and not self.trouble
+        return is_working and min(child.uptime, time.monotonic() - self._began_at) < LAG + _INTERVAL
 
     async def run(self) -> None:
         table = self._table

@@ -7,7 +7,7 @@ from amqpmgr.dispatcher.child import Child
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.queue_watcher import TubeWatcher, Watcher
 from amqpmgr.dispatcher.tally import Tally
-from amqpmgr.dispatcher.watch.census import Census
+from amqpmgr.dispatcher.watch.census import Census, SharedCensus
 from amqpmgr.dispatcher.watch.flow import Flow
 from amqpmgr.dispatcher.watch.survey import Listed, Survey
 
@@ -34,7 +34,7 @@ class Watched:
         self.depth: Depth | TubeDepth | None = None  # at the last look
         self.was_asked = False
         self.flow = Flow()
-        self.census: Census[Child] = Census()
+        self.census: Census[Child] | SharedCensus[Child] = Census()
         self.listed: Listed | None = None
         self.in_doubt_since: float | None = None  # of its census
         self._are_all_consumers_ours = False
@@ -42,6 +42,10 @@ class Watched:
     @property
     def is_missing(self) -> bool:
         return self.watcher.is_missing(self.name)
+
+    def note_sharing(self, is_shared: bool) -> None:
+        if is_shared != isinstance(self.census, SharedCensus):
+            self.census = SharedCensus() if is_shared else Census()
 
     def note_look(self, now: float, tally: Tally, survey: Survey | None) -> None:
         depth = self.depth

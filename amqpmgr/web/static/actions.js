@@ -1,6 +1,6 @@
 // The buttons that change something. Progress and outcome show beside the button that was used.
 
-import { $, $$ } from "./dom.js";
+import { $, $$, api } from "./dom.js";
 
 const SHOWN_FOR = 8000;
 const WORDS = {
@@ -54,19 +54,24 @@ function confirmed(title, text, details = "") {
   });
 }
 
-async function currentPlan() {
-  const answer = await (await fetch("api/plan")).json();
+const planLines = (result) => [...result.plan, ...result.needs_new_daemon.map((key) => `only a new daemon applies ${key}`)];
+
+async function currentPlan(query) {
+  const answer = await (await fetch(api(`plan${query}`))).json();
   if (answer.error) throw new Error(answer.error);
-  const stale = answer.needs_new_daemon.map((key) => `only a new daemon applies ${key}`);
-  return { isEmpty: !answer.plan.length, text: [...answer.plan, ...stale].join("\n") };
+  const outcomes = answer.nodes ?? [{ result: answer }];
+  const lines = outcomes.flatMap(({ node, result, error }) =>
+    (result ? planLines(result) : [error]).map((line) => (node ? `${node}: ${line}` : line)),
+  );
+  return { isEmpty: !outcomes.some(({ result }) => result?.plan.length), text: lines.join("\n") };
 }
 
-async function confirmedPlan(outcome) {
-  let [plan, lead] = [await currentPlan(), "This is what will happen:"];
+async function confirmedPlan(outcome, query) {
+  let [plan, lead] = [await currentPlan(query), "This is what will happen:"];
   while (!plan.isEmpty) {
     if (!(await confirmed("Reload config", lead, plan.text))) return false;
     const agreed = plan.text;
-    [plan, lead] = [await currentPlan(), "The config has changed again. Now this will happen:"];
+    [plan, lead] = [await currentPlan(query), "The config has changed again. Now this will happen:"];
     if (plan.text === agreed) return true;
   }
   show(outcome, `No program has changed in the config. To load new code, restart.\n${plan.text}`.trim());
@@ -97,25 +102,31 @@ function request(command, target, control) {
   return target ? { targets: [target] } : {};
 }
 
+function notesOf(result) {
+  const ofNode = ({ node, result }) => [`${node}: done`, ...(result.notes ?? []).map((note) => `${node}: ${note}`)];
+  return result.nodes?.flatMap(ofNode) ?? result.notes ?? [];
+}
+
 const outcomeFor = (control) => $(".outcome", control.closest("[data-scope]"));
 
 async function act(control) {
   const command = control.dataset.do;
   const target = command === "reload" ? "" : (control.closest("[data-target]")?.dataset.target ?? "");
   const outcome = outcomeFor(control);
+  const query = control.closest("[data-fleet]") ? "?fleet" : "";
   const [doing, done] = (WORDS[command] ?? ["Working", "Done"]).map((words) => `${words} ${target}`.trim());
   try {
     const body = request(command, target, control);
-    if (command === "reload" && !(await confirmedPlan(outcome))) return;
+    if (command === "reload" && !(await confirmedPlan(outcome, query))) return;
     if (control.dataset.confirm && !(await confirmed(control.textContent, control.dataset.confirm))) return;
     if (!control.dataset.arguments) control.reset?.();
     show(outcome, `${doing}…`);
-    for await (const answer of answers(await post(`api/${command}`, body))) {
+    for await (const answer of answers(await post(api(command + query), body))) {
       if (answer.error) throw new Error(answer.error);
       if (answer.ok) {
-        const { done: said = done, notes = [] } = answer.result;
+        const said = answer.result.done ?? done;
         if (control.dataset.arguments) document.dispatchEvent(new Event("changed"));
-        return show(outcome, [`✓ ${said[0].toUpperCase()}${said.slice(1)}.`, ...notes].join("\n"), "good");
+        return show(outcome, [`✓ ${said[0].toUpperCase()}${said.slice(1)}.`, ...notesOf(answer.result)].join("\n"), "good");
       }
       show(outcome, `${doing}… ${answer.progress}`);
     }

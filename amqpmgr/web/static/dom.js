@@ -3,6 +3,12 @@
 export const $ = (selector, root = document) => root.querySelector(selector);
 export const $$ = (selector, root = document) => [...root.querySelectorAll(selector)];
 
+// An address in the API, for the node that this page shows.
+export function api(path) {
+  const { node } = document.body.dataset;
+  return `api/${path}${node ? `${path.includes("?") ? "&" : "?"}node=${encodeURIComponent(node)}` : ""}`;
+}
+
 // For HTML from our own templates only; those have escaped everything in it.
 export function parse(html) {
   const template = document.createElement("template");

@@ -1,6 +1,6 @@
 // A live log that can be paused and searched.
 
-import { $, $$ } from "./dom.js";
+import { $, $$, api } from "./dom.js";
 import { follow } from "./stream.js";
 
 const MAX_LINES = 2000;
@@ -43,7 +43,7 @@ function attach(viewer) {
     draw();
   });
   follow(
-    `api/logs?follow&lines=500&${viewer.dataset.query}`,
+    api(`logs?follow&lines=500&${viewer.dataset.query}`),
     ({ lines, is_first }) => {
       startsAfresh ||= is_first;
       held = (is_first ? lines : held.concat(lines)).slice(-MAX_LINES);

@@ -2,7 +2,7 @@
 
 import { post } from "./actions.js";
 import "./charts.js";
-import { $, $$, morph, setText } from "./dom.js";
+import { $, $$, api, morph, setText } from "./dom.js";
 import "./log.js";
 import { hasPrograms, update } from "./programs.js";
 import { follow } from "./stream.js";
@@ -44,7 +44,7 @@ function showPresence(away, isUnreachable) {
   const hasChanged = body.classList.contains("away") !== Boolean(away);
   body.classList.toggle("away", Boolean(away));
   body.classList.toggle("unreachable", isUnreachable);
-  if (away) setText($("#away-title"), away[0].toUpperCase() + away.slice(1));
+  if (away) setText($("#away-title"), away.startsWith(`${body.dataset.node}:`) ? away : away[0].toUpperCase() + away.slice(1));
   else setText($("#away .outcome"), "");
   setText($("#pulse"), away ? "away" : "live");
   $("#pulse").className = `state ${away ? "bad" : "running"}`;
@@ -66,7 +66,7 @@ async function onLost() {
   if (answer?.status === 401) location.assign("login");
 }
 
-follow(hasPrograms ? "api/live?pieces" : "api/live", onMessage, onLost);
+follow(api(hasPrograms ? "live?pieces" : "live"), onMessage, onLost);
 
 const seconds = Number(regions[0]?.dataset.refresh);
 if (seconds) setInterval(refresh, seconds * 1000);

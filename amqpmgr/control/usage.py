@@ -1,8 +1,8 @@
-"""The CPU and memory of processes. The web process reads them, which spares the dispatcher."""
+"""The CPU and memory of processes. The web process reads its own node's, to spare the daemon."""
 
 import time
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from amqpmgr import procfs
 
@@ -19,7 +19,13 @@ class UsageMeter:
     def __init__(self) -> None:
         self._readings: dict[int, tuple[float, float, Load]] = {}
 
-    def read(self, pids: Collection[int]) -> dict[int, Load]:
+    def add_to(self, processes: list[dict[str, Any]]) -> None:
+        loads = self._read([process["pid"] for process in processes if process["pid"]])
+        for process in processes:
+            load = loads.get(process["pid"])
+            process |= load._asdict() if load else dict.fromkeys(Load._fields)
+
+    def _read(self, pids: Collection[int]) -> dict[int, Load]:
         now, interval = time.monotonic(), max(_INTERVAL, len(pids) / _PROCESSES_PER_SECOND)
         readings = {}
         for pid in pids:

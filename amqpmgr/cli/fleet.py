@@ -1,0 +1,91 @@
+"""`nodes`, and what lets other commands act on another node or on the whole fleet."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from amqpmgr.cli.common import call, config_option, json_option, paint, show_error, show_json
+from amqpmgr.control.status_text import nodes_text
+from amqpmgr.errors import EXIT_PROBLEM, Error, FleetError
+
+Json = dict[str, Any]
+
+
+def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
+    if value not in (None, False):
+        context.meta.setdefault("where", {})[option.name] = value
+
+
+def where_options(command: Callable[..., None]) -> Callable[..., None]:
+    hidden: Json = {"expose_value": False, "callback": _remember}
+    node = click.option("--node", metavar="NAME", help="On that node of the fleet.", **hidden)
+    return node(click.option("--fleet", is_flag=True, help="On every node.", **hidden)(command))
+
+
+def where() -> Json:
+    """The arguments that take a command to another node, if any."""
+    return dict(click.get_current_context().meta.get("where", {}))
+
+
+def perform(
+    command: str,
+    show: Callable[[Json], None],
+    as_json: bool,
+    with_progress: bool = False,
+    **arguments: object,
+) -> Json:
+    """Runs it wherever the options say, and shows the result, or that of each node."""
+    progress = click.echo if with_progress and not as_json else None
+    try:
+        result: Json = call(command, progress, **arguments, **where())
+    except FleetError as error:
+        result = error.result
+    outcomes = result["nodes"] if "fleet" in where() else []
+    if as_json:
+        show_json(result)
+    elif not outcomes:
+        show(result)
+    for number, outcome in enumerate(() if as_json else outcomes):
+        click.echo("\n" * bool(number) + paint(f"== {outcome['node']}", "cyan"))
+        if outcome["ok"]:
+            show(outcome["result"])
+        else:
+            show_error(outcome["error"])
+    if failed := [outcome["node"] for outcome in outcomes if not outcome["ok"]]:
+        raise Error(f"{command} did not succeed on {', '.join(failed)}")
+    return result
+
+
+def answers(command: str, **arguments: Any) -> list[tuple[str | None, Json]]:
+    """For a question: the result of each node that has one, with its name if there are several."""
+    result = call(command, **arguments, **where())
+    if "fleet" not in where():
+        return [(None, result)]
+    outcomes = result["nodes"]
+    if not any(outcome["ok"] for outcome in outcomes):
+        raise Error("\n".join(f"{outcome['node']}: {outcome['error']}" for outcome in outcomes))
+    told = click.get_current_context().meta.setdefault("told", set())
+    for outcome in outcomes:
+        if not outcome["ok"] and outcome["node"] not in told:
+            told.add(outcome["node"])
+            click.echo(f"warning: {outcome['node']}: {outcome['error']}", err=True)
+    return [(outcome["node"], outcome["result"]) for outcome in outcomes if outcome["ok"]]
+
+
+@click.command()
+@click.option("--forget", metavar="NAME", help="Stop listing a node that is gone for good.")
+@json_option
+@config_option
+def nodes(forget: str | None, as_json: bool) -> None:
+    """Show every node of the fleet.
+
+    Exits 3 if one is lost or failing.
+    """
+    result = call("nodes", forget=forget)
+    if as_json:
+        show_json(result)
+    else:
+        click.echo(nodes_text(result, paint))
+    if result["problems"] and not forget:
+        raise SystemExit(EXIT_PROBLEM)

@@ -1,0 +1,1 @@
+"""What a dispatcher does as one node of a fleet."""

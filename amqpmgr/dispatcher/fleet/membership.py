@@ -1,0 +1,84 @@
+"""Joins a dispatcher to its fleet, and stands before its commands."""
+
+from typing import Any
+
+from amqpmgr.control.arguments import Arguments
+from amqpmgr.control.protocol import Request
+from amqpmgr.control.server import Caller, Execute
+from amqpmgr.dispatcher.fleet.colleagues import Colleagues
+from amqpmgr.dispatcher.fleet.nodes import Nodes
+from amqpmgr.dispatcher.fleet.routing import Router
+from amqpmgr.dispatcher.table import Table
+from amqpmgr.errors import UsageError
+from amqpmgr.fleet.member import Member
+
+Json = dict[str, Any]
+
+_WHERE = ("node", "fleet")
+
+
+class Membership:
+    def __init__(self, table: Table, here: Execute) -> None:
+        config = table.config
+        self._here = here
+        self._member = Member(config.fleet, config.amqp, config.common.node, self._from_a_peer)
+        self.nodes = Nodes(table, self._member)
+        self.colleagues = Colleagues(self._member)
+        self._router = Router(table, self._member, self.nodes, here)
+
+    async def run(self) -> None:
+        await self._member.run(self._describe)
+
+    async def leave(self) -> None:
+        await self._member.leave(self._describe())
+
+    async def execute(self, request: Request, caller: Caller) -> Any:
+        node, is_for_fleet, request = split_destination(request)
+        if request.command == "nodes":
+            await self._member.until_complete()
+            if name := _name_to_forget(request):
+                await self._router.forget(name, caller)
+            return self.nodes.described()
+        if node:
+            return await self._router.to_node(node, request, caller)
+        if not is_for_fleet:
+            return await self._here(request, caller)
+        result = await self._router.to_fleet(request, caller)
+        return result | {"fleet": self.nodes.described()} if request.command == "status" else result
+
+    async def _from_a_peer(self, request: Request, caller: Caller) -> Any:
+        if request.command == "nodes":
+            return self.nodes.forget(_name_to_forget(request))
+        return await self._here(request, caller)
+
+    def _describe(self) -> Json:
+        self.nodes.tell_changes()
+        return {"facts": self.nodes.own_facts(), "work": self.colleagues.shared()}
+
+
+def split_destination(request: Request) -> tuple[str | None, bool, Request]:
+    """The node that it names, whether it is for the fleet, and the request without those."""
+    where = {k: v for k, v in request.arguments.items() if k in _WHERE and v is not None}
+    arguments = Arguments(Request(request.command, where), _WHERE)
+    node, is_for_fleet = (
+        arguments.word("node") if "node" in where else None,
+        arguments.flag("fleet"),
+    )
+    if node == "":
+        raise UsageError("the name of the node is empty")
+    if node and is_for_fleet:
+        raise UsageError("name a node or the fleet, not both")
+    rest = {name: value for name, value in request.arguments.items() if name not in _WHERE}
+    return node, is_for_fleet, Request(request.command, rest)
+
+
+async def execute_alone(node: str, here: Execute, request: Request, caller: Caller) -> Any:
+    """For a dispatcher that is in no fleet."""
+    named, is_for_fleet, request = split_destination(request)
+    if is_for_fleet or named not in (None, node) or request.command == "nodes":
+        raise UsageError(f"{node} is in no fleet; that needs a [fleet] section and a new daemon")
+    return await here(request, caller)
+
+
+def _name_to_forget(request: Request) -> str:
+    return Arguments(request, ("forget",)).word("forget", "")

@@ -1,0 +1,154 @@
+"""Describes the nodes of the fleet, this one to the others and all of them to people."""
+
+import logging
+import os
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from amqpmgr import __version__, procfs
+from amqpmgr.config.advice import NEEDS_REDIS, uses_jobs
+from amqpmgr.control.status_text import moment, span
+from amqpmgr.dispatcher.health import health
+from amqpmgr.dispatcher.process import State
+from amqpmgr.dispatcher.table import Table
+from amqpmgr.errors import Error, suggest
+from amqpmgr.fleet.member import Member
+from amqpmgr.fleet.roster import Peer
+
+Json = dict[str, Any]
+
+_JOINING_TAKES = 7.0
+_SKEW_WORTH_TELLING = 10.0
+
+
+class Nodes:
+    def __init__(self, table: Table, member: Member) -> None:
+        self._table = table
+        self._member = member
+        self._roster = member.roster
+        self._began_at = time.monotonic()
+        self._told: dict[str, str] = {}  # each node's last state in the events
+
+    def own_facts(self) -> Json:
+        members = [m for pool in self._table.all_pools() for m in pool.members.values()]
+        return {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "version": __version__,
+            "web": self._table.config.web.url,
+            "load": round(os.getloadavg()[0], 2),
+            "cpus": len(os.sched_getaffinity(0)),
+            "free_memory": procfs.available_memory(),
+            "size": len(members),
+            "running": sum(member.state == State.RUNNING for member in members),
+            "failing": sum(health(member)[0] != "ok" for member in members),
+        }
+
+    def described(self) -> Json:
+        roster, now = self._roster, time.monotonic()
+        leader, name = roster.leader(now), self._table.config.common.node
+        nodes: list[Json] = [
+            {"name": peer.name, "state": peer.state(now), "last_seen": _last_seen(peer)}
+            | {"leads": peer is leader, "is_here": False, **peer.beat["facts"]}
+            for peer in roster.listed()
+            if peer is not roster.me
+        ]
+        own = {"name": name, "state": "up", "last_seen": round(time.time(), 3), "is_here": True}
+        nodes.append(own | {"leads": self.is_led_from_here, **self.own_facts()})
+        nodes.sort(key=lambda node: node["name"])
+        failing = (
+            f"{node['name']}: {node['failing']} of {node['size']} failing"
+            f"\n  try: amqpmgr status --node {node['name']}"
+            for node in nodes
+            if node["failing"] and node["state"] == "up"
+        )
+        return {
+            "fleet": self._table.config.fleet.name,
+            "nodes": nodes,
+            "problems": [*self.problems(), *(self.losses() or {}).values(), *failing],
+            "warnings": list(self.warnings()),
+        }
+
+    def problems(self) -> Iterator[str]:
+        """Those that this node has, as a member."""
+        config, now = self._table.config, time.monotonic()
+        if isolation := self.isolation():
+            yield isolation
+        places = defaultdict(list)
+        for twin in self._roster.twins(now):
+            places[twin.name].append("pid {pid} on {host}".format_map(twin.beat["facts"]))
+        for name, where in places.items():
+            yield (
+                f"{len(where)} nodes are named {name}: {' and '.join(where)}"
+                "\n  try: give each its own node in [common]"
+            )
+        store = config.destinations.store
+        if store and not store.redis and (uses_jobs(config) or os.path.exists(store.path)):
+            yield NEEDS_REDIS
+
+    def isolation(self) -> str | None:
+        roster, now = self._roster, time.monotonic()
+        is_joining = not roster.me and now - self._began_at < _JOINING_TAKES
+        if not self._member.trouble and (roster.is_in_touch(now) or is_joining):
+            return None
+        since = f" since {moment(_last_seen(roster.me))}" if roster.me else ""
+        return f"cut off from the fleet{since}: {self._member.trouble or 'nothing gets through'}"
+
+    @property
+    def is_led_from_here(self) -> bool:
+        return bool(self._roster.me) and self._roster.leader(time.monotonic()) is self._roster.me
+
+    def losses(self) -> dict[str, str] | None:
+        """By node. None while it is cut off itself, and cannot tell."""
+        if not self._roster.is_complete(now := time.monotonic()):
+            return None
+        return {
+            peer.name: f"{peer.name} is {absence(peer)}"
+            f"\n  try: if it is gone for good, amqpmgr nodes --forget {peer.name}"
+            for peer in self._roster.listed()
+            if peer.state(now) == "lost"
+        }
+
+    def warnings(self) -> Iterator[str]:
+        yield from self._member.warnings
+        for peer in self._roster.up(time.monotonic()):
+            if abs(skew := peer.beat["time"] - _last_seen(peer)) > _SKEW_WORTH_TELLING:
+                way = "ahead of" if skew > 0 else "behind"
+                yield f"the clock of {peer.name} is {span(abs(skew))} {way} this node's"
+
+    def named(self, name: str) -> list[Peer]:
+        listed = self._roster.listed()
+        if found := [peer for peer in listed if peer.name == name]:
+            return found
+        hint = suggest(name, (peer.name for peer in listed))
+        raise Error(f"there is no node {name[:100]!r}{hint}")
+
+    def forget(self, name: str) -> None:
+        peers = self.named(name)
+        if not (absent := [peer for peer in peers if peer.state(time.monotonic()) != "up"]):
+            raise Error(f"cannot forget {name}: it is up")
+        self._roster.forget(absent)
+
+    def tell_changes(self) -> None:
+        roster, now = self._roster, time.monotonic()
+        if not roster.is_complete(now):
+            return
+        states = {peer.name: peer.state(now) for peer in roster.listed()}
+        for name, state in states.items():
+            if self._told and state != self._told.get(name):
+                level = logging.WARNING if state == "lost" else logging.INFO
+                text = "has left" if state == "left" else f"is {state}"
+                self._table.events.emit(f"node_{state}", name, text, level=level)
+        self._told = states
+
+
+def absence(peer: Peer) -> str:
+    word = "shut down" if peer.state(time.monotonic()) == "left" else "lost"
+    return f"{word}, last seen {moment(_last_seen(peer))}"
+
+
+def _last_seen(peer: Peer) -> float:
+    return round(time.time() - (time.monotonic() - peer.heard_at), 3)

@@ -1,0 +1,133 @@
+"""Takes a command that has `node` or `fleet` to where it belongs, and gathers the outcomes."""
+
+import asyncio
+import time
+from textwrap import indent
+from typing import Any
+
+from amqpmgr.control.arguments import Arguments
+from amqpmgr.control.protocol import Request
+from amqpmgr.control.server import Caller, Execute
+from amqpmgr.dispatcher.fleet.nodes import Nodes, absence
+from amqpmgr.dispatcher.table import Table
+from amqpmgr.errors import Error, FleetError, UsageError
+from amqpmgr.fleet.member import Member
+from amqpmgr.fleet.roster import Peer
+
+Json = dict[str, Any]
+
+_QUESTIONS = ("status", "programs", "settings", "logs", "tail", "events", "cron list")
+_ROLLING = ("restart", "reload")
+_FOR_EVERY_NODE = (*_QUESTIONS, *_ROLLING, "start", "stop", "copy", "scale", "signal", "shutdown")
+_QUESTION_TIMEOUT = 3.0
+
+
+class Router:
+    def __init__(self, table: Table, member: Member, nodes: Nodes, here: Execute) -> None:
+        self._table = table
+        self._member = member
+        self._roster = member.roster
+        self._nodes = nodes
+        self._here = here
+
+    async def to_node(self, name: str, request: Request, caller: Caller) -> Any:
+        is_here = name == self._table.config.common.node
+        if is_here and not self._roster.twins(time.monotonic()):
+            return await self._here(request, caller)
+        if not any(peer.name == name for peer in self._roster.up(time.monotonic())):
+            await self._member.until_complete()
+        self._refuse_if_cut_off(name)
+        peers = self._nodes.named(name)
+        if len(up := [peer for peer in peers if peer.state(time.monotonic()) == "up"]) > 1:
+            raise Error(f"{len(up)} nodes are named {name}; try: amqpmgr nodes")
+        try:
+            return await self._call((up or peers)[0], request, caller)
+        except Error as error:
+            kind = UsageError if isinstance(error, UsageError) else Error
+            raise kind(f"{name}: {error}") from None
+
+    async def to_fleet(self, request: Request, caller: Caller) -> Json:
+        self._refuse_if_unfit(request)
+        await self._member.until_complete()
+        self._refuse_if_cut_off("the fleet")
+        now = time.monotonic()
+        peers = [peer for peer in self._roster.listed() if peer.state(now) != "left"]
+        is_question = _is_question(request)
+        if request.command in _ROLLING and not is_question:
+            outcomes = await self._roll(peers, request, caller)
+        else:
+            # This node goes last, since it must hear how the others' shutdowns went.
+            last = [self._roster.me] if request.command == "shutdown" else []
+            outcomes = await self._at_once([p for p in peers if p not in last], request, caller)
+            outcomes += await self._at_once([p for p in peers if p in last], request, caller)
+        result = {"nodes": sorted(outcomes, key=lambda outcome: outcome["node"])}
+        if not is_question and not all(outcome["ok"] for outcome in outcomes):
+            raise FleetError("\n".join(map(_outcome_text, result["nodes"])), result)
+        return result
+
+    async def forget(self, name: str, caller: Caller) -> None:
+        self._nodes.forget(name)
+        others = [p for p in self._roster.up(time.monotonic()) if p is not self._roster.me]
+        await self._at_once(others, Request("nodes", {"forget": name}), caller)
+
+    def _refuse_if_unfit(self, request: Request) -> None:
+        command, given = request
+        if command == "cron run":
+            cron = self._table.config.crons.get(str(given.get("name")))
+            if cron and cron.scope == "once":
+                raise UsageError(f"{cron.name} has scope = once, so it runs without fleet")
+        elif command not in _FOR_EVERY_NODE:
+            raise UsageError(f"{command[:40]} is not a command for a whole fleet")
+        if "targets" in given:
+            for target in Arguments(request, tuple(given)).targets():
+                if target.isdecimal() and target not in self._table.config.programs:
+                    raise UsageError(f"{target[:20]} is a pid, which only one node can have")
+
+    def _refuse_if_cut_off(self, whom: str) -> None:
+        if not self._roster.is_in_touch(time.monotonic()) or self._member.trouble:
+            why = self._nodes.isolation() or "still joining the fleet"
+            raise Error(f"cannot reach {whom[:100]}: this node is {why}")
+
+    async def _at_once(self, peers: list[Peer], request: Request, caller: Caller) -> list[Json]:
+        return await asyncio.gather(*(self._outcome(peer, request, caller) for peer in peers))
+
+    async def _roll(self, peers: list[Peer], request: Request, caller: Caller) -> list[Json]:
+        """Lost nodes come last, so that a machine that is gone holds up no deploy."""
+        now, outcomes, failed = time.monotonic(), [], None
+        for peer in sorted(peers, key=lambda peer: peer.state(now) != "up"):
+            if failed and peer.state(now) == "up":
+                reason = f"not tried, since {failed} failed"
+                outcomes.append({"node": peer.name, "ok": False, "error": reason})
+                continue
+            outcomes.append(await self._outcome(peer, request, caller))
+            if outcomes[-1]["ok"]:
+                caller.progress(f"{peer.name}: done")
+            else:
+                failed = failed or peer.name
+        return outcomes
+
+    async def _outcome(self, peer: Peer, request: Request, caller: Caller) -> Json:
+        labelled = caller._replace(progress=lambda text: caller.progress(f"{peer.name}: {text}"))
+        try:
+            result = await self._call(peer, request, labelled)
+        except Error as error:
+            return {"node": peer.name, "ok": False, "error": str(error)}
+        return {"node": peer.name, "ok": True, "result": result}
+
+    async def _call(self, peer: Peer, request: Request, caller: Caller) -> Any:
+        if peer is self._roster.me:
+            return await self._here(request, caller)
+        if peer.state(time.monotonic()) != "up":
+            raise Error(absence(peer))
+        if _is_question(request):
+            return await self._member.calling.call(peer, request, caller, _QUESTION_TIMEOUT)
+        return await self._member.calling.call(peer, request, caller)
+
+
+def _is_question(request: Request) -> bool:
+    return request.command in _QUESTIONS or request.arguments.get("dry_run") is True
+
+
+def _outcome_text(outcome: Json) -> str:
+    first, _, rest = outcome.get("error", "done").partition("\n")
+    return f"{outcome['node']}: {first}" + (f"\n{indent(rest, '  ')}" if rest else "")

@@ -1,0 +1,28 @@
+"""Reads this node's logs for a caller, who may be on another machine."""
+
+import time
+from collections.abc import Callable
+
+from amqpmgr.control.log_reader import Line, LogReader
+from amqpmgr.dispatcher.threads import in_thread
+
+_KEPT_FOR = 30.0
+_MOST_KEPT = 32
+
+
+class Tails:
+    def __init__(self, redact: Callable[[str], str]) -> None:
+        self._redact = redact
+        self._readers: dict[str, tuple[LogReader, float]] = {}  # the longest unused first
+
+    async def read(self, writers: list[tuple[str, str]], count: int, follower: str) -> list[Line]:
+        """A `follower` who asks again soon gets only what is new."""
+        reader, _ = self._readers.pop(follower, None) or (LogReader(self._redact), 0)
+        lines = await in_thread("tail", lambda: reader.read(writers, count))
+        if follower:
+            self._readers[follower] = reader, time.monotonic()
+        return lines
+
+    def close_unused(self) -> None:
+        recent = list(self._readers.items())[-_MOST_KEPT:]
+        self._readers = {k: v for k, v in recent if time.monotonic() - v[1] < _KEPT_FOR}

@@ -1,0 +1,97 @@
+"""Carries bytes to one node or to all, in a thread. It loses what is sent while it is down."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from amqpmgr.config.servers import Amqp
+from amqpmgr.digests import random_hex
+from amqpmgr.errors import ServerError
+from amqpmgr.transports.link import Link
+
+if TYPE_CHECKING:
+    from amqpmgr.messaging.connection import Channel, Connection
+
+EVERYONE = "all"
+
+_MOST_WAITING = 10_000
+_INBOX = {"x-queue-type": "classic", "x-message-ttl": 5000, "x-max-length": _MOST_WAITING}
+_TIMEOUT = 2.0
+_HEARTBEAT = 10
+_LONGEST_SILENCE = 6.0  # some node speaks every two seconds, if only this one
+
+
+class Bus:
+    def __init__(self, amqp: Amqp, fleet: str, run: str, receive: Callable[[bytes], None]) -> None:
+        self._amqp = replace(amqp, heartbeat=_HEARTBEAT)
+        self._exchange = f"amqpmgr.fleet.{fleet}"
+        self._run = run
+        self._receive = receive
+        self._loop = asyncio.get_running_loop()
+        self._outbox: deque[tuple[str, bytes]] = deque(maxlen=_MOST_WAITING)
+        self._connection: Connection | None = None
+        self._heard_at = 0.0
+        self._link = Link("fleet", self._connect, self._exchange_messages)
+        self.connections = 0  # made so far
+
+    @property
+    def trouble(self) -> str | None:
+        if (connection := self._connection) and connection.is_blocked:
+            return "the broker is short of memory or disk, and blocks every publisher"
+        return self._link.trouble
+
+    def start(self) -> None:
+        self._link.start()
+
+    def stop(self) -> None:
+        self._link.stop()
+
+    def send(self, to: str, data: bytes) -> None:
+        """`to` is a run, or EVERYONE."""
+        if connection := self._connection:
+            self._outbox.append((to, data))
+            with suppress(Exception):  # it has just closed, and pika has no one error for that
+                connection.wake()
+
+    @contextmanager
+    def _connect(self) -> Iterator["Channel"]:
+        from amqpmgr.messaging.connection import Connection
+
+        with Connection(self._amqp, "amqpmgr fleet", _TIMEOUT) as connection:
+            channel = connection.channel()
+            call, raw = channel.call, channel.raw
+            # A new name each time, as the broker may not know yet that the last connection is gone.
+            inbox = f"{self._exchange}.{random_hex(8)}"
+            call(raw.exchange_declare, self._exchange, "direct", durable=True)
+            call(raw.queue_declare, inbox, exclusive=True, arguments=_INBOX)
+            for key in (self._run, EVERYONE):
+                call(raw.queue_bind, inbox, self._exchange, key)
+            call(raw.basic_consume, inbox, self._hand_over, auto_ack=True)
+            self._outbox.clear()
+            self._connection, self._heard_at = connection, time.monotonic()
+            self.connections += 1
+            try:
+                yield channel
+            finally:
+                self._connection = None
+
+    def _exchange_messages(self, channel: "Channel") -> None:
+        connection = channel.connection
+        channel.raise_if_closed()
+        if connection.is_blocked:
+            self._outbox.clear()
+            self._heard_at = time.monotonic()
+        while self._outbox:
+            channel.raw.basic_publish(self._exchange, *self._outbox.popleft())
+        connection.poll(1)
+        if time.monotonic() - self._heard_at > _LONGEST_SILENCE:
+            raise ServerError(f"{connection} has delivered nothing for {_LONGEST_SILENCE:g} s")
+
+    def _hand_over(self, _channel: object, _method: object, _headers: object, body: bytes) -> None:
+        self._heard_at = time.monotonic()
+        with suppress(RuntimeError):  # the loop has ended
+            self._loop.call_soon_threadsafe(self._receive, body)

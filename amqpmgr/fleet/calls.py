@@ -1,0 +1,106 @@
+"""Commands from one node to another. Each runs once at most, however often it arrives.
+
+The caller repeats its request until it has the answer, so a reconnect loses neither. A request
+names the run that it is for, and a deadline on that run's own clock.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from amqpmgr.control.protocol import Request, failure, result_of
+from amqpmgr.control.server import Caller, Execute
+from amqpmgr.digests import random_hex
+from amqpmgr.errors import Error
+from amqpmgr.fleet.roster import Peer
+
+Json = dict[str, Any]
+Send = Callable[[str, Json], None]  # to a run
+
+_VALID_FOR = 10.0
+_REPEAT_EVERY = 1.0
+_LONGEST_SILENCE = _VALID_FOR + 2
+_ANSWER_KEPT_FOR = 2 * _LONGEST_SILENCE  # by then its request has expired and its caller given up
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Call:
+    progress: Callable[[str], None]
+    answer: "asyncio.Future[Json]" = field(default_factory=asyncio.Future)
+    heard_at: float = field(default_factory=time.monotonic)
+
+
+class Calling:
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._calls: dict[str, _Call] = {}
+
+    async def call(
+        self, peer: Peer, request: Request, caller: Caller, patience: float = _LONGEST_SILENCE
+    ) -> Any:
+        """It waits for as long as the node says that it is at work."""
+        name, call = random_hex(8), _Call(caller.progress)
+        deadline = peer.clock(call.heard_at) + _VALID_FOR
+        message = {"kind": "request", "call": name, "by": caller.name, "deadline": deadline}
+        self._calls[name] = call
+        try:
+            while time.monotonic() - call.heard_at < patience:
+                self._send(peer.run, message | request._asdict())
+                await asyncio.wait([call.answer], timeout=_REPEAT_EVERY)
+                if call.answer.done():
+                    return result_of(call.answer.result())
+        finally:
+            del self._calls[name]
+        raise Error(f"it has not answered for {patience:g} s, so the outcome is not known")
+
+    def hear(self, reply: Json) -> None:
+        if (call := self._calls.get(reply["call"])) and not call.answer.done():
+            call.heard_at = time.monotonic()
+            if "ok" in reply:
+                call.answer.set_result(reply)
+            elif "progress" in reply:
+                call.progress(reply["progress"])
+
+
+class Answering:
+    def __init__(self, send: Send, execute: Execute) -> None:
+        self._send = send
+        self._execute = execute
+        self._work: dict[str, asyncio.Task[Json]] = {}
+
+    def hear(self, request: Json) -> None:
+        if work := self._work.get(request["call"]):
+            self._reply(request, work.result() if work.done() else {})
+        elif time.monotonic() > request["deadline"]:
+            self._reply(request, failure(Error("the command came too late, so nothing was done")))
+        else:
+            self._work[request["call"]] = asyncio.create_task(self._carry_out(request))
+
+    async def finish(self) -> None:
+        """Gives commands that have just ended, such as `shutdown`, time to say so."""
+        with suppress(ValueError):  # there are none
+            await asyncio.wait(self._work.values(), timeout=1)
+
+    async def _carry_out(self, request: Json) -> Json:
+        by = f"{request['by']}, from {request['node']}"
+        caller = Caller(by, lambda text: self._reply(request, {"progress": text}))
+        try:
+            result = await self._execute(Request(request["command"], request["arguments"]), caller)
+            answer = {"ok": True, "result": result}
+        except Error as error:
+            answer = failure(error)
+        except Exception as error:
+            log.exception("a command from %s failed unexpectedly", by)
+            answer = failure(Error(f"internal error: {error!r}; see its error log"))
+        self._reply(request, answer)
+        asyncio.get_running_loop().call_later(_ANSWER_KEPT_FOR, self._work.pop, request["call"])
+        return answer
+
+    def _reply(self, request: Json, fields: Json) -> None:
+        self._send(request["run"], {"kind": "reply", "call": request["call"], **fields})

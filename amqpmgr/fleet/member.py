@@ -1,0 +1,134 @@
+"""One node's place in its fleet: it beats, listens, and passes commands on."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from amqpmgr.config.fleet import Fleet
+from amqpmgr.config.servers import Amqp
+from amqpmgr.control.server import Execute
+from amqpmgr.control.status_text import span
+from amqpmgr.digests import random_hex
+from amqpmgr.fleet.bus import EVERYONE, Bus
+from amqpmgr.fleet.calls import Answering, Calling
+from amqpmgr.fleet.roster import SHORTEST_INTERVAL, Roster
+from amqpmgr.fleet.seal import ForgedError, Seal, StaleError
+
+Json = dict[str, Any]
+
+_TICK = 0.1
+_HURRIED = 8  # news goes out up to this many times as often as a plain beat
+_WARN_FOR = 30.0
+_MOST_ABSENT_TOLD = 100
+_GOODBYE_TIMEOUT = 0.5
+
+
+class Member:
+    def __init__(self, fleet: Fleet, amqp: Amqp, node: str, execute: Execute) -> None:
+        self._run = random_hex(8)
+        self._seal = Seal(fleet, node, self._run)
+        self._bus = Bus(amqp, fleet.name, self._run, self._receive)
+        self._answering = Answering(self._send, execute)
+        self.calling = Calling(self._send)
+        self.roster = Roster(self._run)
+        self.beat_observers: list[Callable[[Json], None]] = []
+        self._joined = time.time()
+        self._connections = 0
+        self._has_news = asyncio.Event()
+        self._is_leaving = False
+        self._oddities: dict[str, tuple[str, float]] = {}  # the last of each kind, and when
+
+    @property
+    def trouble(self) -> str | None:
+        return self._bus.trouble
+
+    @property
+    def warnings(self) -> Iterator[str]:
+        now = time.monotonic()
+        return (text for text, at in self._oddities.values() if now - at < _WARN_FOR)
+
+    async def run(self, describe: Callable[[], Json]) -> None:
+        """`describe` gives what each beat says of this node."""
+        self._bus.start()
+        while not self._is_leaving:
+            now = time.monotonic()
+            is_reconnected = self._connections != self._bus.connections
+            if is_reconnected or not self.roster.is_in_touch(now):
+                # It goes to the back of the line, so a node that comes and goes never leads.
+                self._connections, self._joined = self._bus.connections, time.time()
+                self.roster.start_over(now)
+            self._has_news.clear()
+            self.roster.tidy(now)
+            interval = self.roster.interval(now)
+            self._beat(describe() | {"interval": interval, "absent": self._absent(now)})
+            await asyncio.sleep(interval / _HURRIED)
+            if self.roster.is_in_touch(time.monotonic()):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(interval - interval / _HURRIED):
+                        await self._has_news.wait()
+
+    def hurry(self) -> None:
+        self._has_news.set()
+
+    async def until_complete(self) -> None:
+        """Until it knows who is up, or that it is cut off."""
+        deadline = time.monotonic() + SHORTEST_INTERVAL
+        while not self.roster.is_complete(now := time.monotonic()):
+            if not self.roster.is_in_touch(now) and (self.trouble or now > deadline):
+                return
+            await asyncio.sleep(_TICK)
+
+    async def leave(self, last_words: Json) -> None:
+        await self._answering.finish()
+        self._is_leaving = True
+        self._beat(last_words | {"interval": SHORTEST_INTERVAL, "is_leaving": True})
+        deadline = time.monotonic() + _GOODBYE_TIMEOUT
+        while self.roster.is_in_touch(now := time.monotonic()) and now < deadline:
+            await asyncio.sleep(0.01)  # its echo shows that all before it has gone out too
+        self._bus.stop()
+
+    def _beat(self, fields: Json) -> None:
+        stamp = {"kind": "beat", "joined": self._joined, "clock": time.monotonic()}
+        self._send(EVERYONE, fields | stamp)
+
+    def _absent(self, now: float) -> list[tuple[float, Json]]:
+        """The leader tells a newcomer of the nodes that it came too late to hear."""
+        roster = self.roster
+        has_newcomer = any(now - p.first_heard_at < 2 * p.beat["interval"] for p in roster.up(now))
+        if not has_newcomer or roster.leader(now) is not roster.me:
+            return []
+        return [
+            (now - peer.heard_at, peer.beat | {"absent": [], "work": {}})
+            for peer in roster.listed()
+            if peer.state(now) != "up"
+        ][:_MOST_ABSENT_TOLD]
+
+    def _send(self, to: str, message: Json) -> None:
+        self._bus.send(to, self._seal.close(message | {"to": to}))
+
+    def _receive(self, data: bytes) -> None:
+        message = self._opened(data)
+        if not message or message["to"] not in (EVERYONE, self._run):
+            return
+        match message["kind"]:
+            case "beat":
+                self.roster.hear(message, time.monotonic())
+                for observer in self.beat_observers:
+                    observer(message)
+            case "request":
+                self._answering.hear(message)
+            case "reply":
+                self.calling.hear(message)
+
+    def _opened(self, data: bytes) -> Json | None:
+        try:
+            return self._seal.open(data)
+        except ForgedError:
+            kind, text = "forged", "messages with a wrong signature; has a node another secret?"
+        except StaleError as error:
+            off = f"{span(abs(error.age))} {'old' if error.age > 0 else 'ahead'}"
+            kind, text = "stale", f"messages from {error.node} that are {off}; is its clock right?"
+        self._oddities[kind] = f"the fleet ignores {text}", time.monotonic()
+        return None

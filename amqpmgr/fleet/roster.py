@@ -1,0 +1,122 @@
+"""Who is in the fleet and who leads it, from the beats that one node has heard.
+
+Every `now` is on the monotonic clock.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+Json = dict[str, Any]
+
+SHORTEST_INTERVAL = 2.0
+_BEATS_A_SECOND = 20  # in the whole fleet; with more nodes, each beats less often
+_MISSED_BEATS = 3
+_REMEMBERED = {"lost": 24 * 3600.0, "left": 3600.0}
+
+
+@dataclass(eq=False)
+class Peer:
+    """One run of one node's daemon; it may be our own."""
+
+    beat: Json
+    first_heard_at: float
+    heard_at: float
+
+    @property
+    def name(self) -> str:
+        return str(self.beat["node"])
+
+    @property
+    def run(self) -> str:
+        return str(self.beat["run"])
+
+    @property
+    def seniority(self) -> tuple[float, str]:
+        return self.beat["joined"], self.run
+
+    def state(self, now: float) -> str:
+        if self.beat.get("is_leaving"):
+            return "left"
+        is_silent = now - self.heard_at > _MISSED_BEATS * self.beat["interval"] + 1
+        return "lost" if is_silent else "up"
+
+    def clock(self, now: float) -> float:
+        """What its own monotonic clock shows, or a little less."""
+        return float(self.beat["clock"] + now - self.heard_at)
+
+
+class Roster:
+    def __init__(self, run: str) -> None:
+        self._run = run
+        self._peers: dict[str, Peer] = {}
+        self._in_touch_since = 0.0
+
+    @property
+    def me(self) -> Peer | None:
+        return self._peers.get(self._run)
+
+    def hear(self, beat: Json, now: float) -> None:
+        if beat["run"] == self._run and not self.is_in_touch(now):
+            self._in_touch_since = now
+        peer = self._peers.setdefault(beat["run"], Peer(beat, now, now))
+        peer.beat, peer.heard_at = beat, now
+        # Only a newcomer learns of absent nodes, or one that was forgotten would come back.
+        if beat.get("absent") and not self.is_complete(now):
+            names = {known.name for known in self._peers.values()}
+            for silence, last in beat["absent"]:
+                if last["node"] not in names:
+                    self._peers[last["run"]] = Peer(last, now - silence, now - silence)
+
+    def is_in_touch(self, now: float) -> bool:
+        """A node hears its own beats, so it can tell its own isolation from others' silence."""
+        return bool(self.me and self.me.state(now) == "up")
+
+    def is_complete(self, now: float) -> bool:
+        """It has listened for long enough to have heard every node that is up."""
+        longest = max((p.beat["interval"] for p in self._peers.values()), default=0)
+        return self.is_in_touch(now) and now - self._in_touch_since > longest + 0.5
+
+    def start_over(self, now: float) -> None:
+        """After a gap in listening."""
+        self._in_touch_since = now
+
+    def listed(self) -> list[Peer]:
+        """By name, without a run that went silent before another of that name began."""
+        newest: dict[str, float] = {}
+        for peer in self._peers.values():
+            newest[peer.name] = max(peer.first_heard_at, newest.get(peer.name, float("-inf")))
+        current = (p for p in self._peers.values() if p.heard_at >= newest[p.name] or p is self.me)
+        return sorted(current, key=lambda peer: (peer.name, peer.seniority))
+
+    def up(self, now: float) -> list[Peer]:
+        return [peer for peer in self.listed() if peer.state(now) == "up"]
+
+    def twins(self, now: float) -> list[Peer]:
+        up = self.up(now)
+        names = Counter(peer.name for peer in up)
+        return [peer for peer in up if names[peer.name] > 1]
+
+    def leader(self, now: float, among: Iterable[Peer] | None = None) -> Peer | None:
+        """The one that has been in touch for longest. None while that cannot be known."""
+        if not self.is_complete(now):
+            return None
+        candidates = self.up(now) if among is None else among
+        return min(candidates, key=lambda peer: peer.seniority, default=None)
+
+    def interval(self, now: float) -> float:
+        return max(len(self.up(now)) / _BEATS_A_SECOND, SHORTEST_INTERVAL)
+
+    def forget(self, peers: Iterable[Peer]) -> None:
+        for peer in list(peers):
+            del self._peers[peer.run]
+
+    def tidy(self, now: float) -> None:
+        listed = set(self.listed())
+        self.forget(
+            peer
+            for peer in self._peers.values()
+            if (state := peer.state(now)) != "up" and peer is not self.me
+            if peer not in listed or now - peer.heard_at > _REMEMBERED[state]
+        )
