@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-rabbitmq4 lint demo bench docs
+.PHONY: test test-rabbitmq4 test-cluster lint demo bench docs
 
 test: lint
 	@scripts/install-packages rabbitmq-server redis-server beanstalkd php-cli php-amqplib \
@@ -12,6 +12,10 @@ test: lint
 # Exit code 5: ARGS chose no test that needs the broker.
 test-rabbitmq4: .venv/dev | .rabbitmq4
 	TEST_RABBITMQ_PROGRAMS=$(CURDIR)/.rabbitmq4/bin $(BIN)/pytest -n 3 -m rabbitmq $(ARGS) || [ $$? = 5 ]
+
+test-cluster: .venv/dev
+	@scripts/install-packages rabbitmq-server redis-server
+	$(BIN)/pytest -m cluster -s $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -78,9 +78,7 @@ def events(lines: int, follow: bool, as_json: bool) -> None:
             return
         time.sleep(_FOLLOW_INTERVAL * (4 if where() else 1))
         try:
-            found = _events(
-                after=min(last_ids.values(), default=0), limit=100 if "fleet" in where() else None
-            )
+            found = _events(after=min(last_ids.values(), default=0), limit=most)
         except Error:  # the next daemon carries the history on
             found = []
         shown = [event for event in found if event["id"] > last_ids.get(event.get("node"), 0)]

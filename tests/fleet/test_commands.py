@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import zlib
 
@@ -64,16 +65,16 @@ def test_any_node_sees_and_drives_all_of_them(start_fleet):
 def test_a_fleet_restart_rolls_and_stops_at_the_first_failure(start_fleet):
     a, b, c = nodes = start_fleet()
     before = [node.pids() for node in nodes]
-    progress = [
-        line[0] for line in c.cli("restart", "--fleet").stdout.splitlines() if line[1:2] == ":"
-    ]
-    assert progress == sorted(progress) and set(progress) == set("abc")
+    progress = re.findall(r"^(\w): ", c.cli("restart", "--fleet").stdout, re.M)
+    assert progress == sorted(progress)
+    assert set(progress) == set("abc")
     after = [node.pids() for node in nodes]
     assert all(old["w:0"] != new["w:0"] for old, new in zip(before, after, strict=True))
 
     b.script("child", "echo broken; exit 7")
     said = a.cli("restart", "--fleet", code=1).stderr
-    assert "| broken" in said and "not tried, since b failed" in said
+    assert "| broken" in said
+    assert "not tried, since b failed" in said
     assert [node.pids() == pids for node, pids in zip(nodes, after, strict=True)] == [
         False,
         True,
@@ -96,7 +97,8 @@ def test_a_silent_node_is_lost_and_a_cut_off_one_goes_on_and_rejoins(
     before = c.pids()
     assert "lost, last seen" in b.cli("restart", "--fleet", code=1).stderr
     assert c.pids() != before
-    assert "a is lost" in wait_for(lambda: b.read("alerts")) and not c.read("alerts")
+    assert "a is lost" in wait_for(lambda: b.read("alerts"))
+    assert not c.read("alerts")
 
     d = join("d", broker.section)
     assert states(d)["a"] == "lost"
@@ -135,7 +137,8 @@ def test_two_nodes_with_one_name_are_told_so(start_fleet, join, broker):
     a, b = start_fleet(names="ab")
     b.kill_daemon()
     b.start()
-    assert states(b) == {"a": "up", "b": "up"} and not b.status()["problems"]
+    assert states(b) == {"a": "up", "b": "up"}
+    assert not b.status()["problems"]
     twin = join("b", broker.section)
     for node in (b, twin):
         assert "2 nodes are named b" in wait_for(lambda node=node: node.status()["problems"])[0]
@@ -163,7 +166,7 @@ def test_the_console_and_its_api_reach_every_node(start_fleet, page):
     expect(page.locator(".lines")).to_contain_text("from a)")
 
     page.get_by_role("link", name="Nodes").click()
-    page.get_by_role("button", name="Start all").click()
+    page.get_by_role("button", name="Start all", exact=True).click()
     page.locator("#confirm-yes").click()
     expect(page.locator(".toast")).to_contain_text("b: done")
     assert b.states()["w:0"] == "running"

@@ -74,12 +74,9 @@ def test_the_read_only_token_reads_everything_and_changes_nothing(
         if method == "POST" and path not in ("/login", "/logout", "/RPC2"):
             assert console.send(method, path, STOP_ALL, console.read_token).status == 403
             assert console.get(path).status == 405
-        elif method == "GET" and path != "/static":
-            if path != "/mainlogtail":  # it never ends
-                answer = console.send(
-                    method, path + queries.get(path, ""), token=console.read_token
-                )
-                assert answer.status == 200, (path, answer.text)
+        elif method == "GET" and path not in ("/static", "/mainlogtail"):  # the tail never ends
+            answer = console.send(method, path + queries.get(path, ""), token=console.read_token)
+            assert answer.status == 200, (path, answer.text)
     changes = [name for name in vars(Control) if not name.startswith("_")]
     assert len(changes) > 10
     for name in changes:
