@@ -14,7 +14,7 @@ TICK_NOTER = """
 
     def handle(message):
         with open(os.environ["NOTES"], "a") as notes:
-            print(os.environ["AMQPMGR_NODE"], message.headers["amqpmgr-job"], file=notes)
+            print(os.environ["AMQPMGR_NODE"], message.message_id, file=notes)
 """
 
 

@@ -202,7 +202,8 @@ class Scheduler:
         elif not by:
             place.last_skip, place.skips = round(now, 3), place.skips + 1
             if place.skips & (place.skips - 1) == 0:  # ever more rarely
-                text = f"skipped {place.skips} in a row: {_why_skipped(found)}"
+                streak = f" {place.skips} times in a row" * (place.skips > 1)
+                text = f"skipped{streak}: {_why_skipped(found)}"
                 events.emit("skipped", cron.name, text, "cron", logging.WARNING)
         self._save(cron.name)
         return found, is_new

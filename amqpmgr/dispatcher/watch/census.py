@@ -1,9 +1,12 @@
 """Tells from a queue's consumer count alone which processes are subscribed, where it can."""
 
 from collections.abc import Callable, Collection
+from itertools import cycle
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+
+_ROUNDS_BETWEEN_LOOKS = 5
 
 
 class Census(Generic[T]):
@@ -40,12 +43,12 @@ class Census(Generic[T]):
 
 
 class SharedCensus(Generic[T]):
-    """For a queue that other nodes consume too. A count then says when to look, and the
-    connections say who.
+    """For a queue that other nodes consume too. One of theirs may arrive just as one of ours
+    leaves, so it goes by connections, which it looks at now and then and when the count is off.
     """
 
     def __init__(self) -> None:
-        self._strangers = 0
+        self._turns = cycle(range(_ROUNDS_BETWEEN_LOOKS))
         self._were_connected: set[T] = set()
         self.elsewhere = 0  # the consumers that the other nodes account for
         self.seen: set[T] = set()
@@ -64,7 +67,7 @@ class SharedCensus(Generic[T]):
             known.intersection_update(live)
         spare = count - self.elsewhere - len(self.seen - self.lost)
         has_unseen = len(self.seen) < len(live) and spare > others
-        if spare < self._strangers or has_unseen or self.lost or self.seen - self._were_connected:
+        if next(self._turns) == 0 or spare < 0 or has_unseen or self.lost:
             connected = set(filter(is_connected, live))
             if len(connected - self.seen) <= spare - others:
                 self.seen |= connected
@@ -73,7 +76,7 @@ class SharedCensus(Generic[T]):
         if not count:
             self.lost = set(self.seen)
         spare = count - self.elsewhere - len(self.seen - self.lost)
-        self._strangers, self.unidentified = max(spare, 0), min(max(-spare, 0), len(self.seen))
+        self.unidentified = min(max(-spare, 0), len(self.seen))
 
 
 def _newly_lost(
