@@ -15,7 +15,7 @@ test-rabbitmq4: .venv/dev | .rabbitmq4
 
 test-cluster: .venv/dev
 	@scripts/install-packages rabbitmq-server redis-server
-	$(BIN)/pytest -m cluster -s $(ARGS)
+	$(BIN)/pytest -m cluster $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -40,6 +40,7 @@ bench: .venv/dev
 	$(BIN)/python -m benchmarks.watching
 	$(BIN)/python -m benchmarks.tasks
 	$(BIN)/python -m benchmarks.many_jobs
+	$(BIN)/python -m benchmarks.fleet
 
 docs: .venv/product
 	$(BIN)/python scripts/config_reference.py

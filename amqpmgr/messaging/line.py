@@ -1,12 +1,14 @@
 """A connection for publishing, with all that is remembered about it."""
 
 import itertools
+import time
 from dataclasses import replace
 
 from pika import BasicProperties
 
 from amqpmgr.config.servers import Amqp
 from amqpmgr.digests import random_hex
+from amqpmgr.errors import ServerError
 from amqpmgr.messaging.connection import TIMEOUT, Connection
 from amqpmgr.messaging.ladder import Ladder
 from amqpmgr.messaging.publisher import Publisher
@@ -30,6 +32,7 @@ class Line:
         self.ids = map(f"{random_hex(10)}{{:012x}}".format, itertools.count())
         self.replies: dict[object, tuple[BasicProperties, bytes]] | None = None
         self._timeout = timeout
+        self._opened_at = time.monotonic()
 
     def forget_declarations(self) -> None:
         self.ladder = Ladder(self.queues)
@@ -37,6 +40,9 @@ class Line:
 
     def check(self, idle_seconds: float) -> None:
         """Finds a dead connection before a message is sent, when another try repeats nothing."""
+        # On RabbitMQ 3.10, a channel that first met a quorum queue with no leader refuses for ever.
+        if self.publisher.was_refused and time.monotonic() - self._opened_at > _TRUSTED_FOR:
+            raise ServerError("it has refused a message")
         self.connection.poll(0)
         self.publisher.channel.raise_if_closed()
         if idle_seconds > _TRUSTED_FOR:

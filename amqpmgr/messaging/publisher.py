@@ -39,6 +39,7 @@ class Publisher:
         self.unconfirmed: dict[int, Envelope] = {}
         self._timeout = timeout
         self.confirms = confirm
+        self.was_refused = False
         self._last_tag = 0
         self._returned: set[int] = set()
         if confirm:
@@ -78,7 +79,9 @@ class Publisher:
 
     def explain(self, envelope: Envelope, outcome: Outcome) -> str:
         if outcome == "refused":
-            return f"{self.channel.connection} refused a message; is the queue full?"
+            return (
+                f"{self.channel.connection} refused a message; is the queue full, or its node down?"
+            )
         if envelope.exchange:
             return f"exchange {envelope.exchange} routes {envelope.key} to no queue"
         return f"there is no queue named {envelope.key}"
@@ -86,6 +89,7 @@ class Publisher:
     def _note_confirm(self, frame: Any) -> None:
         method, last = frame.method, frame.method.delivery_tag
         outcome: Outcome = "confirmed" if isinstance(method, spec.Basic.Ack) else "refused"
+        self.was_refused |= outcome == "refused"
         tags = list(takewhile(last.__ge__, self.unconfirmed)) if method.multiple else [last]
         for tag in tags:
             if envelope := self.unconfirmed.pop(tag, None):

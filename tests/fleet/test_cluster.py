@@ -48,7 +48,7 @@ CONFIG = """
     environment = SHARED={shared}
     [cron:tick]\nevery = 1\noverlap = yes\ntask = tick
 """
-LONG = 120
+LONG = 90
 
 
 def servers(amqp_ports, redis_port):
@@ -134,5 +134,3 @@ def test_a_fleet_loses_a_broker_node_its_leader_and_a_link(
             is_lost_with_a_worker = tick in noted("tick", doomed)[-2:] + noted("tick", "c")
             assert runs == 1 or is_lost_with_a_worker
             assert runs <= watcher.call("jobs show", id=f"cron-tick-{tick}")["job"]["attempts"]
-        repeats = len(noted("tick")) - len(set(noted("tick")))
-        print(f"{len(producer.confirmed)} jobs, {last - first} ticks, {repeats} ticks repeated")
