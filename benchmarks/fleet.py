@@ -5,7 +5,6 @@ A simulated node is a real member with its own connection. It says of itself wha
 
 import asyncio
 import statistics
-import sys
 import time
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from amqpmgr.fleet.member import Member
 from benchmarks.broker import private_broker
 from benchmarks.managers import WORKERS, Running, cpu_seconds, running
 
-SIZES = tuple(map(int, sys.argv[1:])) or (3, 100, 300)
+SIZES = (3, 100)
 POOLS, SECONDS, REQUESTS = 10, 30, 10
 MORE = f"""duplicate = {POOLS}
 maxprocs = 4
