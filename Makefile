@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-rabbitmq4 test-cluster lint demo bench docs
+.PHONY: test test-rabbitmq4 test-cluster chaos soak lint demo bench docs
 
 test: lint
 	@scripts/install-packages rabbitmq-server redis-server beanstalkd php-cli php-amqplib \
@@ -16,6 +16,10 @@ test-rabbitmq4: .venv/dev | .rabbitmq4
 test-cluster: .venv/dev
 	@scripts/install-packages rabbitmq-server redis-server
 	$(BIN)/pytest -m cluster $(ARGS)
+
+chaos soak: .venv/dev
+	@scripts/install-packages rabbitmq-server redis-server beanstalkd php-cli php-amqplib
+	$(BIN)/pytest -m $@ -s $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -32,6 +32,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker("rabbitmq")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    for instance in getattr(item, "instances", ()) if report.failed else ():
+        logs = instance.read("state/logs/access.log")[-4000:] + instance.error_log()[-4000:]
+        report.sections.append((f"Logs of {instance.folder}", logs))
+    return report
+
+
 @pytest.fixture(scope="session")
 def rabbitmq(tmp_path_factory):
     folder, quick_statistics = (
@@ -91,8 +100,8 @@ def queue():
 
 
 @pytest.fixture
-def new_instance():
-    instances = []
+def new_instance(request):
+    instances = request.node.instances = []
 
     def create():
         # Short enough for a socket, and open to children that run as another user.

@@ -175,7 +175,6 @@ class Instance:
             popen.kill()
             popen.communicate()
         log = self.error_log()
-        print(self.read("state/logs/access.log")[-4000:], log[-4000:], sep="")  # shown on failure
         return log if re.search(r"^ *Traceback", log, re.M) else ""
 
 

@@ -42,7 +42,11 @@ class Proxy:
         with suppress(OSError):
             while True:
                 near, _ = listener.accept()
-                far = socket.create_connection((HOST, self._target_port))
+                try:
+                    far = socket.create_connection((HOST, self._target_port))
+                except ConnectionError:
+                    near.close()
+                    continue
                 self._sockets += [near, far]
                 for ends in ((near, far), (far, near)):
                     threading.Thread(target=self._relay, args=ends, daemon=True).start()

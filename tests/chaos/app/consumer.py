@@ -1,0 +1,17 @@
+import os
+import time
+
+from amqpmgr import Reject
+
+
+def handle(message):
+    number, fate = message.body.decode().split()
+    time.sleep(0.002)
+    outcome = "failed" if fate == "retry" and message.attempt == 1 else "done"
+    with open("runs", "a") as runs:
+        runs.write(f"{number} {outcome} {os.getpid()} {time.time()}\n")
+    print("handled", number)
+    if outcome == "failed":
+        raise RuntimeError("as it was told to")
+    if fate == "reject":
+        raise Reject("as it was told to")

@@ -1,0 +1,130 @@
+"""Faults of every kind under traffic. CHAOS_SEED chooses their order, victims and lengths."""
+
+import os
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from tests.chaos.faults import FAULTS, kill_consumers, meddle, tidy_up
+from tests.chaos.ledger import PREFETCH, Fault, Ledger, Run, Sent
+from tests.chaos.producer import Producer
+from tests.chaos.shop import ON_RABBITMQ, Shop
+from tests.support.broker import Broker
+from tests.support.waiting import wait_for
+
+SEED = int(os.environ.get("CHAOS_SEED", 1))
+# After a restart, RabbitMQ may take three minutes to repeat a step of the delay ladder.
+DRAIN_TIMEOUT = 300
+
+
+def await_traffic(shop):
+    before = shop.read_runs()
+    wait_for(lambda: shop.read_runs() > before + 100, 120)
+
+
+def has_settled(mgr):
+    status = mgr.status()
+    listed = {p["pid"]: f"{p['queue']},{p['program']}" for p in status["processes"]}
+    is_well = all((p["state"], p["health"]) == ("running", "ok") for p in status["processes"])
+    return is_well and listed == mgr.file_lines() and listed.keys() == mgr.real_pids()
+
+
+@pytest.mark.parametrize(
+    ("messages", "rate"),
+    [
+        pytest.param(5000, 200, id="short", marks=pytest.mark.timeout(600)),
+        pytest.param(200_000, 800, id="long", marks=[pytest.mark.chaos, pytest.mark.timeout(1800)]),
+    ],
+)
+def test_nothing_is_lost_and_only_the_unacknowledged_repeats(mgr, tmp_path, messages, rate):
+    chance, began, strikes = random.Random(SEED), time.monotonic(), 0
+    with Shop(mgr, tmp_path) as shop, ThreadPoolExecutor(1) as operator:
+        shop.open()
+        ledger = shop.ledger
+        (producer := Producer(mgr.config, ledger, SEED, rate)).start()
+        shop.callback(producer.stop)
+        while len(ledger.confirmed) < messages:
+            for fault in chance.sample(FAULTS, len(FAULTS)):
+                await_traffic(shop)
+                print(f"{time.strftime('%T')} {fault.__name__}")
+                is_meddled_with = fault.__name__ == "kill_dispatcher" or chance.random() < 0.4
+                luck = random.Random(chance.random())
+                meddling = is_meddled_with and operator.submit(meddle, shop, luck)
+                fault(shop, chance)
+                strikes += 1
+                if meddling:
+                    meddling.result()
+                    tidy_up(shop)
+        producer.stop()
+
+        with suppress(AssertionError):  # the next line says which
+            wait_for(lambda: shop.read_runs() and not ledger.lost(), DRAIN_TIMEOUT)
+        assert {number: ledger.sent[number] for number in ledger.lost()} == {}
+        wait_for(lambda: tidy_up(shop) or has_settled(mgr), 90)
+        mgr.cli("shutdown")
+        wait_for(lambda: not mgr.marked())
+        assert mgr.file_lines() == {}
+
+        with Broker(shop.rabbitmq) as broker:
+            queues = [f"{queue}.dead" for queue in ON_RABBITMQ if queue != "php"]
+            letters = [
+                body for name in queues if broker.look(name) for _, body in broker.take(name)
+            ]
+        rejected = {
+            number
+            for number, sent in ledger.sent.items()
+            if sent.fate == "reject" and sent.queue in ON_RABBITMQ
+        }
+        assert rejected & ledger.confirmed <= {int(body.split()[0]) for body in letters} <= rejected
+        shop.read_runs()
+        assert not ledger.early()
+        assert {
+            number: (ledger.sent[number], [run for run in ledger.runs if run.number == number])
+            for number in list(ledger.unexcused_repeats())[:10]
+        } == {}
+    print(
+        f"seed {SEED}: {len(ledger.confirmed):,} confirmed messages and {strikes} faults in "
+        f"{time.monotonic() - began:.0f} s; none lost, {ledger.repeats().total():,} repeated"
+    )
+
+
+def test_the_ledger_finds_what_an_early_ack_loses(mgr, tmp_path):
+    with Shop(mgr, tmp_path, acks_early=True) as shop:
+        shop.open()
+        ledger, chance = shop.ledger, random.Random(SEED)
+        (producer := Producer(mgr.config, ledger, SEED, 800)).start()
+        shop.callback(producer.stop)
+
+        def passed_over():
+            """Only the fault can have lost one whose queue has since gone well beyond it."""
+            plain = [
+                n for n, sent in list(ledger.sent.items()) if sent[:2] == ("function", "plain")
+            ]
+            lost = ledger.confirmed.copy() - {run.number for run in ledger.runs}
+            return lost.intersection(plain[: sum(number not in lost for number in plain) // 2])
+
+        for _ in range(50):
+            await_traffic(shop)
+            if passed_over():
+                break
+            kill_consumers(shop, chance)
+        producer.stop()
+        suspects = passed_over()
+        with Broker(shop.rabbitmq) as broker:
+            wait_for(lambda: broker.ready("function") == 0, 60)
+            mgr.cli("shutdown")
+            waiting = {int(body.split()[0]) for _, body in broker.take("function")}
+        shop.read_runs()
+        assert ledger.lost() & suspects - waiting
+
+
+def test_the_ledger_excuses_only_what_a_fault_can_have_met():
+    ledger = Ledger()
+    ledger.sent = dict.fromkeys(range(20), Sent("q", "plain", 0, 0))
+    ledger.runs = [Run(n, True, pid, 100 * pid + n) for pid in (1, 2) for n in range(20)]
+    assert len(ledger.unexcused_repeats()) == 20
+    ledger.faults = [Fault(150, 151, pids=(1,)), Fault(100, 300, queues=("other",))]
+    assert set(ledger.unexcused_repeats()) == set(range(20 - PREFETCH))
