@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from amqpmgr.errors import Error
+from amqpmgr.errors import Error, suggest
 from amqpmgr.messaging.management import DeniedError, Management, alarm_text, connection_owners
 
 Json = dict[str, Any]
@@ -107,6 +107,8 @@ class Broker:
         return {"done": f"set policy {name} for {apply_to} that match {pattern}"}
 
     def clear_policy(self, name: str) -> Json:
+        if name not in (known := [policy["name"] for policy in self.policies()["policies"]]):
+            raise Error(f"there is no policy {name[:100]!r}{suggest(name, known)}")
         self._api.request("DELETE", "policies", self._api.vhost, name)
         return {"done": f"cleared policy {name}"}
 

@@ -71,7 +71,7 @@ class Admin:
             # One pass would not see the messages that another is holding.
             turn = self._turns.setdefault(str(given.get("queue")), threading.Lock())
             with turn, Messages(self.destinations) as messages:
-                return _on_messages(messages, group == "dead", action, arguments, given)
+                return self._on_messages(messages, group == "dead", action, arguments, given)
         except ValueError as error:
             raise UsageError(f"{request.command}: {error}") from None
 
@@ -128,22 +128,23 @@ class Admin:
             arguments.number("priority", 0) or 0,
         )
 
-
-def _on_messages(
-    messages: Messages, is_dead: bool, action: str, arguments: Arguments, given: Json
-) -> Json:
-    if action == "list" and "queue" not in given:
-        return messages.dead_counts() if is_dead else messages.depths()
-    queue, ids = arguments.word("queue"), arguments.names("ids")
-    limit = arguments.number("limit", 0)
-    if action in ("list", "peek"):
-        if limit is None:
-            limit = _USUALLY_LISTED if ids is None else MOST_LISTED
-        if limit > MOST_LISTED:
-            raise UsageError(f"limit may be {MOST_LISTED} at most")
-        return messages.look(queue, is_dead, Choice(ids, limit))
-    if action == "purge":
-        return messages.purge(queue, is_dead, Choice(ids, limit))
-    if action == "retry":
-        return messages.retry(queue, Choice(ids, limit))
-    return messages.move(queue, arguments.word("to"), Choice(ids, limit))
+    def _on_messages(
+        self, messages: Messages, is_dead: bool, action: str, arguments: Arguments, given: Json
+    ) -> Json:
+        if action == "list" and "queue" not in given:
+            return messages.dead_counts() if is_dead else messages.depths()
+        queue, ids = arguments.word("queue"), arguments.names("ids")
+        limit = arguments.number("limit", 0)
+        if action in ("list", "peek"):
+            if limit is None:
+                limit = _USUALLY_LISTED if ids is None else MOST_LISTED
+            if limit > MOST_LISTED:
+                raise UsageError(f"limit may be {MOST_LISTED} at most")
+            return messages.look(queue, is_dead, Choice(ids, limit))
+        if action == "purge":
+            has_jobs = not is_dead and self.jobs.are_waiting_in(queue)
+            on_job = self.jobs.note_purged if has_jobs else None
+            return messages.purge(queue, is_dead, Choice(ids, limit), on_job)
+        if action == "retry":
+            return messages.retry(queue, Choice(ids, limit))
+        return messages.move(queue, arguments.word("to"), Choice(ids, limit))

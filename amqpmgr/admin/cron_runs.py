@@ -15,18 +15,19 @@ class CronRuns:
         client, queue = self._client, cron.queue_on(node)
         destinations, body = client._destinations, (cron.body or "").encode()
         options: dict[str, object] = {"priority": cron.priority}
-        unique = job_id if cron.overlap else f"cron {cron.series_on(node)}"
+        will_end = destinations.service(queue) and destinations.can_end_jobs(queue)
+        if not will_end and not cron.overlap and self._has_messages(queue):
+            return None, False
+        unique = f"cron {cron.series_on(node)}" if will_end and not cron.overlap else job_id
         if cron.task:
             call = cron.args or (), cron.kwargs or {}
             found = client._submit_task(cron.task, call, queue, options, unique, job_id).id
             return found, found == job_id
         if not destinations.is_tube(queue):
             options["content_type"] = content_type_of_text(body)
-        if destinations.service(queue) and destinations.can_end_jobs(queue):
+        if will_end:
             found = client._submit(queue, body, options, unique, job_id).id
             return found, found == job_id
-        if not cron.overlap and self._has_messages(queue):
-            return None, False
         if not destinations.is_tube(queue):  # so that a consumer can tell a repeated tick
             options |= {"message_id": job_id, "headers": {headers.JOB: job_id}}
         client._send(client._batch(queue, [body], options))

@@ -4,13 +4,14 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from amqpmgr.control.arguments import Arguments
-from amqpmgr.errors import Error, UsageError
+from amqpmgr.errors import Error, ServerError, UsageError
 from amqpmgr.jobs.client import Client
 from amqpmgr.jobs.job import REVOKED, STARTED, STATES, SUCCESS, WAITING, Job
-from amqpmgr.jobs.ledger import Ledger
+from amqpmgr.jobs.ledger import Ledger, entering
 
 Json = dict[str, Any]
 
@@ -51,6 +52,24 @@ class Jobs:
 
     def states(self, ids: Sequence[str]) -> dict[str | None, str]:
         return {job.id: job.state for job in self.ledger.store.get(ids)}
+
+    def are_waiting_in(self, queue: str) -> bool:
+        """Going by the newest of each name. A store that is away must not keep a queue full."""
+        destinations = self._client._destinations
+        if not destinations.store or not destinations.store.exists():
+            return False
+        store, wanted = self.ledger.store, destinations.find(queue) or queue
+        with suppress(ServerError):
+            groups = [group for group in store.totals() if group.state in WAITING]
+            ids = [job_id for _, job_id in store.newest(groups, 0, time.time(), _USUALLY_LISTED)]
+            queues = {str(job.queue) for job in store.get(ids)}
+            return any((destinations.find(name) or name) == wanted for name in queues)
+        return False
+
+    def note_purged(self, id_or_alias: str) -> None:
+        purged = entering(REVOKED, error="its message was purged")
+        store = self.ledger.store
+        store.put(store.find(id_or_alias) or id_or_alias, purged, {"state": WAITING})
 
     def _list(self, arguments: Arguments, given: Json) -> Json:
         limit, state = arguments.number("limit", 0), str(given.get("state", "")).upper()

@@ -5,17 +5,19 @@ from contextlib import ExitStack
 from functools import cached_property
 
 from amqpmgr.admin.queue_store import QueueStore
-from amqpmgr.admin.stored import Choice, Json, Store
+from amqpmgr.admin.stored import Choice, Json, OnJob, Store
 from amqpmgr.admin.tube_store import BuriedJobs, ReadyJobs
 from amqpmgr.config import kinds
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import alternate, dead_queue, has_alternate
-from amqpmgr.errors import Error, UsageError, suggest
+from amqpmgr.errors import Error, ServerError, UsageError, suggest
 from amqpmgr.messaging.connection import Connection
 from amqpmgr.messaging.queues import Queues
 from amqpmgr.messaging.tubes import Tubes
 
 _TIMEOUT = 10.0
+_RATES = ("rate_in", "rate_out", "time_to_clear")  # a daemon measures them
+_UNKNOWN: Json = dict.fromkeys(("ready", "consumers", "unacked", "dead", *_RATES))
 
 
 class Messages(ExitStack):
@@ -30,8 +32,17 @@ class Messages(ExitStack):
         names += (
             alternate(q.name) for q in self._destinations.defined.values() if has_alternate(q)
         )
-        rates = dict.fromkeys(("rate_in", "rate_out", "time_to_clear"))  # a daemon measures them
-        return {"queues": [{"name": name, **self._figures(name), **rates} for name in names]}
+        troubles: dict[bool, str] = {}  # of the tubes' server, and of the queues'
+        rows = [{"name": name, **_UNKNOWN} for name in names]
+        for name, row in zip(names, rows, strict=True):
+            if (is_tube := self._destinations.is_tube(name)) not in troubles:
+                try:
+                    row |= self._figures(name)
+                except ServerError as error:
+                    troubles[is_tube] = str(error)
+        if troubles and troubles.keys() == set(map(self._destinations.is_tube, names)):
+            raise ServerError("\n".join(troubles.values()))
+        return {"queues": rows, "notes": list(troubles.values())}
 
     def dead_counts(self) -> Json:
         counts = ((name, self._store(name, True).count()) for name in self._all_names())
@@ -61,8 +72,8 @@ class Messages(ExitStack):
         count = sum(store.move(choice, target) for store, target in pairs)
         return _outcome(f"moved {count} from {queue} to {to}", count, choice)
 
-    def purge(self, queue: str, is_dead: bool, choice: Choice) -> Json:
-        count = sum(store.purge(choice) for store in self._stores(queue, is_dead).values())
+    def purge(self, queue: str, is_dead: bool, choice: Choice, on_job: OnJob | None) -> Json:
+        count = sum(store.purge(choice, on_job) for store in self._stores(queue, is_dead).values())
         where = f"the dead letters of {queue}" if is_dead else queue
         return _outcome(f"deleted {count} from {where}", count, choice)
 
@@ -83,8 +94,7 @@ class Messages(ExitStack):
             tube = self._tubes.depth(name)
             return tube.figures | {"unacked": tube.reserved, "dead": tube.buried}
         depth, dead = self._queues.depth(name), self._queues.depth(dead_queue(name))
-        figures = depth.figures if depth else dict.fromkeys(("ready", "consumers"))
-        return figures | {"unacked": None, "dead": dead.ready if dead else 0}
+        return (depth.figures if depth else {}) | {"dead": dead.ready if dead else 0}
 
     def _stores(self, queue: str, is_dead: bool) -> dict[str, Store]:
         destinations = self._destinations

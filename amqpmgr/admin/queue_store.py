@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pika import BasicProperties, spec
 
-from amqpmgr.admin.stored import Choice, Json, shown
+from amqpmgr.admin.stored import Choice, Json, OnJob, shown
 from amqpmgr.digests import digest
 from amqpmgr.errors import Error, ServerError
 from amqpmgr.messaging import headers
@@ -87,17 +87,21 @@ class QueueStore:
                 visit.settle()
             except ServerError as error:
                 done = f"{visit.moved} were moved, and the rest are still in {self._name}"
+                if isinstance(error, TimeoutError):
+                    done += "; some of those may still arrive as well"
                 raise Error(f"cannot move to {to}: {error}; {done}") from None
         return visit.moved
 
-    def purge(self, choice: Choice) -> int:
+    def purge(self, choice: Choice, on_job: OnJob | None = None) -> int:
         if not (count := self.count()):
             return 0
-        if choice.is_everything:
+        if choice.is_everything and not on_job:
             return int(self._queues.request("queue_purge", self._name).message_count)
         with self._visit() as visit:
             taken_before = choice.taken
             for got in visit.chosen(choice, count):
+                if on_job and (job_id := headers.text(got.table.get(headers.JOB))):
+                    on_job(job_id)
                 visit.remove(got)
         return choice.taken - taken_before
 
@@ -146,6 +150,8 @@ class _Pass:
         properties.headers = {
             k: v for k, v in (properties.headers or {}).items() if k not in without
         }
+        if to == self._name:
+            properties.expiration = got.properties.expiration
         self._publisher.publish(Envelope("", to, got.body, properties, got))
         if len(self._publisher.unconfirmed) + len(self._publisher.outcomes) >= _MOST_UNACKED_COPIES:
             self.settle()

@@ -3,7 +3,7 @@
 import base64
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ from amqpmgr.messaging import headers
 from amqpmgr.messaging.serializers import Decoding, format_of
 
 Json = dict[str, Any]
+OnJob = Callable[[str], None]  # is told the id or the alias of each that may be a job
 
 _SHOWN_OF_A_BODY = 16 * 1024  # unless it was asked for by its id
 _FAILURE = {
@@ -59,7 +60,7 @@ class Store(Protocol):
 
     def move(self, choice: Choice, to: str) -> int: ...
 
-    def purge(self, choice: Choice) -> int: ...
+    def purge(self, choice: Choice, on_job: OnJob | None = None) -> int: ...
 
 
 def shown(
@@ -78,7 +79,7 @@ def shown(
         with suppress(ValueError, RecursionError):
             text = json.dumps(_plain(Decoding().decode(body, content_type)))
     failure = {name: _plain(table.get(header)) for name, header in _FAILURE.items()}
-    if reason := table.get("x-first-death-reason"):  # the broker did it, not a worker
+    if reason := _reason_of_broker(table):
         failure["error"] = failure["error"] or f"dead-lettered by the broker: {reason}"
     return {
         "id": message_id,
@@ -91,6 +92,14 @@ def shown(
         "headers": _plain(headers.users_headers(dict(table))),
         **failure,
     }
+
+
+def _reason_of_broker(table: Mapping[str, Any]) -> object:
+    """Why it last dead-lettered the message, unless that was a step of a delay."""
+    match table.get("x-death"):
+        case [{"queue": str(queue), "reason": reason}, *_] if not queue.startswith("amqpmgr."):
+            return reason
+    return None
 
 
 def _plain(value: object) -> Any:

@@ -11,8 +11,9 @@ from typing import Any
 
 import greenstalk
 
-from amqpmgr.admin.stored import Choice, Json, shown
+from amqpmgr.admin.stored import Choice, Json, OnJob, shown
 from amqpmgr.config.queue import dead_queue
+from amqpmgr.jobs.parcel import alias_of
 from amqpmgr.messaging.serializers import content_type_of_text
 from amqpmgr.messaging.tubes import Tubes
 
@@ -57,8 +58,13 @@ class ReadyJobs(_Jobs):
 
         return self._each(choice, move_one)
 
-    def purge(self, choice: Choice) -> int:
-        return self._each(choice, lambda holder, job: holder.delete(job))
+    def purge(self, choice: Choice, on_job: OnJob | None = None) -> int:
+        def delete(holder: Client, job: Job) -> None:
+            if on_job:
+                on_job(alias_of(str(job.id), self._name, job.body))
+            holder.delete(job)
+
+        return self._each(choice, delete)
 
     def _each(self, choice: Choice, action: Callable[[Client, Job], None]) -> int:
         taken_before = choice.taken
@@ -88,7 +94,7 @@ class BuriedJobs(_Jobs):
         """Back to their own tube, which is all that a kick can do."""
         return self._each(choice, lambda client, job: client.kick_job(job))
 
-    def purge(self, choice: Choice) -> int:
+    def purge(self, choice: Choice, on_job: OnJob | None = None) -> int:
         return self._each(choice, lambda client, job: client.delete(job))
 
     def _each(self, choice: Choice, action: Callable[[Client, Job], None]) -> int:

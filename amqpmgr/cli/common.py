@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
-from amqpmgr import files
+from amqpmgr import admin, files
 from amqpmgr.config.locations import FIFO_FOLDER, find_config, load_common, locks, socket_path
 from amqpmgr.control import client
-from amqpmgr.control.protocol import Request
+from amqpmgr.control.protocol import QUESTIONS, Request
 from amqpmgr.control.status_text import process_table
 from amqpmgr.errors import AlreadyRunningError, Error, NoDaemonError
 
@@ -46,7 +46,7 @@ def daemon_socket(context: click.Context | None = None) -> str:
 
 def call(command: str, progress: Callable[[str], None] | None = None, **arguments: object) -> Any:
     try:
-        return client.call(daemon_socket(), command, progress, **arguments)
+        return _call_daemon(command, progress, arguments)
     except client.NotListeningError as error:
         refuse_unreachable_daemon()
         with suppress(OSError):
@@ -59,12 +59,24 @@ def errand(command: str, **arguments: object) -> Any:
     """Through the daemon, which records it and knows its processes, or else from here."""
     if sys.platform == "linux":
         with suppress(client.NotListeningError):
-            return client.call(daemon_socket(), command, None, **arguments)
+            return _call_daemon(command, None, arguments)
     from amqpmgr.admin.commands import Admin
     from amqpmgr.config.loader import load_destinations
 
-    with closing(Admin(load_destinations(config_path()))) as admin:
-        return admin.run(Request(command, arguments), {})
+    with closing(Admin(load_destinations(config_path()))) as here:
+        return here.run(Request(command, arguments), {})
+
+
+def _call_daemon(
+    command: str, progress: Callable[[str], None] | None, arguments: dict[str, object]
+) -> Any:
+    try:
+        return client.call(daemon_socket(), command, progress, **arguments)
+    except KeyboardInterrupt:
+        if command in (*QUESTIONS, *admin.QUESTIONS):
+            raise
+        text = f"stopped waiting, but the daemon goes on with `{command}`; see: amqpmgr events"
+        raise Error(text) from None
 
 
 def refuse_unreachable_daemon() -> None:

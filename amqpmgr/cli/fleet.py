@@ -13,13 +13,17 @@ Json = dict[str, Any]
 
 
 def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
+    if isinstance(value, tuple):
+        if len(value) > 1:
+            raise click.UsageError("--node takes one node; for all of them, use --fleet")
+        value = value[0] if value else None
     if value not in (None, False):
         context.meta.setdefault("where", {})[option.name] = value
 
 
 def where_options(command: Callable[..., None]) -> Callable[..., None]:
     hidden: Json = {"expose_value": False, "callback": _remember}
-    node = click.option("--node", metavar="NAME", help="On that node of the fleet.", **hidden)
+    node = click.option("--node", metavar="NAME", multiple=True, help="On that node.", **hidden)
     return node(click.option("--fleet", is_flag=True, help="On every node.", **hidden)(command))
 
 

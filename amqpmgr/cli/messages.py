@@ -57,6 +57,7 @@ def queues(context: click.Context, as_json: bool) -> None:
             show_json(result)
         else:
             click.echo(queue_table(result["queues"]))
+            show_notes(result["notes"], "warning")
 
 
 @queues.command()

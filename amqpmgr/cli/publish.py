@@ -35,6 +35,7 @@ MAX_BODY_SIZE = 128 * 1024 * 1024
 @click.option("--unique", metavar="KEY", help="Not while a job with this key waits or runs.")
 @click.option("--key", help="Messages with one key go to one `duplicate` copy.")
 @click.option("--content-type", metavar="TYPE", help="Instead of JSON or text.")
+@click.option("--message-id", metavar="ID", help="Instead of a new one.")
 @click.option("--ttr", type=seconds, metavar="TIME", help="For a tube: the time to run.")
 @json_option
 @config_option

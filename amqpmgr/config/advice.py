@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from amqpmgr.config.model import Config
 from amqpmgr.config.program import Program
+from amqpmgr.errors import suggest
 
 NEEDS_REDIS = (
     "this fleet has jobs in SQLite, so each node has its own records, unique keys and limits"
@@ -46,6 +47,7 @@ def advice(config: Config) -> Iterator[str]:
     for program in config.programs.values():
         if program.ready == "consuming" and not config.is_on_broker(program):
             yield f"{program.name}: without queueName and [amqp], nothing can show it consuming"
+    yield from _about_queues(config)
     fixes = []
     for key, (is_risk, outcome, safe) in _RISKS.items():
         if programs := [program for program in config.programs.values() if is_risk(program)]:
@@ -56,3 +58,17 @@ def advice(config: Config) -> Iterator[str]:
     if fixes:
         heading = "to change that for every program that does not set the key itself, add:"
         yield "\n".join((heading, "  [defaults]", *fixes))
+
+
+def _about_queues(config: Config) -> Iterator[str]:
+    destinations = config.destinations
+    for queue in destinations.defined.values():
+        if queue.deliver_to and not destinations.find(queue.deliver_to):
+            yield (
+                f"{queue.places['deliver_to']}: nothing here defines or consumes {queue.deliver_to}"
+                + suggest(queue.deliver_to, destinations.known.keys() - {queue.name})
+            )
+    for program in config.programs.values():
+        queues = filter(None, map(destinations.definition, program.queues))
+        if (program.maxprocs or 0) > 1 and any(q.single_active_consumer for q in queues):
+            yield f"{program.name}: its queue has one active consumer, so maxprocs adds only spares"

@@ -124,6 +124,8 @@ def read_crons(
 def _conflicts(cron: Cron, destinations: Destinations, node: str) -> Iterator[tuple[str, str]]:
     if bool(cron.schedule) == bool(cron.every):
         yield "every", f"[cron:{cron.name}] needs a schedule or every, and not both"
+    if cron.every and "timezone" in cron.places:
+        yield "timezone", "every counts from 1970 in UTC; for local times, use schedule"
     if cron.task and cron.body is not None:
         yield "body", "a task takes args and kwargs, not a body"
     if not cron.task and not cron.queue:

@@ -51,5 +51,9 @@ class StoreAddress(NamedTuple):
         redis = server_from_json(values["redis"]) if values["redis"] else None
         return cls(values["path"], redis if isinstance(redis, Redis) else None, values["prefix"])
 
+    def exists(self) -> bool:
+        """Opening a SQLite store would create it."""
+        return bool(self.redis) or os.path.exists(self.path)
+
     def as_json(self) -> dict[str, Any]:
         return self._asdict() | {"redis": self.redis and self.redis.as_json()}

@@ -44,9 +44,9 @@ SECTIONS: dict[str, type[Settings]] = {
 _NAMED = ("consumer", "queue", "alert", "cron")
 
 
-def load(path: str) -> Config:
-    """Raises ConfigError with every mistake in every file."""
-    return _Loader(path).config()
+def load(path: str, node: str | None = None) -> Config:
+    """Raises ConfigError with every mistake in every file. `node` is what `{node}` stays."""
+    return _Loader(path).config(node)
 
 
 def load_destinations(path: str) -> Destinations:
@@ -63,7 +63,7 @@ class _Loader:
         self._sections = self._files.all_sections()
         self._refuse_unknown_sections()
 
-    def config(self) -> Config:
+    def config(self, node: str | None) -> Config:
         theirs = [section for section in self._sections if section.is_supervisors]
         supervisor = SupervisorSections(theirs, self._folder, self.findings)
         common = self.settings(Common, "common")
@@ -78,10 +78,11 @@ class _Loader:
         pipe = self.settings(Pipe, "pipe")
         pipe = replace(pipe, pipe_file=pipe.pipe_file or f"{common.state_dir}/reports.pipe")
         refuse_collisions(common, pipe, self._files.seen, self.findings)
-        programs = self._programs(supervisor, common.node)
+        node = node or common.node
+        programs = self._programs(supervisor, node)
         jobs, redis = self.settings(Jobs, "jobs"), self.settings(Redis, "redis")
         store = StoreAddress.of(jobs, redis if jobs.store == "redis" else None, common.state_dir)
-        destinations = self._destinations(programs.values(), common.node, store)
+        destinations = self._destinations(programs.values(), node, store)
         crons = self._of_kind("cron")
         config = Config(
             path=self._path,
@@ -89,7 +90,7 @@ class _Loader:
             amqp=destinations.amqp,
             redis=redis,
             jobs=jobs,
-            crons=read_crons(crons, destinations, self._folder, common.node, self.findings),
+            crons=read_crons(crons, destinations, self._folder, node, self.findings),
             beanstalk=destinations.beanstalk,
             pipe=pipe,
             communication=self.settings(Communication, "communication"),

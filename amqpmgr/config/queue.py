@@ -117,7 +117,7 @@ def _wrong_values(queue: Queue) -> Iterator[tuple[str, str]]:
             yield name, f"{name} must be one of {', '.join(words)}"
     for name, highest in _LIMITS.items():
         if not isinstance(given := getattr(queue, name), int | float) or not 0 <= given <= highest:
-            yield name, f"{name} must be from 0 to {highest}"
+            yield name, f"{name} must be a number from 0 to {highest}"
     check = kinds.checked_tube if queue.broker == "beanstalk" else kinds.checked_queue
     texts = [(name, getattr(queue, name)) for name in ("name", "exchange", "deliver_to")]
     texts += [("routing_key", text) for text in routing_keys(queue) if text != queue.name]

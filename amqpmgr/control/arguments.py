@@ -48,8 +48,8 @@ class Arguments:
             raise UsageError(f"{name} must be a whole number, {lowest} or more")
         return given
 
-    def time(self, name: str) -> float:
-        given = self._values.get(name)
+    def time(self, name: str, default: float | None = None) -> float:
+        given = self._values.get(name, default)
         if not isinstance(given, int | float) or isinstance(given, bool) or not 0 <= given < 1e12:
             raise UsageError(f"{name} must be a Unix time")
         return given

@@ -5,11 +5,10 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from amqpmgr.control.protocol import encode, result_of
+from amqpmgr.control.protocol import QUESTIONS, encode, result_of
 from amqpmgr.errors import Error, NoDaemonError, cause
 
 _ANSWER_TIMEOUT = 10.0
-_QUESTIONS = ("status", "logs", "events")  # the others are bounded by the processes' own limits
 
 
 class NotListeningError(NoDaemonError):
@@ -27,7 +26,8 @@ def call(
             raise NotListeningError(f"no daemon is running at {path}; try: amqpmgr start") from None
         except OSError as error:
             raise Error(f"cannot connect to {path}: {cause(error)}") from None
-        if command not in _QUESTIONS or arguments.keys() & {"node", "fleet"}:
+        # The others are bounded by the processes' own limits.
+        if command not in QUESTIONS or arguments.keys() & {"node", "fleet"}:
             connection.settimeout(None)
         try:
             connection.sendall(encode(command=command, progress=bool(progress), **arguments))

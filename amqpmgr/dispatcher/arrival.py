@@ -6,19 +6,22 @@ from collections.abc import Callable, Collection
 from amqpmgr.config.model import Config
 from amqpmgr.dispatcher.consumer_count import ConsumerCount
 from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.dispatcher.watch.subscriptions import connected_pids
-from amqpmgr.dispatcher.watch.surveyor import Surveyor
 
 _INTERVAL = 0.2
+_NEWS_TAKES = 0.7  # to hear of a process that another node has started
 
 
 class SharedArrival:
     """There, a count that rose may be anybody's. Only the management API's list is proof."""
 
-    def __init__(self, config: Config, count: ConsumerCount, surveyor: Surveyor) -> None:
+    def __init__(self, config: Config, count: ConsumerCount, lookout: Lookout) -> None:
         self._config = config
         self._count = count
-        self._surveyor = surveyor
+        self._lookout = lookout
+        self._surveyor = lookout.surveyor
+        self._missing_before: dict[str, int] = {}  # a restart must be able to mend that
         self._were_connected = False
         self.is_proof = False
 
@@ -27,6 +30,7 @@ class SharedArrival:
         await _until(lambda: any(map(_is_listed, old)) or not any(map(self._may_be_listed, old)))
         self.is_proof = bool(self._surveyor.latest) and any(map(_is_listed, old))
         self._were_connected = bool(connected_pids(self._config, old))
+        self._missing_before = {n: q.census.unidentified for n, q in self._lookout.queues.items()}
 
     async def await_arrival(self, new: Collection[Process]) -> None:
         def wanted() -> list[Process]:
@@ -38,6 +42,18 @@ class SharedArrival:
         await self._count.await_arrival(new, among_others=True)
         if self._were_connected:
             await _until(lambda: len(connected_pids(self._config, wanted())) == len(wanted()))
+
+        def is_counted() -> bool:
+            return all(
+                self._lookout.is_count_enough_for(wanted(), name, self._missing_before.get(name, 0))
+                for name in {name for process in wanted() for name in process.queues}
+            )
+
+        while True:
+            await _until(is_counted)
+            await asyncio.sleep(_NEWS_TAKES)
+            if is_counted():
+                return
 
     def _may_be_listed(self, process: Process) -> bool:
         is_on_rabbitmq = process.program.broker == "amqp"

@@ -9,12 +9,12 @@ from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.readiness import Outcomes, await_starts, with_last_lines
 from amqpmgr.dispatcher.table import Table
-from amqpmgr.dispatcher.watch.surveyor import Surveyor
+from amqpmgr.dispatcher.watch.lookout import Lookout
 
 
 class Batch:
     def __init__(
-        self, table: Table, pool: Pool, count: ConsumerCount, surveyor: Surveyor, by: str
+        self, table: Table, pool: Pool, count: ConsumerCount, lookout: Lookout, by: str
     ) -> None:
         self._table = table
         self._pool = pool
@@ -24,7 +24,7 @@ class Batch:
         if not pool.program.is_worker and any(
             config.is_shared(pool.program, q) for q in pool.queues
         ):
-            self._shared = SharedArrival(config, count, surveyor)
+            self._shared = SharedArrival(config, count, lookout)
         self._by = by
         self.outcomes: list[tuple[str, str]] = []  # each name, with what went wrong
         self.draining: list[Process] = []

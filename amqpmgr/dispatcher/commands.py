@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ from amqpmgr.config.program import MAX_PROCESSES
 from amqpmgr.config.shown import effective_settings
 from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.log_reader import own_log
-from amqpmgr.control.protocol import Request
+from amqpmgr.control.protocol import QUESTIONS, Request
 from amqpmgr.control.server import Caller
 from amqpmgr.control.usage import UsageMeter
 from amqpmgr.dispatcher.cron.scheduler import Scheduler
@@ -30,7 +31,6 @@ from amqpmgr.dispatcher.tails import Tails
 from amqpmgr.errors import Error, UsageError, cause, suggest
 
 Result = dict[str, Any]
-_QUESTIONS = ("status", "logs", "tail", "events", "programs", "settings", "shutdown", "cron list")
 _ERRANDS = (*admin.QUESTIONS, *admin.CHANGES)
 
 
@@ -61,7 +61,7 @@ class Commands:
             "settings": (self._settings, ("program",)),
             "start": (self._start, ("targets",)),
             "stop": (self._stop, ("targets",)),
-            "restart": (self._restart, ("targets", "batch")),
+            "restart": (self._restart, ("targets", "batch", "waited")),
             "copy": (self._copy, ("targets", "each_pool")),
             "scale": (self._scale, ("program", "count")),
             "signal": (self._signal, ("targets", "signal")),
@@ -81,7 +81,7 @@ class Commands:
         if name not in self._known:
             hint = suggest(name, (*self._known, *_ERRANDS))
             raise UsageError(f"unknown command {name[:40]!r}{hint}")
-        if self._node.is_closing and name not in (*_QUESTIONS, "signal"):
+        if self._node.is_closing and name not in (*QUESTIONS, "signal", "shutdown"):
             raise Error(f"cannot {name}: the daemon is shutting down")
         handler, known = self._known[name]
         return await handler(Arguments(request, known), caller)
@@ -122,7 +122,12 @@ class Commands:
     async def _restart(self, arguments: Arguments, caller: Caller) -> Result:
         restart = Restart(caller.name, caller.progress, arguments.number("batch", 1))
         members = self._members("restart", arguments.targets(["all"]), caller)
-        await self._node.restarter.run(members, restart)
+        # In a fleet, a `stop` may have overtaken it while other nodes had their turn.
+        asked_at = time.monotonic() - (arguments.time("waited", 0))
+        due = [member for member in members if member.wanted or member.stopped_at < asked_at]
+        if stopped := len(members) - len(due):
+            restart.notes.append(f"{stopped} were stopped meanwhile, and stay so")
+        await self._node.restarter.run(due, restart)
         return self._result(members, restart.errors, restart.notes)
 
     async def _copy(self, arguments: Arguments, caller: Caller) -> Result:

@@ -1,7 +1,6 @@
 """Looks after the job store: it frees what a dead worker held, and deletes old records."""
 
 import asyncio
-import os
 import time
 from contextlib import suppress
 from functools import partial
@@ -34,7 +33,7 @@ class Janitor:
             dead, self._dead = self._dead, []
             config = self._table.config
             store = config.destinations.store
-            if store and (store.redis or os.path.exists(store.path)):
+            if store and store.exists():
                 try:
                     await self._errands.do(partial(_tidy, dead, config.jobs.keep))
                     self.trouble = None

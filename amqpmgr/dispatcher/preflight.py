@@ -98,6 +98,12 @@ def _daemon_checks(config: Config, launches: list[Launch]) -> Iterator[Check]:
         if key in settings.places:  # otherwise it is in the state folder
             yield partial(_try, attempt, path, settings, key)
     yield partial(_try, usable_socket, common.unix, common, "unix")
+    if config.jobs.path:
+        yield partial(_try, _writable_file, config.jobs.path, config.jobs, "path")
+    for alert in config.alerts.values():
+        if alert.command:
+            folder = os.path.dirname(config.path)
+            yield partial(_find_program, alert.command[0], folder, None, alert.cite("command"))
     yield partial(socket_gid, common)
     yield partial(refuse_live_supervisord, config)
     yield partial(require_descriptors, descriptors_needed(launches))
@@ -161,13 +167,17 @@ def _runnable(launch: Launch) -> None:
     program, executable = launch.program, launch.argv[0]
     _try(lambda path: os.stat(f"{path}/"), launch.directory, program, "directory")
     environment = os.environ | launch.environment
-    path = absolute(executable, launch.directory) if "/" in executable else executable
-    if not shutil.which(path, path=environment.get("PATH")):
-        missing = "no such file" if "/" in path else "not found on PATH"
-        reason = "not executable" if "/" in path and os.path.exists(path) else missing
-        raise Error(f"{path}: {reason}{program.cite_executable()}")
+    _find_program(executable, launch.directory, environment.get("PATH"), program.cite_executable())
     if program.is_worker:
         _try_import(launch, environment)
+
+
+def _find_program(name: str, folder: str, search_path: str | None, citation: str) -> None:
+    path = absolute(name, folder) if "/" in name else name
+    if not shutil.which(path, path=search_path):
+        missing = "no such file" if "/" in path else "not found on PATH"
+        reason = "not executable" if "/" in path and os.path.exists(path) else missing
+        raise Error(f"{path}: {reason}{citation}")
 
 
 def _try_import(launch: Launch, environment: dict[str, str]) -> None:

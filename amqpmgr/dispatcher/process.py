@@ -60,6 +60,7 @@ class Process:
         self.index = index
         self.launch = launch
         self.wanted = False
+        self.stopped_at = float("-inf")  # when that was last asked for
         self.is_retired = False  # it is forgotten once it has stopped
         self.state = State.STOPPED
         self.child: Child | None = None
@@ -118,7 +119,7 @@ class Process:
 
     def stop(self, by: str | None = None) -> None:
         """Only says what is wanted, so that the caller can order the `drain` of many."""
-        self.wanted, self._asked_by = False, by
+        self.wanted, self._asked_by, self.stopped_at = False, by, time.monotonic()
         if self.child:
             self._changed()
         else:

@@ -30,7 +30,7 @@ async def reload(
     table: Table, restarter: Restarter, caller: Caller, scope: Scope, dry_run: bool
 ) -> dict[str, Any]:
     old = table.config
-    new = old if scope.remove else load(old.path)
+    new = old if scope.remove else load(old.path, old.common.node)
     destinations = replace(
         new.destinations, amqp=old.amqp, beanstalk=old.beanstalk, store=old.destinations.store
     )

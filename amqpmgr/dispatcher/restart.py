@@ -80,7 +80,7 @@ class Restarter:
             is_verified, replaced = True, 0
             for done in range(0, len(lineages), size):
                 count = ConsumerCount(self._table, watcher, pool.queues, self._strangers)
-                batch = Batch(self._table, pool, count, self._lookout.surveyor, restart.by)
+                batch = Batch(self._table, pool, count, self._lookout, restart.by)
                 await batch.run(lineages[done : done + size], restart.is_needed)
                 restart.draining += batch.draining
                 is_verified &= batch.is_verified
@@ -99,7 +99,7 @@ class Restarter:
             is_in_fleet = bool(self._table.config.fleet.name)
             restart.notes.append(
                 f"{pool}: unverified: the new processes lived startsecs, but were not seen to "
-                "subscribe" + "; in a fleet, that needs management_url" * is_in_fleet
+                "subscribe" + "; in a fleet, that needs management_url or reports" * is_in_fleet
             )
 
     async def _is_whole(self, pool: Pool, restart: Restart) -> bool:

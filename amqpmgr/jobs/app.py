@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
+from uuid import UUID
 
 from amqpmgr.errors import suggest
 from amqpmgr.jobs.client import Client
@@ -71,8 +72,8 @@ class App:
         stand_in: Task[..., Any] = Task(lambda *_, **__: None, {"name": name}, False, self._client)
         return self._tasks.get(name, stand_in).apply_async(args, kwargs, **options)
 
-    def job(self, job_id: str) -> JobHandle[Any]:
-        return JobHandle(job_id, self._client())
+    def job(self, job_id: str | UUID) -> JobHandle[Any]:
+        return JobHandle(str(job_id), self._client())
 
     def _handle(self, retries: int, message: Message) -> object:
         """`retries` are its program's."""

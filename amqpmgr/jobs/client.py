@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, Unpack
+from uuid import UUID
 
-from amqpmgr.config.destinations import Destinations
+from amqpmgr.config.destinations import Destinations, Service
 from amqpmgr.config.jobs import StoreAddress
 from amqpmgr.errors import Error
 from amqpmgr.jobs.job import WAITING, Job, preview
@@ -57,7 +58,7 @@ class Client(Sender):
         queue: str,
         body: Any,
         *,
-        unique: str | int | None = None,
+        unique: str | int | UUID | None = None,
         **options: Unpack[PublishOptions],
     ) -> str:
         """Returns the message's id once the broker has it, or raises `PublishError`.
@@ -126,7 +127,7 @@ class Client(Sender):
         options = self._batch(queue, [body], given).options
         if options.exchange:
             raise ValueError("unique is for one queue, and an exchange may reach several")
-        if unique is not None and not task and not self._destinations.can_end_jobs(queue):
+        if unique not in (None, job_id) and not self._destinations.can_end_jobs(queue):
             raise ValueError(
                 f"nothing would free a unique key on {queue}; that needs a function or exec "
                 "consumer, and on a tube record = yes"
@@ -159,6 +160,9 @@ class Client(Sender):
 
     def _revoke(self, job_id: str, terminate: bool) -> Job | None:
         """Returns the job as it was."""
+        job = self._ledger.get(job_id)
+        if job and job.is_active and self._destinations.service(job.queue or "") == Service.COMMAND:
+            raise Error(f"cannot revoke job {job_id}: the command on {job.queue} reads no records")
         job = self._ledger.revoke(job_id, terminate)
         if job and job.state in WAITING and job.tube_id and self._post.is_in_tube(job):
             super().cancel(str(job.queue), job.tube_id)

@@ -42,6 +42,7 @@ class Job:
     tube_id: int | None = None
     copy: str | None = None  # of its messages, the one that runs it; the others are dropped
     owner: str | None = None  # the attempt that has it: a process's lease, a dot and a number
+    is_acked: bool | None = None  # before it ran, so no message follows a crash
     revoked: str | None = None  # asked while it ran: "after" this attempt, or "now"
 
     @classmethod

@@ -6,7 +6,7 @@ from typing import Any
 
 from amqpmgr.config.kinds import MAX_DELAY
 from amqpmgr.digests import digest
-from amqpmgr.jobs.job import ENDED, RETRY, REVOKED, STARTED, STATES, WAITING, Job
+from amqpmgr.jobs.job import ENDED, FAILURE, RETRY, REVOKED, STARTED, STATES, SUCCESS, WAITING, Job
 from amqpmgr.jobs.store import Group, Store
 
 PROCESSES = "processes"  # the name under which each live worker holds a lease
@@ -75,7 +75,9 @@ class Ledger:
     def forget_old(self, keep: float) -> Iterator[int]:
         """Deletes in small steps, so that the caller can leave room for others."""
         for group in self.store.totals():
-            before = time.time() - keep - (0 if group.state in ENDED else MAX_DELAY)
+            # Only its record keeps a revoked job's message from running.
+            may_have_message = group.state not in (SUCCESS, FAILURE)
+            before = time.time() - keep - MAX_DELAY * may_have_message
             while count := self.store.delete(Group(*group), before, _DELETED_AT_ONCE):
                 yield count
 
@@ -84,7 +86,8 @@ class Ledger:
         alive = self.store.holders(PROCESSES) if running else set()
         orphans = [job for job in running if str(job.owner).partition(".")[0] not in alive]
         for job in orphans:
-            fields = entering(REVOKED if job.revoked else RETRY, due=time.time())
+            state = REVOKED if job.revoked else FAILURE if job.is_acked else RETRY
+            fields = entering(state, due=time.time())
             self.replace(job, fields | {"error": "its worker died, or lost the job store"})
         return bool(orphans)
 

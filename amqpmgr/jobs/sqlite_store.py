@@ -65,6 +65,7 @@ class SqliteStore(Store):
     def __init__(self, path: str) -> None:
         self._path = path
         self._database: sqlite3.Connection | None = None
+        self._inode: int | None = None
         with _lock:
             _stores.add(self)
 
@@ -160,6 +161,9 @@ class SqliteStore(Store):
     def _using(self, write: bool = False) -> Iterator[sqlite3.Connection]:
         try:
             with _lock:
+                # Once the file is deleted, those who open it anew would have a store of their own.
+                if self._inode != _inode_of(self._path):
+                    self.close()
                 database = self._database = self._database or self._open()
                 if not write:
                     yield database
@@ -184,12 +188,22 @@ class SqliteStore(Store):
             )
             on_failure.callback(database.close)
             _prepare(database, self._path)
+            self._inode = _inode_of(self._path)
             on_failure.pop_all()
         return database
 
 
+def _inode_of(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except FileNotFoundError:
+        return None
+
+
 def _create(path: str, folder: os.stat_result) -> None:
     """Whoever may write in the folder may use the store, whichever of them made it."""
+    for of_a_deleted_one in ("-wal", "-shm"):
+        files.remove(path + of_a_deleted_one)
     with open(path, "xb") as file:
         os.fchmod(file.fileno(), 0o660 if folder.st_mode & stat.S_IWGRP else 0o600)
         with suppress(PermissionError):

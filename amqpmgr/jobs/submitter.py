@@ -123,7 +123,7 @@ def new_id() -> str:
 
 
 def _unique_fields(name: str, unique: object, packed: str | None) -> Fields:
-    if type(unique) not in (str, int) or not 0 < len(str(unique)) <= _MAX_KEY_SIZE:
+    if type(unique) not in (str, int, uuid.UUID) or not 0 < len(str(unique)) <= _MAX_KEY_SIZE:
         raise ValueError(f"unique must be text of 1 to {_MAX_KEY_SIZE} characters, or a number")
     if not str(unique).isprintable():
         raise ValueError("unique must be printable text")

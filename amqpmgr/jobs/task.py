@@ -2,11 +2,14 @@
 
 import functools
 import inspect
+import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, NoReturn, ParamSpec, TypedDict, TypeVar, overload
+from uuid import UUID
 
 from amqpmgr.config import kinds
 from amqpmgr.config.cron import DEFAULT_QUEUE
@@ -48,7 +51,7 @@ class Task(Generic[P, R]):
         client: Callable[[], Client],
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.name = options.get("name") or f"{function.__module__}.{function.__name__}"
+        self.name = options.get("name") or f"{_module_of(function)}.{function.__name__}"
         self._function = function
         self._options = _checked(options)
         self._is_bound = is_bound
@@ -77,7 +80,7 @@ class Task(Generic[P, R]):
         countdown: float | timedelta | None = None,
         eta: datetime | None = None,
         priority: int | None = None,
-        unique: str | int | None = None,
+        unique: str | int | UUID | None = None,
     ) -> JobHandle[R]:
         """While a job of this task with the same `unique` key waits or runs, it returns that."""
         if isinstance(args, str | bytes | Mapping):
@@ -126,6 +129,14 @@ class RunningTask:
             raise exc
         why = [f"{type(exc).__name__}: {exc}"] if exc else []
         raise Retry(*why, delay=_delay(countdown, eta)) from exc
+
+
+def _module_of(function: Callable[..., object]) -> str:
+    """For a script, the name by which a worker imports it."""
+    if function.__module__ != "__main__":
+        return function.__module__
+    main = sys.modules["__main__"]
+    return main.__spec__.name if main.__spec__ else Path(getattr(main, "__file__", "__main__")).stem
 
 
 def _delay(countdown: float | timedelta | None, eta: datetime | None) -> float | None:

@@ -41,7 +41,7 @@ def _tagged(value: object) -> dict[str, object]:
 
 
 def _untagged(found: dict[str, Any]) -> object:
-    if len(found) == 2 and "__value__" in found and found.get("__type__") in _READERS:
+    if len(found) == 2 and "__value__" in found and str(found.get("__type__")) in _READERS:
         return _READERS[found["__type__"]](found["__value__"])
     return found
 

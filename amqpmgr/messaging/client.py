@@ -67,6 +67,8 @@ class Sender:
 
     def declare(self, *queues: Queue) -> None:
         """Declares those, or all that it knows. Raises if any exists with other settings."""
+        if not all(isinstance(queue, Queue) for queue in queues):
+            raise TypeError('declare takes Queue objects, such as Queue("orders")')
         defined = {**self._destinations.defined, **{queue.name: queue for queue in queues}}
         destinations = replace(self._destinations, defined=defined)
         for queue in queues:
@@ -187,7 +189,7 @@ class Sender:
 
 
 def _checked_timeout(timeout: float) -> float:
-    if not 0 < timeout <= kinds.MAX_DELAY // 2:
+    if not isinstance(timeout, int | float) or not 0 < timeout <= kinds.MAX_DELAY // 2:
         raise ValueError(f"timeout must be seconds above 0, 30 days at most, not {timeout!r}")
     return timeout
 

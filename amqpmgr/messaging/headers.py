@@ -17,12 +17,14 @@ FAILED_AT = "amqpmgr-failed-at"
 PROCESS = "amqpmgr-process"
 JOB = "amqpmgr-job"  # the id of its record
 JOB_COPY = "amqpmgr-job-copy"  # a job can be published twice, and only one copy runs
+DELAYED_TO = "amqpmgr-delay-to"
 DELIVERY_COUNT = "x-delivery-count"  # a quorum queue's own
 
 # CC and BCC would deliver a copy to those queues again. With the death headers, RabbitMQ 3
 # takes a second trip through a delay queue for a cycle, and drops the message.
-_OF_THE_LAST_TRIP = ("CC", "BCC", "x-death", DELIVERY_COUNT)
-_PREFIXES_OF_THE_LAST_TRIP = ("x-first-death-", "x-last-death-", "amqpmgr-delay-")
+_DEATHS = ("x-death", "x-first-death-", "x-last-death-")
+_OF_THE_LAST_TRIP = ("CC", "BCC", DELIVERY_COUNT)
+_PREFIXES_OF_THE_LAST_TRIP = (*_DEATHS, "amqpmgr-delay-")
 
 
 def for_new_trip(original: BasicProperties, added: dict[str, Any]) -> BasicProperties:
@@ -39,7 +41,9 @@ def for_new_trip(original: BasicProperties, added: dict[str, Any]) -> BasicPrope
 
 
 def users_headers(headers: dict[Any, Any]) -> dict[str, Any]:
-    return {name: value for name, value in headers.items() if not str(name).startswith(PREFIX)}
+    """Without ours, and without the broker's record of each step of a delay."""
+    hidden = (PREFIX, *_DEATHS) if DELAYED_TO in headers else PREFIX
+    return {name: value for name, value in headers.items() if not str(name).startswith(hidden)}
 
 
 def text(value: object) -> str | None:

@@ -22,7 +22,7 @@ from amqpmgr.messaging.topology import SAFE_QUORUM, UNLIMITED_QUORUM
 
 _PREFIX = "amqpmgr.delay.v1"
 _DUE = f"{_PREFIX}.due"
-_DESTINATION = "amqpmgr-delay-to"
+_SINK = f"{_PREFIX}.sink"
 
 _UNIT_MS = 10
 # A RabbitMQ 4 quorum queue lets a priority above this overtake, and expires only its head.
@@ -55,7 +55,7 @@ class Ladder:
         lane = f"{_PREFIX}.urgent" if is_urgent else _PREFIX
         self._build(lane, height)
         route: dict[str, Any] = {_bit(step): bool(count >> step & 1) for step in range(height)}
-        route[_DESTINATION] = self._way_out(envelope.exchange, envelope.key)
+        route[headers.DELAYED_TO] = self._way_out(envelope.exchange, envelope.key)
         properties = headers.for_new_trip(envelope.properties, route)
         assert properties.headers
         properties.headers.setdefault(headers.EXCHANGE, envelope.exchange)
@@ -78,17 +78,19 @@ class Ladder:
             self._heights[lane] = step + 1
 
     def _way_out(self, exchange: str, key: str) -> str:
-        """Binds the queue that takes the message when it is due, and returns its name."""
-        # What an exchange cannot route must not hold up the ladder, so it has a queue in front.
+        """Binds whatever takes the message when it is due, and returns the name it is bound by."""
         name = f"{_PREFIX}.to.{exchange}" if exchange else key
         now = time.monotonic()
         if now - self._checked_at.get((exchange, name), -math.inf) < _RECHECK_AFTER:
             return name
+        match = {headers.DELAYED_TO: name}
         if exchange:
-            if not self._queues.if_found("exchange_declare", exchange, passive=True):
+            if not self._queues.if_found("exchange_bind", exchange, _DUE, "", arguments=match):
                 raise NoDestinationError(f"there is no exchange named {exchange}")
-            self._waiting_room(name, 0, exchange)
-        if not self._queues.if_found("queue_bind", name, _DUE, "", arguments={_DESTINATION: name}):
+            # The last step keeps what reaches no queue, and 32 of those stop it for good.
+            self._queues.ensure(_SINK, {"x-queue-type": "quorum", "x-message-ttl": 0})
+            self._queues.request("queue_bind", _SINK, _DUE, "", arguments=match)
+        elif not self._queues.if_found("queue_bind", name, _DUE, "", arguments=match):
             raise NoDestinationError(f"there is no queue named {name}")
         if len(self._checked_at) > 1000:
             self._checked_at.clear()

@@ -1,6 +1,7 @@
 """The HTTP API of RabbitMQ's management plugin."""
 
 import base64
+import html
 import http.client
 import json
 from collections import defaultdict
@@ -69,7 +70,7 @@ class Management:
             raise DeniedError(f"{self} refused user {self.settings.user} ({reason}); {tags}")
         if status == 404:
             raise Error(f"{self} has no {'/'.join(path)}")
-        raise ServerError(f"{self} refused: {' '.join(reason.split())}")
+        raise ServerError(f"{self} refused: {' '.join(html.unescape(reason).split())}")
 
     def _exchange(self, method: str, target: str, body: object) -> tuple[int, bytes]:
         """Not urllib, which would take the password through proxies and redirects."""

@@ -61,6 +61,7 @@ async def forget_node(request: web.Request) -> web.Response:
 
 @routes.get("/api/history")
 async def history(request: web.Request) -> web.Response:
+    _refuse_other_nodes(request)
     span = SPANS.get(request.query.get("span", "hour"))
     if not span or "program" not in request.query:
         raise UsageError("name a program, and span=hour or span=day")
@@ -70,11 +71,14 @@ async def history(request: web.Request) -> web.Response:
 
 @routes.get("/api/health")
 async def health(request: web.Request) -> web.Response:
+    _refuse_other_nodes(request)
     return web.json_response(await request.app[SITE].health.report())
 
 
 @routes.get("/api/logs")
 async def logs(request: web.Request) -> web.StreamResponse:
+    if _where(request):
+        raise UsageError("logs are read from one node at a time")
     target, own = request.query.get("target"), request.query.get("own")
     count = _number(request, "lines", 200, MAX_LINES)
     view = LogView(request.app[SITE].config, daemon_for(request), target, own, count)
@@ -91,13 +95,21 @@ async def live(request: web.Request) -> web.StreamResponse:
 
 @routes.post("/api/daemon/start")
 async def start_daemon(request: web.Request) -> web.Response:
+    _refuse_other_nodes(request)
+    if await _arguments(request):
+        raise UsageError("it takes no arguments; a daemon starts only on this node")
     await request.app[SITE].daemon.start(asker(request))
     return web.json_response({"ok": True, "result": {}})
 
 
 async def change(request: web.Request) -> web.StreamResponse:
     daemon, command = daemon_for(request), _command_of(request)
-    arguments, by = await _arguments(request) | _where(request), asker(request)
+    arguments, by = await _arguments(request), asker(request)
+    for name in request.query.keys() - {"node", "fleet"}:
+        raise UsageError(f"{name[:40]!r} belongs in the body; the query takes only node or fleet")
+    if request.query and arguments.keys() & {"node", "fleet"}:
+        raise UsageError("give node or fleet in the query or in the body, not in both")
+    arguments |= _where(request)
     # Shielded, so that it is carried out even if its client has gone.
     if _PROGRESS_TYPE not in request.headers.get("Accept", ""):
         result = await asyncio.shield(daemon.tell(command, by, arguments))
@@ -152,9 +164,20 @@ async def _relay(request: web.Request, command: str, **arguments: object) -> web
 
 
 def _where(request: web.Request) -> dict[str, Any]:
-    if request.query.get("node") == "" or request.query.get("fleet", "") not in ("", "1", "true"):
+    """A mistake here would act on the wrong machine."""
+    query = request.query
+    nodes = query.getall("node", [])
+    if len(nodes) > 1 or "" in nodes or query.get("fleet", "") not in ("", "1", "true"):
         raise UsageError("expected node=NAME, or fleet with no value")
-    return {"fleet": True} if "fleet" in request.query else {}
+    if nodes and "fleet" in query:
+        raise UsageError("name a node or the fleet, not both")
+    return {"fleet": True} if "fleet" in query else {}
+
+
+def _refuse_other_nodes(request: web.Request) -> None:
+    here = request.app[SITE].config.common.node
+    if _where(request) or request.query.get("node", here) != here:
+        raise UsageError(f"{request.path} is only for this node, {here}")
 
 
 async def _arguments(request: web.Request) -> dict[str, Any]:

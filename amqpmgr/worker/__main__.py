@@ -114,7 +114,7 @@ def _connector(
     qos = int(os.environ["AMQPMGR_QOS"])
     prefetch = qos and max(qos, program.threads)
 
-    def subscribe() -> AnySource:
+    def connect() -> AnySource:
         connection = Connection(broker, name, give_up=lambda: stopping.is_asked)
         try:
             is_in_order = program.threads == 1
@@ -123,7 +123,7 @@ def _connector(
             connection.close()
             raise
 
-    return subscribe
+    return connect
 
 
 if __name__ == "__main__":

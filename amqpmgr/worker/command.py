@@ -110,7 +110,7 @@ def variables(message: Message) -> dict[str, str]:
         if isinstance(value, str | int):
             found[f"header_{re.sub(r'[^A-Za-z0-9]', '_', str(name))}"] = value
     headers = {str(name): value for name, value in message.headers.items()}
-    found["headers"] = json.dumps(headers, default=str, skipkeys=True)
+    found["headers"] = json.dumps(headers, default=str, ensure_ascii=False)
     return {
         f"AMQPMGR_{name.upper()}": "" if value is None else str(value).replace("\0", "")
         for name, value in found.items()

@@ -49,7 +49,6 @@ class QueueSource(Source[Received]):
         channel.call(channel.raw.basic_qos, prefetch_count=prefetch)
         self._queues = queues
         self._tags: list[str] = []
-        self.resume()
 
     def resume(self) -> None:
         channel = self._channel

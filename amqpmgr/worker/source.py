@@ -55,7 +55,8 @@ class Source(ABC, Generic[R]):
         """Takes no more, and hands back what is waiting."""
 
     @abstractmethod
-    def resume(self) -> None: ...
+    def resume(self) -> None:
+        """A new one is paused."""
 
     # For any thread:
 

@@ -130,6 +130,9 @@ class Worker:
             if source:
                 source.resume()
             return False
+        if not self._connected_at:  # producers need its queues meanwhile
+            self._connect().close()
+            self._connected_at = time.monotonic()
         if source and self._running:
             source.pause()
             source.tend()
@@ -146,12 +149,18 @@ class Worker:
         return source.waiting[0].is_suspect or self._last_suspect in self._running
 
     def _subscribe(self) -> AnySource:
-        self._source = self._connect()
+        source = self._connect()
+        try:
+            source.resume()
+        except ServerError:
+            source.close()
+            raise
+        self._source = source
         self._connected_at = time.monotonic()
         self._note_trouble(None)
         if self._stopping.is_asked:
             self.stop()  # it came too early to wake this source
-        return self._source
+        return source
 
     def _recover(self, error: ServerError) -> None:
         source, self._source = self._source, None
@@ -203,7 +212,8 @@ class Worker:
             # C code that keeps the GIL stops this thread too. Then the kernel ends the process.
             longest = max([timeout, *(attempt.policy.timeout for attempt in list(self._running))])
             signal.setitimer(signal.ITIMER_VIRTUAL, longest + _GRACE + (os.cpu_count() or 1))
-        for attempt in list(self._running):
+        running, stuck = list(self._running), {}
+        for attempt in running:
             if (began := attempt.began) is None:
                 continue
             now = time.monotonic()
@@ -213,17 +223,21 @@ class Worker:
                 attempt.end_with(LeaseLost())
             if attempt.ending:
                 self._attempts.handler.interrupt(attempt)
-                if now - attempt.ending_since > _GRACE and self._attempts.claim(attempt):
-                    start_thread(self._abandon, attempt, attempt.ending)
+                if now - attempt.ending_since > _GRACE:
+                    stuck[attempt] = attempt.ending
+        for ending in () if self._has_hung else list(stuck.values())[:1]:
+            say(f"a handler cannot be interrupted, so this process will end: {ending}")
+            self._has_hung = True
+            self.stop()
+        # The others finish first. Until then it still runs, so no retry may begin beside it.
+        if stuck and len(stuck) == len(running):
+            start_thread(self._abandon, {a: e for a, e in stuck.items() if self._attempts.claim(a)})
 
-    def _abandon(self, attempt: Attempt, ending: Interruption) -> None:
-        """Only the end of its process can stop this handler. The others finish first."""
-        say(f"a handler cannot be interrupted, so this process will end: {ending}")
-        error = ending.with_traceback(_stack_of(attempt.thread))
-        self._has_hung = True
-        self._attempts.fail(attempt, error)
-        self.stop()
-        self._running.discard(attempt)
+    def _abandon(self, stuck: dict[Attempt, Interruption]) -> None:
+        """Only the end of their process can stop these handlers."""
+        for attempt, ending in stuck.items():
+            self._attempts.fail(attempt, ending.with_traceback(_stack_of(attempt.thread)))
+            self._running.discard(attempt)
         while self._running:
             time.sleep(0.05)
         self._finish()

@@ -1,4 +1,5 @@
 import json
+import signal
 
 import pytest
 
@@ -53,10 +54,11 @@ def test_looking_loses_nothing(mgr, queue):
 
 def test_peeking_at_a_quorum_queue_loses_nothing(mgr, broker, queue):
     broker.declare(queue, **{"x-queue-type": "quorum", "x-delivery-limit": 5})
-    broker.publish(queue, "abc")
+    broker.publish(queue, "abc", expiration="600000")
     mgr.start(broker.section)
     for _ in range(12):
         assert sorted(bodies(mgr.call("queues peek", queue=queue)["messages"])) == list("abc")
+    assert {properties.expiration for properties, _ in broker.take(queue)} == {"600000"}
 
 
 def test_an_interrupted_replay_loses_nothing(mgr, client, broker, queue):
@@ -103,3 +105,25 @@ def test_a_body_cannot_drive_the_terminal(mgr, broker, queue):
     mgr.configure(broker.section)
     assert "\x1b" not in mgr.cli("queues", "peek", queue).stdout
     assert listed(mgr, "queues", "peek", queue)[0]["body_base64"] == "G1sySv8="
+
+
+def test_ctrl_c_says_that_the_daemon_goes_on(mgr, client, broker, queue):
+    broker.declare(queue)
+    broker.declare(f"{queue}b")
+    client.publish_many(queue, range(5000))
+    mgr.start(broker.section)
+    move = mgr.background("queues", "move", queue, f"{queue}b")
+    wait_for(lambda: broker.ready(f"{queue}b"))
+    move.send_signal(signal.SIGINT)
+    assert "the daemon goes on with `queues move`" in move.communicate()[1]
+    wait_for(lambda: broker.ready(f"{queue}b") == 5000)
+
+
+def test_one_server_that_is_away_hides_no_queue_of_the_other(mgr, broker, proxy, queue):
+    broker.declare(queue)
+    proxy.cut()
+    tubes = f"[beanstalk]\nport = {proxy.port}\n[queue:a]\nbroker = beanstalk"
+    mgr.configure(f"{broker.section}[queue:{queue}]\n{tubes}")
+    result = json.loads(mgr.cli("queues", "--json").stdout)
+    assert [row["ready"] for row in result["queues"]] == [None, 0]
+    assert "warning: cannot use" in mgr.cli("queues").stdout

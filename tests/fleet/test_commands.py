@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from tests.fleet.conftest import IDLERS, SECRET, leader, states
 from tests.support.console import Console
 from tests.support.instance import is_alive
+from tests.support.scripts import SLOW_TO_STOP
 from tests.support.waiting import wait_for
 
 
@@ -53,6 +54,7 @@ def test_any_node_sees_and_drives_all_of_them(start_fleet):
         (("stop", "--fleet"), 2, "name a TARGET"),
         (("stop", "123", "--fleet"), 2, "123 is a pid"),
         (("stop", "w", "--fleet", "--node", "b"), 2, "not both"),
+        (("stop", "w", "--node", "b", "--node", "c"), 2, "takes one node"),
         (("stop", "w", "--node", ""), 2, "is empty"),
     ]:
         assert text in a.cli(*words, code=code).stderr
@@ -152,7 +154,12 @@ def test_the_console_and_its_api_reach_every_node(start_fleet, page):
     assert console.get("/api/status?node=b").json["pid"] == b.status()["pid"]
     failed = console.post("/api/stop", targets=["x"], fleet=True)
     assert (failed.status, [o["ok"] for o in failed.json["result"]["nodes"]]) == (409, [False] * 2)
-    assert console.post("/api/stop?node=", targets=["w"]).status == 400
+    for query in ("node=", "nodes=b", "node=a&node=b", "node=b&fleet"):
+        assert console.post(f"/api/stop?{query}", targets=["w"]).status == 400
+    assert console.post("/api/stop?node=a", targets=["w"], node="b").status == 400
+    assert console.post("/api/daemon/start?node=b").status == 400
+    for path in ("health?node=b", "history?program=w&node=b", "logs?target=w&fleet"):
+        assert console.get(f"/api/{path}").status == 400
 
     page.goto(console.link)
     page.get_by_role("link", name="Nodes").click()
@@ -188,6 +195,10 @@ def test_the_console_and_its_api_reach_every_node(start_fleet, page):
         ),
         ("[cron:c]\nevery = 1\ntask = t\nscope = each_node", 2, "a queue of the node's own"),
         ("[cron:c]\nevery = 1\ntask = t\nnodes = a", 2, "nodes needs scope = each_node"),
+        ("[cron:c]\nevery = 1\ntask = t\ntimezone = Europe/Paris", 2, "use schedule"),
+        ("[queue:mail]\n[queue:q]\ndelay = 1\ndeliver_to = mial", 0, "did you mean mail?"),
+        ("[alert:a]\ncommand = ./page.sh", 1, "page.sh: no such file"),
+        ("[jobs]\npath = /etc/passwd/jobs", 1, "is not a folder"),
     ],
 )
 def test_check(mgr, broker, config, code, text):
@@ -201,3 +212,23 @@ def test_a_node_alone_refuses_to_pass_for_a_fleet(mgr):
     for words in (("nodes",), ("stop", "w", "--fleet"), ("stop", "w", "--node", "other")):
         assert "is in no fleet" in mgr.cli(*words, code=2).stderr
     assert mgr.states() == {"w:0": "running"}
+
+
+def test_a_fleet_restart_does_not_undo_a_later_stop(start_fleet):
+    a, b = start_fleet(names="ab")
+    a.script("child", SLOW_TO_STOP)
+    a.cli("restart")
+    restart = b.background("restart", "--fleet")
+    wait_for(lambda: len(a.real_pids()) > 2)
+    a.cli("stop", "w", "--node", "b")
+    a.write("release", "")
+    assert "2 were stopped meanwhile" in restart.communicate()[0]
+    assert set(b.states().values()) == {"stopped"}
+
+
+def test_a_reload_keeps_the_name_that_the_node_runs_under(mgr):
+    config = "[consumer:w]\ncommand = sleep 600\nstartsecs = 0\nqueueName = {node}"
+    mgr.start(config, "node = old")
+    mgr.configure(config, "node = new")
+    assert "only a new daemon applies" in mgr.cli("reload").stdout
+    assert mgr.processes()["w:0"]["queue"] == "old"

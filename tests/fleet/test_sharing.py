@@ -5,6 +5,7 @@ import pytest
 
 from amqpmgr import Client
 from tests.fleet.conftest import leader
+from tests.support.instance import SAMPLES
 from tests.support.scripts import NAPPER, PRINTER, php
 from tests.support.waiting import wait_for
 from tests.watch.helpers import FUNCTION, QUICK, await_seen, program, texts
@@ -108,13 +109,18 @@ def test_another_nodes_new_consumer_hides_no_stall(start_fleet, broker, queue, l
     assert (b.pids()["w:0"], b.events("stalled")) == (healthy, [])
 
 
-@pytest.mark.parametrize("has_api", [False, True])
+@pytest.mark.parametrize(
+    ("has_api", "idler"),
+    [(False, "sleep 600"), (True, "sleep 600"), (False, "php {moody} {port} {queue} poll")],
+    ids=["plain", "with the API", "it connects"],
+)
 def test_another_nodes_new_consumer_does_not_pass_for_a_replacement(
-    start_fleet, broker, queue, has_api
+    start_fleet, broker, queue, has_api, idler
 ):
     broker.declare(queue)
     amqp = broker.managed if has_api else broker.section
-    script = f"[ -e idle ] && exec sleep 600\nexec {php(broker.port).split('= ')[1]}"
+    idler = idler.format(moody=SAMPLES / "moody.php", port=broker.port, queue=queue)
+    script = f"[ -e idle ] && exec {idler}\nexec {php(broker.port).split('= ')[1]}"
     config = f"[consumer:w]\nqueueName = {queue}\ncommand = sh run\nready_timeout = 8"
     files = {"run": script.replace("{queueName}", queue)}
     a, b = start_fleet(config, names="ab", files=files, a=amqp, b=amqp)

@@ -133,3 +133,17 @@ def test_a_hung_mount_counts_as_missing(monkeypatch):
 def test_a_high_load(monkeypatch):
     monkeypatch.setattr(os, "getloadavg", lambda: (9, 0, 0))
     assert guard.Guard(Program(max_load=8)).objection == "the load is over max_load = 8"
+
+
+def test_a_raised_rate_holds_at_once(mgr, start_worker, broker, queue):
+    start_worker(NAPPER, "rate_limit = 1/h")
+    broker.publish(queue, "00")
+    wait_for(lambda: "ended" in mgr.log("w:0"))
+    mgr.write("amqp.ini", mgr.read("amqp.ini").replace("1/h", "10/s"))
+    mgr.cli("reload")
+    wait_for(lambda: mgr.log("w:0").count("ended") == 2)
+
+
+def test_a_guarded_worker_still_declares_its_queue(start_worker, broker, queue):
+    start_worker(NAPPER, "min_free_memory = 99999G")
+    wait_for(lambda: broker.consumers(queue) == 0)

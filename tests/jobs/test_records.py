@@ -157,3 +157,64 @@ def test_the_php_example(mgr, start_worker, broker, queue):
     argv = ["php", str(ROOT / "examples" / "unique.php"), str(mgr.socket), queue, "7"]
     first, second = (mgr.run(argv).stdout.split() for _ in range(2))
     assert (first[0], second[0], first[-1]) == ("queued", "already", second[-1])
+    assert len(jobs(mgr)) == 1
+
+
+@pytest.mark.parametrize("server", ["amqp", "beanstalk"])
+def test_a_purge_revokes_its_jobs(mgr, start_worker, broker, beanstalkd, queue, server):
+    broker.declare(queue)
+    tubes = f"[beanstalk]\nport = {beanstalkd.port}"
+    start_worker(NAPPER, f"autostart = no\nrecord = yes\nbroker = {server}\n{tubes}")
+    for key in "abc":
+        mgr.call("publish", queue=queue, body="0", unique=key)
+    mgr.call("queues purge", queue=queue, limit=1)
+    assert states(mgr) == ["PENDING", "PENDING", "REVOKED"]
+    mgr.call("queues purge", queue=queue)
+    assert states(mgr) == ["REVOKED"] * 3
+    assert mgr.call("publish", queue=queue, body="0", unique="c")["duplicate"] is False
+
+
+def test_a_revoked_job_outlasts_keep(mgr, start_worker, broker, queue):
+    broker.declare(queue)
+    start_worker(NAPPER, "autostart = no\nrecord = yes\n[jobs]\nkeep = 0")
+    revoked, lost = (mgr.call("publish", queue=queue, body=body)["id"] for body in ("0.01", "0"))
+    mgr.call("jobs revoke", ids=[revoked])
+    with Client.from_config(mgr.config) as client:
+        client._ledger.store.put(lost, {"state": "FAILURE"}, {})
+    wait_for(lambda: "FAILURE" not in states(mgr))
+    mgr.cli("start", "w")
+    wait_for(lambda: "ended" in mgr.log("w:0"))
+    assert mgr.log("w:0").count("began") == 1
+
+
+def test_a_job_that_was_acked_early_fails_with_its_worker(mgr, start_worker, broker, queue):
+    start_worker(NAPPER, "record = yes\nno_ack = yes")
+    broker.publish(queue, ["hold"])
+    wait_for(lambda: states(mgr) == ["STARTED"])
+    os.kill(mgr.pids()["w:0"], signal.SIGKILL)
+    wait_for(lambda: states(mgr) == ["FAILURE"])
+
+
+def test_a_job_that_cannot_be_interrupted_is_started_until_its_process_ends(
+    mgr, start_worker, queue
+):
+    start_worker(NAPPER, "record = yes\nthreads = 2")
+    stuck = mgr.call("publish", queue=queue, body="600", unique="k")["id"]
+    mgr.call("publish", queue=queue, body="hold")
+    wait_for(lambda: states(mgr) == ["STARTED"] * 2)
+    mgr.call("jobs revoke", ids=[stuck], terminate=True)
+    wait_for(lambda: "cannot be interrupted" in mgr.log("w:0"))
+    assert mgr.call("publish", queue=queue, body="0", unique="k")["id"] == stuck
+    mgr.write("release", "")
+    wait_for(lambda: states(mgr) == ["REVOKED", "SUCCESS"])
+
+
+@pytest.mark.parametrize("pattern", ["jobs.sqlite", "*"])
+def test_a_deleted_store_is_made_again_for_all(mgr, start_worker, queue, pattern):
+    start_worker(NAPPER, "record = yes")
+    for _ in range(2):
+        mgr.call("publish", queue=queue, body="0")
+        wait_for(lambda: states(mgr) == ["SUCCESS"])
+        for file in list((mgr.state / "jobs").glob(pattern)):
+            file.unlink()
+        wait_for(lambda: "no jobs" in mgr.cli("jobs", "list", code=None).stdout)

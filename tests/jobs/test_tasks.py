@@ -165,7 +165,7 @@ def test_types_survive_the_decorator(mgr):
     script = mgr.write(
         "typed.py",
         """
-        from amqpmgr import App, RunningTask
+        from amqpmgr import App, Error, RunningTask
         app = App()
         @app.task(retries=1)
         def size(text: str) -> int: return len(text)
@@ -217,3 +217,24 @@ def test_our_task_runs_on_celerys_worker(mgr, start_tasks, broker, queue):
     )
     tasks.greet.apply_async(["Zoë"], {"on": date(2026, 1, 2)}, countdown=0.1)
     wait_for(lambda: mgr.read("greeted") == "Zoë datetime.date(2026, 1, 2)")
+
+
+def test_what_a_command_cannot_honour_is_refused(mgr, start_tasks, broker, queue):
+    other = f"[consumer:c]\nqueueName = {queue}c\ncommand = sleep 600\nstartsecs = 0"
+    tasks = start_tasks("@task\ndef greet(): pass", other)
+    with pytest.raises(ValueError, match="nothing would free"):
+        tasks.greet.apply_async(queue=f"{queue}c", unique="k")
+    with pytest.raises(Error, match="reads no records"):
+        tasks.greet.apply_async(queue=f"{queue}c").revoke()
+    broker.take(f"{queue}c")
+    mgr.write("consumer/cron.ini", f"[cron:c]\nschedule = @yearly\ntask = greet\nqueue = {queue}c")
+    mgr.cli("reload")
+    for _ in range(2):
+        mgr.cli("cron", "run", "c")
+        assert "skipped" in mgr.cli("cron", "run", "c", code=1).stderr
+        assert len(broker.take(f"{queue}c")) == 1
+
+
+def test_a_script_names_its_tasks_as_a_worker_does(mgr):
+    source = "from amqpmgr import App\n@App().task\ndef add(): pass\nprint(add.name)"
+    assert mgr.run([sys.executable, mgr.write("shop.py", source)]).stdout == "shop.add\n"

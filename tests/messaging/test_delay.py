@@ -82,3 +82,19 @@ def test_the_names_that_waiting_messages_depend_on(client, broker, queue):
         "amqpmgr-delay-to": queue,
         "amqpmgr-exchange": "",
     }
+
+
+def test_what_an_exchange_cannot_route_holds_up_nothing(client, broker, queue):
+    client.declare(Queue(queue, exchange=queue, alternate_exchange=False))
+    client.publish_many("mistyped", range(100), exchange=queue, delay=0.01)
+    client.publish(queue, "good", exchange=queue, delay=0.01)
+    wait_for(lambda: broker.ready(queue) == 1)
+
+
+def test_a_delay_is_not_shown_as_a_failure(mgr, client, broker, queue):
+    broker.declare(queue)
+    client.publish(queue, "x", delay=0.03, headers={"mine": 1})
+    wait_for(lambda: broker.ready(queue))
+    mgr.start(broker.section)
+    (message,) = mgr.call("queues peek", queue=queue)["messages"]
+    assert (message["error"], message["headers"]) == (None, {"mine": 1})

@@ -162,7 +162,6 @@ def test_queues_shows_what_each_source_can_tell(mgr, start_pool, broker, queue, 
 
     def settled():
         (row,) = json.loads(mgr.cli("queues", "--json").stdout)["queues"]
-        print(row)
         is_counted = row["unacked"] == 1 and 5 < (row["rate_out"] or 0) < 15
         return (is_counted or kind == "php") and 20 < (row["time_to_clear"] or 0) < 100 and row
 

@@ -71,6 +71,11 @@ def test_steady_load_does_not_flap(reports):
     assert run.wait_95 < 10
 
 
+def test_a_size_that_was_too_few_is_not_tried_again_soon():
+    run = Simulation(False, job=1, most=4).run(900, lambda _: 2.5)
+    assert run.reversals() <= 3
+
+
 @either_way
 def test_a_trickle_keeps_one_process(reports):
     run = Simulation(reports, least=0).run(600, lambda _: 0.2)

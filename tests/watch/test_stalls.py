@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 
 import pytest
 
@@ -124,3 +125,46 @@ def test_a_census_blames_nobody_that_a_stranger_explains():
     assert (census.lost, census.unidentified) == (set(), 1)
     census.take(1, "ab", "", 0, lambda name: name == "a")
     assert (census.lost, census.unidentified) == ({"b"}, 0)
+
+
+def test_a_polling_process_that_a_stranger_passed_for_is_left_alone(mgr, start_pool, broker, queue):
+    start_pool(f"{php(broker.port, 'poll')}stall_timeout = 3")
+    before, stranger = mgr.pids(), broker.channel.basic_consume(queue, lambda *_: None)
+    await_seen(mgr, "w:0")
+    broker.channel.basic_cancel(stranger)
+    broker.publish(queue, ["0.1"] * 600)
+    outlast_a_stall(mgr, broker, queue)
+    assert not replaced(mgr, before)
+
+
+def test_the_api_tells_a_polling_process_from_a_stranger(mgr, start_pool, broker, queue):
+    start_pool(f"{php(broker.port, 'poll')}stall_timeout = 20", broker.managed)
+    stranger = broker.channel.basic_consume(queue, lambda *_: None)
+    wait_for(lambda: mgr.status()["queues"][0]["consumers"] == 1)
+    outlast_a_stall(mgr, broker, queue)
+    broker.channel.basic_cancel(stranger)
+    wait_for(lambda: mgr.processes()["w:0"]["subscribed"] is None)
+    assert not mgr.events("stalled")[1:]
+
+
+def test_a_message_within_its_timeout_is_no_stall(mgr, start_pool, broker, queue):
+    start_pool(f"{FUNCTION}stall_timeout = 1\ntimeout = 600")
+    await_seen(mgr, *(before := mgr.pids()))
+    broker.publish(queue, ["hold"] * 3)
+    os.kill(before["w:0"], signal.SIGSTOP)  # as silent as one that keeps the GIL
+    for witness in ("first", "second"):  # together, longer than any silence that is let pass
+        outlast_a_stall(mgr, broker, f"{queue}.{witness}")
+    assert not replaced(mgr, before)
+    assert not [text for text in mgr.status()["warnings"] if "not going down" in text]
+
+
+def test_a_backlog_that_had_no_process_is_not_held_against_a_new_one(
+    mgr, start_pool, broker, queue
+):
+    start_pool("command = sleep 600\nstartsecs = 0\nautostart = no\nstall_timeout = 3")
+    broker.publish(queue, "ab")
+    outlast_a_stall(mgr, broker, queue)
+    began = time.monotonic()
+    mgr.call("start", targets=["w"])
+    wait_for(lambda: any("not going down" in text for text in mgr.status()["warnings"]))
+    assert time.monotonic() - began > 1.5

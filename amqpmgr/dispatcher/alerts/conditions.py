@@ -76,7 +76,7 @@ class Conditions:
         for name in self._dead.keys() - self._lookout.queues.keys():
             del self._dead[name]
         for queue in self._lookout.queues.values():
-            if queue.flow.ready and queue.pools and not _is_served(queue):
+            if queue.flow.ready and queue.pools and not queue.is_served:
                 yield _about(queue, "no_consumer", f"{queue.flow.ready:,} waiting, and no process")
             if count := self._new_dead_letters(queue, now):
                 yield _about(queue, "dead_letters", f"new dead letters; it has {count:,}")
@@ -113,9 +113,10 @@ class Conditions:
 
     def still_backlogs(self, now: float) -> Iterator[Condition]:
         for queue in self._lookout.queues.values():
-            if queue.flow.ready and queue.pools and _is_served(queue):
+            if queue.flow.ready and queue.pools and queue.is_served:
                 limit = _stall_timeout(queue) or _STILL_WITHOUT_TIMEOUT
-                if now - queue.flow.moved_at > limit:
+                limit = max(limit, *(pool.program.timeout for pool in queue.pools))
+                if now - max(queue.flow.moved_at, queue.unserved_at) > limit:
                     text = f"{queue.flow.ready:,} waiting, and the backlog is not going down"
                     yield _about(queue, "not_moving", text)
 
@@ -160,13 +161,6 @@ class Conditions:
 def _about(queue: Watched, kind: str, text: str) -> Condition:
     programs = frozenset(pool.program.name for pool in queue.pools)
     return Condition(kind, queue.name, f"{queue.name}: {text}", programs)
-
-
-def _is_served(queue: Watched) -> bool:
-    """A process that polls is not among the consumers, and one on another node is not ours."""
-    members = (member for pool in queue.pools for member in pool.members.values())
-    is_running = any(member.is_live and member.is_proven for member in members)
-    return is_running or bool(queue.depth and queue.depth.consumers) or queue.flow.drain > 0
 
 
 def _stall_timeout(queue: Watched) -> float:

@@ -30,6 +30,7 @@ class Scaler:
         self._shrink: Reading | None = None  # of the last step down, while it may be regretted
         self._patience = 1  # doubles with each that is
         self._regretted_at = 0.0
+        self._too_few = 0  # the size that was last regretted
 
     def pause(self) -> None:
         """What came before a gap in the readings says nothing of what follows it."""
@@ -47,6 +48,8 @@ class Scaler:
         is_long_ago = now.time - self._regretted_at > 2 * _MOST_PATIENCE * program.scale_down_after
         if has_stood or (self._patience > 1 and is_long_ago):
             self._shrink, self._patience = None, 1
+        if is_long_ago:
+            self._too_few = 0
         if for_backlog:
             return self._grown(now, need)
         calm = program.scale_down_after * self._patience
@@ -70,13 +73,15 @@ class Scaler:
         seconds, few = now.time - shrink.time, min(shrink.size, 2 * now.size + 1)
         is_slight = now.ready <= few * max(self._growth.rate * seconds, _SLIGHT_BACKLOG)
         self._patience = min(self._patience * 2, _MOST_PATIENCE) if is_slight else 1
-        self._regretted_at = now.time
+        self._regretted_at, self._too_few = now.time, now.size if is_slight else 0
 
     def _shrunk(self, now: Reading, need: int, peak: int, calm: float) -> Wish:
         if self._shrink and now.time - self._shrink.time < min(_STEP_SECONDS, calm):
             return Wish(now.size, need)
         if now.load is None:  # busy and idle look alike, so only trying tells if fewer would do
-            size, reason = max(peak, now.size // 2), "no backlog"
+            size, reason = max(peak, now.size // 2, self._too_few + 1), "no backlog"
+            if size >= now.size:
+                return Wish(now.size, need)
         else:
             size, reason = peak, f"no more than {peak} needed" if peak else "idle"
         self._shrink = now

@@ -86,7 +86,7 @@ class Nodes:
                 "\n  try: give each its own node in [common]"
             )
         store = config.destinations.store
-        if store and not store.redis and (uses_jobs(config) or os.path.exists(store.path)):
+        if store and not store.redis and (uses_jobs(config) or store.exists()):
             yield NEEDS_REDIS
 
     def isolation(self) -> str | None:

@@ -6,7 +6,7 @@ from textwrap import indent
 from typing import Any
 
 from amqpmgr.control.arguments import Arguments
-from amqpmgr.control.protocol import Request
+from amqpmgr.control.protocol import QUESTIONS, Request
 from amqpmgr.control.server import Caller, Execute
 from amqpmgr.dispatcher.fleet.nodes import Nodes, absence
 from amqpmgr.dispatcher.table import Table
@@ -16,9 +16,8 @@ from amqpmgr.fleet.roster import Peer
 
 Json = dict[str, Any]
 
-_QUESTIONS = ("status", "programs", "settings", "logs", "tail", "events", "cron list")
 _ROLLING = ("restart", "reload")
-_FOR_EVERY_NODE = (*_QUESTIONS, *_ROLLING, "start", "stop", "copy", "scale", "signal", "shutdown")
+_FOR_EVERY_NODE = (*QUESTIONS, *_ROLLING, "start", "stop", "copy", "scale", "signal", "shutdown")
 _QUESTION_TIMEOUT = 3.0
 
 
@@ -99,6 +98,8 @@ class Router:
                 reason = f"not tried, since {failed} failed"
                 outcomes.append({"node": peer.name, "ok": False, "error": reason})
                 continue
+            if request.command == "restart":
+                request.arguments["waited"] = time.monotonic() - now
             outcomes.append(await self._outcome(peer, request, caller))
             if outcomes[-1]["ok"]:
                 caller.progress(f"{peer.name}: done")
@@ -125,7 +126,7 @@ class Router:
 
 
 def _is_question(request: Request) -> bool:
-    return request.command in _QUESTIONS or request.arguments.get("dry_run") is True
+    return request.command in QUESTIONS or request.arguments.get("dry_run") is True
 
 
 def _outcome_text(outcome: Json) -> str:

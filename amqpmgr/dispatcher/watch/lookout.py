@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from math import ceil
@@ -17,14 +17,14 @@ from amqpmgr.dispatcher.queue_watcher import Watchers
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.watch.census import SharedCensus
 from amqpmgr.dispatcher.watch.outage import Outage
-from amqpmgr.dispatcher.watch.subscriptions import note_subscriptions
+from amqpmgr.dispatcher.watch.subscriptions import is_young, note_subscriptions
 from amqpmgr.dispatcher.watch.surveyor import Surveyor
 from amqpmgr.dispatcher.watch.watched import Watched
 
 _QUIET_LOOKS = 250  # in a round; with more queues, those that have no backlog take turns
 _GLANCE_INTERVAL = 0.2
 _NEW_FOR = 3.0
-_TOPIC = "subscribed"
+_TOPIC, _ARRIVING = "subscribed", "arriving"
 
 
 class Lookout:
@@ -45,6 +45,7 @@ class Lookout:
         table.process_observers.append(self._note_change)
         table.gates.append(self._gate)
         colleagues.share(_TOPIC, self._subscribed_commands)
+        colleagues.share(_ARRIVING, self._arriving_commands)
 
     async def look(self) -> dict[Pool, list[Watched]]:
         """Returns the pools that it has news of."""
@@ -82,6 +83,15 @@ class Lookout:
             names = {name for process in self._newcomers for name in process.queues}
             await self._count_consumers([self.queues[n] for n in names if n in self.queues])
 
+    def is_count_enough_for(self, new: Collection[Process], name: str, spared: int) -> bool:
+        """For them and for every other command in the fleet that is or may be subscribed."""
+        if not (queue := self.queues.get(name)) or not (depth := queue.watcher.depth(name)):
+            return False
+        ours = queue.census.seen - queue.census.lost | {process.child for process in new}
+        heard = (*self._colleagues.heard(_TOPIC), *self._colleagues.heard(_ARRIVING))
+        theirs: int = sum(counts.get(name, 0) for _, counts in heard)
+        return depth.consumers >= len(ours) + theirs - spared
+
     def _gate(self, process: Process) -> "asyncio.Future[None] | None":
         """Only a count from before a command starts tells its subscription from a stranger's."""
         if process.ending or not self._is_counted(process):
@@ -99,6 +109,7 @@ class Lookout:
         child = process.child
         if child and process.queues and _is_new(process, child) and self._is_counted(process):
             self._newcomers[process] = child
+            self._colleagues.hurry()
             self._is_awaited.set()
 
     async def _count_consumers(self, due: Collection[Watched]) -> list[Watched]:
@@ -129,6 +140,17 @@ class Lookout:
     def _subscribed_commands(self) -> dict[str, int]:
         censuses = ((name, queue.census) for name, queue in self.queues.items())
         return {name: len(census.seen - census.lost) for name, census in censuses if census.seen}
+
+    def _arriving_commands(self) -> dict[str, int]:
+        return Counter(
+            name
+            for process in self._table.processes
+            if process.is_live and process.child and not process.program.is_worker
+            for name in process.queues
+            if is_young(process, process.child)
+            and (queue := self.queues.get(name))
+            and process.child not in queue.census.seen
+        )
 
     def _due(self) -> Collection[Watched]:
         queues = list(self.queues.values())

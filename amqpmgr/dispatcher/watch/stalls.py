@@ -53,7 +53,8 @@ def examine(process: Process, now: float) -> Finding | None:
     program, vitals = process.program, process.vitals
     if not (limit := program.stall_timeout):
         return None
-    silence = max(limit, _SHORTEST_SILENCE)
+    patience = max(limit, program.timeout)
+    silence = max(patience, _SHORTEST_SILENCE)  # a handler that keeps the GIL stops the reports
     if program.is_worker and vitals.was_subscribed and now - vitals.heard_at > silence:
         return Finding("stalled", f"it has not reported for over {silence:g} s")
     for queue, since in vitals.lost_since.items():
@@ -61,7 +62,6 @@ def examine(process: Process, now: float) -> Finding | None:
             return Finding("stalled", f"it has not been subscribed to {queue} for over {limit:g} s")
         if now - since > _BLIP:
             return Finding("disconnected", f"it is no longer subscribed to {queue}")
-    patience = max(limit, program.timeout)
     if vitals.busy_for(now) > patience + (0 if process.has_reported_ready else LAG):
         return Finding("held", f"it holds messages, and has finished none for over {patience:g} s")
     return None

@@ -34,10 +34,17 @@ def note_subscriptions(
                     is_lost = _is_lost(process, child, queue, survey)
                     is_in_doubt &= not is_lost
                     process.vitals.note_subscription(queue.name, bool(is_lost), now)
+                    if is_lost and _is_polled(queue, process):
+                        process.vitals.lost_since[queue.name] = now
                     if is_lost is False and not process.vitals.was_subscribed:
                         process.vitals.was_subscribed = True
                         table.note_change(process)  # so that the next dispatcher knows
             queue.in_doubt_since = (queue.in_doubt_since or now) if is_in_doubt else None
+
+
+def is_young(process: Process, child: Child) -> bool:
+    """It may still be about to subscribe."""
+    return child.uptime < process.program.startsecs + process.program.ready_timeout
 
 
 def _take_census(queue: Watched, ours: dict[Child, Process], connections: "_Connections") -> None:
@@ -52,7 +59,7 @@ def _take_census(queue: Watched, ours: dict[Child, Process], connections: "_Conn
             live.append(child)
             if process.vitals.was_listed or (child.is_adopted and process.vitals.was_subscribed):
                 census.seen.add(child)
-            elif child.uptime < process.program.startsecs + process.program.ready_timeout:
+            elif is_young(process, child):
                 young.append(child)
     count = queue.depth.consumers if queue.depth else 0
     census.take(count, live, young, others, lambda child: child.record.pid in connections.pids)
@@ -63,10 +70,13 @@ def _is_lost(process: Process, child: Child, queue: Watched, survey: Survey | No
     vitals = process.vitals
     if (says := process.stat("subscribed")) is not None:
         return False if says else (vitals.was_subscribed and not process.stat("paused")) or None
+    sighting = survey.sightings.get(child.record.pid) if survey and not queue.is_tube else None
+    if sighting and sighting.polls and not sighting.queues and not vitals.was_listed:
+        vitals.was_subscribed = False  # a stranger's subscription may have been taken for its own
+        return None
     if child in queue.census.lost:
         return True
     if survey and not queue.is_tube:
-        sighting = survey.sightings.get(child.record.pid)
         if sighting and queue.name in sighting.queues:
             vitals.was_listed = True
             return False
@@ -74,6 +84,13 @@ def _is_lost(process: Process, child: Child, queue: Watched, survey: Survey | No
         if vitals.was_listed and queue.depth and survey.consumers[queue.name] >= queue.depth[1]:
             return True
     return False if child in queue.census.seen else None
+
+
+def _is_polled(queue: Watched, process: Process) -> bool:
+    """Messages leave with nobody subscribed, so a stranger may have been taken for it."""
+    has_left = queue.flow.fell_at > process.vitals.lost_since[queue.name]
+    is_by_count = process.stat("subscribed") is None and not process.vitals.was_listed
+    return has_left and is_by_count and bool(queue.depth and not queue.depth.consumers)
 
 
 class _Connections:

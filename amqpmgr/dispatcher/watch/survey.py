@@ -22,6 +22,8 @@ _CHANNEL_COLUMNS = (
     "messages_unacknowledged",
     "message_stats.ack",
     "message_stats.deliver_get",
+    "message_stats.get",
+    "message_stats.get_empty",
 )
 _CONSUMER_COLUMNS = ("queue.name", "channel_details.connection_name")
 
@@ -38,6 +40,7 @@ class Sighting(NamedTuple):
     queues: frozenset[str] = frozenset()  # that it is subscribed to
     unacked: int = 0
     traffic: int = 0  # deliveries and acks so far
+    polls: bool = False
 
 
 class Survey(NamedTuple):
@@ -92,6 +95,7 @@ def _sightings(
             found[pid] = so_far._replace(
                 unacked=so_far.unacked + channel.get("messages_unacknowledged", 0),
                 traffic=so_far.traffic + stats.get("ack", 0) + stats.get("deliver_get", 0),
+                polls=so_far.polls or bool(stats.get("get") or stats.get("get_empty")),
             )
     for consumer in consumers:
         if pid := owners.get((consumer.get("channel_details") or {}).get("connection_name", "")):

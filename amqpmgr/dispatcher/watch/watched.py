@@ -37,11 +37,19 @@ class Watched:
         self.census: Census[Child] | SharedCensus[Child] = Census()
         self.listed: Listed | None = None
         self.in_doubt_since: float | None = None  # of its census
+        self.unserved_at = 0.0  # when a backlog last had nobody to take it
         self._are_all_consumers_ours = False
 
     @property
     def is_missing(self) -> bool:
         return self.watcher.is_missing(self.name)
+
+    @property
+    def is_served(self) -> bool:
+        """A process that polls is not among the consumers, and one on another node is not ours."""
+        members = (member for pool in self.pools for member in pool.members.values())
+        is_running = any(member.is_live and member.is_proven for member in members)
+        return is_running or bool(self.depth and self.depth.consumers) or self.flow.drain > 0
 
     def note_sharing(self, is_shared: bool) -> None:
         if is_shared != isinstance(self.census, SharedCensus):
@@ -58,6 +66,8 @@ class Watched:
             self.flow.note(now, depth.ready, self._reported_total(depth.consumers, tally))
             if self.listed and self.listed.rate_out:
                 self.flow.moved_at = now
+        if self.flow.ready and not self.is_served:
+            self.unserved_at = now
 
     @property
     def unacked(self) -> int | None:

@@ -48,6 +48,7 @@ class Claim:
             ticket.job_id = self.job_id
             fields = entering(STARTED, owner=ticket.token, copy=copy, seconds=None, **where)
             fields |= {"started": fields["updated"], "attempts": ticket.attempt.number}
+            fields["is_acked"] = self._delivery.is_settled
             if self._delivery.job_id:
                 if store.put(self.job_id, fields, {"state": WAITING, "copy": (None, copy)}):
                     return None
