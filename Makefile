@@ -1,17 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# More workers than cores, as the tests mostly wait for real processes.
+PYTEST := $(BIN)/pytest -n 6 --dist worksteal
 
 .PHONY: test test-rabbitmq4 test-cluster chaos soak lint demo bench docs
 
 test: lint
 	@scripts/install-packages rabbitmq-server redis-server beanstalkd php-cli php-amqplib \
 		socat libfaketime openssl chromium nginx-light
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(PYTEST) $(ARGS)
 	@if command -v micromamba >/dev/null; then $(MAKE) test-rabbitmq4; fi
 
 # Exit code 5: ARGS chose no test that needs the broker.
 test-rabbitmq4: .venv/dev | .rabbitmq4
-	TEST_RABBITMQ_PROGRAMS=$(CURDIR)/.rabbitmq4/bin $(BIN)/pytest -n 3 -m rabbitmq $(ARGS) || [ $$? = 5 ]
+	TEST_RABBITMQ_PROGRAMS=$(CURDIR)/.rabbitmq4/bin $(PYTEST) -m rabbitmq4 $(ARGS) || [ $$? = 5 ]
 
 test-cluster: .venv/dev
 	@scripts/install-packages rabbitmq-server redis-server
@@ -35,6 +37,7 @@ bench: .venv/dev
 	@scripts/install-packages curl rabbitmq-server redis-server
 	$(BIN)/python -m benchmarks.respawn
 	$(BIN)/python -m benchmarks.thousand
+	$(BIN)/python -m benchmarks.tenfold
 	$(BIN)/python -m benchmarks.open_pages
 	$(BIN)/python -m benchmarks.consuming
 	$(BIN)/python -m benchmarks.publishing
@@ -47,7 +50,7 @@ bench: .venv/dev
 	$(BIN)/python -m benchmarks.fleet
 
 docs: .venv/product
-	$(BIN)/python scripts/config_reference.py
+	$(BIN)/python scripts/references.py
 
 .rabbitmq4:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge 'rabbitmq-server>=4'

@@ -26,10 +26,20 @@ settings.load_profile("seeded")
 logging.getLogger("pika").setLevel(logging.CRITICAL)  # it logs each probe of a booting broker
 
 
+_ABOUT_THE_BROKER = (
+    "tests/admin/",
+    "tests/messaging/",
+    "tests/test_examples.py",
+    "tests/test_transports.py",
+    "tests/worker/test_connection.py",
+    "tests/worker/test_retries.py",
+)
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "rabbitmq" in item.fixturenames:
-            item.add_marker("rabbitmq")
+        if "rabbitmq" in item.fixturenames and item.nodeid.startswith(_ABOUT_THE_BROKER):
+            item.add_marker("rabbitmq4")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,18 +1,30 @@
 import re
+import shlex
 
+import click
 import pytest
 
-from scripts import config_reference
+import amqpmgr
+from amqpmgr.cli.app import app
+from amqpmgr.config.loader import load
+from scripts import references
 from tests.support.instance import ROOT
+from tests.support.waiting import wait_for
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_config_reference_is_up_to_date():
-    assert config_reference.PAGE.read_text() == config_reference.page(), "run: make docs"
+def blocks(language, pages=PAGES):
+    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.M | re.S)
+    return [block for page in pages for block in pattern.findall(page.read_text())]
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
+def test_the_references_are_up_to_date():
+    for path, text in references.pages().items():
+        assert path.read_text() == text, "run: make docs"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -20,3 +32,54 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_command_parses():
+    lines = re.findall(r"(?:^|\$ |&& )amqpmgr ([^&|\n]*)", "".join(blocks("(?:sh)?")), re.M)
+    assert len(lines) > 30
+    for line in lines:
+        command, words, context = app, shlex.split(line, comments=True), click.Context(app)
+        while isinstance(command, click.Group) and words:
+            command = command.get_command(context, words.pop(0))
+        command.make_context(line, words)
+
+
+CONFIGS = [block for block in blocks("ini") if not block.startswith("; revision")]
+
+
+@pytest.mark.parametrize("block", CONFIGS, ids=lambda block: block.split("\n")[0])
+def test_every_config_loads(tmp_path, monkeypatch, block):
+    monkeypatch.setenv("SLACK_WEBHOOK", "https://example.com/hook")
+    monkeypatch.setenv("FLEET_SECRET", "0123456789abcdef" * 4)
+    runs = "function = a:b\n" * (not re.search("^(function|exec|command|script) =", block, re.M))
+    consumer = "[consumer:payments]\nqueueName = q\nfunction = a:b\n"
+    (path := tmp_path / "amqp.ini").write_text(
+        consumer + block.replace("[consumer]\n", f"[consumer]\n{runs}")
+    )
+    assert load(str(path)).programs
+
+
+def test_every_python_example_compiles_and_imports_public_names():
+    for block in blocks("python"):
+        compile(block, "example", "exec")
+        for names in re.findall(r"^from amqpmgr import (.*)", block, re.M):
+            assert set(names.split(", ")) <= set(amqpmgr.__all__)
+
+
+def test_the_tutorial(mgr, broker, queue):
+    private = f"port = {broker.port}\n[common]\nstate_dir = state\n[web]\nport = 0"
+    text = "".join(blocks("sh", [ROOT / "docs/tutorial.md"]))
+    steps = re.split(r" +# (shows|fails with): (.*)\n", text.replace("port = 5672", private))
+
+    def run(script):
+        return mgr.run(["bash", "-ec", script.replace("orders", queue)], cwd=mgr.folder)
+
+    for script, verdict, expected in zip(steps[::3], steps[1::3], steps[2::3], strict=False):
+        result = run(script)
+        assert result.returncode == (verdict == "fails with"), result.stderr
+        if expected not in result.stdout + result.stderr:  # a consumer may not have got to it yet
+            wait_for(lambda s=script, e=expected: e in run(s.splitlines()[-1]).stdout)
+    wait_for(lambda: "order 2\n" in mgr.cli("logs", queue, "-n", 999).stdout)
+    assert run(steps[-1]).returncode == 0
+    shipped = re.findall(r"shipped order (\d+)", mgr.log(f"{queue}:0") + mgr.log(f"{queue}:1"))
+    assert sorted(map(int, shipped)) == [1, 2, *range(100, 301)]

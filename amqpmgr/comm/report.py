@@ -5,7 +5,6 @@ secret and signs the report: `SENDER SIGNATURE STAMP EVENT [JSON]`.
 """
 
 import json
-import math
 from typing import Any, NamedTuple
 
 from amqpmgr.digests import digest
@@ -33,10 +32,10 @@ class Report(NamedTuple):
         if event not in EVENTS:
             raise ValueError(f"its event is not one of {', '.join(EVENTS)}")
         try:
-            stats = json.loads(details or b"{}", parse_float=_finite, parse_constant=_finite)
+            stats = json.loads(details or b"{}")
         except (ValueError, RecursionError):
             stats = None
-        if not isinstance(stats, dict) or not all(map(_is_scalar, stats.values())):
+        if not isinstance(stats, dict) or not all(map(_is_plain, stats.values())):
             raise ValueError("what follows its event is not a JSON object of plain values")
         return cls(event, stats)
 
@@ -60,12 +59,8 @@ def sign(process_id: bytes, stamp: int, report: Report) -> bytes:
     return b" ".join((sender_name(process_id), signature(process_id, content), content))
 
 
-def _finite(text: str) -> float:
-    """NaN would make `status --json` something other than JSON."""
-    if not math.isfinite(number := float(text)):
-        raise ValueError
-    return number
-
-
-def _is_scalar(value: object) -> bool:
+def _is_plain(value: object) -> bool:
+    """NaN would make `status --json` something other than JSON, and a vast number overflow."""
+    if isinstance(value, int | float):
+        return abs(value) < 1e20
     return not isinstance(value, dict | list)

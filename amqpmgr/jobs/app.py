@@ -31,6 +31,8 @@ class _BindingDecorator(Protocol):
 
 
 class App:
+    """A set of tasks. A consumer names it as its `function`."""
+
     def __init__(self, url: str = "amqp://127.0.0.1", **options: Any) -> None:
         """Takes the arguments of `Client`. To publish, it needs `store`."""
         client = Client(url, **options)
@@ -53,6 +55,7 @@ class App:
         self, *, bind: Literal[False] = False, **options: Unpack[TaskOptions]
     ) -> _Decorator: ...
     def task(self, function: Any = None, /, **options: Any) -> Any:  # type: ignore[misc]
+        """The decorator that makes a function a `Task`."""
         if function is None:
             return partial(self.task, **options)
         bind = options.pop("bind", False)
@@ -73,6 +76,7 @@ class App:
         return self._tasks.get(name, stand_in).apply_async(args, kwargs, **options)
 
     def job(self, job_id: str | UUID) -> JobHandle[Any]:
+        """The handle of a job that was published elsewhere."""
         return JobHandle(str(job_id), self._client())
 
     def _handle(self, retries: int, message: Message) -> object:

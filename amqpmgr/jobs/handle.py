@@ -16,6 +16,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.2
 
 
 class JobHandle(Generic[R]):
+    """One call of a task, known by its `id`."""
+
     def __init__(self, job_id: str, client: Client) -> None:
         self.id = job_id
         self._client = client

@@ -43,6 +43,8 @@ class Request(NamedTuple):
 
 
 class Task(Generic[P, R]):
+    """A function that workers can run, by its `name`. Calling it runs it here."""
+
     def __init__(
         self,
         function: Callable[..., R],
@@ -59,7 +61,6 @@ class Task(Generic[P, R]):
         self._signature = inspect.signature(function)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Runs it here and now."""
         return self._run(Request(None, 0), 0, args, kwargs)
 
     @overload
@@ -69,6 +70,7 @@ class Task(Generic[P, R]):
     @overload
     def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> JobHandle[R]: ...
     def delay(self, /, *args: Any, **kwargs: Any) -> JobHandle[Any]:
+        """Publishes a call, and returns its `JobHandle`."""
         return self.apply_async(args, kwargs)
 
     def apply_async(
@@ -107,7 +109,7 @@ class Task(Generic[P, R]):
 
 @dataclass(frozen=True)
 class RunningTask:
-    """What a task with `bind=True` gets as `self`."""
+    """What a task with `bind=True` gets as `self`. `request` has `id` and `retries`."""
 
     task: Task[..., Any]
     request: Request

@@ -51,5 +51,10 @@ def text(value: object) -> str | None:
     return value if isinstance(value, str) else None
 
 
+def count(value: object) -> int:
+    """From a header that can be anything. One more must still fit into a header."""
+    return min(max(int(value), 0), 2**31) if isinstance(value, int) else 0
+
+
 def size_of(properties: BasicProperties) -> int:
     return sum(map(len, properties.encode()))

@@ -142,8 +142,7 @@ class QueueSource(Source[Received]):
             message.headers = headers.users_headers(table)
             message.exchange = table.get(headers.EXCHANGE, message.exchange)
             message.routing_key = table.get(headers.ROUTING_KEY, message.routing_key)
-            if isinstance(attempt := table.get(headers.ATTEMPT), int):
-                message.attempt = max(int(attempt), 1)
+            message.attempt = headers.count(table.get(headers.ATTEMPT)) or 1
         received = Received(
             queue, method.delivery_tag, message.exchange, message.routing_key, properties, body
         )

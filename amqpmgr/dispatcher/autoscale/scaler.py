@@ -30,7 +30,7 @@ class Scaler:
         self._shrink: Reading | None = None  # of the last step down, while it may be regretted
         self._patience = 1  # doubles with each that is
         self._regretted_at = 0.0
-        self._too_few = 0  # the size that was last regretted
+        self._too_few = 0  # halfway down the step that was last regretted
 
     def pause(self) -> None:
         """What came before a gap in the readings says nothing of what follows it."""
@@ -73,7 +73,8 @@ class Scaler:
         seconds, few = now.time - shrink.time, min(shrink.size, 2 * now.size + 1)
         is_slight = now.ready <= few * max(self._growth.rate * seconds, _SLIGHT_BACKLOG)
         self._patience = min(self._patience * 2, _MOST_PATIENCE) if is_slight else 1
-        self._regretted_at, self._too_few = now.time, now.size if is_slight else 0
+        self._regretted_at = now.time
+        self._too_few = (shrink.size + now.size - 1) // 2 if is_slight else 0
 
     def _shrunk(self, now: Reading, need: int, peak: int, calm: float) -> Wish:
         if self._shrink and now.time - self._shrink.time < min(_STEP_SECONDS, calm):

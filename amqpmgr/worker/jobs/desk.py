@@ -11,6 +11,7 @@ from amqpmgr.jobs.app import App
 from amqpmgr.jobs.ledger import Ledger, lease_of
 from amqpmgr.jobs.protocol import moment
 from amqpmgr.jobs.store import open_store
+from amqpmgr.messaging import headers
 from amqpmgr.worker.attempts import Attempt, Attempts, say
 from amqpmgr.worker.jobs.claims import Claim
 from amqpmgr.worker.jobs.leases import Leases
@@ -92,8 +93,8 @@ class Desk:
             return None
         message = attempt.delivery.message
         message.reply_to = None  # Celery always names one; results go to the store
-        if isinstance(retries := message.headers.get("retries"), int) and attempt.number == 1:
-            attempt.number = message.attempt = max(retries, 0) + 1
+        if attempt.number == 1:
+            attempt.number = message.attempt = headers.count(message.headers.get("retries")) + 1
         name, job_id = message.headers.get("task"), message.headers.get("id")
         if isinstance(name, str) and isinstance(job_id, str):
             return name[:_MAX_NAME], job_id[:_MAX_NAME]

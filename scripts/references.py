@@ -1,0 +1,104 @@
+"""Writes the references in docs/ from the declarations of the keys, commands and classes."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+import amqpmgr
+from amqpmgr.cli.app import app
+from amqpmgr.config.alert import Alert
+from amqpmgr.config.cron import Cron
+from amqpmgr.config.keys import declared
+from amqpmgr.config.loader import SECTIONS
+from amqpmgr.config.program import Program
+from amqpmgr.config.queue import Queue
+from amqpmgr.config.shown import shown
+
+DOCS = Path(__file__).parent.parent / "docs"
+MARK = "<!-- `make docs` writes the rest of this page. -->\n"
+_SHARED_OPTIONS = ("config", "as_json", "node", "fleet", "help")
+
+
+def keys() -> Iterator[str]:
+    sections = {
+        "`[consumer]`, `[consumer:NAME]` and `[defaults]`": Program,
+        "`[queue:NAME]`": Queue,
+        "`[alert:NAME]`": Alert,
+        "`[cron:NAME]`": Cron,
+    } | {f"`[{name}]`": settings for name, settings in SECTIONS.items()}
+    for heading, settings in sections.items():
+        yield f"\n### {heading}\n\n| Key | Default | Meaning |\n|---|---|---|\n"
+        for key in declared(settings):
+            default = (text := shown(key, key.default)) and f"`{text}`"
+            yield f"| `{'` or `'.join(key.spellings)}` | {default} | {key.help} |\n"
+
+
+def commands(group: click.Group = app, path: str = "") -> Iterator[str]:
+    context = click.Context(group)
+    for name in group.list_commands(context):
+        command = group.get_command(context, name)
+        if not isinstance(command, click.Group) or command.invoke_without_command:
+            yield from _command(command, path + name)
+        if isinstance(command, click.Group):
+            yield from commands(command, f"{name} ")
+
+
+def _command(command: click.Command, name: str) -> Iterator[str]:
+    context = click.Context(command)
+    arguments = [p for p in command.params if isinstance(p, click.Argument)]
+    usage = [word for argument in arguments for word in argument.get_usage_pieces(context)]
+    given = {parameter.name for parameter in command.params}
+    usage += ["[--json]"] * ("as_json" in given) + ["[--node NAME | --fleet]"] * ("node" in given)
+    yield f"\n### {name}\n\n`{' '.join(('amqpmgr', name, *usage))}`\n\n{_one_line(command.help)}\n"
+    options = (p for p in command.params if p not in arguments and p.name not in _SHARED_OPTIONS)
+    for number, option in enumerate(options):
+        spelling, text = option.get_help_record(context)
+        text = re.sub(r" *\[[^]]*x[^]]*\]$", "", text)  # click's own note of a range
+        yield "\n" * (not number) + f"- `{spelling}`{text and ': '}{text}\n"
+
+
+def classes() -> Iterator[str]:
+    for name in amqpmgr.__all__:
+        found = getattr(amqpmgr, name)
+        yield f"\n### {name}\n\n{_one_line(vars(found).get('__doc__'))}\n"
+        ours = [vars(base) for base in found.__mro__[::-1] if base.__module__.startswith("amqpmgr")]
+        members = {key: value for names in ours for key, value in names.items()}
+        lines = [line for key, value in members.items() if (line := _member(name, key, value))]
+        yield "\n" * bool(lines) + "".join(lines)
+
+
+def _member(owner: str, name: str, member: object) -> str | None:
+    if owner in ("Queue", "Message") and name != "data":  # their own pages have a table
+        return None
+    if name == "__init__" and owner in ("App", "Client", "Retry"):
+        name = owner
+    if isinstance(member, property):
+        call = name
+    elif inspect.isfunction(member := getattr(member, "__func__", member)):
+        _, *parameters = inspect.signature(member).parameters.values()
+        bare = [p.replace(annotation=p.empty) for p in parameters]
+        call = f"{name}{inspect.Signature(bare)}"
+    else:
+        return None
+    text = _one_line(member.__doc__)
+    return None if name.startswith("_") else f"- `{call}`{text and ': '}{text}\n"
+
+
+def _one_line(text: str | None) -> str:
+    return " ".join((text or "").split())
+
+
+def pages() -> dict[Path, str]:
+    parts = {"config.md": keys(), "cli.md": commands(), "python.md": classes()}
+    return {
+        DOCS / name: (DOCS / name).read_text().partition(MARK)[0] + MARK + "".join(lines)
+        for name, lines in parts.items()
+    }
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text)
