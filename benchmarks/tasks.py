@@ -23,6 +23,10 @@ _CELERY = (
 _STORE = "[redis]\nurl = ${{BENCH_REDIS}}\n[jobs]\nstore = redis\n"
 CASES = {
     "amqpmgr": ("ours", WORKERS._replace(config=WORKERS.config + _STORE)),
+    "amqpmgr, 2 processes": (
+        "ours",
+        WORKERS._replace(config=WORKERS.config.replace("{count}", "2") + _STORE),
+    ),
     "Celery, solo": ("celery", Manager("", "", _CELERY.format("solo", 1, 100), "")),
     "Celery, prefork": ("celery", Manager("", "", _CELERY.format("prefork", 2, 50), "")),
 }
@@ -68,8 +72,10 @@ def main() -> None:
     rates = {}
     for name, *figures in zip(CASES, *rounds, strict=True):
         published, rates[name] = map(statistics.median, zip(*figures, strict=True))
-        print(f"{name:16} publishes {published:5.0f}/s, runs {rates[name]:5.0f}/s")
-    print(f"{rates.pop('amqpmgr') / max(rates.values()):.1f} times the best rate of Celery")
+        print(f"{name:20} publishes {published:5.0f}/s, runs {rates[name]:5.0f}/s")
+    best = max(rate for name, rate in rates.items() if name.startswith("Celery"))
+    for name in (name for name in rates if name.startswith("amqpmgr")):
+        print(f"{name}: {rates[name] / best:.2f} times the best rate of Celery")
 
 
 if __name__ == "__main__":

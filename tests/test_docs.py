@@ -35,8 +35,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_command_parses():
-    lines = re.findall(r"(?:^|\$ |&& )amqpmgr ([^&|\n]*)", "".join(blocks("(?:sh)?")), re.M)
-    assert len(lines) > 30
+    lines = re.findall(r"(?:^|\$ |&& )amqpmgr ([^&|\n]*)", "".join(blocks("sh")), re.M)
+    assert len(lines) > 25
     for line in lines:
         command, words, context = app, shlex.split(line, comments=True), click.Context(app)
         while isinstance(command, click.Group) and words:

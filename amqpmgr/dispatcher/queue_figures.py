@@ -2,7 +2,7 @@
 
 import asyncio
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from amqpmgr.config.program import Program, Queues
@@ -57,12 +57,13 @@ class QueueFigures:
         looks = (self._watchers.of(b).refresh(names, _TIMEOUT) for b, names in asked.items())
         await asyncio.gather(*looks, self.refresh_side_queues())
 
-    async def refresh_side_queues(self, longest_pause: float = 60) -> None:
-        if self._side_queues:
+    async def refresh_side_queues(
+        self, longest_pause: float = 60, among: Container[str] | None = None
+    ) -> None:
+        hints = {n: hint for n, hint in self._side_queues.items() if among is None or n in among}
+        if hints:
             rabbitmq = self._watchers.amqp
-            await rabbitmq.refresh(
-                rabbitmq.worth_asking(self._side_queues, longest_pause), _TIMEOUT
-            )
+            await rabbitmq.refresh(rabbitmq.worth_asking(hints, longest_pause), _TIMEOUT)
 
     def described(self) -> list[dict[str, Any]]:
         return [self._describe(name) for name in sorted(self._brokers)]

@@ -16,6 +16,7 @@ from amqpmgr.handlers.shared_file import SETTLING_TIME, SharedFile
 
 _LOOK_INTERVAL = 0.5
 _BURST = 0.05  # changes this close together become one write
+_BURST_PER_ROW = 0.0001  # a longer file takes longer to write
 _COURTESY = 0.35  # how long a write may wait for somebody who is saving
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class ProcessFile:
             self._rows.pop(serial, None)
         if self._stale_since is None:
             self._stale_since = time.monotonic()
-            self._look_in(_BURST)
+            self._look_in(min(max(len(self._rows) * _BURST_PER_ROW, _BURST), _COURTESY))
 
     def close(self) -> None:
         self._timer.cancel()

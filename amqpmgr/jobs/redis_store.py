@@ -10,12 +10,13 @@ import redis
 from amqpmgr.config.servers import Redis
 from amqpmgr.jobs.job import Job
 from amqpmgr.jobs.store import FORMAT, Expected, Group, Store, Total, refuse_newer
-from amqpmgr.messaging.redis_client import explained, redis_client
+from amqpmgr.messaging.lender import Lender
+from amqpmgr.messaging.redis_client import Wire, explained, redis_client
 
 _TIMEOUT = 3.0
 _SCRIPT = files(__package__).joinpath("redis_store.lua").read_text()
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class RedisStore(Store):
@@ -23,12 +24,13 @@ class RedisStore(Store):
         self._server = server
         self._prefix = f"{prefix}:"
         self._client = redis_client(server, _TIMEOUT)
+        self._wires = Lender(lambda: Wire(self._client), patience=0)
         self._script: bytes | None = None  # its hash, once the server is known to be usable
 
     def put(self, job_id: str, fields: Mapping[str, Any], expected: Expected) -> bool:
         values = {name: _encode(value) for name, value in fields.items()}
         allowed = {name: dict.fromkeys(map(_encode, some), 1) for name, some in expected.items()}
-        return bool(self._run("put", job_id, _encode(values), _encode(allowed)))
+        return bool(self._run("put", job_id, _to_json(values), _to_json(allowed)))
 
     def get(self, job_ids: Sequence[str]) -> list[Job]:
         found = self._ask_all(("HGETALL", f"{self._prefix}job:{job_id}") for job_id in job_ids)
@@ -80,17 +82,23 @@ class RedisStore(Store):
         return float(self._run("turn", name, interval, longest))
 
     def close(self) -> None:
+        self._wires.close()
         self._client.close()
 
     def _run(self, *arguments: str | float) -> Any:
         try:
             try:
-                return self._client.evalsha(self._ready(), 0, self._prefix, *arguments)
+                return self._evaluate(arguments)
             except redis.exceptions.NoScriptError:  # the server has restarted
                 self._script = None
-                return self._client.evalsha(self._ready(), 0, self._prefix, *arguments)
+                return self._evaluate(arguments)
         except redis.RedisError as error:
             raise explained(self._server, error) from None
+
+    def _evaluate(self, arguments: tuple[str | float, ...]) -> Any:
+        script = self._ready()
+        with self._wires.borrow() as wire:
+            return wire.ask("EVALSHA", script, 0, self._prefix, *arguments)
 
     def _ask_all(self, requests: Iterable[tuple[str, ...]]) -> list[Any]:
         commands: Any = self._client.pipeline(transaction=False)
@@ -113,6 +121,13 @@ class RedisStore(Store):
             script: Any = self._client.script_load(_SCRIPT)
             self._script = script
         return self._script
+
+
+def _encode(value: object) -> str:
+    """The encoder is quick only with text."""
+    if type(value) in (int, float):
+        return repr(value)
+    return "null" if value is None else _to_json(value)
 
 
 def _label(group: Group) -> str:

@@ -15,6 +15,7 @@ from amqpmgr.dispatcher.queue_figures import QueueFigures
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.watch.alarm_probe import AlarmProbe
 from amqpmgr.dispatcher.watch.lookout import Lookout
+from amqpmgr.dispatcher.watch.survey import Survey
 from amqpmgr.dispatcher.watch.watched import Watched
 
 _DEAD_LETTERS_ARE_NEW = 300.0
@@ -59,7 +60,11 @@ class Conditions:
                 self._table, lookout, ((p.program, p.queues) for p in self._table.all_pools())
             )
             figures.add_defined()
-            await figures.refresh_side_queues(longest_pause=600)
+            # A look at a missing queue costs a channel, and the API's list says which exist.
+            if survey := lookout.surveyor.latest:
+                await figures.refresh_side_queues(longest_pause=0, among=survey.queues)
+            else:
+                await figures.refresh_side_queues(longest_pause=600)
 
     def close(self) -> None:
         if self._probe:
@@ -150,7 +155,7 @@ class Conditions:
 
     def _new_dead_letters(self, queue: Watched, now: float) -> int:
         """How many it has, if any came lately. Those of the first look are not new."""
-        count, known = _dead_count(queue), self._dead.get(queue.name)
+        count, known = _dead_count(queue, self._lookout.surveyor.latest), self._dead.get(queue.name)
         if count is not None and (not known or count != known.total):
             rose_at = known and (now if count > known.total else known.rose_at)
             known = self._dead[queue.name] = _DeadLetters(count, rose_at)
@@ -176,9 +181,10 @@ def _wait(queue: Watched, now: float) -> float:
     return min(flow.ready / flow.drain, age) if flow.drain else age
 
 
-def _dead_count(queue: Watched) -> int | None:
+def _dead_count(queue: Watched, survey: Survey | None) -> int | None:
     if queue.is_tube:
         return getattr(queue.depth, "buried", None)
     name = dead_queue(queue.name)
-    depth = queue.watcher.depth(name)
-    return depth.ready if depth else 0 if queue.watcher.is_missing(name) else None
+    if depth := queue.watcher.depth(name):
+        return depth.ready
+    return 0 if (survey and name not in survey.queues) or queue.watcher.is_missing(name) else None
