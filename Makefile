@@ -3,9 +3,9 @@ BIN := .venv/bin
 # More workers than cores, as the tests mostly wait for real processes.
 PYTEST := $(BIN)/pytest -n 6 --dist worksteal
 
-.PHONY: test test-rabbitmq4 test-cluster chaos soak lint demo bench docs
+.PHONY: test test-rabbitmq4 test-cluster chaos soak lint demo bench docs bytecode
 
-test: lint
+test: lint bytecode
 	@scripts/install-packages rabbitmq-server redis-server beanstalkd php-cli php-amqplib \
 		socat libfaketime openssl chromium nginx-light
 	$(PYTEST) $(ARGS)
@@ -19,7 +19,7 @@ test-cluster: .venv/dev
 	@scripts/install-packages rabbitmq-server redis-server
 	$(BIN)/pytest -m cluster $(ARGS)
 
-chaos soak: .venv/dev
+chaos soak: bytecode
 	@scripts/install-packages rabbitmq-server redis-server beanstalkd php-cli php-amqplib
 	$(BIN)/pytest -m $@ -s $(ARGS)
 
@@ -33,7 +33,7 @@ demo: .venv/product
 	@scripts/install-packages rabbitmq-server
 	@$(BIN)/amqpmgr demo $(ARGS)
 
-bench: .venv/dev
+bench: bytecode
 	@scripts/install-packages curl rabbitmq-server redis-server
 	$(BIN)/python -m benchmarks.respawn
 	$(BIN)/python -m benchmarks.thousand
@@ -51,6 +51,10 @@ bench: .venv/dev
 
 docs: .venv/product
 	$(BIN)/python scripts/references.py
+
+# Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile it all anew.
+bytecode: .venv/dev
+	@$(BIN)/python -m compileall -q amqpmgr
 
 .rabbitmq4:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge 'rabbitmq-server>=4'

@@ -10,7 +10,7 @@ from amqpmgr.admin.broker import Broker
 from amqpmgr.admin.cron_runs import CronRuns
 from amqpmgr.admin.jobs import Jobs
 from amqpmgr.admin.messages import Messages
-from amqpmgr.admin.stored import Choice, Json
+from amqpmgr.admin.stored import MOST_LISTED, Choice, Json
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.protocol import Request
@@ -20,7 +20,6 @@ from amqpmgr.messaging.management import Management
 from amqpmgr.messaging.options import PublishOptions
 from amqpmgr.messaging.serializers import content_type_of_text
 
-MOST_LISTED = 1000
 _USUALLY_LISTED = 20
 _SOME = ("queue", "ids", "limit")
 _ARGUMENTS = {

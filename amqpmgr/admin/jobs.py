@@ -5,17 +5,15 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
+from amqpmgr.admin.stored import MOST_LISTED, Json
 from amqpmgr.control.arguments import Arguments
 from amqpmgr.errors import Error, ServerError, UsageError
 from amqpmgr.jobs.client import Client
 from amqpmgr.jobs.job import REVOKED, STARTED, STATES, SUCCESS, WAITING, Job
 from amqpmgr.jobs.ledger import Ledger, entering
 
-Json = dict[str, Any]
-
-_MOST_LISTED, _USUALLY_LISTED = 1000, 50
+_USUALLY_LISTED = 50
 _NOT_IN_A_LIST = ("result", "traceback")
 _PAGE = 500
 
@@ -73,8 +71,8 @@ class Jobs:
 
     def _list(self, arguments: Arguments, given: Json) -> Json:
         limit, state = arguments.number("limit", 0), str(given.get("state", "")).upper()
-        if (limit := _USUALLY_LISTED if limit is None else limit) > _MOST_LISTED:
-            raise UsageError(f"limit may be {_MOST_LISTED} at most")
+        if (limit := _USUALLY_LISTED if limit is None else limit) > MOST_LISTED:
+            raise UsageError(f"limit may be {MOST_LISTED} at most")
         if state and state not in STATES:
             raise UsageError(f"state must be one of {', '.join(STATES)}")
         times = {name: arguments.time(name) for name in ("since", "before") if name in given}

@@ -13,6 +13,7 @@ from amqpmgr.messaging.serializers import Decoding, format_of
 Json = dict[str, Any]
 OnJob = Callable[[str], None]  # is told the id or the alias of each that may be a job
 
+MOST_LISTED = 1000
 _SHOWN_OF_A_BODY = 16 * 1024  # unless it was asked for by its id
 _FAILURE = {
     "error": headers.ERROR,

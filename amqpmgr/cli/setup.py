@@ -118,7 +118,7 @@ def _show_plan(config: Config) -> None:
 
 
 @click.command()
-@click.option("--seconds", type=click.FloatRange(0), help="End by itself after this long.")
+@click.option("--seconds", type=click.FloatRange(0), metavar="N", help="End by itself after N.")
 @config_option
 def demo(seconds: float | None) -> None:
     """Watch sample consumers work, on a private RabbitMQ.

@@ -10,7 +10,6 @@ import time
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -143,7 +142,6 @@ def _view(folder: Path, published: int, paint: Paint) -> str:
         status = call(str(folder / "state" / "amqpmgr.sock"), "status")
     except Error as error:
         return str(error)
-    stats: list[dict[str, Any]] = [process["stats"] or {} for process in status["processes"]]
-    handled, failed = (sum(s.get(name, 0) for s in stats) for name in ("handled", "failed"))
-    totals = f"{published} published; these processes have handled {handled} and failed {failed}"
+    handled, failed = (sum(p[k] or 0 for p in status["programs"]) for k in ("handled", "failed"))
+    totals = f"{published} published; the consumers have handled {handled} and failed {failed}"
     return f"amqpmgr demo: {totals}\n\n{status_text(status, paint)}"

@@ -5,6 +5,7 @@ from urllib.parse import urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from amqpmgr.control import status_text
+from amqpmgr.control.protocol import printable
 from amqpmgr.control.status_text import clears_in, moment, scaling_text, span
 
 UNKNOWN = "\u2013"
@@ -26,6 +27,11 @@ def duration(seconds: float | None) -> str:
     return f"{number(seconds * 1000)} ms" if seconds < 1 else f"{number(seconds)} s"
 
 
+def visible(text: str) -> str:
+    """A browser draws nothing for a control character."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def on(href: str, node: str | None) -> str:
     """The same page of another node."""
     return f"{href}{'&' if '?' in href else '?'}{urlencode({'node': node})}" if node else href
@@ -41,3 +47,4 @@ templates = Environment(
 )
 templates.filters.update(number=number, size=size, span=span, moment=moment, on=on)
 templates.filters.update(clears_in=clears_in, scaling_text=scaling_text, duration=duration)
+templates.filters.update(visible=visible)

@@ -65,6 +65,8 @@ def test_no_message_ends_a_worker_or_stays_unsettled(mgr, broker, queue, keys):
     @settings(max_examples=300)
     @given(_BODIES, _PROPERTIES)
     @example(b"", {"headers": {"retries": 2**63 - 1}})
+    @example(b"", {"headers": {"id": ""}})
+    @example(b"x", {"headers": {"id": ""}})
     def publish(body, properties):
         task = {"task": "t", "id": str(next(numbers))}
         broker.publish(queue, [body], **properties | {"headers": task | properties["headers"]})

@@ -118,7 +118,8 @@ async function act(control) {
   try {
     const body = request(command, target, control);
     if (command === "reload" && !(await confirmedPlan(outcome, query))) return;
-    if (control.dataset.confirm && !(await confirmed(control.textContent, control.dataset.confirm))) return;
+    const { node } = document.body.dataset;
+    if (control.dataset.confirm && !(await confirmed(control.textContent + (node ? ` on ${node}` : ""), control.dataset.confirm))) return;
     if (!control.dataset.arguments) control.reset?.();
     show(outcome, `${doing}…`);
     for await (const answer of answers(await post(api(command + query), body))) {

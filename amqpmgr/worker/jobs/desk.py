@@ -96,7 +96,7 @@ class Desk:
         if attempt.number == 1:
             attempt.number = message.attempt = headers.count(message.headers.get("retries")) + 1
         name, job_id = message.headers.get("task"), message.headers.get("id")
-        if isinstance(name, str) and isinstance(job_id, str):
+        if isinstance(name, str) and isinstance(job_id, str) and job_id:
             return name[:_MAX_NAME], job_id[:_MAX_NAME]
         return None
 
