@@ -51,6 +51,7 @@ bench: bytecode
 
 docs: .venv/product
 	$(BIN)/python scripts/references.py
+	$(BIN)/python scripts/chart.py
 
 # Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile it all anew.
 bytecode: .venv/dev

@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
+from amqpmgr.control.protocol import Json
 from amqpmgr.errors import Error, suggest
 from amqpmgr.messaging.management import DeniedError, Management, alarm_text, connection_owners
-
-Json = dict[str, Any]
 
 _WORKER = "amqpmgr worker "
 _NO_MIRRORS = (

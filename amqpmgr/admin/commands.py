@@ -10,10 +10,10 @@ from amqpmgr.admin.broker import Broker
 from amqpmgr.admin.cron_runs import CronRuns
 from amqpmgr.admin.jobs import Jobs
 from amqpmgr.admin.messages import Messages
-from amqpmgr.admin.stored import MOST_LISTED, Choice, Json
+from amqpmgr.admin.stored import MOST_LISTED, Choice
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.control.arguments import Arguments
-from amqpmgr.control.protocol import Request
+from amqpmgr.control.protocol import Json, Request
 from amqpmgr.errors import Error, UsageError
 from amqpmgr.jobs.client import client_for
 from amqpmgr.messaging.management import Management

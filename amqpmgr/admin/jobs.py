@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
-from amqpmgr.admin.stored import MOST_LISTED, Json
+from amqpmgr.admin.stored import MOST_LISTED
 from amqpmgr.control.arguments import Arguments
+from amqpmgr.control.protocol import Json
 from amqpmgr.errors import Error, ServerError, UsageError
 from amqpmgr.jobs.client import Client
 from amqpmgr.jobs.job import REVOKED, STARTED, STATES, SUCCESS, WAITING, Job

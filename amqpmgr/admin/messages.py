@@ -5,11 +5,12 @@ from contextlib import ExitStack
 from functools import cached_property
 
 from amqpmgr.admin.queue_store import QueueStore
-from amqpmgr.admin.stored import Choice, Json, OnJob, Store
+from amqpmgr.admin.stored import Choice, OnJob, Store
 from amqpmgr.admin.tube_store import BuriedJobs, ReadyJobs
 from amqpmgr.config import kinds
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import alternate, dead_queue, has_alternate
+from amqpmgr.control.protocol import Json
 from amqpmgr.errors import Error, ServerError, UsageError, suggest
 from amqpmgr.messaging.connection import Connection
 from amqpmgr.messaging.queues import Queues

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from pika import BasicProperties, spec
 
-from amqpmgr.admin.stored import Choice, Json, OnJob, shown
+from amqpmgr.admin.stored import Choice, OnJob, shown
+from amqpmgr.control.protocol import Json
 from amqpmgr.digests import digest
 from amqpmgr.errors import Error, ServerError
 from amqpmgr.messaging import headers

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Protocol
 
+from amqpmgr.control.protocol import Json
 from amqpmgr.messaging import headers
 from amqpmgr.messaging.serializers import Decoding, format_of
 
-Json = dict[str, Any]
 OnJob = Callable[[str], None]  # is told the id or the alias of each that may be a job
 
 MOST_LISTED = 1000

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from amqpmgr.errors import Error, FleetError, UsageError, suggest
 
+Json = dict[str, Any]
+
 MAX_REQUEST_SIZE = 1024 * 1024
 
 # The dispatcher's commands that change nothing.

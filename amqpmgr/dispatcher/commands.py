@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
 from amqpmgr import admin
 from amqpmgr.config import kinds
@@ -12,7 +12,7 @@ from amqpmgr.config.program import MAX_PROCESSES
 from amqpmgr.config.shown import effective_settings
 from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.log_reader import own_log
-from amqpmgr.control.protocol import QUESTIONS, Request
+from amqpmgr.control.protocol import QUESTIONS, Json, Request
 from amqpmgr.control.server import Caller
 from amqpmgr.control.usage import UsageMeter
 from amqpmgr.dispatcher.cron.scheduler import Scheduler
@@ -30,7 +30,6 @@ from amqpmgr.dispatcher.table import Table, has_stopped
 from amqpmgr.dispatcher.tails import Tails
 from amqpmgr.errors import Error, UsageError, cause, suggest
 
-Result = dict[str, Any]
 _ERRANDS = (*admin.QUESTIONS, *admin.CHANGES)
 
 
@@ -41,8 +40,8 @@ class Node(Protocol):
     scheduler: Scheduler
     is_closing: bool
 
-    async def status(self, selection: Selection) -> Result: ...
-    async def programs(self) -> Result: ...
+    async def status(self, selection: Selection) -> Json: ...
+    async def programs(self) -> Json: ...
     async def shut_down(self, by: str, keep_running: bool) -> None: ...
 
 
@@ -54,7 +53,7 @@ class Commands:
         self._meter = UsageMeter()
         self.tails = Tails(node.table.config.redact)
         self._known: dict[
-            str, tuple[Callable[[Arguments, Caller], Awaitable[Result]], tuple[str, ...]]
+            str, tuple[Callable[[Arguments, Caller], Awaitable[Json]], tuple[str, ...]]
         ] = {
             "status": (self._status, ("targets", "usage")),
             "programs": (self._programs, ()),
@@ -74,7 +73,7 @@ class Commands:
             "shutdown": (self._shutdown, ("keep_running",)),
         }
 
-    async def execute(self, request: Request, caller: Caller) -> Result:
+    async def execute(self, request: Request, caller: Caller) -> Json:
         name = request.command
         if name in _ERRANDS:
             return await self._errands.run(request, caller)
@@ -86,29 +85,29 @@ class Commands:
         handler, known = self._known[name]
         return await handler(Arguments(request, known), caller)
 
-    async def _status(self, arguments: Arguments, caller: Caller) -> Result:
+    async def _status(self, arguments: Arguments, caller: Caller) -> Json:
         status = await self._node.status(choose(self._table, arguments.targets(["all"])))
         if arguments.flag("usage"):
             self._meter.add_to(status["processes"])
         return status
 
-    async def _programs(self, arguments: Arguments, caller: Caller) -> Result:
+    async def _programs(self, arguments: Arguments, caller: Caller) -> Json:
         return await self._node.programs()
 
-    async def _settings(self, arguments: Arguments, caller: Caller) -> Result:
+    async def _settings(self, arguments: Arguments, caller: Caller) -> Json:
         config, name = self._table.config, arguments.word("program")
         if name not in config.programs:
             raise _no_program(name, config.programs)
         settings = effective_settings(config.programs[name])
         return {"settings": [row | {"value": config.redact(row["value"])} for row in settings]}
 
-    async def _start(self, arguments: Arguments, caller: Caller) -> Result:
+    async def _start(self, arguments: Arguments, caller: Caller) -> Json:
         members = self._members("start", arguments.targets(), caller)
         idle = [member for member in members if not member.is_live or member.streak.quick]
         self._table.start(idle, caller.name)
         return self._result(members, failures("start", await await_starts(idle)))
 
-    async def _stop(self, arguments: Arguments, caller: Caller) -> Result:
+    async def _stop(self, arguments: Arguments, caller: Caller) -> Json:
         targets = arguments.targets()
         processes, empty_pools, _ = choose(self._table, targets)
         draining = [process for process in processes if process.is_retired]
@@ -119,7 +118,7 @@ class Commands:
         await _stopped([*self._table.stop(members, caller.name), *draining])
         return self._result(members)
 
-    async def _restart(self, arguments: Arguments, caller: Caller) -> Result:
+    async def _restart(self, arguments: Arguments, caller: Caller) -> Json:
         restart = Restart(caller.name, caller.progress, arguments.number("batch", 1))
         members = self._members("restart", arguments.targets(["all"]), caller)
         # In a fleet, a `stop` may have overtaken it while other nodes had their turn.
@@ -130,7 +129,7 @@ class Commands:
         await self._node.restarter.run(due, restart)
         return self._result(members, restart.errors, restart.notes)
 
-    async def _copy(self, arguments: Arguments, caller: Caller) -> Result:
+    async def _copy(self, arguments: Arguments, caller: Caller) -> Json:
         targets = arguments.targets()
         found, empty_pools, _ = choose(self._table, targets)
         pools = {self._table.processes[member] for member in self._table.members(found)}
@@ -146,7 +145,7 @@ class Commands:
         added = [new for pool in ordered for new in add_running(self._table, pool, 1, caller.name)]
         return self._result(added, failures("start", await await_starts(added)))
 
-    async def _scale(self, arguments: Arguments, caller: Caller) -> Result:
+    async def _scale(self, arguments: Arguments, caller: Caller) -> Json:
         table, name, wish = self._table, arguments.word("program"), arguments.word("count")
         try:
             count = (
@@ -171,7 +170,7 @@ class Commands:
         result = self._result(members, failures("start", await starts))
         return result | {"total": sum(sizes.values())}
 
-    async def _signal(self, arguments: Arguments, caller: Caller) -> Result:
+    async def _signal(self, arguments: Arguments, caller: Caller) -> Json:
         try:
             number = kinds.checked_signal(arguments.word("signal")[:40])
         except ValueError as error:
@@ -189,13 +188,13 @@ class Commands:
                 errors.append(f"cannot signal {process.name}: {cause(error)}")
         return self._result(running, errors)
 
-    async def _reload(self, arguments: Arguments, caller: Caller) -> Result:
+    async def _reload(self, arguments: Arguments, caller: Caller) -> Json:
         scope = Scope(arguments.names("only"), arguments.names("remove"))
         return await reload(
             self._table, self._node.restarter, caller, scope, arguments.flag("dry_run")
         )
 
-    async def _logs(self, arguments: Arguments, caller: Caller) -> Result:
+    async def _logs(self, arguments: Arguments, caller: Caller) -> Json:
         processes, empty_pools, _ = choose(self._table, arguments.targets())
         specs = [(p.name, p.child.record.logs if p.child else p.launch.logs) for p in processes]
         for pool in empty_pools:  # what its last process wrote is still worth reading
@@ -208,7 +207,7 @@ class Commands:
         ]
         return {"logs": logs}
 
-    async def _tail(self, arguments: Arguments, caller: Caller) -> Result:
+    async def _tail(self, arguments: Arguments, caller: Caller) -> Json:
         if own := arguments.word("own", ""):
             writers = own_log(self._table.config.common, own)
         else:
@@ -217,18 +216,18 @@ class Commands:
         count, follower = arguments.number("lines", 0), arguments.word("follower", "")
         return {"lines": await self.tails.read(writers, 20 if count is None else count, follower)}
 
-    async def _events(self, arguments: Arguments, caller: Caller) -> Result:
+    async def _events(self, arguments: Arguments, caller: Caller) -> Json:
         limit, after = arguments.number("limit", 0), arguments.number("after", 0)
         events = self._table.events.recent(MAX_EVENTS if limit is None else limit, after or 0)
         return {"events": events}
 
-    async def _cron_list(self, arguments: Arguments, caller: Caller) -> Result:
+    async def _cron_list(self, arguments: Arguments, caller: Caller) -> Json:
         return {"crons": await self._node.scheduler.described()}
 
-    async def _cron_run(self, arguments: Arguments, caller: Caller) -> Result:
+    async def _cron_run(self, arguments: Arguments, caller: Caller) -> Json:
         return await self._node.scheduler.run_now(arguments.word("name"), caller.name)
 
-    async def _shutdown(self, arguments: Arguments, caller: Caller) -> Result:
+    async def _shutdown(self, arguments: Arguments, caller: Caller) -> Json:
         await self._node.shut_down(caller.name, arguments.flag("keep_running"))
         left = sum(bool(process.child) for process in self._table.processes)
         return {"pid": os.getpid(), "left_running": left}
@@ -246,7 +245,7 @@ class Commands:
 
     def _result(
         self, processes: Iterable[Process], errors: Iterable[str] = (), notes: Iterable[str] = ()
-    ) -> Result:
+    ) -> Json:
         if message := "\n".join(errors):
             raise Error(self._table.config.redact(message))
         described = [describe(member, self._table) for member in self._table.members(processes)]

@@ -12,13 +12,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from amqpmgr.control.protocol import Request, failure, result_of
+from amqpmgr.control.protocol import Json, Request, failure, result_of
 from amqpmgr.control.server import Caller, Execute
 from amqpmgr.digests import random_hex
 from amqpmgr.errors import Error
 from amqpmgr.fleet.roster import Peer
 
-Json = dict[str, Any]
 Send = Callable[[str, Json], None]  # to a run
 
 _VALID_FOR = 10.0

@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
 
 from amqpmgr.config.fleet import Fleet
 from amqpmgr.config.servers import Amqp
+from amqpmgr.control.protocol import Json
 from amqpmgr.control.server import Execute
 from amqpmgr.control.status_text import span
 from amqpmgr.digests import random_hex
@@ -15,8 +15,6 @@ from amqpmgr.fleet.bus import EVERYONE, Bus
 from amqpmgr.fleet.calls import Answering, Calling
 from amqpmgr.fleet.roster import SHORTEST_INTERVAL, Roster
 from amqpmgr.fleet.seal import ForgedError, Seal, StaleError
-
-Json = dict[str, Any]
 
 _TICK = 0.1
 _HURRIED = 8  # news goes out up to this many times as often as a plain beat

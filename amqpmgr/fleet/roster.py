@@ -6,9 +6,8 @@ Every `now` is on the monotonic clock.
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
-Json = dict[str, Any]
+from amqpmgr.control.protocol import Json
 
 SHORTEST_INTERVAL = 2.0
 _BEATS_A_SECOND = 20  # in the whole fleet; with more nodes, each beats less often

@@ -8,12 +8,10 @@ import itertools
 import json
 import time
 import zlib
-from typing import Any
 
 from amqpmgr.config.fleet import Fleet
+from amqpmgr.control.protocol import Json
 from amqpmgr.digests import digest, is_same_secret
-
-Json = dict[str, Any]
 
 MAX_AGE = 300.0  # by the wall clocks of two machines, so it is generous
 _SIGNATURE_SIZE = 32

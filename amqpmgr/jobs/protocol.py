@@ -47,7 +47,7 @@ def arguments_text(body: bytes) -> str:
     return preview(head[1:].rstrip(b", ") if found else body)
 
 
-def moment(headers: Mapping[str, Any], name: str) -> float | None:
+def header_time(headers: Mapping[str, Any], name: str) -> float | None:
     """Of `eta` or `expires`. With no zone it is UTC, as for Celery."""
     if not isinstance(text := headers.get(name), str):
         return None

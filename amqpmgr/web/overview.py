@@ -3,15 +3,14 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from markupsafe import Markup
 
 from amqpmgr.config.queue import TUBE_FIGURES
+from amqpmgr.control.protocol import Json
 from amqpmgr.web.rendering import templates
 from amqpmgr.web.troubles import Trouble, find_troubles, shortened
-
-Json = dict[str, Any]
 
 
 class Picture(NamedTuple):

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Json = dict[str, Any]
+from amqpmgr.control.protocol import Json
 
 _MOST_OF_A_KIND = 4
 

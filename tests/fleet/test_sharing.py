@@ -79,7 +79,8 @@ def test_autoscalers_divide_the_need(start_fleet, broker, queue, kind):
     assert sum(sizes(nodes)) <= 5  # alone, each would have started three
 
     broker.publish(queue, ["hold"] * 200)
-    wait_for(lambda: sizes(nodes) == [4, 4, 4], 60)
+    # Not by size, which leaves out a busy one that was told to stop in between.
+    wait_for(lambda: [len(node.real_pids()) for node in nodes] == [4, 4, 4], 60)
     assert "on 3 nodes together" in texts(nodes[0], "scaled")[-1]
     for node in nodes:
         node.write("release", "")

@@ -5,11 +5,9 @@ With no fleet there are no colleagues, and each of its users needs no other code
 
 import time
 from collections.abc import Callable
-from typing import Any
 
+from amqpmgr.control.protocol import Json
 from amqpmgr.fleet.member import Member
-
-Json = dict[str, Any]
 
 
 class Colleagues:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from amqpmgr.control.arguments import Arguments
-from amqpmgr.control.protocol import Request
+from amqpmgr.control.protocol import Json, Request
 from amqpmgr.control.server import Caller, Execute
 from amqpmgr.dispatcher.fleet.colleagues import Colleagues
 from amqpmgr.dispatcher.fleet.nodes import Nodes
@@ -11,8 +11,6 @@ from amqpmgr.dispatcher.fleet.routing import Router
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.errors import UsageError
 from amqpmgr.fleet.member import Member
-
-Json = dict[str, Any]
 
 _WHERE = ("node", "fleet")
 

@@ -6,10 +6,10 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from amqpmgr import __version__, procfs
 from amqpmgr.config.advice import NEEDS_REDIS, uses_jobs
+from amqpmgr.control.protocol import Json
 from amqpmgr.control.status_text import moment, span
 from amqpmgr.dispatcher.health import health
 from amqpmgr.dispatcher.process import State
@@ -17,8 +17,6 @@ from amqpmgr.dispatcher.table import Table
 from amqpmgr.errors import Error, suggest
 from amqpmgr.fleet.member import Member
 from amqpmgr.fleet.roster import Peer
-
-Json = dict[str, Any]
 
 _JOINING_TAKES = 7.0
 _SKEW_WORTH_TELLING = 10.0

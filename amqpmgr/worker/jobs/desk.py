@@ -9,7 +9,7 @@ from amqpmgr.config.kinds import MAX_DELAY
 from amqpmgr.config.program import Program
 from amqpmgr.jobs.app import App
 from amqpmgr.jobs.ledger import Ledger, lease_of
-from amqpmgr.jobs.protocol import moment
+from amqpmgr.jobs.protocol import header_time
 from amqpmgr.jobs.store import open_store
 from amqpmgr.messaging import headers
 from amqpmgr.worker.attempts import Attempt, Attempts, say
@@ -70,7 +70,11 @@ class Desk:
         if task or delivery.job_id or self._program.record:
             claim = Claim(self._ledger, delivery, task)
         delay = _time_to_eta(attempt) if task else 0
-        if claim and task and (moment(delivery.message.headers, "expires") or 1e15) < time.time():
+        if (
+            claim
+            and task
+            and (header_time(delivery.message.headers, "expires") or 1e15) < time.time()
+        ):
             claim.expire()
         if claim and (self._limit or task_limit) and (refusal := claim.refusal()):
             return _dropped(claim, refusal)
@@ -122,7 +126,7 @@ class Desk:
 
 
 def _time_to_eta(attempt: Attempt) -> float:
-    eta = moment(attempt.delivery.message.headers, "eta")
+    eta = header_time(attempt.delivery.message.headers, "eta")
     return min(max(eta - time.time(), 0), MAX_DELAY) if eta else 0
 
 
