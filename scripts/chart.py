@@ -23,9 +23,7 @@ def chart() -> str:
             f'<text x="{_LEFT + width + 8}" y="{top + 14}">{rate:,}</text>',
         )
     size = f'width="640" height="{50 + len(rates) * _ROW}"'
-    head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
-    )
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} style="font: 13px sans-serif">'
     return "\n".join((head, f'<rect {size} rx="6" fill="#fff"/>', *parts, "</svg>\n"))
 
 

@@ -40,10 +40,10 @@ def commands(group: click.Group = app, path: str = "") -> Iterator[str]:
     context = click.Context(group)
     for name in group.list_commands(context):
         command = group.get_command(context, name)
-        if not isinstance(command, click.Group) or command.invoke_without_command:
-            yield from _command(command, path + name)
         if isinstance(command, click.Group):
             yield from commands(command, f"{name} ")
+        else:
+            yield from _command(command, path + name)
 
 
 def _command(command: click.Command, name: str) -> Iterator[str]:

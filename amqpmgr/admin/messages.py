@@ -62,6 +62,7 @@ class Messages(ExitStack):
 
     def move(self, queue: str, to: str, choice: Choice) -> Json:
         destinations = self._destinations
+        self._check_name(to)
         stores, targets = self._stores(queue, False), destinations.copies(to)
         if destinations.is_tube(queue) != destinations.is_tube(to):
             raise UsageError(f"{queue} and {to} must both be queues, or both be tubes")
@@ -97,12 +98,15 @@ class Messages(ExitStack):
         depth, dead = self._queues.depth(name), self._queues.depth(dead_queue(name))
         return (depth.figures if depth else {}) | {"dead": dead.ready if dead else 0}
 
+    def _check_name(self, name: str) -> None:
+        if not self._destinations.find(name):  # a copy's may be longer than the limit
+            (kinds.checked_tube if self._destinations.is_tube(name) else kinds.checked_queue)(name)
+
     def _stores(self, queue: str, is_dead: bool) -> dict[str, Store]:
         destinations = self._destinations
         if is_dead and not destinations.find(queue):
             queue = queue.removesuffix(dead_queue(""))
-        if destinations.is_tube(kinds.checked_queue(queue)):
-            kinds.checked_tube(queue)
+        self._check_name(queue)
         stores = {name: self._store(name, is_dead) for name in destinations.copies(queue)}
         if all(store.count() is None for store in stores.values()) and not (
             is_dead and any(map(self._queues.depth, stores))

@@ -96,7 +96,7 @@ def show(job_id: str, as_json: bool) -> None:
 
 @jobs.command()
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
-@click.option("--terminate", is_flag=True, help="End it even if it is running.")
+@click.option("--terminate", is_flag=True, help="Interrupt it if it is running.")
 @json_option
 @config_option
 def revoke(ids: tuple[str, ...], terminate: bool, as_json: bool) -> None:

@@ -52,12 +52,20 @@ _to_change = _choosing("Only the first N.")
 def queues(context: click.Context, as_json: bool) -> None:
     """List the queues, or look into, move or empty one."""
     if not context.invoked_subcommand:
-        result = errand("queues list")
-        if as_json:
-            show_json(result)
-        else:
-            click.echo(queue_table(result["queues"]))
-            show_notes(result["notes"], "warning")
+        context.invoke(list_queues, as_json=as_json)
+
+
+@queues.command("list")
+@json_option
+@config_option
+def list_queues(as_json: bool) -> None:
+    """Show each queue's backlog, consumers and rates; so does `queues` alone."""
+    result = errand("queues list")
+    if as_json:
+        show_json(result)
+    else:
+        click.echo(queue_table(result["queues"]))
+        show_notes(result["notes"], "warning")
 
 
 @queues.command()

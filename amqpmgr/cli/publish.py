@@ -116,12 +116,12 @@ def _stdin_lines() -> Iterator[list[bytes]]:
         select.select([0], [], [])  # whoever shares stdin may have made it non-blocking
         chunk = os.read(0, 256 * 1024)
         whole, newline, rest = (chunk or b"\n").rpartition(b"\n")
+        if len(unfinished) + len(chunk.partition(b"\n")[0]) > MAX_BODY_SIZE:
+            raise UsageError(f"a line of stdin is longer than {MAX_BODY_SIZE >> 20} MiB")
         if newline:
             lines = (bytes(unfinished) + whole).split(b"\n")
             yield [body for line in lines if (body := line.removesuffix(b"\r"))]
             unfinished.clear()
         unfinished += rest
-        if len(unfinished) > MAX_BODY_SIZE:
-            raise UsageError(f"a line of stdin is longer than {MAX_BODY_SIZE >> 20} MiB")
         if not chunk:
             return

@@ -59,7 +59,7 @@ class Queue(Settings):
         kinds.boolean, True, "Send what the exchange cannot route to `EXCHANGE_AE` and `NAME_AE`."
     )
     max_priority: int = key(kinds.integer(0, 255), 0, "Makes a classic queue a priority queue.")
-    delay: float = key(kinds.duration, 0.0, "Hold each message this long, for `deliver_to`.")
+    delay: float = key(kinds.delay, 0.0, "Hold each message this long, for `deliver_to`.")
     deliver_to: str | None = key(kinds.text, None, "The queue that gets it after `delay`.")
     duplicate: int = key(
         kinds.integer(0, MAX_COPIES), 0, "N above 1 means the queues and keys `_0` to `_{N-1}`."

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _MOST_AT_ONCE = 16
+_SLOW = 1.0  # then it is in the events before it ends, in case it never does
 
 
 class Errands:
@@ -32,14 +33,23 @@ class Errands:
         is_about_owners = request.command.startswith("broker")
         processes = self._table.processes if is_about_owners else ()
         owners = {process.pid: process.name for process in processes if process.pid}
-        async with self._turns:
-            result = await self.do(lambda admin: admin.run(request, owners))
+        is_logged = request.command in CHANGES and request.command not in UNLOGGED
+
+        def log(text: str) -> None:
+            if is_logged:
+                self._table.events.emit("command", request.command, text, caller.name, NOTICE)
+
+        slow = asyncio.get_running_loop().call_later(_SLOW, log, "under way")
+        try:
+            async with self._turns:
+                result = await self.do(lambda admin: admin.run(request, owners))
+        finally:
+            slow.cancel()
         if request.command == "queues list":
             for figures in result["queues"]:
                 if queue := self._lookout.queues.get(figures["name"]):
                     figures |= traffic([queue], figures["ready"])._asdict()
-        if request.command in CHANGES and request.command not in UNLOGGED:
-            self._table.events.emit("command", request.command, result["done"], caller.name, NOTICE)
+        log(result.get("done", ""))
         return result
 
     async def do(self, work: "Callable[[Admin], T]") -> T:

@@ -78,7 +78,7 @@ class QueueFigures:
             if dead := queue.get("dead"):
                 yield f"{name} has {_count(dead, 'dead letter')}{_try('dead list', name)}"
         strays = {name: f"that {x} could not route" for name, x in self._alternates.items()}
-        strays[UNDELIVERED] = "whose queue was deleted during a delay"
+        strays[UNDELIVERED] = "whose destination was deleted during a delay"
         for name, why in strays.items():
             if name in self._side_queues and (depth := rabbitmq.depth(name)) and depth.ready:
                 count = _count(depth.ready, "message")

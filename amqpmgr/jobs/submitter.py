@@ -76,7 +76,8 @@ class Submitter:
     def retry(self, job: Job) -> None:
         """Of one that has failed, was revoked, or whose message is lost."""
         if not job.parcel:
-            raise Error(f"the message of job {job.id} was not kept; try: amqpmgr dead retry")
+            hint = f"; try: amqpmgr dead list {job.queue}" if job.queue else ""
+            raise Error(f"the message of job {job.id} was not kept{hint}")
         is_over = job.state in (FAILURE, REVOKED)
         if not is_over and not (job.state in WAITING and self._may_be_lost(job, job.parcel)):
             raise Error(

@@ -85,8 +85,12 @@ class Ladder:
             return name
         match = {headers.DELAYED_TO: name}
         if exchange:
-            if not self._queues.if_found("exchange_bind", exchange, _DUE, "", arguments=match):
+            if not self._queues.if_found("exchange_declare", exchange, passive=True):
                 raise NoDestinationError(f"there is no exchange named {exchange}")
+            # Its alternate takes over if that exchange is deleted.
+            self._exchange(name, "fanout", {"alternate-exchange": UNDELIVERED})
+            self._queues.request("exchange_bind", exchange, name, "")
+            self._queues.request("exchange_bind", name, _DUE, "", arguments=match)
             # The last step keeps what reaches no queue, and 32 of those stop it for good.
             self._queues.ensure(_SINK, {"x-queue-type": "quorum", "x-message-ttl": 0})
             self._queues.request("queue_bind", _SINK, _DUE, "", arguments=match)

@@ -23,6 +23,8 @@ class UndecodableError(Reject, ValueError):
 
 def checked_delay(delay: float | timedelta) -> float:
     seconds = delay.total_seconds() if isinstance(delay, timedelta) else delay
-    if type(seconds) is bool or not isinstance(seconds, int | float) or not seconds <= MAX_DELAY:
-        raise ValueError(f"delay must be seconds, {MAX_DELAY // 86400} days at most, not {delay!r}")
+    if type(seconds) is bool or not isinstance(seconds, int | float):
+        raise ValueError(f"delay must be seconds or a timedelta, not {delay!r}")
+    if not seconds <= MAX_DELAY:
+        raise ValueError(f"a delay may be {MAX_DELAY // 86400} days at most")
     return max(seconds, 0)  # a time that has just passed means now

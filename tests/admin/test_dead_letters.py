@@ -85,6 +85,7 @@ def test_a_move_to_a_full_queue_keeps_the_rest(mgr, broker, queue):
     mgr.configure(broker.section)
     assert "2 were moved" in mgr.cli("queues", "move", queue, f"{queue}b", code=1).stderr
     assert "no queue named absent" in mgr.cli("queues", "move", queue, "absent", code=1).stderr
+    assert "240" in mgr.cli("queues", "move", queue, "x" * 256, code=2).stderr
     assert bodies(listed(mgr, "queues", "peek", queue)) == list("cde")
 
 

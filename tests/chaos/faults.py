@@ -90,9 +90,13 @@ def silence_connections(shop, chance):
 
 def fill_log_disk(shop, chance):
     filler = shop.logs / "filler"
-    with suppress(OSError):
-        filler.write_bytes(bytes(2**23))
-    wait_for(lambda: "no space left" in "".join(shop.mgr.status()["problems"]).lower(), 60)
+
+    def is_felt():
+        with suppress(OSError), filler.open("ab") as file:  # again, as each rotation makes room
+            file.write(bytes(2**23))
+        return "no space left" in "".join(shop.mgr.status()["problems"]).lower()
+
+    wait_for(is_felt, 60)
     filler.unlink()
 
 

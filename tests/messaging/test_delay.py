@@ -59,10 +59,11 @@ def test_a_missing_destination_is_refused_at_once(client, options):
     assert caught.value.unroutable == {0: "x"}
 
 
-def test_a_message_whose_queue_was_deleted_meanwhile_is_kept(client, broker, queue):
-    broker.declare(queue)
-    client.publish(queue, queue, delay=2)
-    broker.channel.queue_delete(queue)
+@pytest.mark.parametrize("kind", ["queue", "exchange"])
+def test_a_message_whose_destination_was_deleted_meanwhile_is_kept(client, broker, queue, kind):
+    client.declare(Queue(queue, exchange=queue))
+    client.publish(queue, queue, delay=2, exchange=queue * (kind == "exchange"))
+    getattr(broker.channel, f"{kind}_delete")(queue)
     wait_for(lambda: broker.ready("amqpmgr.undelivered"))
     assert [body for _, body in broker.take("amqpmgr.undelivered")] == [queue.encode()]
 

@@ -70,11 +70,8 @@ class Desk:
         if task or delivery.job_id or self._program.record:
             claim = Claim(self._ledger, delivery, task)
         delay = _time_to_eta(attempt) if task else 0
-        if (
-            claim
-            and task
-            and (header_time(delivery.message.headers, "expires") or 1e15) < time.time()
-        ):
+        expires = header_time(delivery.message.headers, "expires") if task else None
+        if claim and expires and expires < time.time():
             claim.expire()
         if claim and (self._limit or task_limit) and (refusal := claim.refusal()):
             return _dropped(claim, refusal)
