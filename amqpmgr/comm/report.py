@@ -36,9 +36,7 @@ class Report(NamedTuple):
         except (ValueError, RecursionError):
             stats = None
         if not isinstance(stats, dict) or not all(map(_is_plain, stats.values())):
-            raise ValueError(
-                "what follows its event is not a JSON object of plain values below 1e20"
-            )
+            raise ValueError("its stats are not a JSON object of plain values below 1e20")
         return cls(event, stats)
 
 

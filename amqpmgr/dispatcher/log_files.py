@@ -100,7 +100,7 @@ class FileLog(Log):
                 return data[os.write(descriptor, data[:fits]) :]
         finally:
             os.close(descriptor)
-        _rotate(os.path.realpath(path), self.spec.backups)
+        _rotate(os.path.realpath(path) if os.path.islink(path) else path, self.spec.backups)
         return data
 
     @staticmethod

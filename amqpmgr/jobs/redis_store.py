@@ -83,7 +83,7 @@ class RedisStore(Store):
 
     def close(self) -> None:
         self._wires.close()
-        self._client.close()
+        self._client.connection_pool.disconnect(inuse_connections=False)
 
     def _run(self, *arguments: str | float) -> Any:
         try:

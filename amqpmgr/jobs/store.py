@@ -74,7 +74,8 @@ class Store(ABC):
         """The wait for the next of turns that are `interval` apart. Up to `longest`, it is ours."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Other threads may still be using it."""
 
 
 def open_store(address: StoreAddress) -> Store:

@@ -2,6 +2,7 @@
 
 import sqlite3
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -123,3 +124,11 @@ def test_a_newer_format_is_left_alone(new_address):
             database.execute("PRAGMA user_version = 2")
     with pytest.raises(ServerError, match="format 2, from a newer amqpmgr"):
         open_store(address).put("a", job(), NEW)
+
+
+def test_closing_it_breaks_no_call_of_another_thread(store):
+    with ThreadPoolExecutor(1) as other:
+        calls = other.submit(lambda: [store.totals() for _ in range(300)])
+        while not calls.done():
+            store.close()
+        assert calls.result() == [{}] * 300

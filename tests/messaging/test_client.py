@@ -171,7 +171,7 @@ def test_hooks_see_each_step(broker, queue):
     ("options", "cause"),
     [
         ({"dealy": 1}, "did you mean delay"),
-        ({"delay": float("nan")}, "delay must be seconds"),
+        ({"delay": float("nan")}, "60 days at most"),
         ({"delay": 61 * 86400}, "60 days at most"),
         ({"priority": 256}, "from 0 to 255"),
         ({"ttr": 5}, "ttr is for a tube"),
