@@ -184,7 +184,7 @@ class SqliteStore(Store):
             if not os.path.lexists(self._path):
                 _create(self._path, os.fstat(turn))
             database = sqlite3.connect(
-                self._path, _BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
+                self._path, timeout=_BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
             )
             on_failure.callback(database.close)
             _prepare(database, self._path)

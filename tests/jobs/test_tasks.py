@@ -201,7 +201,8 @@ def test_celerys_task_runs_on_our_worker(mgr, start_tasks, broker, queue):
         celery.conf.task_default_queue = queue
         began, amounts = time.time(), [Decimal("1.5"), Decimal(2)]
         sent = celery.send_task("add", amounts, countdown=1)
-        expired = celery.send_task("add", [1, 2], countdown=0.5, expires=0.1)
+        # As `expires=`, it would also be a TTL, and the broker might drop it first.
+        expired = celery.send_task("add", [1, 2], headers={"expires": "2001-02-03T04:05:06"})
         chain(celery.signature("add", [1, 2]), celery.signature("add", [3])).delay()
     total, ran_at = tasks.app.job(sent.id).get(30)
     assert (total, ran_at >= began + 1) == (Decimal("3.5"), True)
