@@ -101,7 +101,7 @@ def test_the_ledger_finds_what_an_early_ack_loses(mgr, tmp_path):
         def passed_over():
             """Only the fault can have lost one whose queue has since gone well beyond it."""
             plain = [
-                n for n, sent in list(ledger.sent.items()) if sent[:2] == ("function", "plain")
+                n for n, sent in ledger.sent.copy().items() if sent[:2] == ("function", "plain")
             ]
             lost = ledger.confirmed.copy() - {run.number for run in ledger.runs}
             return lost.intersection(plain[: sum(number not in lost for number in plain) // 2])
