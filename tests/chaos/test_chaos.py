@@ -2,17 +2,20 @@
 
 import os
 import random
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
-from tests.chaos.faults import FAULTS, kill_consumers, meddle, tidy_up
+from amqpmgr import Client
+from tests.chaos.faults import FAULTS, meddle, tidy_up
 from tests.chaos.ledger import PREFETCH, Fault, Ledger, Run, Sent
 from tests.chaos.producer import Producer
 from tests.chaos.shop import ON_RABBITMQ, Shop
 from tests.support.broker import Broker
+from tests.support.instance import is_alive
 from tests.support.waiting import wait_for
 
 SEED = int(os.environ.get("CHAOS_SEED", 1))
@@ -94,31 +97,20 @@ def test_nothing_is_lost_and_only_the_unacknowledged_repeats(mgr, tmp_path, mess
 def test_the_ledger_finds_what_an_early_ack_loses(mgr, tmp_path):
     with Shop(mgr, tmp_path, acks_early=True) as shop:
         shop.open()
-        ledger, chance = shop.ledger, random.Random(SEED)
-        (producer := Producer(mgr.config, ledger, SEED, 800)).start()
-        shop.callback(producer.stop)
-
-        def passed_over():
-            """Only the fault can have lost one whose queue has since gone well beyond it."""
-            plain = [
-                n for n, sent in ledger.sent.copy().items() if sent[:2] == ("function", "plain")
-            ]
-            lost = ledger.confirmed.copy() - {run.number for run in ledger.runs}
-            return lost.intersection(plain[: sum(number not in lost for number in plain) // 2])
-
-        for _ in range(50):
-            await_traffic(shop)
-            if passed_over():
-                break
-            kill_consumers(shop, chance)
-        producer.stop()
-        suspects = passed_over()
+        ledger = shop.ledger
+        with Client.from_config(mgr.config) as client:
+            for number, fate in enumerate(("slow", "plain")):
+                ledger.sent[number] = Sent("function", fate, time.time(), 0)
+                client.publish("function", f"{number} {fate}")
+                ledger.confirmed.add(number)
+        victim = int(wait_for(lambda: mgr.read("slow")))
+        os.kill(victim, signal.SIGKILL)
+        wait_for(lambda: shop.read_runs() and not is_alive(victim))
+        mgr.cli("shutdown")
         with Broker(shop.rabbitmq) as broker:
-            wait_for(lambda: broker.ready("function") == 0, 60)
-            mgr.cli("shutdown")
-            waiting = {int(body.split()[0]) for _, body in broker.take("function")}
+            assert broker.ready("function") == 0
         shop.read_runs()
-        assert ledger.lost() & suspects - waiting
+        assert ledger.lost() == {0}
 
 
 def test_the_ledger_excuses_only_what_a_fault_can_have_met():

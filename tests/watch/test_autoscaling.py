@@ -158,14 +158,14 @@ def test_a_missing_queue_gets_a_process_that_may_declare_it(mgr, broker, queue):
 def test_queues_shows_what_each_source_can_tell(mgr, start_pool, broker, queue, kind):
     amqp = broker.managed if "API" in kind else broker.section
     start_pool(FUNCTION if kind == "worker" else php(broker.port), amqp)
-    broker.publish(queue, ["0.1"] * 600)
+    broker.publish(queue, ["0.1"] * 2000)
 
     def settled():
         (row,) = json.loads(mgr.cli("queues", "--json").stdout)["queues"]
         is_counted = row["unacked"] == 1 and 5 < (row["rate_out"] or 0) < 15
-        return (is_counted or kind == "php") and 20 < (row["time_to_clear"] or 0) < 100 and row
+        return (is_counted or kind == "php") and 50 < (row["time_to_clear"] or 0) < 400 and row
 
-    row = wait_for(settled)
+    row = wait_for(settled, 120)  # the API averages its rates, so they rise slowly
     if kind == "php":
         assert (row["unacked"], row["rate_in"], row["rate_out"]) == (None, None, None)
     heads = mgr.cli("queues").stdout.splitlines()[0]

@@ -6,6 +6,10 @@ from amqpmgr import Reject
 
 def handle(message):
     number, fate = message.body.decode().split()
+    if fate == "slow" and not message.redelivered:
+        with open("slow", "w") as file:
+            file.write(str(os.getpid()))
+        time.sleep(600)
     time.sleep(0.002)
     outcome = "failed" if fate == "retry" and message.attempt == 1 else "done"
     with open("runs", "a") as runs:
