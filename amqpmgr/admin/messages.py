@@ -35,10 +35,10 @@ class Messages(ExitStack):
         )
         troubles: dict[bool, str] = {}  # of the tubes' server, and of the queues'
         rows = [{"name": name, **_UNKNOWN} for name in names]
-        for name, row in zip(names, rows, strict=True):
-            if (is_tube := self._destinations.is_tube(name)) not in troubles:
+        for row in rows:
+            if (is_tube := self._destinations.is_tube(row["name"])) not in troubles:
                 try:
-                    row |= self._figures(name)
+                    row |= self._figures(row["name"])
                 except ServerError as error:
                     troubles[is_tube] = str(error)
         if troubles and troubles.keys() == set(map(self._destinations.is_tube, names)):

@@ -122,7 +122,7 @@ class Commands:
         restart = Restart(caller.name, caller.progress, arguments.number("batch", 1))
         members = self._members("restart", arguments.targets(["all"]), caller)
         # In a fleet, a `stop` may have overtaken it while other nodes had their turn.
-        asked_at = time.monotonic() - (arguments.time("waited", 0))
+        asked_at = time.monotonic() - arguments.time("waited", 0)
         due = [member for member in members if member.wanted or member.stopped_at < asked_at]
         if stopped := len(members) - len(due):
             restart.notes.append(f"{stopped} were stopped meanwhile, and stay so")

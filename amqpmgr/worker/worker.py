@@ -225,7 +225,8 @@ class Worker:
                 self._attempts.handler.interrupt(attempt)
                 if now - attempt.ending_since > _GRACE:
                     stuck[attempt] = attempt.ending
-        for ending in () if self._has_hung else list(stuck.values())[:1]:
+        if stuck and not self._has_hung:
+            ending = next(iter(stuck.values()))
             say(f"a handler cannot be interrupted, so this process will end: {ending}")
             self._has_hung = True
             self.stop()
