@@ -6,13 +6,15 @@ It is not thread-safe.
 
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, Self
 
 import pika
 from pika import exceptions
 from pika.adapters.select_connection import IOLoop
+from pika.frame import Method
+from pika.spec import Basic
 
 from amqpmgr.config.servers import Amqp
 from amqpmgr.errors import ServerError, ServerTimeoutError, cause
@@ -86,8 +88,13 @@ class Connection:
         return channel
 
     def send_frames(self, frames: bytes) -> None:
-        """Many requests in one write. pika's public calls await each reply before the next."""
-        self._raw._output_marshaled_frames([frames])
+        """In one write, and at once. pika's public calls wait for a poll, or for each reply."""
+        transport: Any = self._raw._transport
+        if self._raw.is_open and not self._settings.uses_tls and not self.unsent_bytes:
+            with suppress(OSError):  # pika meets it again, and deals with it
+                frames = frames[transport._sock.send(frames) :]
+        if frames:
+            self._raw._output_marshaled_frames([frames])
 
     def write_now(self) -> None:
         """Sends what the socket takes, at less cost than a poll. pika has no public call for it."""
@@ -194,6 +201,12 @@ class Channel:
         self.connection.wait(lambda: done() or self._closed_by, timeout)
         if not done():
             self.raise_if_closed()
+
+    def ack(self, tags: Iterable[int], multiple: bool) -> None:
+        """Not by `raw.basic_ack`, whose wait for a poll delays the next message at prefetch 1."""
+        number = self.raw.channel_number
+        frames = (Method(number, Basic.Ack(tag, multiple)).marshal() for tag in tags)
+        self.connection.send_frames(b"".join(frames))
 
     def round_trip(self, timeout: float | None = None) -> None:
         """Returns once the broker has dealt with all that was sent on this channel."""

@@ -118,8 +118,7 @@ class QueueSource(Source[Received]):
         if not self._owed or not self._channel.raw.is_open:
             return
         tags = [self._owed.popleft() for _ in range(len(self._owed))]
-        for tag in tags[-1:] if self._is_in_order else tags:
-            self._channel.raw.basic_ack(tag, multiple=self._is_in_order)
+        self._channel.ack(tags[-1:] if self._is_in_order else tags, multiple=self._is_in_order)
         self._last_ack_time = time.monotonic()
 
     def _keep(
