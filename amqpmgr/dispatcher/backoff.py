@@ -4,7 +4,7 @@ import random
 from typing import NamedTuple
 
 from amqpmgr.config.program import Program
-from amqpmgr.dispatcher.child import Ending
+from amqpmgr.dispatcher.children.child import Ending
 
 FIRST_DELAY = 0.2
 MAX_DELAY = 30.0

@@ -16,18 +16,18 @@ from amqpmgr.control.protocol import QUESTIONS, Json, Request
 from amqpmgr.control.server import Caller
 from amqpmgr.control.usage import UsageMeter
 from amqpmgr.dispatcher.cron.scheduler import Scheduler
+from amqpmgr.dispatcher.deploy.readiness import await_starts, failures
+from amqpmgr.dispatcher.deploy.reload import Scope, reload
+from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
 from amqpmgr.dispatcher.errands import Errands
-from amqpmgr.dispatcher.events import MAX_EVENTS
-from amqpmgr.dispatcher.own_logs import NOTICE
+from amqpmgr.dispatcher.logs.events import MAX_EVENTS
+from amqpmgr.dispatcher.logs.own_logs import NOTICE
+from amqpmgr.dispatcher.logs.tails import Tails
 from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.readiness import await_starts, failures
-from amqpmgr.dispatcher.reload import Scope, reload
-from amqpmgr.dispatcher.restart import Restart, Restarter
 from amqpmgr.dispatcher.scaling import add_running, pinned_size, scale
 from amqpmgr.dispatcher.selection import Selection, choose
-from amqpmgr.dispatcher.status import describe
+from amqpmgr.dispatcher.status.describe import describe
 from amqpmgr.dispatcher.table import Table, has_stopped
-from amqpmgr.dispatcher.tails import Tails
 from amqpmgr.errors import Error, UsageError, cause, suggest
 
 _ERRANDS = (*admin.QUESTIONS, *admin.CHANGES)

@@ -18,39 +18,43 @@ from amqpmgr.control.protocol import Request
 from amqpmgr.control.server import Caller, ControlServer
 from amqpmgr.control.web_files import STARTED_BY_VARIABLE
 from amqpmgr.dispatcher import adoption
-from amqpmgr.dispatcher.accounts import socket_gid
 from amqpmgr.dispatcher.alerts.alerts import Alerts
 from amqpmgr.dispatcher.alerts.conditions import Conditions
 from amqpmgr.dispatcher.autoscale.autoscaler import Autoscaler
-from amqpmgr.dispatcher.child_environment import ChildEnvironment
+from amqpmgr.dispatcher.children.accounts import socket_gid
+from amqpmgr.dispatcher.children.environment import ChildEnvironment
+from amqpmgr.dispatcher.children.limits import (
+    OpenFileLimit,
+    descriptors_needed,
+    require_descriptors,
+)
+from amqpmgr.dispatcher.children.spawner import Spawner
 from amqpmgr.dispatcher.commands import Commands
 from amqpmgr.dispatcher.cron.scheduler import Scheduler
-from amqpmgr.dispatcher.declaring import Declaring
+from amqpmgr.dispatcher.deploy.plan import plan
+from amqpmgr.dispatcher.deploy.readiness import await_starts, failures
+from amqpmgr.dispatcher.deploy.recycling import Recycler
+from amqpmgr.dispatcher.deploy.reload import apply_plan
+from amqpmgr.dispatcher.deploy.replacements import Replacements
+from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
 from amqpmgr.dispatcher.errands import Errands
-from amqpmgr.dispatcher.events import Events
 from amqpmgr.dispatcher.file_rows import apply_edit, row_of
 from amqpmgr.dispatcher.fleet.colleagues import Colleagues
 from amqpmgr.dispatcher.fleet.membership import Membership, execute_alone
 from amqpmgr.dispatcher.janitor import Janitor
 from amqpmgr.dispatcher.journal import Journal
-from amqpmgr.dispatcher.limits import OpenFileLimit, descriptors_needed, require_descriptors
-from amqpmgr.dispatcher.log_files import Logs
-from amqpmgr.dispatcher.own_logs import NOTICE, OwnLogs
-from amqpmgr.dispatcher.plan import plan
+from amqpmgr.dispatcher.logs.events import Events
+from amqpmgr.dispatcher.logs.log_files import Logs
+from amqpmgr.dispatcher.logs.own_logs import NOTICE, OwnLogs
 from amqpmgr.dispatcher.process import Process, State
-from amqpmgr.dispatcher.queue_watcher import QueueWatcher, TubeWatcher, Watchers
-from amqpmgr.dispatcher.readiness import await_starts, failures
-from amqpmgr.dispatcher.recycling import Recycler
-from amqpmgr.dispatcher.reload import apply_plan
-from amqpmgr.dispatcher.replacements import Replacements
-from amqpmgr.dispatcher.restart import Restart, Restarter
 from amqpmgr.dispatcher.selection import Selection
-from amqpmgr.dispatcher.spawner import Spawner
 from amqpmgr.dispatcher.state_dir import StateDir
-from amqpmgr.dispatcher.status import describe_program, status
+from amqpmgr.dispatcher.status.describe import describe_program, status
 from amqpmgr.dispatcher.table import Table, has_stopped
 from amqpmgr.dispatcher.takeover import other_supervisords, refuse_live_supervisord
+from amqpmgr.dispatcher.watch.declaring import Declaring
 from amqpmgr.dispatcher.watch.lookout import Lookout
+from amqpmgr.dispatcher.watch.queue_watcher import QueueWatcher, TubeWatcher, Watchers
 from amqpmgr.dispatcher.watch.rounds import Rounds
 from amqpmgr.dispatcher.web_process import WebProcess
 from amqpmgr.errors import AlreadyRunningError, Error, cause

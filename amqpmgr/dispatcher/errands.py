@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from amqpmgr.admin import CHANGES, UNLOGGED
 from amqpmgr.control.protocol import Request
 from amqpmgr.control.server import Caller
-from amqpmgr.dispatcher.own_logs import NOTICE
+from amqpmgr.dispatcher.logs.own_logs import NOTICE
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.threads import in_thread
 from amqpmgr.dispatcher.watch.lookout import Lookout

@@ -5,7 +5,7 @@ from collections import Counter
 from amqpmgr.config import kinds
 from amqpmgr.config.ini import LineError
 from amqpmgr.config.program import Program, Queues
-from amqpmgr.dispatcher.own_logs import NOTICE
+from amqpmgr.dispatcher.logs.own_logs import NOTICE
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process, State
 from amqpmgr.dispatcher.scaling import add_running

@@ -18,9 +18,9 @@ from amqpmgr.config.model import Config
 from amqpmgr.config.servers import Amqp, Server
 from amqpmgr.control.listening import refuse_unusable_path
 from amqpmgr.control.protocol import printable
-from amqpmgr.dispatcher.accounts import account_for, socket_gid
-from amqpmgr.dispatcher.limits import descriptors_needed, require_descriptors
-from amqpmgr.dispatcher.log_files import standard_stream
+from amqpmgr.dispatcher.children.accounts import account_for, socket_gid
+from amqpmgr.dispatcher.children.limits import descriptors_needed, require_descriptors
+from amqpmgr.dispatcher.logs.log_files import standard_stream
 from amqpmgr.dispatcher.state_dir import StateDir
 from amqpmgr.dispatcher.takeover import refuse_live_supervisord
 from amqpmgr.errors import Error, cause

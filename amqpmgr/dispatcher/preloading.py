@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from amqpmgr.config.launch import Launch
-from amqpmgr.dispatcher.fork_server import ForkServer
+from amqpmgr.dispatcher.children.fork_server import ForkServer
+from amqpmgr.dispatcher.children.spawner import Spawner
 from amqpmgr.dispatcher.process import Process, State
-from amqpmgr.dispatcher.spawner import Spawner
 from amqpmgr.errors import Error
 
 

@@ -17,9 +17,9 @@ from amqpmgr.comm.report import Report
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.dispatcher.backoff import Streak, after_exit
-from amqpmgr.dispatcher.child import Child, Ending, signal_name
-from amqpmgr.dispatcher.events import Events
-from amqpmgr.dispatcher.spawner import Spawner
+from amqpmgr.dispatcher.children.child import Child, Ending, signal_name
+from amqpmgr.dispatcher.children.spawner import Spawner
+from amqpmgr.dispatcher.logs.events import Events
 from amqpmgr.dispatcher.tally import Tally
 from amqpmgr.dispatcher.vitals import Vitals
 from amqpmgr.errors import Error

@@ -1,6 +1,6 @@
 """Changes how many processes a pool has."""
 
-from amqpmgr.dispatcher.plan import configured_size
+from amqpmgr.dispatcher.deploy.plan import configured_size
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.table import Table

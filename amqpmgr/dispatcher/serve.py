@@ -11,8 +11,8 @@ from typing import Any
 
 from amqpmgr.config.model import Config
 from amqpmgr.control.server import Caller
+from amqpmgr.dispatcher.deploy.reload import Scope, reload
 from amqpmgr.dispatcher.dispatcher import Dispatcher
-from amqpmgr.dispatcher.reload import Scope, reload
 from amqpmgr.dispatcher.table import Table
 
 FIRST_STARTS_TIMEOUT = 30.0

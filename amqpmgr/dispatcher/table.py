@@ -10,15 +10,15 @@ from amqpmgr.comm.inbox import Inbox
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.model import Config
 from amqpmgr.config.program import MAX_PROCESSES, Program, Queues
-from amqpmgr.dispatcher.child import Child
-from amqpmgr.dispatcher.declaring import Declaring
-from amqpmgr.dispatcher.events import Events
-from amqpmgr.dispatcher.limits import descriptors_needed, require_descriptors
+from amqpmgr.dispatcher.children.child import Child
+from amqpmgr.dispatcher.children.limits import descriptors_needed, require_descriptors
+from amqpmgr.dispatcher.children.spawner import Spawner
+from amqpmgr.dispatcher.logs.events import Events
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.preloading import Preloading
 from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.spawner import Spawner
 from amqpmgr.dispatcher.tally import Tally
+from amqpmgr.dispatcher.watch.declaring import Declaring
 from amqpmgr.errors import Error
 
 Gate = Callable[[Process], "asyncio.Future[None] | None"]  # gives what a start must wait for

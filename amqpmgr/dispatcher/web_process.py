@@ -13,7 +13,7 @@ from amqpmgr import files
 from amqpmgr.config.model import Config
 from amqpmgr.control.protocol import printable
 from amqpmgr.control.web_files import Announcement, WebFiles
-from amqpmgr.dispatcher.limits import OpenFileLimit
+from amqpmgr.dispatcher.children.limits import OpenFileLimit
 
 _STOP_TIMEOUT = 3.0
 _START_TIMEOUT = 15.0

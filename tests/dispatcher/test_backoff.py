@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from amqpmgr.config.program import Program
 from amqpmgr.dispatcher.backoff import Streak, after_exit
-from amqpmgr.dispatcher.child import Ending
+from amqpmgr.dispatcher.children.child import Ending
 
 
 def run(endings, **settings):

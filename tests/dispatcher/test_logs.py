@@ -3,8 +3,8 @@ import subprocess
 import sys
 from collections import Counter
 
-from amqpmgr.dispatcher.events import MAX_EVENTS, Events
-from amqpmgr.dispatcher.log_files import Logs
+from amqpmgr.dispatcher.logs.events import MAX_EVENTS, Events
+from amqpmgr.dispatcher.logs.log_files import Logs
 from tests.support.instance import SLEEPER, needs_root
 from tests.support.waiting import wait_for
 

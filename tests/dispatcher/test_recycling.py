@@ -1,7 +1,7 @@
 import sys
 from collections import Counter
 
-from amqpmgr.dispatcher.recycling import jittered
+from amqpmgr.dispatcher.deploy.recycling import jittered
 from tests.support.instance import SLEEPER
 from tests.support.scripts import PRINTER, READY_AT_ONCE
 from tests.support.waiting import wait_for

@@ -11,7 +11,7 @@ from amqpmgr.control.status_text import span
 from amqpmgr.dispatcher.fleet.nodes import Nodes
 from amqpmgr.dispatcher.health import health
 from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.queue_figures import QueueFigures
+from amqpmgr.dispatcher.status.queue_figures import QueueFigures
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.watch.alarm_probe import AlarmProbe
 from amqpmgr.dispatcher.watch.lookout import Lookout

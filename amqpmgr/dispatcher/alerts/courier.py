@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from amqpmgr.dispatcher.alerts.notice import Notice, deliver
-from amqpmgr.dispatcher.replacements import InBackground
+from amqpmgr.dispatcher.deploy.replacements import InBackground
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.threads import in_thread
 from amqpmgr.errors import Error

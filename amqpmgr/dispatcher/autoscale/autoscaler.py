@@ -10,11 +10,11 @@ from amqpmgr.dispatcher.autoscale.scaler import Scaler, Wish
 from amqpmgr.dispatcher.autoscale.shares import Claim, fair_shares
 from amqpmgr.dispatcher.autoscale.sharing import Sharing
 from amqpmgr.dispatcher.autoscale.split import Part, decide_together
+from amqpmgr.dispatcher.deploy.restart import Restarter
 from amqpmgr.dispatcher.fleet.colleagues import Colleagues
 from amqpmgr.dispatcher.health import health
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process, State
-from amqpmgr.dispatcher.restart import Restarter
 from amqpmgr.dispatcher.scaling import add_running, keeping_order
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.watch.watched import Watched

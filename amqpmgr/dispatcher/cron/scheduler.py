@@ -15,9 +15,9 @@ from amqpmgr.dispatcher.cron.ticks import due_tick, next_tick
 from amqpmgr.dispatcher.errands import Errands
 from amqpmgr.dispatcher.fleet.colleagues import Colleagues
 from amqpmgr.dispatcher.journal import Journal, Saved
-from amqpmgr.dispatcher.own_logs import NOTICE
-from amqpmgr.dispatcher.queue_watcher import Watchers
+from amqpmgr.dispatcher.logs.own_logs import NOTICE
 from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.watch.queue_watcher import Watchers
 from amqpmgr.errors import Error, suggest
 
 _TOPIC = "crons"

@@ -9,14 +9,14 @@ from math import ceil
 
 from amqpmgr.config.model import Config
 from amqpmgr.config.queue import copies
-from amqpmgr.dispatcher.child import Child
+from amqpmgr.dispatcher.children.child import Child
 from amqpmgr.dispatcher.fleet.colleagues import Colleagues
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.queue_watcher import Watchers
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.watch.census import SharedCensus
 from amqpmgr.dispatcher.watch.outage import Outage
+from amqpmgr.dispatcher.watch.queue_watcher import Watchers
 from amqpmgr.dispatcher.watch.subscriptions import is_young, note_subscriptions
 from amqpmgr.dispatcher.watch.surveyor import Surveyor
 from amqpmgr.dispatcher.watch.watched import Watched

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from amqpmgr.dispatcher.alerts.alerts import Alerts
 from amqpmgr.dispatcher.alerts.conditions import Conditions
 from amqpmgr.dispatcher.autoscale.autoscaler import Autoscaler
-from amqpmgr.dispatcher.replacements import Replacements
+from amqpmgr.dispatcher.deploy.replacements import Replacements
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.dispatcher.watch.stalls import Stalls

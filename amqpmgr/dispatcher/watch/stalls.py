@@ -4,9 +4,9 @@ import logging
 from collections import deque
 from collections.abc import Iterable
 
+from amqpmgr.dispatcher.deploy.replacements import Replacements
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.replacements import Replacements
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.vitals import Finding
 from amqpmgr.dispatcher.watch.survey import LAG

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from amqpmgr import procfs
 from amqpmgr.config.model import Config
-from amqpmgr.dispatcher.child import Child
+from amqpmgr.dispatcher.children.child import Child
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.watch.survey import Survey

@@ -5,7 +5,7 @@ import logging
 import time
 from functools import partial
 
-from amqpmgr.dispatcher.child import Child
+from amqpmgr.dispatcher.children.child import Child
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.threads import in_thread
 from amqpmgr.dispatcher.watch.survey import LAG, Sighting, Survey, take_survey

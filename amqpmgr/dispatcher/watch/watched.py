@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from amqpmgr.dispatcher.child import Child
+from amqpmgr.dispatcher.children.child import Child
 from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.queue_watcher import TubeWatcher, Watcher
 from amqpmgr.dispatcher.tally import Tally
 from amqpmgr.dispatcher.watch.census import Census, SharedCensus
 from amqpmgr.dispatcher.watch.flow import Flow
+from amqpmgr.dispatcher.watch.queue_watcher import TubeWatcher, Watcher
 from amqpmgr.dispatcher.watch.survey import Listed, Survey
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import asyncio
 import os
 
 from amqpmgr.control.protocol import printable
-from amqpmgr.dispatcher.log_files import Log
+from amqpmgr.dispatcher.logs.log_files import Log
 
 MAX_LINE = 1024 * 1024
 _CHUNK = 64 * 1024  # one read a turn, so that a flood gets no more than its share of the loop

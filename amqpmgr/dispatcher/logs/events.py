@@ -11,7 +11,7 @@ from typing import Any
 
 from amqpmgr.config.kinds import strftime_literal
 from amqpmgr.config.launch import LogSpec
-from amqpmgr.dispatcher.log_files import Logs
+from amqpmgr.dispatcher.logs.log_files import Logs
 
 MAX_EVENTS = 1000
 _MAX_FILE_SIZE = 1024 * 1024

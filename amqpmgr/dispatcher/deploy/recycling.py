@@ -3,10 +3,10 @@
 import zlib
 
 from amqpmgr import procfs
-from amqpmgr.dispatcher.child import Child
+from amqpmgr.dispatcher.children.child import Child
+from amqpmgr.dispatcher.deploy.replacements import Replacements
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.replacements import Replacements
 from amqpmgr.dispatcher.table import Table
 
 _LOOKS_PER_SECOND = 250  # beyond this many processes with limits, each is looked at less often

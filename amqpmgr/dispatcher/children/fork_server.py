@@ -11,10 +11,10 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from amqpmgr import procfs
 from amqpmgr.config.launch import Launch
-from amqpmgr.dispatcher.accounts import Account
-from amqpmgr.dispatcher.limits import OpenFileLimit
-from amqpmgr.dispatcher.log_files import Log
-from amqpmgr.dispatcher.output import Output
+from amqpmgr.dispatcher.children.accounts import Account
+from amqpmgr.dispatcher.children.limits import OpenFileLimit
+from amqpmgr.dispatcher.logs.log_files import Log
+from amqpmgr.dispatcher.logs.output import Output
 
 _FORK_TIMEOUT = 2.0
 _PER_PROCESS = ("AMQPMGR_ID", "AMQPMGR_PROCESS", "AMQPMGR_QUEUE", "SUPERVISOR_PROCESS_NAME")

@@ -8,7 +8,7 @@ from amqpmgr.comm.listeners import PipeListener
 from amqpmgr.comm.reporter import ADDRESS_VARIABLE
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.model import Config
-from amqpmgr.dispatcher.accounts import Account
+from amqpmgr.dispatcher.children.accounts import Account
 from amqpmgr.dispatcher.state_dir import StateDir
 from amqpmgr.errors import Error, cause
 from amqpmgr.transports.address import Address

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from amqpmgr import procfs
 from amqpmgr.config.launch import Launch, LogSpec
-from amqpmgr.dispatcher.output import Output
+from amqpmgr.dispatcher.logs.output import Output
 
 
 @dataclass(slots=True, kw_only=True)

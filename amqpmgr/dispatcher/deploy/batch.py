@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Callable
 
-from amqpmgr.dispatcher.arrival import SharedArrival
-from amqpmgr.dispatcher.consumer_count import ConsumerCount
+from amqpmgr.dispatcher.deploy.arrival import SharedArrival
+from amqpmgr.dispatcher.deploy.consumer_count import ConsumerCount
+from amqpmgr.dispatcher.deploy.readiness import Outcomes, await_starts, with_last_lines
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.readiness import Outcomes, await_starts, with_last_lines
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.watch.lookout import Lookout
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection
 
 from amqpmgr.config.model import Config
-from amqpmgr.dispatcher.consumer_count import ConsumerCount
+from amqpmgr.dispatcher.deploy.consumer_count import ConsumerCount
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.dispatcher.watch.subscriptions import connected_pids

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from amqpmgr.config.launch import LogSpec
 from amqpmgr.config.sections import Common
-from amqpmgr.dispatcher.log_files import Log, Logs
+from amqpmgr.dispatcher.logs.log_files import Log, Logs
 
 NOTICE = 25
 

@@ -4,7 +4,7 @@ import asyncio
 
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.queue_watcher import QueueWatcher
+from amqpmgr.dispatcher.watch.queue_watcher import QueueWatcher
 
 _PATIENCE = 3.0  # supervision must not depend on the broker
 

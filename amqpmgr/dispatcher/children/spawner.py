@@ -11,14 +11,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from amqpmgr import files, procfs
 from amqpmgr.config.launch import Launch
 from amqpmgr.digests import random_hex
-from amqpmgr.dispatcher.accounts import Account, account_for
-from amqpmgr.dispatcher.child import Child, ChildRecord, Ending
-from amqpmgr.dispatcher.child_environment import ChildEnvironment
-from amqpmgr.dispatcher.fork_server import ForkServer
+from amqpmgr.dispatcher.children.accounts import Account, account_for
+from amqpmgr.dispatcher.children.child import Child, ChildRecord, Ending
+from amqpmgr.dispatcher.children.environment import ChildEnvironment
+from amqpmgr.dispatcher.children.fork_server import ForkServer
+from amqpmgr.dispatcher.children.limits import OpenFileLimit
 from amqpmgr.dispatcher.journal import Journal
-from amqpmgr.dispatcher.limits import OpenFileLimit
-from amqpmgr.dispatcher.log_files import Log, Logs
-from amqpmgr.dispatcher.output import Output
+from amqpmgr.dispatcher.logs.log_files import Log, Logs
+from amqpmgr.dispatcher.logs.output import Output
 from amqpmgr.errors import Error, cause
 
 _NOT_A_PROCESS = (errno.ESRCH, errno.EINVAL, errno.ENOENT)  # the last two: it is now a thread's id

@@ -9,12 +9,12 @@ from amqpmgr.config.loader import load
 from amqpmgr.config.model import Config
 from amqpmgr.config.program import Program
 from amqpmgr.control.server import Caller
-from amqpmgr.dispatcher.own_logs import NOTICE
-from amqpmgr.dispatcher.plan import Step, is_outdated, needing_new_daemon, plan, surplus
+from amqpmgr.dispatcher.deploy.plan import Step, is_outdated, needing_new_daemon, plan, surplus
+from amqpmgr.dispatcher.deploy.readiness import await_starts, failures
+from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
+from amqpmgr.dispatcher.logs.own_logs import NOTICE
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.readiness import await_starts, failures
-from amqpmgr.dispatcher.restart import Restart, Restarter
 from amqpmgr.dispatcher.table import Table, has_stopped
 from amqpmgr.errors import Error
 

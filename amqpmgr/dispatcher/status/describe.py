@@ -6,12 +6,12 @@ from typing import Any
 
 from amqpmgr.config.program import Program
 from amqpmgr.config.queue import TUBE_FIGURES
-from amqpmgr.dispatcher import complaints
 from amqpmgr.dispatcher.health import health
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process, State
-from amqpmgr.dispatcher.queue_figures import QueueFigures
 from amqpmgr.dispatcher.selection import Selection
+from amqpmgr.dispatcher.status import complaints
+from amqpmgr.dispatcher.status.queue_figures import QueueFigures
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.watch.rounds import Rounds
 from amqpmgr.dispatcher.watch.watched import traffic

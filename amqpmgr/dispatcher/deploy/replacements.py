@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
-from amqpmgr.dispatcher.child import Child
+from amqpmgr.dispatcher.children.child import Child
+from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.restart import Restart, Restarter
 from amqpmgr.dispatcher.table import Table
 
 InBackground = Callable[[Coroutine[Any, Any, Any]], None]

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from typing import Any
 
 from amqpmgr.config.program import Queues
-from amqpmgr.dispatcher.child import Child
+from amqpmgr.dispatcher.children.child import Child
 from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.queue_watcher import Watcher
 from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.watch.queue_watcher import Watcher
 
 _INTERVAL = 0.05
 _LINGERING = 1.0  # how long the broker may still count a process that has gone

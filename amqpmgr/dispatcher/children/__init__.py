@@ -1,0 +1,1 @@
+"""Starts, signals and reaps operating-system processes, and knows nothing of pools."""

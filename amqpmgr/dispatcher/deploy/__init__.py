@@ -1,0 +1,1 @@
+"""Replaces processes with no gap: restarts, reloads and recycling."""

@@ -1,0 +1,1 @@
+"""The children's output, the dispatcher's own logs, and its events."""
