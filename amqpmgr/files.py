@@ -61,7 +61,7 @@ def refuse_foreign(info: os.stat_result, owner: int) -> None:
         raise PermissionError(f"it belongs to another user (uid {info.st_uid})")
 
 
-class LockHeldError(Exception):
+class LockHeldError(OSError):
     def __init__(self, pid: str) -> None:
         super().__init__(f"another amqpmgr{f' (pid {pid})' if pid else ''} is using it")
 

@@ -14,6 +14,7 @@ from amqpmgr.jobs.client import Client
 from amqpmgr.jobs.job import REVOKED, STARTED, STATES, SUCCESS, WAITING, Job
 from amqpmgr.jobs.ledger import Ledger, entering
 
+_SAMPLE = 50
 _USUALLY_LISTED = 50
 _NOT_IN_A_LIST = ("result", "traceback")
 _PAGE = 500
@@ -60,7 +61,7 @@ class Jobs:
         store, wanted = self.ledger.store, destinations.find(queue) or queue
         with suppress(ServerError):
             groups = [group for group in store.totals() if group.state in WAITING]
-            ids = [job_id for _, job_id in store.newest(groups, 0, time.time(), _USUALLY_LISTED)]
+            ids = [job_id for _, job_id in store.newest(groups, 0, time.time(), _SAMPLE)]
             queues = {str(job.queue) for job in store.get(ids)}
             return any((destinations.find(name) or name) == wanted for name in queues)
         return False

@@ -64,7 +64,12 @@ def errand(command: str, **arguments: object) -> Any:
     from amqpmgr.config.loader import load_destinations
 
     with closing(Admin(load_destinations(config_path()))) as here:
-        return here.run(Request(command, arguments), {})
+        try:
+            return here.run(Request(command, arguments), {})
+        except KeyboardInterrupt:
+            if command in admin.QUESTIONS:
+                raise
+            raise Error(f"stopped `{command}` part way; what it had done stays done") from None
 
 
 def _call_daemon(

@@ -1,7 +1,6 @@
 """The commands that start, reload and end the daemon."""
 
 import os
-import re
 import select
 import time
 from contextlib import suppress
@@ -128,9 +127,8 @@ def _await_supervisord(config: Config) -> None:
 
 def _other_problems(status: dict[str, Any], outcome: dict[str, Any]) -> list[str]:
     """The errors already tell of failing processes."""
-    return [
-        p for p in status["problems"] if not outcome["errors"] or not re.match(r"\S+: \d+ of", p)
-    ]
+    told = [text for text, about in status["subjects"].items() if about["kind"] == "processes"]
+    return [text for text in status["problems"] if not outcome["errors"] or text not in told]
 
 
 @click.command()

@@ -47,6 +47,9 @@ def advice(config: Config) -> Iterator[str]:
     for program in config.programs.values():
         if program.ready == "consuming" and not config.is_on_broker(program):
             yield f"{program.name}: without queueName and [amqp], nothing can show it consuming"
+    for cron in () if config.fleet.name else config.crons.values():
+        if not cron.runs_on(node := config.common.node):
+            yield f"{cron.places['nodes']}: this node is {node}, so it never runs {cron.name}"
     yield from _about_queues(config)
     fixes = []
     for key, (is_risk, outcome, safe) in _RISKS.items():

@@ -26,20 +26,9 @@ _SUPERVISORS_HEADER = re.compile(
     re.I,
 )
 # In a file with one of those headers, every section but these follows Supervisor's rules.
-_ALWAYS_OURS = frozenset(
-    {
-        "common",
-        "defaults",
-        "consumer",
-        "queue",
-        "amqp",
-        "redis",
-        "beanstalk",
-        "pipe",
-        "communication",
-        "handler",
-        "web",
-    }
+_ALWAYS_OURS = re.compile(
+    "common|defaults|consumer|queue|alert|cron|amqp|redis|beanstalk|pipe|communication|handler"
+    "|web|jobs|fleet"
 )
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
@@ -177,7 +166,7 @@ class _Reader:
         if not kind:
             raise ValueError("the section has no name")
         section = Section(kind.lower(), name if colon else None, place)
-        section.is_supervisors = self._has_supervisors and section.kind not in _ALWAYS_OURS
+        section.is_supervisors = self._has_supervisors and not _ALWAYS_OURS.fullmatch(section.kind)
         self._sections.append(section)
         self._key_indent = None
 

@@ -1,7 +1,8 @@
 """Declares a key once, as a dataclass field, and reads a section against those declarations."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -9,7 +10,7 @@ from amqpmgr.config.findings import Findings, Place
 from amqpmgr.config.ini import Entry, Section
 from amqpmgr.config.kinds import Kind, checked_name
 from amqpmgr.config.value import Value
-from amqpmgr.errors import suggest
+from amqpmgr.errors import Error, cause, suggest
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Settings")
@@ -59,6 +60,14 @@ class Settings:
         name = _by_attribute(type(self))[attribute].spellings[0]
         place = self.places.get(attribute)
         return f" ({name}, {place})" if place else f" (the default for {name})"
+
+    @contextmanager
+    def using(self, attribute: str, path: str) -> Iterator[None]:
+        """Lays an OSError at the key that gave the path."""
+        try:
+            yield
+        except OSError as error:
+            raise Error(f"cannot use {path}: {cause(error)}{self.cite(attribute)}") from None
 
     def differences(self, other: Self) -> list[str]:
         """The keys that have another value in `other`."""

@@ -80,7 +80,11 @@ def duration(value: Value) -> float:
 
 
 def delay(value: Value) -> float:
-    if (seconds := duration(value)) > MAX_DELAY:
+    return within_max_delay(duration(value))
+
+
+def within_max_delay(seconds: float) -> float:
+    if not seconds <= MAX_DELAY:  # so that NaN is refused too
         raise ValueError(f"a delay may be {MAX_DELAY // 86400} days at most")
     return seconds
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from amqpmgr.errors import Error, FleetError, UsageError, suggest
@@ -15,6 +16,18 @@ QUESTIONS = ("status", "programs", "settings", "logs", "tail", "events", "cron l
 
 _PLAIN_FOR_ALL = {"startall": "start", "stopall": "stop", "reloadall": "restart"}
 _PLAIN_FOR_ONE = ("start", "stop", "restart", "copy")
+
+
+class State(StrEnum):
+    """Of a process."""
+
+    STOPPED = "stopped"
+    STARTING = "starting"  # it has no child yet while it waits for its turn
+    RUNNING = "running"
+    STOPPING = "stopping"
+    BACKOFF = "backoff"
+    EXITED = "exited"
+    FATAL = "fatal"
 
 
 class Request(NamedTuple):

@@ -13,11 +13,12 @@ from typing import Any
 from amqpmgr import procfs
 from amqpmgr.config.launch import LogSpec
 from amqpmgr.config.program import Program
+from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.children.child import Child, ChildRecord, Ending
 from amqpmgr.dispatcher.children.spawner import Spawner
 from amqpmgr.dispatcher.journal import Journal, Saved
 from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process, State
+from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.table import Table
 
 

@@ -4,17 +4,16 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from amqpmgr import files
 from amqpmgr.comm.inbox import Inbox
 from amqpmgr.comm.listeners import server_listener
 from amqpmgr.config.ini import LineError
-from amqpmgr.config.keys import Settings
 from amqpmgr.config.locations import process_file_lock
 from amqpmgr.config.model import Config
-from amqpmgr.control.protocol import Request
+from amqpmgr.control.protocol import Request, State
 from amqpmgr.control.server import Caller, ControlServer
 from amqpmgr.control.web_files import STARTED_BY_VARIABLE
 from amqpmgr.dispatcher import adoption
@@ -46,9 +45,10 @@ from amqpmgr.dispatcher.journal import Journal
 from amqpmgr.dispatcher.logs.events import Events
 from amqpmgr.dispatcher.logs.log_files import Logs
 from amqpmgr.dispatcher.logs.own_logs import NOTICE, OwnLogs
-from amqpmgr.dispatcher.process import Process, State
+from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.selection import Selection
 from amqpmgr.dispatcher.state_dir import StateDir
+from amqpmgr.dispatcher.status.complaints import TRY_CHECK, Complaint
 from amqpmgr.dispatcher.status.describe import describe_program, status
 from amqpmgr.dispatcher.table import Table, has_stopped
 from amqpmgr.dispatcher.takeover import other_supervisords, refuse_live_supervisord
@@ -57,7 +57,7 @@ from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.dispatcher.watch.queue_watcher import QueueWatcher, TubeWatcher, Watchers
 from amqpmgr.dispatcher.watch.rounds import Rounds
 from amqpmgr.dispatcher.web_process import WebProcess
-from amqpmgr.errors import AlreadyRunningError, Error, cause
+from amqpmgr.errors import AlreadyRunningError, Error
 from amqpmgr.handlers.merge import Edit
 from amqpmgr.handlers.process_file import ProcessFile
 from amqpmgr.handlers.write_queue import WriteQueue
@@ -81,9 +81,9 @@ class Dispatcher:
         refuse_live_supervisord(config)
         self._state = self._take_state_dir(config)
         self._logs = self._open_logs(config, in_foreground)
-        with _using(common.pidfile, common, "pidfile"):
+        with common.using("pidfile", common.pidfile):
             self._lock(common.pidfile)
-        with _using(common.unix, common, "unix"):
+        with common.using("unix", common.unix):
             mode = common.socket_mode or (0o660 if common.socket_group else 0o600)
             self._server = ControlServer(common.unix, mode, socket_gid(common))
             cleanup.callback(self._server.close)
@@ -131,7 +131,7 @@ class Dispatcher:
         """Adopts what survived and starts the rest. The result waits for those first starts."""
         table, config = self.table, self.table.config
         adoption.keep_saved(table, self._journal)
-        with _using(self._state.journal, config.common, "state_dir"):
+        with config.common.using("state_dir", self._state.journal):
             saved = self._journal.read()
             table.events.emit(
                 "daemon", "amqpmgr", f"started as pid {os.getpid()}", self._started_by, NOTICE
@@ -177,25 +177,26 @@ class Dispatcher:
         return finish()
 
     async def status(self, selection: Selection) -> dict[str, Any]:
-        queue = self._write_queue
-        troubles = [self._process_file.trouble, self._journal.trouble, *self._logs.troubles]
-        troubles += [self._janitor.trouble, *self.scheduler.troubles]
-        if queue.trouble:
-            troubles.append(f"write queue: {queue.trouble}; the process file is written directly")
-        if self._reports and self._reports.trouble:
-            troubles.append(f"reports: {self._reports.trouble}; they come by the pipe instead")
-        result = await status(self.table, self._rounds, selection, filter(None, troubles))
-        back_end = self.table.config.handler.back_end
-        counts = {"carried": queue.carried, "bypassed": queue.bypassed}
-        result["write_queue"] = {"class": back_end, "trouble": queue.trouble, **counts}
-        result["web"], warnings = self.web.announcement()
-        result["warnings"] += warnings
-        if self._membership:
-            nodes = self._membership.nodes
-            result["problems"] += nodes.problems()
-            result["warnings"] += (*(nodes.losses() or {}).values(), *nodes.warnings())
-        result["fleet"] = self.table.config.fleet.name or None
-        return result | {"shutting_down": self.is_closing, "last_event": self.table.events.last_id}
+        config, queue = self.table.config, self._write_queue
+        url, web_troubles = self.web.announcement()
+        problems = [Complaint(trouble + TRY_CHECK) for trouble in self._troubles() if trouble]
+        warnings = list(map(Complaint, web_troubles))
+        if nodes := self._membership and self._membership.nodes:
+            problems += (Complaint(text, "fleet") for text in nodes.problems())
+            texts = (*(nodes.losses() or {}).values(), *nodes.warnings())
+            warnings += (Complaint(text, "fleet") for text in texts)
+        return await status(self.table, self._rounds, selection, problems, warnings) | {
+            "write_queue": {
+                "class": config.handler.back_end,
+                "trouble": queue.trouble,
+                "carried": queue.carried,
+                "bypassed": queue.bypassed,
+            },
+            "web": url,
+            "fleet": config.fleet.name or None,
+            "shutting_down": self.is_closing,
+            "last_event": self.table.events.last_id,
+        }
 
     async def programs(self) -> dict[str, Any]:
         """The part of `status` that is cheap enough to ask for all day."""
@@ -258,7 +259,7 @@ class Dispatcher:
 
     def _take_state_dir(self, config: Config) -> StateDir:
         state = StateDir(config.common.state_dir)
-        with _using(state.path, config.common, "state_dir"):
+        with config.common.using("state_dir", state.path):
             state.create()
             self._menders.append(state.mend)
             try:
@@ -274,7 +275,7 @@ class Dispatcher:
         self._cleanup.callback(logs.flush)
         own = OwnLogs(config.common, logs, config.redact, echo=in_foreground)
         for key, destination in (("access_log", own.access), ("error_log", own.error)):
-            with _using(destination.spec.pattern, config.common, key):
+            with config.common.using(key, destination.spec.pattern):
                 destination.probe()
         own.install()
         return logs
@@ -293,7 +294,7 @@ class Dispatcher:
 
     def _open_process_file(self, config: Config) -> None:
         path = os.path.realpath(config.common.process_file)
-        with _using(path, config.common, "process_file"):
+        with config.common.using("process_file", path):
             # Two daemons on one file would each take the other's writes for edits.
             self._lock(process_file_lock(path))
             self._process_file = ProcessFile(path, self._state.process_file_copy, self._apply_edit)
@@ -312,6 +313,14 @@ class Dispatcher:
             raise LineError(0, "the daemon is shutting down")
         return apply_edit(self.table, edit)
 
+    def _troubles(self) -> Iterator[str | None]:
+        yield from (self._process_file.trouble, self._journal.trouble, *self._logs.troubles)
+        yield from (self._janitor.trouble, *self.scheduler.troubles)
+        if trouble := self._write_queue.trouble:
+            yield f"write queue: {trouble}; the process file is written directly"
+        if self._reports and self._reports.trouble:
+            yield f"reports: {self._reports.trouble}; they come by the pipe instead"
+
     def _are_reports_lost(self) -> bool:
         """Workers that still reach the server would seem silent."""
         return bool(self._reports and self._reports.trouble)
@@ -326,15 +335,7 @@ class Dispatcher:
         recycler = Recycler(self.table, self._replacements)
         while not self.is_closing:
             for mend in self._menders:
-                with suppress(OSError, Error, files.LockHeldError):  # it is tried again
+                with suppress(OSError, Error):  # it is tried again
                     mend()
             recycler.check()
             await asyncio.sleep(recycler.interval)
-
-
-@contextmanager
-def _using(path: str, settings: Settings, key: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, files.LockHeldError) as error:
-        raise Error(f"cannot use {path}: {cause(error)}{settings.cite(key)}") from None

@@ -5,9 +5,10 @@ from collections import Counter
 from amqpmgr.config import kinds
 from amqpmgr.config.ini import LineError
 from amqpmgr.config.program import Program, Queues
+from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
 from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process, State
+from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.scaling import add_running
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.errors import Error, suggest

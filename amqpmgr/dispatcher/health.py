@@ -1,7 +1,7 @@
 """The health of a process, and the reason for it."""
 
-from amqpmgr.control.protocol import printable
-from amqpmgr.dispatcher.process import Process, State
+from amqpmgr.control.protocol import State, printable
+from amqpmgr.dispatcher.process import Process
 
 
 def health(process: Process) -> tuple[str, str | None]:

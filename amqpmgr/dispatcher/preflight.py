@@ -210,10 +210,8 @@ def _try_import(launch: Launch, environment: dict[str, str]) -> None:
 
 
 def _try(attempt: Callable[[str], object], path: str, settings: Settings, key: str) -> None:
-    try:
+    with settings.using(key, path):
         attempt(path)
-    except OSError as error:
-        raise Error(f"cannot use {path}: {cause(error)}{settings.cite(key)}") from None
 
 
 def _writable_file(path: str) -> None:

@@ -6,9 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from amqpmgr.config.launch import Launch
+from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.children.fork_server import ForkServer
 from amqpmgr.dispatcher.children.spawner import Spawner
-from amqpmgr.dispatcher.process import Process, State
+from amqpmgr.dispatcher.process import Process
 from amqpmgr.errors import Error
 
 

@@ -9,13 +9,13 @@ import logging
 import random
 import time
 from collections.abc import Callable
-from enum import StrEnum
 from typing import Any, Protocol, TypeVar
 
 from amqpmgr.comm.inbox import Inbox
 from amqpmgr.comm.report import Report
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.program import Program, Queues
+from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.backoff import Streak, after_exit
 from amqpmgr.dispatcher.children.child import Child, Ending, signal_name
 from amqpmgr.dispatcher.children.spawner import Spawner
@@ -27,16 +27,6 @@ from amqpmgr.errors import Error
 T = TypeVar("T")
 
 _chance = random.Random()
-
-
-class State(StrEnum):
-    STOPPED = "stopped"
-    STARTING = "starting"  # it has no child yet while it waits for its turn
-    RUNNING = "running"
-    STOPPING = "stopping"
-    BACKOFF = "backoff"
-    EXITED = "exited"
-    FATAL = "fatal"
 
 
 class Host(Protocol):

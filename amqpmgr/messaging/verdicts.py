@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from amqpmgr.config.kinds import MAX_DELAY
+from amqpmgr.config.kinds import within_max_delay
 
 
 class Reject(Exception):
@@ -25,6 +25,4 @@ def checked_delay(delay: float | timedelta) -> float:
     seconds = delay.total_seconds() if isinstance(delay, timedelta) else delay
     if type(seconds) is bool or not isinstance(seconds, int | float):
         raise ValueError(f"delay must be seconds or a timedelta, not {delay!r}")
-    if not seconds <= MAX_DELAY:
-        raise ValueError(f"a delay may be {MAX_DELAY // 86400} days at most")
-    return max(seconds, 0)  # a time that has just passed means now
+    return max(within_max_delay(seconds), 0)  # a time that has just passed means now

@@ -48,6 +48,8 @@ async def _explain_errors(request: web.Request, handler: Handler) -> web.StreamR
         return await handler(request)
     except Error as error:
         return web.json_response(failure(error), status=_STATUSES.get(type(error), 409))
+    except web.HTTPRequestEntityTooLarge:
+        return _failure(f"a request may have at most {MAX_REQUEST_SIZE >> 10} KiB", 413)
     except web.HTTPError as error:
         if not request.path.startswith("/api/"):
             raise

@@ -10,11 +10,11 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from amqpmgr.control.protocol import State
 from amqpmgr.errors import Error
 from amqpmgr.web.site import SITE
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_STATES = ("stopped", "starting", "running", "stopping", "backoff", "exited", "fatal")
 _COUNTERS = {
     "crashes": ("crashes", "Unexpected exits and failed starts"),
     "handled": ("messages_handled", "Messages that were handled"),
@@ -78,6 +78,6 @@ def _process_gauges(status: dict[str, Any]) -> Iterator[Metric]:
     unhealthy = GaugeMetricFamily("amqpmgr_unhealthy_processes", "Not ok", labels=["program"])
     for name in (program["name"] for program in status["programs"]):
         unhealthy.add_metric([name], ailing[name])
-        for state in _STATES:
+        for state in State:
             by_state.add_metric([name, state], states[name, state])
     yield from (by_state, unhealthy)

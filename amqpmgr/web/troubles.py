@@ -1,6 +1,5 @@
 """Says in words why something is not being consumed."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,10 +15,7 @@ class Trouble(NamedTuple):
     is_failure: bool = True  # otherwise it may well be meant
     remedy: str | None = None  # the command that its button gives
     dead_queue: str | None = None  # whose dead letters it is about
-
-    @property
-    def is_about_fleet(self) -> bool:
-        return bool(re.search(r"\bfleet\b|nodes are named|is lost, last seen", self.summary))
+    is_about_fleet: bool = False
 
 
 def find_troubles(status: Json) -> list[Trouble]:
@@ -27,7 +23,9 @@ def find_troubles(status: Json) -> list[Trouble]:
     if len(stopped) > _MOST_OF_A_KIND:
         summary = f"{len(stopped)} programs are stopped, so their queues are not consumed"
         stopped = [Trouble(summary, is_failure=False, remedy="start")]
-    return [*_failures(status), *stopped, *map(_warning, status["warnings"])]
+    problems = (_trouble(text, status, is_failure=True) for text in status["problems"])
+    warnings = (_trouble(text, status, is_failure=False) for text in status["warnings"])
+    return [*problems, *stopped, *warnings]
 
 
 def shortened(troubles: list[Trouble]) -> list[Trouble]:
@@ -41,24 +39,20 @@ def shortened(troubles: list[Trouble]) -> list[Trouble]:
     return [*troubles[: most - 1], Trouble(f"{len(rest)} more", summaries, None, is_failure)]
 
 
-def _failures(status: Json) -> Iterator[Trouble]:
-    names = {program["name"] for program in status["programs"]}
-    for problem in status["problems"]:
-        summary, *details = problem.split("\n")
-        output = "\n".join(line[4:] for line in details if line.startswith("  | "))
-        if (about := re.match(r"(\S+): \d+ of ", summary)) and about[1] in names:
-            yield Trouble(summary, output, about[1], remedy="restart")
-        else:
-            yield Trouble(summary, output)
-
-
-def _warning(warning: str) -> Trouble:
-    summary, _, advice = warning.partition("\n")
-    if about := re.fullmatch(r"(.+) has [\d,]+ dead letters?", summary):
-        return Trouble(summary, is_failure=False, dead_queue=about[1])
-    if about := re.fullmatch(r"\s*try: amqpmgr logs '?([^']+)'?", advice):
-        return Trouble(summary, program=about[1], is_failure=False)
-    return Trouble(summary, advice.strip(), is_failure=False)
+def _trouble(text: str, status: Json, is_failure: bool) -> Trouble:
+    """Where it has a button, that stands in for the command to try."""
+    summary, *details = text.split("\n")
+    output = "\n".join(line[4:] for line in details if line.startswith("  | "))
+    match status["subjects"].get(text):
+        case {"kind": "processes", "name": name}:
+            return Trouble(summary, output, name, remedy="restart")
+        case {"kind": "backlog", "name": name}:
+            return Trouble(summary, program=name, is_failure=False)
+        case {"kind": "dead_letters", "name": name}:
+            return Trouble(summary, is_failure=False, dead_queue=name)
+        case {"kind": "fleet"}:
+            return Trouble(summary, is_failure=is_failure, is_about_fleet=True)
+    return Trouble(summary, output if is_failure else "\n".join(details).strip(), None, is_failure)
 
 
 def _stopped(status: Json) -> Iterator[Trouble]:

@@ -11,10 +11,10 @@ from amqpmgr.control.status_text import span
 from amqpmgr.dispatcher.fleet.nodes import Nodes
 from amqpmgr.dispatcher.health import health
 from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.status.queue_figures import QueueFigures
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.watch.alarm_probe import AlarmProbe
 from amqpmgr.dispatcher.watch.lookout import Lookout
+from amqpmgr.dispatcher.watch.queue_figures import QueueFigures
 from amqpmgr.dispatcher.watch.survey import Survey
 from amqpmgr.dispatcher.watch.watched import Watched
 
@@ -100,7 +100,8 @@ class Conditions:
 
     def long_waits(self, alert: Alert, now: float) -> Iterator[Condition]:
         for queue in self._lookout.queues.values():
-            if queue.flow.ready and queue.pools and (wait := _wait(queue, now)) > alert.max_wait:
+            wait = queue.flow.wait(now, queue.listed.rate_out if queue.listed else None)
+            if queue.flow.ready and queue.pools and wait > alert.max_wait:
                 text = f"{queue.flow.ready:,} waiting, for about {span(wait)}"
                 yield _about(queue, "long_wait", text)
 
@@ -170,15 +171,6 @@ def _about(queue: Watched, kind: str, text: str) -> Condition:
 
 def _stall_timeout(queue: Watched) -> float:
     return max((pool.program.stall_timeout for pool in queue.pools), default=0)
-
-
-def _wait(queue: Watched, now: float) -> float:
-    """For a message that comes now. Without a rate, the age of the backlog stands in."""
-    flow = queue.flow
-    if out := flow.rates[1] if flow.rates else queue.listed and queue.listed.rate_out:
-        return flow.ready / out
-    age = now - flow.empty_at
-    return min(flow.ready / flow.drain, age) if flow.drain else age
 
 
 def _dead_count(queue: Watched, survey: Survey | None) -> int | None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from amqpmgr import procfs
+from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.autoscale.gauge import Gauge
 from amqpmgr.dispatcher.autoscale.scaler import Scaler, Wish
 from amqpmgr.dispatcher.autoscale.shares import Claim, fair_shares
@@ -14,7 +15,7 @@ from amqpmgr.dispatcher.deploy.restart import Restarter
 from amqpmgr.dispatcher.fleet.colleagues import Colleagues
 from amqpmgr.dispatcher.health import health
 from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process, State
+from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.scaling import add_running, keeping_order
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.watch.watched import Watched

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from math import ceil
 
+from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.autoscale.reading import Reading
 from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process, State
+from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.tally import Tally
 from amqpmgr.dispatcher.watch.survey import LAG
 from amqpmgr.dispatcher.watch.watched import Watched

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from typing import Any
 
+from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.autoscale.split import Part
 from amqpmgr.dispatcher.fleet.colleagues import Colleagues
 from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import State
 from amqpmgr.dispatcher.table import Table
 
 _TOPIC = "pools"

@@ -2,7 +2,6 @@
 
 import os
 
-from amqpmgr import files
 from amqpmgr.comm.inbox import Inbox
 from amqpmgr.comm.listeners import PipeListener
 from amqpmgr.comm.reporter import ADDRESS_VARIABLE
@@ -10,7 +9,6 @@ from amqpmgr.config.launch import Launch
 from amqpmgr.config.model import Config
 from amqpmgr.dispatcher.children.accounts import Account
 from amqpmgr.dispatcher.state_dir import StateDir
-from amqpmgr.errors import Error, cause
 from amqpmgr.transports.address import Address
 from amqpmgr.worker import BROKER_VARIABLE, SETTINGS_VARIABLE
 from amqpmgr.worker.settings import settings_text, store_values
@@ -65,11 +63,9 @@ class ChildEnvironment:
         settings = self._config.pipe
         path = settings.pipe_file if uid == os.geteuid() else f"{settings.pipe_file}.{uid}"
         variables = {"AMQPMGR_PIPE": path}
-        try:
+        with settings.using("pipe_file", path):
             if uid not in self._pipes or not self._pipes[uid].is_in_place:
                 self._replace_pipe(path, uid)
-        except (OSError, files.LockHeldError) as error:
-            raise Error(f"cannot use {path}: {cause(error)}{settings.cite('pipe_file')}") from None
         if self._reports:
             variables[ADDRESS_VARIABLE] = self._state.share("reports", self._reports.as_json(), uid)
         return variables

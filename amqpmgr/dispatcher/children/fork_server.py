@@ -5,13 +5,13 @@ import json
 import os
 import signal
 import socket
-import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from amqpmgr import procfs
 from amqpmgr.config.launch import Launch
 from amqpmgr.dispatcher.children.accounts import Account
+from amqpmgr.dispatcher.children.execute import execute
 from amqpmgr.dispatcher.children.limits import OpenFileLimit
 from amqpmgr.dispatcher.logs.log_files import Log
 from amqpmgr.dispatcher.logs.output import Output
@@ -40,19 +40,9 @@ class ForkServer:
             reading, writing = os.pipe()
             always.callback(os.close, writing)
             on_failure.callback(os.close, reading)
-            with limit.as_inherited():
-                self._popen = subprocess.Popen(
-                    [*launch.argv, "--preload", str(theirs.fileno())],
-                    cwd=launch.directory,
-                    env=self._environment,
-                    stdin=subprocess.DEVNULL,
-                    stdout=writing,
-                    stderr=writing,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,
-                    umask=-1 if program.umask is None else program.umask,
-                    **account.popen_options,
-                )
+            self._popen = execute(
+                launch, account, self._environment, [writing], limit, theirs.fileno()
+            )
             on_failure.pop_all()
         os.set_blocking(reading, False)
         self._output = Output(reading, log)

@@ -3,7 +3,6 @@
 import errno
 import os
 import signal
-import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,6 +13,7 @@ from amqpmgr.digests import random_hex
 from amqpmgr.dispatcher.children.accounts import Account, account_for
 from amqpmgr.dispatcher.children.child import Child, ChildRecord, Ending
 from amqpmgr.dispatcher.children.environment import ChildEnvironment
+from amqpmgr.dispatcher.children.execute import execute
 from amqpmgr.dispatcher.children.fork_server import ForkServer
 from amqpmgr.dispatcher.children.limits import OpenFileLimit
 from amqpmgr.dispatcher.journal import Journal
@@ -163,19 +163,7 @@ class Spawner:
         self, launch: Launch, account: Account, environment: dict[str, str], outputs: list[int]
     ) -> Iterator[int]:
         """Gives a pid. That process is killed if the block fails."""
-        umask = launch.program.umask
-        with self._limit.as_inherited():
-            popen = subprocess.Popen(
-                launch.argv,
-                cwd=launch.directory,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=outputs[0],
-                stderr=outputs[-1],
-                start_new_session=True,
-                umask=-1 if umask is None else umask,
-                **account.popen_options,
-            )
+        popen = execute(launch, account, environment, outputs, self._limit)
         try:
             yield popen.pid
         except BaseException:

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Iterable
 
-from amqpmgr.control.protocol import printable
-from amqpmgr.dispatcher.process import Process, State
+from amqpmgr.control.protocol import State, printable
+from amqpmgr.dispatcher.process import Process
 
 Outcomes = asyncio.Future[list[tuple[str, str]]]  # each name, with what went wrong
 

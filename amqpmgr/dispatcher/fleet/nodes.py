@@ -9,10 +9,9 @@ from collections.abc import Iterator
 
 from amqpmgr import __version__, procfs
 from amqpmgr.config.advice import NEEDS_REDIS, uses_jobs
-from amqpmgr.control.protocol import Json
+from amqpmgr.control.protocol import Json, State
 from amqpmgr.control.status_text import moment, span
 from amqpmgr.dispatcher.health import health
-from amqpmgr.dispatcher.process import State
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.errors import Error, suggest
 from amqpmgr.fleet.member import Member
@@ -116,6 +115,10 @@ class Nodes:
             if abs(skew := peer.beat["time"] - _last_seen(peer)) > _SKEW_WORTH_TELLING:
                 way = "ahead of" if skew > 0 else "behind"
                 yield f"the clock of {peer.name} is {span(abs(skew))} {way} this node's"
+        names = {peer.name for peer in self._roster.listed()}
+        for cron in self._table.config.crons.values() if self.losses() is not None else ():
+            for name in (name for name in cron.nodes if name not in names):
+                yield f"[cron:{cron.name}] names {name}, no node of the fleet{suggest(name, names)}"
 
     def named(self, name: str) -> list[Peer]:
         listed = self._roster.listed()

@@ -4,18 +4,28 @@ import shlex
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
+from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.health import health
-from amqpmgr.dispatcher.process import Process, State
+from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.watch.queue_figures import QueueFigures
 from amqpmgr.dispatcher.watch.rounds import Rounds
 
 TRY_CHECK = "\n  try: amqpmgr check"
 
 
+class Complaint(NamedTuple):
+    text: str
+    # What it is about, for a page to link to.
+    kind: Literal["processes", "backlog", "dead_letters", "fleet"] | None = None
+    name: str | None = None  # the program; for dead letters, the queue
+
+
 def problems(
     table: Table, rounds: Rounds, processes: Sequence[Process], named: set[str] | None
-) -> Iterator[str]:
+) -> Iterator[Complaint]:
     config = table.config
     on_broker = {name: p.broker for name, p in config.programs.items() if config.is_on_broker(p)}
     brokers = config.brokers if named is None else {on_broker.get(name) for name in named}
@@ -26,13 +36,14 @@ def problems(
             waiting = [process for process in waiting if _mends_with_broker(process)]
             explained.update(waiting)
             count = f"; processes waiting for it: {len(waiting)}" if waiting else ""
-            yield summary + count + TRY_CHECK
-    yield from rounds.conditions.alarms()
+            yield Complaint(summary + count + TRY_CHECK)
+    yield from map(Complaint, rounds.conditions.alarms())
     yield from _process_problems(processes, explained)
     for doubt in rounds.conditions.doubts(time.monotonic()):
         if named is None or doubt.programs & named:
             target = " ".join(map(shlex.quote, sorted(doubt.programs)))
-            yield f"{doubt.text}\n  try: amqpmgr restart {target}; with management_url it can tell"
+            advice = f"amqpmgr restart {target}; with management_url it can tell"
+            yield Complaint(f"{doubt.text}\n  try: {advice}")
 
 
 def _mends_with_broker(process: Process) -> bool:
@@ -41,16 +52,39 @@ def _mends_with_broker(process: Process) -> bool:
     return health(process)[0] != "ok" and not is_for_good and not cannot_run
 
 
-def warnings(rounds: Rounds, named: set[str]) -> Iterator[str]:
+def warnings(rounds: Rounds, named: set[str]) -> Iterator[Complaint]:
     for backlog in rounds.conditions.still_backlogs(time.monotonic()):
         if programs := sorted(backlog.programs & named):
-            yield f"{backlog.text}\n  try: amqpmgr logs {shlex.quote(programs[0])}"
-    yield from rounds.alerts.troubles
+            yield Complaint(backlog.text + _try("logs", programs[0]), "backlog", programs[0])
+    yield from map(Complaint, rounds.alerts.troubles)
     if (trouble := rounds.lookout.surveyor.trouble) and not rounds.lookout.watchers.amqp.trouble:
-        yield trouble
+        yield Complaint(trouble)
 
 
-def _process_problems(processes: Sequence[Process], explained: set[Process]) -> Iterator[str]:
+def queue_warnings(rounds: Rounds, figures: QueueFigures) -> Iterator[Complaint]:
+    yield from map(Complaint, rounds.lookout.watchers.amqp.mismatches)
+    for name in figures.missing():
+        yield Complaint(f"there is no queue named {name}")
+    for queue in figures.described():
+        if dead := queue.get("dead"):
+            name = queue["name"]
+            text = f"{name} has {_count(dead, 'dead letter')}{_try('dead list', name)}"
+            yield Complaint(text, "dead_letters", name)
+    for name, count, exchange in figures.strays():
+        why = "whose destination was deleted during a delay"
+        why = f"that {exchange} could not route" if exchange else why
+        yield Complaint(f"{name} holds {_count(count, 'message')} {why}{_try('queues peek', name)}")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _try(command: str, target: str) -> str:
+    return f"\n  try: amqpmgr {command} {shlex.quote(target)}"
+
+
+def _process_problems(processes: Sequence[Process], explained: set[Process]) -> Iterator[Complaint]:
     totals = Counter(process.program.name for process in processes if process.wanted)
     ailing: dict[tuple[str, str], list[Process]] = defaultdict(list)
     for process in processes:
@@ -59,11 +93,12 @@ def _process_problems(processes: Sequence[Process], explained: set[Process]) -> 
     for (program, condition), group in ailing.items():
         first, share = group[0], f"{len(group)} of {totals[program]}"
         target = shlex.quote(program)
-        if condition != "crashing":
-            reason = health(first)[1]
-            yield f"{program}: {share} {condition}, {reason}\n  try: amqpmgr logs {target}"
-        elif first.ending:
-            advice = "amqpmgr check" if first.ending.error else f"amqpmgr logs {target}"
+        what, advice = f"{condition}, {health(first)[1]}", f"amqpmgr logs {target}"
+        if condition == "crashing":
+            if not first.ending:
+                continue
+            what = f"failing, {first.ending.explained()}"
+            advice = "amqpmgr check" if first.ending.error else advice
             if first.state in (State.FATAL, State.EXITED):
                 advice += f", then amqpmgr start {target}"
-            yield f"{program}: {share} failing, {first.ending.explained()}\n  try: {advice}"
+        yield Complaint(f"{program}: {share} {what}\n  try: {advice}", "processes", program)

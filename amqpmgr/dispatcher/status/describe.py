@@ -6,13 +6,15 @@ from typing import Any
 
 from amqpmgr.config.program import Program
 from amqpmgr.config.queue import TUBE_FIGURES
+from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.health import health
 from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process, State
+from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.selection import Selection
 from amqpmgr.dispatcher.status import complaints
-from amqpmgr.dispatcher.status.queue_figures import QueueFigures
+from amqpmgr.dispatcher.status.complaints import Complaint
 from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.watch.queue_figures import QueueFigures
 from amqpmgr.dispatcher.watch.rounds import Rounds
 from amqpmgr.dispatcher.watch.watched import traffic
 
@@ -38,12 +40,16 @@ def describe(process: Process, table: Table) -> dict[str, Any]:
 
 
 async def status(
-    table: Table, rounds: Rounds, selection: Selection, troubles: Iterable[str]
+    table: Table,
+    rounds: Rounds,
+    selection: Selection,
+    own_problems: Iterable[Complaint],
+    own_warnings: Iterable[Complaint],
 ) -> dict[str, Any]:
+    """The last two are about the dispatcher itself."""
     config, (processes, empty_pools, is_everything) = table.config, selection
-    served = [(p.program, p.queues) for p in processes] + [
-        (p.program, p.queues) for p in empty_pools
-    ]
+    served = [(process.program, process.queues) for process in processes]
+    served += ((pool.program, pool.queues) for pool in empty_pools)
     named = set(config.programs) if is_everything else {program.name for program, _ in served}
     figures = QueueFigures(table, rounds.lookout, served)
     if is_everything:
@@ -52,13 +58,19 @@ async def status(
     described = [describe(process, table) for process in processes]
     await figures.refresh()
     problems = list(complaints.problems(table, rounds, processes, None if is_everything else named))
-    problems += (trouble + complaints.TRY_CHECK for trouble in troubles)
-    warnings = (*complaints.warnings(rounds, named), *figures.warnings())
+    problems += own_problems
+    warnings = [*complaints.warnings(rounds, named), *complaints.queue_warnings(rounds, figures)]
+    warnings += own_warnings
     return {
         "node": config.common.node,
         "pid": os.getpid(),
-        "problems": [config.redact(problem) for problem in problems],
-        "warnings": [config.redact(warning) for warning in warnings],
+        "problems": [config.redact(problem.text) for problem in problems],
+        "warnings": [config.redact(warning.text) for warning in warnings],
+        "subjects": {
+            config.redact(text): {"kind": kind, "name": name}
+            for text, kind, name in (*problems, *warnings)
+            if kind
+        },
         "alerts": rounds.alerts.firing,
         "processes": described,
         "queues": figures.described(),

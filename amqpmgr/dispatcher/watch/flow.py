@@ -50,6 +50,14 @@ class Flow:
         done, seconds = self.done - (first.done or 0), last.time - first.time
         return max(done + last.ready - first.ready, 0) / seconds, done / seconds
 
+    def wait(self, now: float, listed_rate_out: float | None) -> float:
+        """For a message that comes now. Without a rate, the age of the backlog stands in."""
+        age, out = now - self.empty_at, self.rates[1] if self.rates else listed_rate_out
+        # A rate from before the backlog shows how few messages came, not how many can be taken.
+        if out and age > _WINDOW:
+            return self.ready / out
+        return min(self.ready / self.drain, age) if self.drain else age
+
     @property
     def drain(self) -> float:
         """How fast the backlog has fallen since its peak, which leaves out a burst's arrival."""

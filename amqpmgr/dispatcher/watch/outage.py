@@ -4,8 +4,8 @@ import logging
 import random
 from typing import Any
 
+from amqpmgr.control.protocol import State
 from amqpmgr.control.status_text import moment
-from amqpmgr.dispatcher.process import State
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.watch.queue_watcher import Watcher
 

@@ -1,7 +1,6 @@
-"""The queues' part of `status`: their figures, and what waits where it should not."""
+"""The figures of some queues, and of the side queues where their messages can end up."""
 
 import asyncio
-import shlex
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
@@ -68,21 +67,16 @@ class QueueFigures:
     def described(self) -> list[dict[str, Any]]:
         return [self._describe(name) for name in sorted(self._brokers)]
 
-    def warnings(self) -> Iterator[str]:
-        rabbitmq = self._watchers.amqp
-        yield from rabbitmq.mismatches
-        for queue in self.described():
-            name = queue["name"]
-            if self._brokers[name] == "amqp" and rabbitmq.is_missing(name):
-                yield f"there is no queue named {name}"
-            if dead := queue.get("dead"):
-                yield f"{name} has {_count(dead, 'dead letter')}{_try('dead list', name)}"
-        strays = {name: f"that {x} could not route" for name, x in self._alternates.items()}
-        strays[UNDELIVERED] = "whose destination was deleted during a delay"
-        for name, why in strays.items():
-            if name in self._side_queues and (depth := rabbitmq.depth(name)) and depth.ready:
-                count = _count(depth.ready, "message")
-                yield f"{name} holds {count} {why}{_try('queues peek', name)}"
+    def missing(self) -> list[str]:
+        on_rabbitmq = (name for name, broker in self._brokers.items() if broker == "amqp")
+        return sorted(filter(self._watchers.amqp.is_missing, on_rabbitmq))
+
+    def strays(self) -> Iterator[tuple[str, int, str | None]]:
+        """Each side queue that holds some, with their count and the exchange that they came by."""
+        for name, exchange in (self._alternates | {UNDELIVERED: None}).items():
+            depth = self._watchers.amqp.depth(name)
+            if name in self._side_queues and depth and depth.ready:
+                yield name, depth.ready, exchange
 
     def _describe(self, name: str) -> dict[str, Any]:
         broker = self._brokers[name]
@@ -97,11 +91,3 @@ class QueueFigures:
         elif dead := self._watchers.amqp.depth(dead_queue(name)):
             figures["dead"] = dead.ready
         return {"name": name, **figures}
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def _try(command: str, queue: str) -> str:
-    return f"\n  try: amqpmgr {command} {shlex.quote(queue)}"
