@@ -41,7 +41,7 @@ SECTIONS: dict[str, type[Settings]] = {
     "jobs": Jobs,
     "fleet": Fleet,
 }
-_NAMED = ("consumer", "queue", "alert", "cron")
+NAMED = ("consumer", "queue", "alert", "cron")
 
 
 def load(path: str, node: str | None = None) -> Config:
@@ -166,7 +166,7 @@ class _Loader:
         return fleet
 
     def _refuse_unknown_sections(self) -> None:
-        known = (*SECTIONS, "defaults", *_NAMED)
+        known = (*SECTIONS, "defaults", *NAMED)
         for section in self._sections:
             if section.is_supervisors:
                 continue
@@ -174,7 +174,7 @@ class _Loader:
                 hint = suggest(section.kind, (*known, "program", "group"))
                 hint = hint or f"; the sections are {', '.join(known)}"
                 self.findings.mistake(section.place, f"unknown section {section}{hint}")
-            elif section.name is not None and section.kind not in _NAMED:
+            elif section.name is not None and section.kind not in NAMED:
                 self.findings.mistake(section.place, f"[{section.kind}] takes no name")
 
     def _of_kind(self, kind: str) -> list[Section]:

@@ -120,6 +120,18 @@ def test_ctrl_c_says_that_the_daemon_goes_on(mgr, client, broker, queue):
     wait_for(lambda: broker.ready(f"{queue}b") == 5000)
 
 
+def test_ctrl_c_without_a_daemon_says_that_it_stopped_and_loses_nothing(mgr, client, broker, queue):
+    broker.declare(queue)
+    broker.declare(f"{queue}b")
+    client.publish_many(queue, range(5000))
+    mgr.configure(broker.section)
+    move = mgr.background("queues", "move", queue, f"{queue}b")
+    wait_for(lambda: broker.ready(f"{queue}b"))
+    move.send_signal(signal.SIGINT)
+    assert "stopped `queues move` part way" in move.communicate()[1]
+    wait_for(lambda: broker.ready(queue) + broker.ready(f"{queue}b") >= 5000)
+
+
 def test_one_server_that_is_away_hides_no_queue_of_the_other(mgr, broker, proxy, queue):
     broker.declare(queue)
     proxy.cut()

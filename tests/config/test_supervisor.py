@@ -10,7 +10,7 @@ from supervisor.datatypes import Automatic, RestartUnconditionally, RestartWhenE
 from supervisor.options import ServerOptions, make_namespec
 
 from amqpmgr.config.advice import advice
-from amqpmgr.config.loader import load
+from amqpmgr.config.loader import NAMED, SECTIONS, load
 from tests.support.instance import SAMPLES
 
 RESTART_RULES = {
@@ -212,6 +212,14 @@ def test_what_is_not_supported_is_a_warning_by_name(read):
         "amqp.ini:14: autorestrat in [program:a] is ignored; did you mean autorestart?",
         "amqp.ini:15: syslog is not supported, so stdout_logfile is AUTO",
     )
+
+
+@pytest.mark.parametrize(
+    "header", [*sorted(SECTIONS.keys() - {"include"}), *(f"{k}:x" for k in NAMED)]
+)
+def test_our_sections_keep_our_rules_beside_supervisors(mistakes, header):
+    found = mistakes(f"[program:a]\ncommand = a\n[{header}]\nzzzzzz = 1")
+    assert any("amqp.ini:4" in mistake and "zzzzzz" in mistake for mistake in found)
 
 
 def test_a_whole_supervisord_conf_can_be_included_and_given_consumer_keys(read, tmp_path):

@@ -207,6 +207,16 @@ def test_check(mgr, broker, config, code, text):
     assert text in result.stdout + result.stderr
 
 
+def test_a_cron_for_a_node_that_is_not_there_is_a_warning(mgr, join, broker, queue):
+    cron = f"[cron:c]\nevery = 60\nqueue = {queue}.{{node}}\nscope = each_node\nnodes = web2"
+    mgr.configure(broker.section + cron)
+    assert "so it never runs c" in mgr.cli("check").stdout
+    node = join("web1", broker.section, cron, {})
+    warning = "[cron:c] names web2, no node of the fleet; did you mean web1?"
+    wait_for(lambda: warning in node.status()["warnings"])
+    assert node.status()["subjects"][warning] == {"kind": "fleet", "name": None}
+
+
 def test_a_node_alone_refuses_to_pass_for_a_fleet(mgr):
     mgr.start("[consumer:w]\ncommand = sleep 600\nstartsecs = 0")
     for words in (("nodes",), ("stop", "w", "--fleet"), ("stop", "w", "--node", "other")):

@@ -144,7 +144,9 @@ def test_only_the_logs_of_programs_can_be_read(mgr, console):
 def test_oversized_and_malformed_requests(mgr, console):
     for path in ("/api/stop", "/RPC2", "/login"):
         form = {"Content-Type": "application/x-www-form-urlencoded"}
-        assert console.send("POST", path, b"x" * 300_000, console.token, form).status == 413
+        answer = console.send("POST", path, b"x" * 300_000, console.token, form)
+        assert answer.status == 413
+        assert "at most 256 KiB" in answer.text
     for path, body in (
         ("/api/stop", "[1]"),
         ("/api/stop", "{"),
