@@ -12,7 +12,7 @@ import pika
 from benchmarks.broker import BODY, PERSISTENT, Broker, private_broker
 from benchmarks.managers import WORKERS, Manager, cpu_seconds, running, workers_of
 
-ROUNDS = 3
+ROUNDS = 5
 LONGEST = 6.0  # seconds of measuring
 _CELERY = (
     "celery -A benchmarks.consumers.on_celery worker --without-gossip --without-mingle "

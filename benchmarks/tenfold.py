@@ -1,8 +1,10 @@
 """What each operation costs at the usual size, and at ten times that."""
 
+import os
 import resource
 import subprocess
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.managers import AMQPMGR, cpu_seconds, running
@@ -33,7 +35,22 @@ def measure(programs: int) -> dict[str, float]:
             figures[f"{name}, s"] = timed(name)
         figures["memory, MiB"] = run.daemon.memory_info().rss / 2**20
         figures["stop all, s"] = timed("stop", "all")
+    figures["bare loop, s"] = bare_start(programs * EACH)
     return figures
+
+
+def bare_start(count: int) -> float:
+    """The least that a manager can do: spawn each child, and hold its output and a pidfd."""
+    with ExitStack() as stack:
+        began = time.monotonic()
+        for _ in range(count):
+            child = subprocess.Popen(
+                ["sleep", "3600"], stdout=subprocess.PIPE, start_new_session=True
+            )
+            stack.enter_context(child)
+            stack.callback(child.kill)
+            stack.callback(os.close, os.pidfd_open(child.pid))
+        return time.monotonic() - began
 
 
 def main() -> None:
