@@ -9,11 +9,10 @@ test: lint bytecode
 	@scripts/install-packages rabbitmq-server redis-server beanstalkd php-cli php-amqplib \
 		socat libfaketime openssl chromium nginx-light
 	$(PYTEST) $(ARGS)
-	@if command -v micromamba >/dev/null; then $(MAKE) test-rabbitmq4; fi
 
-# Exit code 5: ARGS chose no test that needs the broker.
-test-rabbitmq4: .venv/dev | .rabbitmq4
-	TEST_RABBITMQ_PROGRAMS=$(CURDIR)/.rabbitmq4/bin $(PYTEST) -m rabbitmq4 $(ARGS) || [ $$? = 5 ]
+test-rabbitmq4: bytecode | .rabbitmq4
+	@scripts/install-packages redis-server beanstalkd php-cli php-amqplib openssl
+	TEST_RABBITMQ_PROGRAMS=$(CURDIR)/.rabbitmq4/bin $(PYTEST) -m rabbitmq4 $(ARGS)
 
 test-cluster: .venv/dev
 	@scripts/install-packages rabbitmq-server redis-server
