@@ -147,7 +147,6 @@ class RabbitMQ(PrivateServer):
             f"{management * bool(self.management_port)}{self._extra_config}"
         )
         environment = self._environment
-        # An epmd that Erlang starts for itself would outlive the server.
         epmd = _find("epmd", "rabbitmq-server", self._programs)
         self._run([epmd, "-port", self._epmd_port], environment)
         self._run([program], environment)
@@ -159,6 +158,8 @@ class RabbitMQ(PrivateServer):
             "PATH": ":".join(filter(None, (self._programs, os.environ.get("PATH", os.defpath)))),
             "LANG": "C.UTF-8",
             "HOME": str(folder),
+            # RabbitMQ runs a helper each minute. An epmd that it started would outlive the server.
+            "ERL_FLAGS": "-start_epmd false",
             "ERL_EPMD_ADDRESS": HOST,
             "ERL_EPMD_PORT": str(self._epmd_port),
             "RABBITMQ_CONF_ENV_FILE": str(folder / "absent"),
