@@ -61,6 +61,14 @@ def refuse_foreign(info: os.stat_result, owner: int) -> None:
         raise PermissionError(f"it belongs to another user (uid {info.st_uid})")
 
 
+def refuse_unless_pid_file(path: str) -> None:
+    """Raises if it holds anything else. After a power cut it may be empty, or zero bytes."""
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            if file.read(4096).strip(b"0123456789 \t\r\n\0"):
+                raise FileExistsError("it holds something other than a pid")
+
+
 class LockHeldError(OSError):
     def __init__(self, pid: str) -> None:
         super().__init__(f"another amqpmgr{f' (pid {pid})' if pid else ''} is using it")

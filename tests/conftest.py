@@ -30,6 +30,7 @@ _ABOUT_THE_BROKER = (
     "tests/admin/",
     "tests/messaging/",
     "tests/test_examples.py",
+    "tests/test_permissions.py",
     "tests/test_transports.py",
     "tests/worker/test_connection.py",
     "tests/worker/test_retries.py",

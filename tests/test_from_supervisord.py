@@ -57,6 +57,7 @@ def test_it_takes_over_the_same_file_once_supervisord_has_gone(mgr):
         try:
             wait_for(lambda: "spawned" in mgr.read("log"))
             assert f"supervisord is running as pid {old.pid}" in mgr.start(code=1).stderr
+            assert f"supervisord is running as pid {old.pid}" in str(mgr.check()["warnings"])
             assert int(mgr.read("pid")) == old.pid
             start = mgr.background("start", prefix=["prlimit", "--nofile=512:4096"])
             assert "for supervisord" in start.stderr.readline()

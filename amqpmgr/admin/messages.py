@@ -58,7 +58,7 @@ class Messages(ExitStack):
     def retry(self, queue: str, choice: Choice) -> Json:
         stores = self._stores(queue, True).items()
         count = sum(store.move(choice, name) for name, store in stores if store.count())
-        return _outcome(f"replayed {count} of the dead letters of {queue}", count, choice)
+        return _outcome(f"retried {count} of the dead letters of {queue}", count, choice)
 
     def move(self, queue: str, to: str, choice: Choice) -> Json:
         destinations = self._destinations

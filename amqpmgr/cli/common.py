@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from amqpmgr import admin, files
+from amqpmgr.config.findings import ConfigError
 from amqpmgr.config.locations import FIFO_FOLDER, find_config, load_common, locks, socket_path
 from amqpmgr.control import client
 from amqpmgr.control.protocol import QUESTIONS, Request
@@ -88,12 +89,20 @@ def refuse_unreachable_daemon() -> None:
     """Taking it for no daemon would lead to a `start`, and to every process running twice."""
     import pwd
 
+    from amqpmgr.config.loader import load
+
     common = load_common(path := config_path())
     for pid, uid in filter(None, map(files.lock_holder, locks(common, path))):
         if uid == os.geteuid():
+            text = f"a daemon (pid {pid}) is using this config's files, but does not answer at"
+            try:
+                load(path)
+            except ConfigError as error:
+                hint = f"{text} {common.unix}; a mistake in the config may hide it"
+                raise ConfigError([hint, *error.mistakes]) from None
             raise AlreadyRunningError(
-                f"a daemon (pid {pid}) is using this config's files, but does not answer at "
-                f"{common.unix}; if that lasts, end it with: kill {pid}"
+                f"{text} {common.unix}\n  if state_dir has changed since it started, change it back"
+                f"\n  if it is stuck, end it with: kill {pid}"
             )
         name = next((user.pw_name for user in pwd.getpwall() if user.pw_uid == uid), uid)
         raise Error(f"user {name} is running this config, as pid {pid}; run amqpmgr as that user")

@@ -104,7 +104,8 @@ def _start_new_daemon(foreground: bool, as_json: bool) -> None:
         else:
             click.echo(f"amqpmgr is running as pid {status['pid']}")
             if status["web"]:
-                click.echo(f"console: {Credentials(config).link(status['web'])}")
+                credentials = Credentials(config.web, config.common.state_dir)
+                click.echo(f"console: {credentials.link(status['web'])}")
             click.echo()
             click.echo(status_text(status | {"problems": _other_problems(status, outcome)}, paint))
             show_notes(config.warnings, "warning")

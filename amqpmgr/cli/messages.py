@@ -99,7 +99,7 @@ def purge_queue(queue: str, yes: bool, as_json: bool, **choice: Any) -> None:
 @click.group()
 @config_option
 def dead() -> None:
-    """Read, replay or delete dead letters."""
+    """Read, retry or delete dead letters."""
 
 
 @dead.command("list")

@@ -61,7 +61,10 @@ def restart(targets: tuple[str, ...], batch: int | None, as_json: bool) -> None:
 @json_option
 @config_option
 def copy(target: str, as_json: bool) -> None:
-    """Start one more process like TARGET, on the same queue."""
+    """Start one more process like TARGET, on the same queue.
+
+    Of a program with a pool for each queue, name one process.
+    """
     perform("copy", show_processes, as_json, targets=[target])
 
 

@@ -3,6 +3,7 @@
 import os
 import select
 import sys
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -120,7 +121,9 @@ def _stdin_lines() -> Iterator[list[bytes]]:
             raise UsageError(f"a line of stdin is longer than {MAX_BODY_SIZE >> 20} MiB")
         if newline:
             lines = (bytes(unfinished) + whole).split(b"\n")
-            yield [body for line in lines if (body := line.removesuffix(b"\r"))]
+            yield [
+                body for line in lines if (body := line.removeprefix(BOM_UTF8).removesuffix(b"\r"))
+            ]
             unfinished.clear()
         unfinished += rest
         if not chunk:

@@ -61,7 +61,7 @@ def check(as_json: bool) -> None:
     """
     require_linux()
     from amqpmgr.dispatcher.preflight import examine
-    from amqpmgr.dispatcher.takeover import other_supervisords
+    from amqpmgr.dispatcher.takeover import supervisord_warnings
 
     try:
         config = load(config_path())
@@ -70,7 +70,7 @@ def check(as_json: bool) -> None:
             show_json({"processes": [], "warnings": [], "problems": error.mistakes, "servers": []})
         raise
     problems, servers = examine(config)
-    warnings = [*config.warnings, *other_supervisords(config), *advice(config)]
+    warnings = [*config.warnings, *supervisord_warnings(config), *advice(config)]
     if as_json:
         processes = [_described(launch) for launch in config.launches()]
         show_json(

@@ -3,7 +3,8 @@
 import click
 
 from amqpmgr.cli.common import config_option, config_path, require_linux
-from amqpmgr.config.loader import load
+from amqpmgr.config.loader import load, load_web
+from amqpmgr.config.locations import load_common
 from amqpmgr.control.web_files import WebFiles
 from amqpmgr.errors import Error, NoDaemonError
 
@@ -24,20 +25,21 @@ def web(link: bool, read_only: bool, hash_password: bool) -> None:
         click.echo(hashed(click.prompt("Password", hide_input=True, err=True)))
         return
     require_linux()
-    config = load(config_path())
-    web_files = WebFiles(config.common.state_dir)
+    state_dir = load_common(path := config_path()).state_dir
+    web_files = WebFiles(state_dir)
     if link or read_only:
         if not (announcement := web_files.announcement()):
             raise NoDaemonError("the console is not running; try: amqpmgr start, or amqpmgr web")
         if not announcement.url:
             raise Error("\n".join(announcement.warnings) or "[web] is not enabled")
-        click.echo(Credentials(config).link(announcement.url, read_only))
+        click.echo(Credentials(load_web(path), state_dir).link(announcement.url, read_only))
         return
     if pid := web_files.holder():
         raise Error(f"the console is already running, as pid {pid}; try: amqpmgr web --link")
     from amqpmgr.web.serve import serve
 
-    _create_state_dir(config.common.state_dir)
+    config = load(path)
+    _create_state_dir(state_dir)
     serve(config, on_listening=lambda link: click.echo(f"console: {link}"))
 
 

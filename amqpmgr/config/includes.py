@@ -4,6 +4,7 @@ import glob
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import PurePath
 
 from amqpmgr.config import ini
 from amqpmgr.config.findings import Findings, Place
@@ -19,7 +20,12 @@ class Files:
         self._folder = os.path.dirname(path)
         self._findings = findings
         self.seen = {os.path.realpath(path)}  # every file that has been read
+        self._globs: list[str] = []
         self.main = self._read(path)
+
+    def would_include(self, path: str) -> bool:
+        """Whether or not it exists yet."""
+        return not _is_process_file(path) and any(map(PurePath(path).match, self._globs))
 
     def all_sections(self) -> list[Section]:
         for section in self.main:
@@ -52,6 +58,7 @@ class Files:
     def _paths(self, sections: list[Section], folder: str) -> Iterator[str]:
         patterns, place = self._patterns(sections)
         for pattern in patterns:
+            self._globs.append(absolute(pattern, glob.escape(folder)))
             matches = glob.glob(os.path.expanduser(pattern), root_dir=folder)
             if not matches and place:
                 self._findings.warn(place, f"no file matches {pattern}")
@@ -61,8 +68,7 @@ class Files:
                 )
             for path in (absolute(match, folder) for match in sorted(matches)):
                 real = os.path.realpath(path)
-                is_ours = os.path.basename(path).startswith("process_manager.ini")
-                if real not in self.seen and not is_ours and not os.path.isdir(path):
+                if real not in self.seen and not _is_process_file(path) and not os.path.isdir(path):
                     self.seen.add(real)
                     yield path
 
@@ -78,6 +84,10 @@ class Files:
         else:
             reading.add_all(entries, "[include]", self._folder)
         return Include(**reading.values).files, reading.places.get("files")
+
+
+def _is_process_file(path: str) -> bool:
+    return os.path.basename(path).startswith("process_manager.ini")
 
 
 def _is_supervisord_conf(sections: list[Section]) -> bool:

@@ -30,6 +30,7 @@ _ALWAYS_OURS = re.compile(
     "common|defaults|consumer|queue|alert|cron|amqp|redis|beanstalk|pipe|communication|handler"
     "|web|jobs|fleet"
 )
+_SECRET_AS_COMMENT = re.compile(r"\w*(password|token|secret)\s*=\s+;[!-~]+", re.I)
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
 
@@ -179,6 +180,8 @@ class _Reader:
         key, sign, value = entry.groups()
         if sign == ":" and self._is_strict:
             raise ValueError(f"write {key} = value, with = and not a colon")
+        if _SECRET_AS_COMMENT.fullmatch(text):
+            self._findings.warn(place, f"{key} is empty, as ; starts a comment; quote the value")
         try:
             value = strip_comment(value, self._is_strict)
         except ValueError as error:
@@ -188,8 +191,10 @@ class _Reader:
     def _continue_entry(self, text: str, place: Place) -> None:
         entries = self._sections[-1].entries
         above = entries[-1]
-        entry = _ENTRY.fullmatch(text)
-        if entry and entry[2] == "=" and not above.value.endswith(","):
+        begun, entry = above.value, _ENTRY.fullmatch(text)
+        if self._is_strict and (len(begun) - len(begun.rstrip("\\"))) % 2:
+            begun = begun[:-1].rstrip()  # as in a shell script
+        elif entry and (entry[2] == "=" or entry[3][:1].isspace()) and not begun.endswith(","):
             if self._is_strict:
                 raise ValueError(
                     f"{entry[1]} is indented under {above.key}, so it could be a new key or more "
@@ -198,4 +203,4 @@ class _Reader:
             if entry[1].islower() and above.key.lower() != "environment":
                 self._findings.warn(place, f"{entry[1]} is indented, so it is part of {above.key}")
         more = strip_comment(text, self._is_strict)
-        entries[-1] = above._replace(value=f"{above.value}\n{more}".strip())
+        entries[-1] = above._replace(value=f"{begun}\n{more}".strip())

@@ -116,6 +116,13 @@ def size(value: Value) -> int:
     return int(_measure(value.text, _BYTES, "a size such as 500KB, 50MB or 2GB"))
 
 
+def large_size(value: Value) -> int:
+    """Of memory or a disk, where nobody means a few bytes."""
+    if value.text.isdigit() and 0 < size(value) < 2**20:
+        raise ValueError(f"{value.text} would be bytes; give a unit, as in {value.text}MB")
+    return size(value)
+
+
 def _measure(given: str, units: dict[str, int] | dict[str, float], expected: str) -> float:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*([a-z]*)", given.lower())
     if not match or match[2] not in units:
@@ -274,9 +281,9 @@ def queue_list(value: Value) -> tuple[str, ...]:
 
 def checked_queue(given: str) -> str:
     if given in ("", "-") or not given.isprintable() or set(given) & set("\uff0c\u3001"):
-        raise ValueError(f"{given!a} is not a usable queue name")
+        raise ValueError(f"{given!a} is not a usable name")
     if len(given.encode()) > MAX_QUEUE_NAME:
-        raise ValueError(f"a queue name may have at most {MAX_QUEUE_NAME} bytes")
+        raise ValueError(f"a name may have at most {MAX_QUEUE_NAME} bytes")
     return given
 
 

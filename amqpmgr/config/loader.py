@@ -54,6 +54,14 @@ def load_destinations(path: str) -> Destinations:
     return _Loader(path).for_producer()
 
 
+def load_web(path: str) -> Web:
+    """Reads only [web], since a shell may lack the variables that the servers' passwords need."""
+    loader = _Loader(path)
+    web = loader.web()
+    loader.findings.raise_mistakes()
+    return web
+
+
 class _Loader:
     def __init__(self, path: str) -> None:
         self.findings = Findings()
@@ -77,7 +85,7 @@ class _Loader:
         common = with_locations(common, self._path)
         pipe = self.settings(Pipe, "pipe")
         pipe = replace(pipe, pipe_file=pipe.pipe_file or f"{common.state_dir}/reports.pipe")
-        refuse_collisions(common, pipe, self._files.seen, self.findings)
+        refuse_collisions(common, pipe, self._files, self.findings)
         node = node or common.node
         programs = self._programs(supervisor, node)
         jobs, redis = self.settings(Jobs, "jobs"), self.settings(Redis, "redis")
@@ -95,7 +103,7 @@ class _Loader:
             pipe=pipe,
             communication=self.settings(Communication, "communication"),
             handler=self.settings(Handler, "handler"),
-            web=self._web(),
+            web=self.web(),
             fleet=self._fleet(),
             http_servers=supervisor.http_servers(),
             programs=programs,
@@ -150,7 +158,7 @@ class _Loader:
                 )
         return settings(places=reading.places, **reading.values)
 
-    def _web(self) -> Web:
+    def web(self) -> Web:
         web = self.settings(Web, "web")
         if bool(web.user) != bool(web.password):
             place = web.places["user" if web.user else "password"]

@@ -96,22 +96,24 @@ class Program(Settings):
     )
     rate_limit: str | None = key(kinds.rate, None, "Starts, on all nodes together: `100/m`.")
     max_load: float = key(kinds.number, 0.0, "Take no message while the load average is higher.")
-    min_free_memory: int = key(kinds.size, 0, "Or while less memory is available.")
-    min_free_disk: int = key(kinds.size, 0, "Or `directory` or a required mount has less room.")
+    min_free_memory: int = key(kinds.large_size, 0, "Or while less memory is available.")
+    min_free_disk: int = key(
+        kinds.large_size, 0, "Or `directory` or a required mount has less room."
+    )
     require_mount: tuple[str, ...] = key(
         kinds.paths, (), "Or any of these is not mounted, or hangs."
     )
 
     directory: str = key(kinds.path_template, "", "Where it runs. The config's folder if unset.")
     environment: tuple[tuple[str, str], ...] = key(
-        kinds.environment, (), '`A=1,B="x, y"`, added to the environment of the dispatcher.'
+        kinds.environment, (), '`A=1,B="x, y"`, added to the environment of the daemon.'
     )
     user: str | None = key(kinds.text, None, "A name or uid to run as, with its home and groups.")
     umask: int | None = key(kinds.octal, None, "That of whoever ran `amqpmgr start` if unset.")
     priority: int = key(kinds.priority, 999, "The lowest starts first and stops last.")
     program_group: str | None = key(kinds.name, None, "A name that several programs answer to.")
 
-    autostart: bool = key(kinds.boolean, True, "Start it with the dispatcher.")
+    autostart: bool = key(kinds.boolean, True, "Start it with the daemon.")
     autorestart: str = key(
         kinds.restart_rule, "true", "`true`, `false`, or `unexpected` for other than `exitcodes`."
     )
@@ -147,7 +149,9 @@ class Program(Settings):
         kinds.duration, 60.0, "How long it may only look alive; 0 turns that check off."
     )
 
-    max_memory: int = key(kinds.size, 0, "Replace it when it and its descendants hold this much.")
+    max_memory: int = key(
+        kinds.large_size, 0, "Replace it when it and its descendants hold this much."
+    )
     max_age: float = key(kinds.duration, 0.0, "Replace it at between 90% and 100% of this age.")
     max_messages: int = key(
         kinds.integer(0, 10**15), 0, "Replace a worker once it has taken this many messages."

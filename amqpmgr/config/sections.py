@@ -46,7 +46,9 @@ class Common(Settings):
     max_processes: int = key(
         kinds.integer(0, MAX_PROCESSES), 0, "Autoscaling adds no process beyond this; 0: no limit."
     )
-    min_free_memory: int = key(kinds.size, 256 * 2**20, "Autoscaling leaves this much available.")
+    min_free_memory: int = key(
+        kinds.large_size, 256 * 2**20, "Autoscaling leaves this much available."
+    )
     exit_on_fatal: bool = key(kinds.boolean, False, "Shut down and exit 1 if a process is fatal.")
 
 

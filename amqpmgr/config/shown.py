@@ -32,7 +32,7 @@ def shown(key: Key, value: Any) -> str:
         return _SECRET_OPTION.sub(r"\1***", " ".join(plain))
     if key.kind in (kinds.duration, kinds.delay):
         return f"{value:g}s"
-    if key.kind is kinds.size:
+    if key.kind in (kinds.size, kinds.large_size):
         return f"{value >> 20}MB" if value and not value % 2**20 else str(value)
     if key.kind is kinds.octal:
         return f"{value:03o}"

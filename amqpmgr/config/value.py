@@ -60,8 +60,11 @@ class Value:
 
 
 def split_words(text: str) -> list[str]:
+    words = shlex.shlex(text, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    words.whitespace += "\u00a0\u3000"  # pasted from a page, or typed on a Chinese keyboard
     try:
-        return shlex.split(text)
+        return list(words)
     except ValueError:
         raise ValueError("a quote is not closed, or the line ends in a backslash") from None
 

@@ -64,7 +64,7 @@ def _become_daemon(config: Config, pipe: int) -> NoReturn:
     except Error as error:
         announce({"failure": str(error), "is_running": isinstance(error, AlreadyRunningError)})
     except BaseException:
-        log.critical("the dispatcher crashed; its consumers run on", exc_info=True)
+        log.critical("the daemon crashed; its consumers run on", exc_info=True)
         announce({"failure": traceback.format_exc(), "is_running": False})
     finally:
         os._exit(code)

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from amqpmgr import files
@@ -37,7 +38,7 @@ from amqpmgr.dispatcher.deploy.reload import apply_plan
 from amqpmgr.dispatcher.deploy.replacements import Replacements
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
 from amqpmgr.dispatcher.errands import Errands
-from amqpmgr.dispatcher.file_rows import apply_edit, row_of
+from amqpmgr.dispatcher.file_rows import apply_edit, note_rejected, row_of
 from amqpmgr.dispatcher.fleet.colleagues import Colleagues
 from amqpmgr.dispatcher.fleet.membership import Membership, execute_alone
 from amqpmgr.dispatcher.janitor import Janitor
@@ -51,7 +52,7 @@ from amqpmgr.dispatcher.state_dir import StateDir
 from amqpmgr.dispatcher.status.complaints import TRY_CHECK, Complaint
 from amqpmgr.dispatcher.status.describe import describe_program, status
 from amqpmgr.dispatcher.table import Table, has_stopped
-from amqpmgr.dispatcher.takeover import other_supervisords, refuse_live_supervisord
+from amqpmgr.dispatcher.takeover import refuse_live_supervisord, supervisord_warnings
 from amqpmgr.dispatcher.watch.declaring import Declaring
 from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.dispatcher.watch.queue_watcher import QueueWatcher, TubeWatcher, Watchers
@@ -82,6 +83,7 @@ class Dispatcher:
         self._state = self._take_state_dir(config)
         self._logs = self._open_logs(config, in_foreground)
         with common.using("pidfile", common.pidfile):
+            files.refuse_unless_pid_file(common.pidfile)
             self._lock(common.pidfile)
         with common.using("unix", common.unix):
             mode = common.socket_mode or (0o660 if common.socket_group else 0o600)
@@ -146,7 +148,7 @@ class Dispatcher:
             table.process_observers.append(self._exit_if_fatal)
         for broker in config.brokers:
             self._watchers.of(broker).start()
-        outcome = Restart("the config", notes=list(other_supervisords(config)))
+        outcome = Restart("the config", notes=list(supervisord_warnings(config)))
         if adopted := sum(bool(process.child) for process in table.processes):
             outcome.notes.append(f"adopted {adopted} running from the last daemon")
         applied = apply_plan(
@@ -297,7 +299,12 @@ class Dispatcher:
         with config.common.using("process_file", path):
             # Two daemons on one file would each take the other's writes for edits.
             self._lock(process_file_lock(path))
-            self._process_file = ProcessFile(path, self._state.process_file_copy, self._apply_edit)
+            self._process_file = ProcessFile(
+                path,
+                self._state.process_file_copy,
+                self._apply_edit,
+                partial(note_rejected, self.table),
+            )
         self._cleanup.callback(self._process_file.close)
         address = self._address(config, config.handler.back_end, "changes")
         queue = self._write_queue = WriteQueue(address, self._process_file.change)

@@ -1,5 +1,6 @@
 """Joins the process table to the process file: rows go out, and hand edits come in."""
 
+import logging
 from collections import Counter
 
 from amqpmgr.config import kinds
@@ -55,6 +56,10 @@ def apply_edit(table: Table, edit: Edit) -> list[int]:
     table.stop(members, _BY)
     started = {place: add_running(table, pools[place], n, _BY) for place, n in additions.items()}
     return [started[destination].pop().lineage for destination in destinations]
+
+
+def note_rejected(table: Table, text: str) -> None:
+    table.events.emit("command", "process file", text, level=logging.ERROR)
 
 
 def _destination(table: Table, number: int, line: Line) -> tuple[str, Queues]:

@@ -22,8 +22,8 @@ from amqpmgr.dispatcher.children.accounts import account_for, socket_gid
 from amqpmgr.dispatcher.children.limits import descriptors_needed, require_descriptors
 from amqpmgr.dispatcher.logs.log_files import standard_stream
 from amqpmgr.dispatcher.state_dir import StateDir
-from amqpmgr.dispatcher.takeover import refuse_live_supervisord
 from amqpmgr.errors import Error, cause
+from amqpmgr.files import refuse_unless_pid_file
 from amqpmgr.transports.address import Address
 from amqpmgr.worker import SETTINGS_VARIABLE
 from amqpmgr.worker.settings import settings_text
@@ -82,6 +82,10 @@ def _daemon_checks(config: Config, launches: list[Launch]) -> Iterator[Check]:
             refuse_unsafe_pipe(os.lstat(path), os.geteuid())
         _writable_file(path)
 
+    def usable_pid_file(path: str) -> None:
+        _writable_file(path)
+        refuse_unless_pid_file(path)
+
     def replaceable(path: str) -> None:
         _writable_folder(os.path.dirname(os.path.realpath(path)))
         if os.path.isdir(path):
@@ -92,7 +96,7 @@ def _daemon_checks(config: Config, launches: list[Launch]) -> Iterator[Check]:
     for attempt, path, settings, key in (
         (_writable_file, time.strftime(common.access_log), common, "access_log"),
         (_writable_file, time.strftime(common.error_log), common, "error_log"),
-        (_writable_file, common.pidfile, common, "pidfile"),
+        (usable_pid_file, common.pidfile, common, "pidfile"),
         (usable_pipe, pipe.pipe_file, pipe, "pipe_file"),
     ):
         if key in settings.places:  # otherwise it is in the state folder
@@ -105,7 +109,6 @@ def _daemon_checks(config: Config, launches: list[Launch]) -> Iterator[Check]:
             folder = os.path.dirname(config.path)
             yield partial(_find_program, alert.command[0], folder, None, alert.cite("command"))
     yield partial(socket_gid, common)
-    yield partial(refuse_live_supervisord, config)
     yield partial(require_descriptors, descriptors_needed(launches))
 
 

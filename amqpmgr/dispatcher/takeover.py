@@ -27,8 +27,10 @@ def refuse_live_supervisord(config: Config) -> None:
         )
 
 
-def other_supervisords(config: Config) -> Iterator[str]:
-    """Warnings, since with only its programs' files included, nothing says whose they are."""
+def supervisord_warnings(config: Config) -> Iterator[str]:
+    if pid := live_supervisord(config):
+        yield f"supervisord is running as pid {pid}; before start, run: supervisorctl shutdown"
+    # With only its programs' files included, nothing says whose they are.
     if not config.supervisord and any(p.process_name for p in config.programs.values()):
         for pid in filter(_is_supervisord, procfs.all_pids()):
             yield f"supervisord is running as pid {pid}; if it has these programs, each runs twice"

@@ -64,7 +64,7 @@ def parse(content: bytes) -> Contents:
             if revision not in (None, int(header[1])):
                 raise LineError(number, "the file has the headers of two revisions")
             revision = int(header[1])
-        elif text and not text.startswith((";", "#")):
+        elif text and not text.startswith((";", "#", "//")):
             try:
                 lines.append((number, _parse_line(text)))
             except ValueError as error:

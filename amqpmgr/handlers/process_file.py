@@ -23,7 +23,13 @@ log = logging.getLogger(__name__)
 
 
 class ProcessFile:
-    def __init__(self, path: str, copy_path: str, apply_edit: Callable[[Edit], list[int]]) -> None:
+    def __init__(
+        self,
+        path: str,
+        copy_path: str,
+        apply_edit: Callable[[Edit], list[int]],
+        on_rejected: Callable[[str], None],
+    ) -> None:
         """`apply_edit` does all of an edit, or raises LineError and does none of it. It returns
         the lineage of the process that it started for each added line.
 
@@ -32,6 +38,7 @@ class ProcessFile:
         self._path = path
         self._copy_path = copy_path
         self._apply_edit = apply_edit
+        self._on_rejected = on_rejected
         self._rows: dict[int, Row] = {}
         self._stale_since: float | None = None
         self._loop = asyncio.get_running_loop()
@@ -55,7 +62,7 @@ class ProcessFile:
         with suppress(OSError):
             self._write()
             for content in self._file.unread():
-                self._reject(content, LineError(0, "the dispatcher is exiting"))
+                self._reject(content, LineError(0, "the daemon is exiting"))
         self._file.close()
 
     def _take_over(self) -> int:
@@ -64,7 +71,7 @@ class ProcessFile:
         with suppress(FileNotFoundError), open(self._copy_path, "rb") as copy:
             written = copy.read()
         if self._file.found not in (written, b""):
-            self._reject(self._file.found, LineError(0, "it was saved while no dispatcher ran"))
+            self._reject(self._file.found, LineError(0, "it was saved while no daemon ran"))
         # Numbering runs on, so that an editor left open is never matched with a later revision.
         revisions = [0]
         for content in (written, self._file.found):
@@ -113,7 +120,7 @@ class ProcessFile:
 
     def _reject(self, content: bytes, error: LineError) -> None:
         place = f"{self._path}:{error.line}" if error.line else self._path
-        log.error("%s: %s; the edit changed nothing, and is kept as .rejected", place, error)
+        self._on_rejected(f"{place}: {error}; the edit changed nothing, and is kept as .rejected")
         files.replace(f"{self._path}.rejected", content, 0o644)
 
     def _write(self) -> None:

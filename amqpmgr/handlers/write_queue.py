@@ -103,7 +103,7 @@ class WriteQueue:
             elif self._run.encode() not in item:
                 foreign += 1
         if foreign:
-            log.warning("write queue: dropped %d changes that this dispatcher never made", foreign)
+            log.warning("write queue: dropped %d changes that this daemon never made", foreign)
 
     def _watch_oldest(self) -> None:
         if self._pending and not self._timer:

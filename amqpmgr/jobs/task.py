@@ -22,6 +22,17 @@ P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
 
+_FOR_CELERYS = {
+    "max_retries": "use retries",
+    "default_retry_delay": "use retry_delay",
+    "time_limit": "use timeout",
+    "soft_time_limit": "use timeout",
+    "autoretry_for": "every exception but Reject is retried",
+    "retry_backoff": "the wait always grows, from retry_delay",
+    "acks_late": "a task is always acknowledged when it has ended",
+    "ignore_result": "every result is kept",
+}
+
 
 class TaskOptions(TypedDict, total=False):
     name: str
@@ -154,7 +165,8 @@ def _delay(countdown: float | timedelta | None, eta: datetime | None) -> float |
 def _checked(options: TaskOptions) -> TaskOptions:
     known = TaskOptions.__annotations__
     for name in options.keys() - known.keys():
-        raise TypeError(f"a task has no option {name}{suggest(name, known)}")
+        hint = f"; {_FOR_CELERYS[name]}" if name in _FOR_CELERYS else suggest(name, known)
+        raise TypeError(f"a task has no option {name}{hint}")
     given: Mapping[str, Any] = options
     for name in given.keys() & {"priority", "retries", "max_concurrent"}:
         if type(given[name]) is not int or given[name] < 0:

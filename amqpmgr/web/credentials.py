@@ -8,7 +8,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from amqpmgr import files
-from amqpmgr.config.model import Config
+from amqpmgr.config.web import Web
 from amqpmgr.control.web_files import WebFiles
 from amqpmgr.digests import digest, is_same_secret
 
@@ -21,8 +21,8 @@ class User(NamedTuple):
 
 
 class Credentials:
-    def __init__(self, config: Config) -> None:
-        web, paths = config.web, WebFiles(config.common.state_dir)
+    def __init__(self, web: Web, state_dir: str) -> None:
+        paths = WebFiles(state_dir)
         self._web = web
         self._token = web.token or (None if web.password else _generated(paths.token))
         self._read_token = web.read_token or _generated(paths.read_token)

@@ -35,7 +35,7 @@ class Daemon:
             async with asyncio.timeout(_QUESTION_TIMEOUT * (3 if is_relayed else 1)):
                 return await self.tell(command, None, arguments)
         except TimeoutError:
-            raise NoDaemonError("the dispatcher does not answer") from None
+            raise NoDaemonError("the daemon does not answer") from None
 
     async def tell(
         self,
@@ -57,7 +57,7 @@ class Daemon:
                         return result_of(answer)
                     if progress:
                         await progress(answer["progress"])
-        raise NoDaemonError("the dispatcher is not running")
+        raise NoDaemonError("the daemon is not running")
 
     async def start(self, by: str) -> None:
         """Returns when its first starts are done, or raises what `amqpmgr start` said."""

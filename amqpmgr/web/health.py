@@ -10,6 +10,7 @@ from amqpmgr.errors import Error
 from amqpmgr.web.daemon import Daemon
 
 _FRESH_FOR = 2.0  # `check` imports every function, so viewers share a run
+_OF_STATUS = ("node", "pid", "problems", "warnings", "write_queue")
 
 
 class Health:
@@ -24,7 +25,7 @@ class Health:
         daemon = None
         with suppress(Error):
             status = await self._daemon.ask("status")
-            daemon = {key: status[key] for key in ("node", "pid", "problems", "write_queue")}
+            daemon = {key: status[key] for key in _OF_STATUS}
         return {**checked, "daemon": daemon}
 
     async def _check(self) -> dict[str, Any]:

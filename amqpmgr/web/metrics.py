@@ -52,7 +52,7 @@ class _Status(Collector):
 
     def collect(self) -> Iterator[Metric]:
         status = self._status
-        yield GaugeMetricFamily("amqpmgr_up", "Whether the dispatcher answers", bool(status))
+        yield GaugeMetricFamily("amqpmgr_up", "Whether the daemon answers", bool(status))
         if not status:
             return
         yield GaugeMetricFamily("amqpmgr_problems", "Problems in status", len(status["problems"]))

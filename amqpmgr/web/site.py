@@ -21,7 +21,7 @@ class Site:
         self.config = config
         self.files = WebFiles(config.common.state_dir)
         self.daemon = Daemon(config)
-        self.credentials = Credentials(config)
+        self.credentials = Credentials(config.web, config.common.state_dir)
         self.throttle = Throttle()
         self._live = lru_cache(_MOST_NODES_VIEWED)(lambda node: Live(Daemon(config, node)))
         self.health = Health(self.daemon)

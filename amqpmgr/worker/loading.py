@@ -27,7 +27,7 @@ def load_function(reference: str, retries: int) -> tuple[Callable[[Message], obj
         if isinstance(found, Task):
             raise Error(f"{reference} is a task; name its App instead")
     if not callable(found) or not _takes_one_argument(found):
-        raise Error(f"{reference} must be a function that takes one argument, the message")
+        raise Error(f"{reference} must be an amqpmgr.App, or a function that takes one argument")
     if inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):
         raise Error(f"{reference} is a generator, so calling it would not run it")
     return found, None

@@ -12,7 +12,7 @@ def _configured(mgr, broker, queue):
 
 
 def test_a_message_for_each_line_of_stdin(mgr, broker, queue):
-    lines = b'{"a": 1}\r\n\n7\n\xff\nlast'
+    lines = b'\xef\xbb\xbf{"a": 1}\r\n\n7\n\xff\nlast'
     subprocess.run(mgr.argv("publish", queue, "--priority", 3), input=lines, check=True)
     assert [
         (body, p.content_type, p.priority, p.delivery_mode) for p, body in broker.take(queue)

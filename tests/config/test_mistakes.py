@@ -30,13 +30,15 @@ def test_one_run_names_every_mistake(mistakes):
         ("queueName = a ；note", "full-width semicolon"),
         ("queueName = #a", "could start a comment"),
         ("queueName = a b", "put commas between queues"),
-        ("queueName = a，b", "not a usable queue name"),
-        ("queueName = a\u200b", "not a usable queue name"),
+        ("queueName = a，b", "not a usable name"),
+        ("queueName = a\u200b", "not a usable name"),
         ("queueName = “a”", "curly quotes"),
         ('queueName = "a', "not closed"),
         ("queueName: a", "not a colon"),
         ("queueName", "expected key = value"),
         ("  numprocs = 2", "indented under command"),
+        ("  numprocs: 2", "indented under command"),
+        ("max_memory = 512", "512 would be bytes; give a unit, as in 512MB"),
         ("command = other", "another value at consumer/mail.ini:2"),
         ("function = a:b", "not both"),
         ("numprocs = 1.5", "whole number"),
@@ -66,6 +68,7 @@ def test_a_wrong_or_ambiguous_line_is_named(mistakes, line, cause):
         (b";" * (4 * 2**20 + 1), "amqp.ini: the file is larger than 4 MiB"),
         (b"[common]\npidfile = amqp.ini", "amqp.ini:2: pidfile: /"),
         (b"[common]\npidfile = x\n[pipe]\npipe_file = ./x", "amqp.ini:4: pipe_file: /"),
+        (b"[common]\nprocess_file = consumer/pids.ini", "amqp.ini:2: process_file: /"),
         (b"[common]\naccess_log = log/", "amqp.ini:2: access_log: expected a file"),
         (b"level = INFO", "amqp.ini:1: this key needs a [section]"),
         (b"[consumer]\ncommand = a {script}", "amqp.ini:2: the command uses {script}"),
@@ -128,3 +131,9 @@ def test_any_text_gives_a_config_or_mistakes_with_their_place(read, entries):
         launches, found = [], error.mistakes
     assert all(launch.argv for launch in launches)
     assert all(mistake.startswith("amqp.ini:") for mistake in found)
+
+
+def test_a_password_that_reads_as_a_comment_is_warned_of(read):
+    warning = "amqp.ini:2: password is empty, as ; starts a comment; quote the value"
+    assert warning in read("[amqp]\npassword = ;s3cret").warnings
+    assert warning not in read("[amqp]\npassword = ; none yet").warnings

@@ -49,11 +49,18 @@ def test_the_yii_sample():
         CLEAN.replace("mail", '"mail"').replace("= 2", "= '2'").encode(),
         CLEAN.replace("run {queueName} 100%", '"run {queueName} 100%"').encode(),
         CLEAN.replace("run {", "run\n   {").encode(),
+        CLEAN.replace("run {", "run \\\n   {").replace(" 100", "\\ \n\t100").encode(),
+        CLEAN.replace("run {", "run\u00a0{").replace(" 100", "\u3000100").encode(),
         (CLEAN + "numprocs = 2\n").encode(),
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(read, content):
     assert argvs(read(mail=content)) == [["run", "mail", "100%"]] * 2
+
+
+def test_what_a_deeper_line_may_hold(read):
+    config = read(mail="command = env \\\n  A=1 artisan\n  queue:work a\\\\\n  'b\u00a0c'")
+    assert argvs(config) == [["env", "A=1", "artisan", "queue:work", "a\\", "b\u00a0c"]]
 
 
 @pytest.mark.parametrize(

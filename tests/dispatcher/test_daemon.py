@@ -52,6 +52,25 @@ def test_a_stale_pid_file_and_socket_are_no_obstacle(mgr):
             stranger.kill()
 
 
+def test_a_pid_file_never_replaces_another_file(mgr):
+    mgr.write("notes", "precious")
+    cause = "it holds something other than a pid (pidfile, amqp.ini:3)"
+    assert cause in mgr.start(CONFIG, common="pidfile = notes", code=1).stderr
+    assert cause in mgr.check(code=1)["problems"][0]
+    assert mgr.read("notes") == "precious"
+
+
+@pytest.mark.parametrize(("right", "typo"), [("[common]", "[comon]"), ("state_dir", "state_dri")])
+def test_a_typo_that_hides_the_daemon_is_named(mgr, right, typo):
+    mgr.start(CONFIG)
+    text = mgr.read("amqp.ini")
+    mgr.write("amqp.ini", text.replace(right, typo))
+    error = mgr.cli("status", code=2).stderr
+    mgr.write("amqp.ini", text)
+    assert f"did you mean {right.strip('[]')}?" in error
+    assert "kill" not in error
+
+
 @pytest.mark.parametrize("key", ["pidfile", "unix", "process_file", "pipe_file"])
 def test_two_instances_never_share_a_file(new_instance, key):
     first, second = new_instance(), new_instance()

@@ -49,8 +49,9 @@ def test_the_file_lists_each_live_process(mgr, pids):
         'mv "$F" "$F~"; grep -v "^{pid}_" "$F~" > "$F"; rm "$F~"',
         'grep -v "^{pid}_" "$F" > "$F.k"; (head -2 "$F.k"; sleep 1; tail -n +3 "$F.k") > "$F"',
         'sed -i "s/^{pid}_/; &/; s/$/\\r/" "$F"',
+        'sed -i "s|^{pid}_|// &|" "$F"',
     ],
-    ids=["sed", "rename", "in place", "with a backup", "slowly", "commented out"],
+    ids=["sed", "rename", "in place", "with a backup", "slowly", "commented out", "as in PHP"],
 )
 def test_removing_a_line_stops_that_process_alone(mgr, pids, script):
     edit(mgr, script.format(pid=pids.pop("mail:1")))
@@ -107,6 +108,7 @@ def test_a_bad_edit_does_nothing_and_is_kept(mgr, pids, script, logged):
     wait_for(lambda: mgr.read("process_manager.ini.rejected"))
     assert mgr.read("process_manager.ini.rejected") == mgr.read("process_manager.ini.saved")
     assert f"process_manager.ini{logged}" in mgr.error_log()
+    assert f"process_manager.ini{logged}" in mgr.events("command")[-1]["text"]
     assert mgr.settle(4) == pids
 
 

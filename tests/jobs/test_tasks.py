@@ -8,7 +8,7 @@ from decimal import Decimal
 
 import pytest
 
-from amqpmgr import Error, RemoteError
+from amqpmgr import App, Error, RemoteError
 from tests.support.instance import ROOT, needs_root
 from tests.support.waiting import wait_for
 
@@ -239,3 +239,11 @@ def test_what_a_command_cannot_honour_is_refused(mgr, start_tasks, broker, queue
 def test_a_script_names_its_tasks_as_a_worker_does(mgr):
     source = "from amqpmgr import App\n@App().task\ndef add(): pass\nprint(add.name)"
     assert mgr.run([sys.executable, mgr.write("shop.py", source)]).stdout == "shop.add\n"
+
+
+@pytest.mark.parametrize(
+    ("option", "hint"), [("time_limit", "use timeout"), ("retires", "did you mean retries")]
+)
+def test_an_unknown_option_names_the_one_to_use(option, hint):
+    with pytest.raises(TypeError, match=f"no option {option}; {hint}"):
+        App().task(lambda: None, **{option: 3})

@@ -118,6 +118,12 @@ def test_a_public_url_is_a_known_host_and_is_in_the_link(mgr):
     assert mgr.status()["web"] == "https://ops.example/queues/"
 
 
+def test_the_link_needs_no_password_of_a_server(mgr):
+    config = "[web]\nport = 0\n[amqp]\npassword = ${BROKER_PASSWORD}"
+    mgr.start(config, env=mgr.environment | {"BROKER_PASSWORD": "x"})
+    assert "/login?token=" in mgr.cli("web", "--link").stdout
+
+
 def test_tokens_are_private_and_in_no_log(mgr, console):
     console.send("GET", f"/login?token={console.token}")
     console.post("/api/restart")
@@ -180,7 +186,7 @@ def test_guesses_take_turns_and_each_waits_longer(monkeypatch):
 def test_a_session_ends_with_time_and_with_a_new_password(mgr, monkeypatch):
     def credentials(password):
         mgr.configure(f"[web]\nuser = ops\npassword = {password}")
-        return Credentials(load(str(mgr.config)))
+        return Credentials(load(str(mgr.config)).web, str(mgr.state))
 
     mgr.state.mkdir()
     session = credentials("one").new_session("password")

@@ -210,8 +210,8 @@ def test_it_says_when_the_dispatcher_is_away_and_recovers(mgr, start_console, pa
     sign_in(page, start_console(web=f"port = {free_port()}").link)
     pids = mgr.pids()
     mgr.kill_daemon()
-    expect(page.get_by_role("alert")).to_contain_text("The dispatcher is not running")
-    press(page, "Start the dispatcher")
+    expect(page.get_by_role("alert")).to_contain_text("The daemon is not running")
+    press(page, "Start the daemon")
     expect(page.locator("#pulse")).to_have_text("live")
     assert shows(page, mgr, 3) == pids
     mgr.cli("shutdown")
@@ -226,14 +226,14 @@ def test_alone_it_can_start_the_dispatcher(mgr, page):
     alone = mgr.background("web")
     link = alone.stdout.readline().split()[-1]
     page.goto(link)
-    press(page, "Start the dispatcher")
+    press(page, "Start the daemon")
     wait_for(mgr.real_pids)
     shows(page, mgr, 1)
     assert mgr.status()["web"] == Console(mgr).url == link.partition("login")[0]
     assert mgr.events("daemon")[0]["by"] == "the token's holder at 127.0.0.1"
     os.kill(alone.pid, signal.SIGTERM)
     assert alone.wait() == 0
-    wait_for(lambda: mgr.status()["web"])  # now the dispatcher runs one of its own
+    wait_for(lambda: mgr.status()["web"])  # now the daemon runs one of its own
 
 
 def test_the_read_only_link_offers_no_action(mgr, console, page):

@@ -105,6 +105,10 @@ class Conditions:
                 text = f"{queue.flow.ready:,} waiting, for about {span(wait)}"
                 yield _about(queue, "long_wait", text)
 
+    @property
+    def trouble(self) -> str | None:
+        return self._probe.refusal if self._probe else None
+
     def alarms(self) -> list[str]:
         if self._probe and self._probe.is_blocked:
             return ["the broker is short of memory or disk, so every publisher is blocked"]

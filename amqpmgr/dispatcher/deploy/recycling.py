@@ -49,7 +49,7 @@ def reason_to_recycle(pool: Pool, member: Process, child: Child) -> str | None:
     if program.max_memory and child.uptime >= _YOUNGEST_FOR_MEMORY:
         used = procfs.usage(child.record.pid).memory
         if used > program.max_memory:
-            return f"it holds {used >> 20} MiB (max_memory)"
+            return f"it holds {used >> 20} MiB (max_memory is {program.max_memory / 2**20:g} MiB)"
     return None
 
 

@@ -57,7 +57,8 @@ def warnings(rounds: Rounds, named: set[str]) -> Iterator[Complaint]:
         if programs := sorted(backlog.programs & named):
             yield Complaint(backlog.text + _try("logs", programs[0]), "backlog", programs[0])
     yield from map(Complaint, rounds.alerts.troubles)
-    if (trouble := rounds.lookout.surveyor.trouble) and not rounds.lookout.watchers.amqp.trouble:
+    trouble = rounds.lookout.surveyor.trouble or rounds.conditions.trouble
+    if trouble and not rounds.lookout.watchers.amqp.trouble:
         yield Complaint(trouble)
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from amqpmgr.config.servers import Amqp
+from amqpmgr.digests import random_hex
 from amqpmgr.transports.link import Link
 
 if TYPE_CHECKING:
@@ -23,6 +24,12 @@ class AlarmProbe:
         self._link = Link("alarm probe", self._connect, self._try, _RETRY_DELAY)
         self._link.start()
 
+    @property
+    def refusal(self) -> str | None:
+        """Any other trouble is an outage, which is told of elsewhere."""
+        trouble = self._link.trouble or ""
+        return f"no broker alarm can be seen: {trouble}" if "ACCESS_REFUSED" in trouble else None
+
     def stop(self) -> None:
         self._link.stop()
 
@@ -35,7 +42,8 @@ class AlarmProbe:
             channel = connection.channel()
             # A message with no queue would show in the broker's count of unroutable ones.
             options = {"exclusive": True, "arguments": {"x-message-ttl": 0}}
-            self._queue = channel.call(channel.raw.queue_declare, "", **options).queue
+            self._queue = f"amqpmgr.alarm-probe.{random_hex(8)}"
+            channel.call(channel.raw.queue_declare, self._queue, **options)
             yield channel
 
     def _try(self, channel: "Channel") -> None:

@@ -10,7 +10,7 @@ const WORDS = {
   copy: ["Copying", "Copied"],
   scale: ["Scaling", "Scaled"],
   reload: ["Reloading the config", "Reloaded the config"],
-  "daemon/start": ["Starting the dispatcher", "Started the dispatcher"],
+  "daemon/start": ["Starting the daemon", "Started the daemon"],
 };
 const timers = new WeakMap();
 let pointedAt = null;
@@ -133,7 +133,7 @@ async function act(control) {
     }
     throw new Error("The connection ended before the outcome was known.");
   } catch (error) {
-    // A new dispatcher replaces the web process, which cuts the very request that started it.
+    // A new daemon replaces the web process, which cuts the very request that started it.
     const isCut = error instanceof TypeError;
     if (isCut && command === "daemon/start") return;
     show(outcome, `✕ ${isCut ? "The connection was cut, so the outcome is not known." : error.message}`, "bad");
