@@ -67,10 +67,19 @@ def errand(command: str, **arguments: object) -> Any:
     with closing(Admin(load_destinations(config_path()))) as here:
         try:
             return here.run(Request(command, arguments), {})
-        except KeyboardInterrupt:
-            if command in admin.QUESTIONS:
+        except BaseException as error:
+            if not _follows_ctrl_c(error):
                 raise
+            if command in admin.QUESTIONS:
+                raise KeyboardInterrupt from None
             raise Error(f"stopped `{command}` part way; what it had done stays done") from None
+
+
+def _follows_ctrl_c(error: BaseException | None) -> bool:
+    """Ctrl-C can cut a frame in two, and the tidying up then fails with an error of its own."""
+    while error and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return bool(error)
 
 
 def _call_daemon(

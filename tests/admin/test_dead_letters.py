@@ -120,15 +120,21 @@ def test_ctrl_c_says_that_the_daemon_goes_on(mgr, client, broker, queue):
     wait_for(lambda: broker.ready(f"{queue}b") == 5000)
 
 
-def test_ctrl_c_without_a_daemon_says_that_it_stopped_and_loses_nothing(mgr, client, broker, queue):
+@pytest.mark.parametrize("is_answered", [True, False])
+def test_ctrl_c_without_a_daemon_says_that_it_stopped_and_loses_nothing(
+    mgr, client, broker, proxy, queue, is_answered
+):
     broker.declare(queue)
     broker.declare(f"{queue}b")
     client.publish_many(queue, range(5000))
-    mgr.configure(broker.section)
+    mgr.configure(f"[amqp]\nport = {proxy.port}")
     move = mgr.background("queues", "move", queue, f"{queue}b")
     wait_for(lambda: broker.ready(f"{queue}b"))
+    if not is_answered:
+        proxy.silence()
     move.send_signal(signal.SIGINT)
     assert "stopped `queues move` part way" in move.communicate()[1]
+    proxy.cut()
     wait_for(lambda: broker.ready(queue) + broker.ready(f"{queue}b") >= 5000)
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -163,8 +164,9 @@ def test_a_full_disk_is_reported_and_stops_nothing(mgr):
     mgr.cli("scale", "a", 12, prefix=inside)
     mgr.cli("restart", prefix=inside)
     problems = "".join(status()["problems"])
-    for name in ("processes.ini", "journal.jsonl", "a:11.log"):
-        assert f"{name}: no space left on device" in problems
+    # Not one log in particular: any of them may get a page that a replaced file has freed.
+    for name in ("processes.ini", "journal.jsonl", r"a:\d+.log"):
+        assert re.search(f"{name}: no space left on device", problems)
     assert "cannot leave" in mgr.cli("shutdown", "--keep-running", prefix=inside, code=1).stderr
     mgr.run([*inside, "rm", mgr.state / "filler"])
     mgr.cli("scale", "a", 11, prefix=inside)
