@@ -54,12 +54,9 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(scope="session")
 def rabbitmq(tmp_path_factory):
-    folder, quick_statistics = (
-        tmp_path_factory.mktemp("rabbitmq"),
-        "collect_statistics_interval = 500",
-    )
+    folder = tmp_path_factory.mktemp("rabbitmq")
     programs = os.environ.get("TEST_RABBITMQ_PROGRAMS", "")
-    with RabbitMQ(folder, quick_statistics, management=True, programs=programs) as server:
+    with RabbitMQ(folder, management=True, programs=programs) as server:
         yield server
 
 

@@ -165,7 +165,7 @@ def test_queues_shows_what_each_source_can_tell(mgr, start_pool, broker, queue, 
         is_counted = row["unacked"] == 1 and 5 < (row["rate_out"] or 0) < 15
         return (is_counted or kind == "php") and 50 < (row["time_to_clear"] or 0) < 400 and row
 
-    row = wait_for(settled, 120)  # the API averages its rates, so they rise slowly
+    row = wait_for(settled, 60)  # the API needs two samples, 5 s apart, for a rate
     if kind == "php":
         assert (row["unacked"], row["rate_in"], row["rate_out"]) == (None, None, None)
     heads = mgr.cli("queues").stdout.splitlines()[0]
