@@ -44,7 +44,7 @@ class Connection:
     ) -> None:
         """Connects to the first host that answers, unless `give_up` turns true before."""
         self._settings = settings
-        self._timeout = timeout
+        self.timeout = timeout
         self._failure: BaseException | None = None
         self._polled_at = 0.0
         self.is_blocked = False
@@ -110,7 +110,7 @@ class Connection:
         self.raise_if_lost()
 
     def wait(self, done: Callable[[], object], timeout: float | None = None) -> None:
-        timeout = timeout or self._timeout
+        timeout = timeout or self.timeout
         deadline = time.monotonic() + timeout
         while not done():
             self.raise_if_lost()
@@ -145,7 +145,7 @@ class Connection:
             custom_ioloop=self._loop,
         )
         # pika's own timeouts do not cover the name lookup.
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self.timeout
         while not (self._raw.is_open or self._failure or give_up() or time.monotonic() > deadline):
             self._turn(0.1)
         if not self._raw.is_open:

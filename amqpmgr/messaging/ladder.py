@@ -106,7 +106,7 @@ class Ladder:
 
     def _waiting_room(self, name: str, milliseconds: int, exchange: str) -> None:
         expiry = {"x-message-ttl": milliseconds, "x-dead-letter-exchange": exchange}
-        self._queues.request("queue_declare", name, durable=True, arguments=SAFE_QUORUM | expiry)
+        self._queues.declare(name, SAFE_QUORUM | expiry)
 
 
 def _step(lane: str, step: int) -> str:

@@ -1,14 +1,18 @@
-"""Looks at queues, and sends requests that the broker may refuse."""
+"""Looks at queues, creates them, and sends requests that the broker may refuse."""
 
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pika import frame, spec
 
+from amqpmgr.digests import digest
 from amqpmgr.messaging.connection import Channel, Connection, RefusedError
 
-NOT_FOUND = 404
+_NOT_FOUND = 404
+_LOCKED = 405
+_LOCK_RETRY = 0.05
 
 
 class Depth(NamedTuple):
@@ -36,7 +40,7 @@ class Queues:
         try:
             return self.request(method, *args, **options)
         except RefusedError as refusal:
-            if refusal.code == NOT_FOUND:
+            if refusal.code == _NOT_FOUND:
                 return None
             raise
 
@@ -48,7 +52,46 @@ class Queues:
     def ensure(self, name: str, arguments: dict[str, Any] | None = None) -> None:
         # Declaring an existing queue with other arguments than it has is an error.
         if self.depth(name) is None:
+            self.declare(name, arguments)
+        elif _is_quorum(arguments):
+            self._unlock(name)
+
+    def declare(self, name: str, arguments: dict[str, Any] | None) -> None:
+        """Returns once the queue is ready for messages, whoever has created it.
+
+        The broker shows a quorum queue to others while it is still setting it up. Until then it
+        refuses messages or, on RabbitMQ 3.10, takes them without its TTL, and one such message
+        stops a delay queue for good. So the creator holds a lock, which is an exclusive queue.
+        """
+        if _is_quorum(arguments):
+            self._wait(lambda: self.depth(name) or self._on_lock("declare", name, exclusive=True))
+        try:
             self.request("queue_declare", name, durable=True, arguments=arguments)
+        finally:
+            if _is_quorum(arguments):
+                self._unlock(name)
+
+    def _unlock(self, name: str) -> None:
+        """Frees our own lock, or waits until another's is free."""
+        self._wait(lambda: self._on_lock("delete", name))
+
+    def _on_lock(self, action: str, name: str, **options: Any) -> bool:
+        """False while another holds it. A user with no permission for it goes without."""
+        try:
+            self.request(f"queue_{action}", f"amqpmgr.lock.{digest(name.encode(), 8)}", **options)
+        except RefusedError as refusal:
+            return refusal.code != _LOCKED
+        return True
+
+    def _wait(self, is_free: Callable[[], object]) -> None:
+        """Not for ever: the holder may be frozen, and the broker finishes without it."""
+        deadline = time.monotonic() + self.connection.timeout
+        while not is_free() and time.monotonic() < deadline:
+            time.sleep(_LOCK_RETRY)
+
+
+def _is_quorum(arguments: dict[str, Any] | None) -> bool:
+    return (arguments or {}).get("x-queue-type") == "quorum"
 
 
 class DepthReader:

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from amqpmgr.config.destinations import Destinations
@@ -90,7 +91,8 @@ class Topology:
         if name.startswith("amq."):
             return
         arguments = {"alternate-exchange": alternate(name)} if has_alternate(queue) else {}
-        if difference := self._difference("exchange_declare", arguments, name, queue.exchange_type):
+        request = partial(self._queues.request, "exchange_declare", durable=True)
+        if difference := _difference(request, name, queue.exchange_type, arguments=arguments):
             way_out = ", or set alternate_exchange = no" if "alternate" in difference else ""
             yield f"exchange {name} {difference}{_source(queue)}; it is left as it is{way_out}"
 
@@ -109,9 +111,9 @@ class Topology:
         # A classic queue is declared with no type, as other clients do; RabbitMQ 3 takes that
         # for a difference. One that has all that was asked for, and no more, matches too.
         preferred = asked | route | SAFE_QUORUM if queue.type == "quorum" else asked
-        if not (found := self._difference("queue_declare", preferred, name)):
+        if not (found := _difference(self._queues.declare, name, preferred)):
             return
-        if plain := self._difference("queue_declare", asked | {"x-queue-type": queue.type}, name):
+        if plain := _difference(self._queues.declare, name, asked | {"x-queue-type": queue.type}):
             plain = plain.replace("x-queue-type = none", "x-queue-type = classic")
             is_other_type = "x-queue-type" in plain and f"= {queue.type}," not in plain
             yield (
@@ -125,15 +127,16 @@ class Topology:
         targets = self._destinations.copies(queue.deliver_to)
         return targets[number % len(targets)]
 
-    def _difference(self, method: str, arguments: Arguments, *args: str) -> str:
-        try:
-            self._queues.request(method, *args, durable=True, arguments=arguments)
-        except RefusedError as refusal:
-            if not (found := _INEQUIVALENT.search(str(refusal))):
-                raise
-            argument, wanted, current = found[1], _plain(found[2]), _plain(found[3])
-            return f"exists with {argument} = {current}, but is defined with {wanted}"
-        return ""
+
+def _difference(declare: Callable[..., object], *args: Any, **options: Any) -> str:
+    try:
+        declare(*args, **options)
+    except RefusedError as refusal:
+        if not (found := _INEQUIVALENT.search(str(refusal))):
+            raise
+        argument, wanted, current = found[1], _plain(found[2]), _plain(found[3])
+        return f"exists with {argument} = {current}, but is defined with {wanted}"
+    return ""
 
 
 def _plain(value: str) -> str:
