@@ -1,6 +1,7 @@
 import logging
 import os
 import shutil
+import signal
 import tempfile
 import uuid
 from pathlib import Path
@@ -24,6 +25,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 logging.getLogger("pika").setLevel(logging.CRITICAL)  # it logs each probe of a booting broker
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 _ABOUT_THE_BROKER = (
