@@ -36,10 +36,19 @@ def rpc_app(site: Site, server: HttpServer) -> web.Application:
 
 
 def _application(site: Site) -> web.Application:
-    app = web.Application(client_max_size=MAX_REQUEST_SIZE, middlewares=[_explain_errors])
+    middlewares = [_explain_errors, _refuse_oversized]
+    app = web.Application(client_max_size=MAX_REQUEST_SIZE, middlewares=middlewares)
     app[SITE] = site
     app.on_response_prepare.append(add_headers)
     return app
+
+
+@web.middleware
+async def _refuse_oversized(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """aiohttp itself would wait for the body, and refuse only when too much has arrived."""
+    if (declared := request.content_length or 0) > MAX_REQUEST_SIZE:
+        raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_SIZE, declared)
+    return await handler(request)
 
 
 @web.middleware

@@ -5,6 +5,7 @@ import ipaddress
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 from urllib.parse import quote, urlsplit
 
 from aiohttp import web
@@ -15,8 +16,14 @@ from amqpmgr.web.site import SITE, Site
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-USER = web.RequestKey("user", User)
-SESSION = web.RequestKey("session", str)  # only for a browser that has signed in
+# From 3.14, aiohttp warns of any key but a RequestKey. Earlier versions lack it and take any key.
+if TYPE_CHECKING or hasattr(web, "RequestKey"):
+    from aiohttp.web import RequestKey
+else:
+    from aiohttp.web import AppKey as RequestKey
+
+USER = RequestKey("user", User)
+SESSION = RequestKey("session", str)  # only for a browser that has signed in
 
 _OPEN_PATHS = ("/login", "/healthz")
 _UNGUESSABLE_LENGTH = 20

@@ -1,6 +1,8 @@
 import asyncio
+import base64
 import socket
 import xmlrpc.client
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -215,3 +217,45 @@ def test_a_taken_port_is_reported_and_no_link_is_printed_until_it_is_ours(mgr):
 @pytest.mark.parametrize("lines", ["user = ops", "password = x", "token = a\nread_token = a"])
 def test_credentials_that_would_not_do_what_was_meant_are_mistakes(mgr, lines):
     mgr.start(f"[web]\n{lines}", code=2)
+
+
+def test_the_console_runs_on_an_aiohttp_that_has_no_request_keys(mgr):
+    mgr.write("old/sitecustomize.py", "from aiohttp import web\nvars(web).pop('RequestKey', None)")
+    environment = mgr.environment | {"PYTHONPATH": str(mgr.folder / "old")}
+    mgr.start("[web]\nport = 0", env=environment)
+    console = Console(mgr)
+    assert console.send("GET", "/api/status", headers=session_of(console)[0]).status == 200
+
+
+def test_every_listener_refuses_a_huge_request_before_its_body_comes(mgr, start_console):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    mgr.write(
+        "supervisord.conf",
+        f"""
+        [unix_http_server]
+        file = %(here)s/rpc.sock
+        [inet_http_server]
+        port = 127.0.0.1:{port}
+        username = ops
+        password = right
+        """,
+    )
+    console = start_console("[include]\nfiles = supervisord.conf")
+    bearer = f"Bearer {console.token}"
+    for address, path, login in (
+        (("127.0.0.1", urlsplit(console.url).port), "/login", ""),
+        (("127.0.0.1", urlsplit(console.url).port), "/api/stop", bearer),
+        (("127.0.0.1", port), "/RPC2", f"Basic {base64.b64encode(b'ops:right').decode()}"),
+        (str(mgr.folder / "rpc.sock"), "/RPC2", ""),
+    ):
+        family = socket.AF_UNIX if isinstance(address, str) else socket.AF_INET
+        with socket.socket(family) as client, client.makefile("rb") as answer:
+            client.settimeout(20)
+            client.connect(address)
+            client.sendall(
+                f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: {login}\r\n"
+                "Content-Type: application/x-www-form-urlencoded\r\n"
+                "Content-Length: 99999999999\r\n\r\n".encode()
+            )
+            assert answer.readline().split()[1] == b"413"
