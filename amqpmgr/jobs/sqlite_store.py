@@ -18,8 +18,9 @@ from amqpmgr.jobs.job import ACTIVE, Job
 from amqpmgr.jobs.store import FORMAT, Expected, Group, Store, Total, refuse_newer
 
 _BUSY_TIMEOUT = 5.0
-_COUNT = """INSERT INTO totals VALUES (new.name, new.state, 1, new.seconds) ON CONFLICT DO UPDATE
-    SET jobs = jobs + 1, seconds = seconds + new.seconds;"""
+# Before 3.35, SQLite needs each ON CONFLICT to name its columns.
+_COUNT = """INSERT INTO totals VALUES (new.name, new.state, 1, new.seconds)
+    ON CONFLICT (name, state) DO UPDATE SET jobs = jobs + 1, seconds = seconds + new.seconds;"""
 _UNCOUNT = """UPDATE totals SET jobs = jobs - 1, seconds = seconds - old.seconds
     WHERE name = old.name AND state = old.state;"""
 _SCHEMA = f"""
@@ -41,9 +42,9 @@ _SCHEMA = f"""
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
-_PUT = """INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET name = excluded.name,
-    state = excluded.state, updated = excluded.updated, seconds = excluded.seconds,
-    fields = excluded.fields"""
+_PUT = """INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE
+    SET name = excluded.name, state = excluded.state, updated = excluded.updated,
+    seconds = excluded.seconds, fields = excluded.fields"""
 
 # A connection that crosses a fork can corrupt the file, so all are closed before one.
 _lock = threading.RLock()
