@@ -4,7 +4,7 @@ import math
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import greenstalk
 
@@ -44,14 +44,33 @@ def whole_seconds(seconds: float) -> int:
     return math.ceil(seconds)
 
 
+class _Client(greenstalk.Client[bytes]):
+    """greenstalk's client, on a socket that has a timeout, and with tube names kept as text."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        # greenstalk 2.1.0 cannot be given a socket, and sets no timeout on one of its own.
+        self._sock, self._address = connection, connection.getpeername()
+        self._reader = connection.makefile("rb")
+        self.encoding = None
+
+    def stats_job(self, job: greenstalk.Job[bytes] | int) -> greenstalk.StatsJob:
+        """greenstalk would read the tube `007` as the number 7."""
+        size = self._int_cmd(b"stats-job %d" % (job if isinstance(job, int) else job.id), b"OK")
+        stats: dict[str, str | int] = {}
+        for line in self._read_chunk(size).decode().splitlines()[1:]:
+            name, value = line.split(": ", 1)
+            is_number = name != "tube" and value.isdecimal()
+            stats[name] = int(value) if is_number else value.strip('"')
+        return cast(greenstalk.StatsJob, stats)
+
+
 class Tubes:
     def __init__(self, server: Beanstalk, timeout: float) -> None:
         self.server = server
         self._used = "default"
         with self._explained():
-            # greenstalk sets no timeout on a socket of its own.
             self._socket = socket.create_connection(server.address, timeout)
-            self._client = greenstalk.Client(self._socket, encoding=None)
+            self._client = _Client(self._socket)
 
     def __enter__(self) -> Self:
         return self

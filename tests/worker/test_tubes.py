@@ -128,3 +128,18 @@ def test_the_worker_and_client_outlive_the_server(mgr, beanstalkd, client, queue
     wait_for(lambda: "after" in mgr.log("w:0"))
     mgr.cli("stop", "w")
     assert mgr.events("stopped")[0]["text"].endswith("exit 0")
+
+
+@pytest.mark.parametrize("queue", ["007", "1_000", "+5", "1e3", "true"])
+def test_a_tube_whose_name_reads_as_a_value_keeps_it(mgr, client, queue, start_on_tube):
+    source = "def handle(m): print('ran in', m.queue); open('fixed')"
+    start_on_tube(source, "function = app:handle\nretries = 0")
+    assert client.cancel(queue, client.publish(queue, "x", delay=600))
+    client.publish(queue, "x")
+    wait_for(lambda: any(m["error"] for m in mgr.call("dead list", queue=queue)["messages"]))
+    assert f"ran in {queue}\n" in mgr.log("w:0")
+    assert mgr.call("dead purge", queue=queue)["count"] == 1
+
+
+def test_a_tube_is_not_taken_for_another_with_the_same_number(client):
+    assert not client.cancel("8", client.publish("008", "x"))
