@@ -69,8 +69,8 @@ def check(as_json: bool) -> None:
         if as_json:
             show_json({"processes": [], "warnings": [], "problems": error.mistakes, "servers": []})
         raise
-    problems, servers = examine(config)
-    warnings = [*config.warnings, *supervisord_warnings(config), *advice(config)]
+    problems, servers, found = examine(config)
+    warnings = [*config.warnings, *supervisord_warnings(config), *found, *advice(config)]
     if as_json:
         processes = [_described(launch) for launch in config.launches()]
         show_json(

@@ -1,5 +1,6 @@
 """Finds what on this machine would keep a config from running. It creates and starts nothing."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -20,12 +21,14 @@ from amqpmgr.control.listening import refuse_unusable_path
 from amqpmgr.control.protocol import printable
 from amqpmgr.dispatcher.children.accounts import account_for, socket_gid
 from amqpmgr.dispatcher.children.limits import descriptors_needed, require_descriptors
+from amqpmgr.dispatcher.cron.warnings import cron_warnings
 from amqpmgr.dispatcher.logs.log_files import standard_stream
 from amqpmgr.dispatcher.state_dir import StateDir
 from amqpmgr.errors import Error, cause
 from amqpmgr.files import refuse_unless_pid_file
 from amqpmgr.transports.address import Address
 from amqpmgr.worker import SETTINGS_VARIABLE
+from amqpmgr.worker.loading import TASKS_PREFIX
 from amqpmgr.worker.settings import settings_text
 
 _IMPORT_TIMEOUT = 30
@@ -36,15 +39,18 @@ Check = Callable[[], object]  # raises Error
 class Findings(NamedTuple):
     problems: list[str]
     servers: list[dict[str, str | None]]  # each that is needed, with its trouble
+    warnings: list[str]
 
 
 def examine(config: Config) -> Findings:
     launches, servers = list(config.launches()), _needed_servers(config)
+    programs = _one_of_each(config, launches)
+    tasks: dict[str, list[str]] = {}  # by program; the checks fill it in
     checks = [
         *(partial(_reach, server) for server in servers),
         partial(_compare_queues, config.destinations),
         *_daemon_checks(config, launches),
-        *(check for launch in _one_of_each(config, launches) for check in _program_checks(launch)),
+        *(check for launch in programs for check in _program_checks(launch, tasks)),
     ]
     with ThreadPoolExecutor(8) as threads:
         outcomes = [outcome and config.redact(outcome) for outcome in threads.map(_outcome, checks)]
@@ -54,6 +60,7 @@ def examine(config: Config) -> Findings:
             {"name": str(server), "trouble": text}
             for server, text in zip(servers, outcomes, strict=False)
         ],
+        list(cron_warnings(config, tasks)),
     )
 
 
@@ -145,7 +152,7 @@ def _one_of_each(config: Config, launches: list[Launch]) -> list[Launch]:
     return list(distinct.values())[::-1]
 
 
-def _program_checks(launch: Launch) -> Iterator[Check]:
+def _program_checks(launch: Launch, tasks: dict[str, list[str]]) -> Iterator[Check]:
     program = launch.program
 
     def named(check: Check) -> Check:
@@ -158,7 +165,7 @@ def _program_checks(launch: Launch) -> Iterator[Check]:
         return run
 
     yield named(partial(account_for, program))
-    yield named(partial(_runnable, launch))
+    yield named(partial(_runnable, launch, tasks))
     if program.script and program.script in launch.argv:
         yield named(partial(_try, os.stat, program.script, program, "script"))
     for spec, key in zip(launch.logs, ("stdout_logfile", "stderr_logfile"), strict=False):
@@ -166,13 +173,15 @@ def _program_checks(launch: Launch) -> Iterator[Check]:
             yield named(partial(_try, _writable_file, time.strftime(spec.pattern), program, key))
 
 
-def _runnable(launch: Launch) -> None:
+def _runnable(launch: Launch, tasks: dict[str, list[str]]) -> None:
     program, executable = launch.program, launch.argv[0]
     _try(lambda path: os.stat(f"{path}/"), launch.directory, program, "directory")
     environment = os.environ | launch.environment
     _find_program(executable, launch.directory, environment.get("PATH"), program.cite_executable())
     if program.is_worker:
-        _try_import(launch, environment)
+        for line in _try_import(launch, environment).splitlines():
+            if line.startswith(TASKS_PREFIX):
+                tasks[program.name] = json.loads(line.removeprefix(TASKS_PREFIX))
 
 
 def _find_program(name: str, folder: str, search_path: str | None, citation: str) -> None:
@@ -183,18 +192,18 @@ def _find_program(name: str, folder: str, search_path: str | None, citation: str
         raise Error(f"{path}: {reason}{citation}")
 
 
-def _try_import(launch: Launch, environment: dict[str, str]) -> None:
+def _try_import(launch: Launch, environment: dict[str, str]) -> str:
+    """Returns what the worker printed."""
     program = launch.program
     account = account_for(program)
     settings = {SETTINGS_VARIABLE: settings_text(launch, Destinations(), "", "")}
     try:
-        result = subprocess.run(
+        result: subprocess.CompletedProcess[bytes] = subprocess.run(
             [launch.argv[0], "-B", *launch.argv[1:], "--check"],
             cwd=launch.directory,
             env=environment | account.environment | launch.environment | settings,
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
+            capture_output=True,
             timeout=_IMPORT_TIMEOUT,
             **account.popen_options,
         )
@@ -204,7 +213,7 @@ def _try_import(launch: Launch, environment: dict[str, str]) -> None:
         reason = cause(error)
     else:
         if not result.returncode:
-            return
+            return result.stdout.decode(errors="replace")
         lines = result.stderr.decode(errors="replace").strip().splitlines()
         reason = printable(lines[-1]) if lines else f"exit {result.returncode}"
     if program.exec:

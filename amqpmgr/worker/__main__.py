@@ -22,7 +22,7 @@ from amqpmgr.worker.crash_notes import remove_old_notes
 from amqpmgr.worker.fork_server import serve_forks
 from amqpmgr.worker.function import FunctionHandler
 from amqpmgr.worker.handler import Handler
-from amqpmgr.worker.loading import load_function, load_hooks
+from amqpmgr.worker.loading import load_function, load_hooks, print_tasks
 from amqpmgr.worker.outlet import Outlet
 from amqpmgr.worker.queue_source import QueueSource
 from amqpmgr.worker.settings import Settings, read_settings
@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="amqpmgr.worker")
     parser.add_argument("function", help="module:callable, or exec")
     parser.add_argument("--stop-signal", default="SIGTERM")
-    parser.add_argument("--check", action="store_true", help="only try to load it")
+    parser.add_argument("--check", action="store_true", help="only load it, and list its tasks")
     parser.add_argument("--preload", type=int, metavar="SOCKET", help="fork workers on request")
     options = parser.parse_args()
     program = read_settings().program
@@ -58,6 +58,8 @@ def main() -> None:
         print(error, file=sys.stderr)
         sys.exit(EXIT_CANNOT_LOAD)
     if options.check:
+        if app:
+            print_tasks(app)
         return
     if options.preload is not None:
         serve_forks(options.preload)

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from amqpmgr.messaging.message import Message
 
 if TYPE_CHECKING:
     from amqpmgr.jobs.app import App
+
+TASKS_PREFIX = "amqpmgr tasks: "
 
 
 def load_function(reference: str, retries: int) -> tuple[Callable[[Message], object], "App | None"]:
@@ -31,6 +34,11 @@ def load_function(reference: str, retries: int) -> tuple[Callable[[Message], obj
     if inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):
         raise Error(f"{reference} is a generator, so calling it would not run it")
     return found, None
+
+
+def print_tasks(app: "App") -> None:
+    """For `check`. The application may have printed half a line, or replaced `sys.stdout`."""
+    print(f"\n{TASKS_PREFIX}{json.dumps(list(app._tasks))}", file=sys.__stdout__)
 
 
 def load_hooks(reference: str) -> Hooks:
