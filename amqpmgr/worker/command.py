@@ -16,6 +16,7 @@ from amqpmgr.messaging.message import Message
 from amqpmgr.messaging.verdicts import Reject
 from amqpmgr.worker import BROKER_VARIABLE, SETTINGS_VARIABLE
 from amqpmgr.worker.handler import Call, Handler
+from amqpmgr.worker.watchdog import Watchdog
 
 EXIT_REJECT = 65  # EX_DATAERR
 MAX_REPLY_SIZE = 16 * 1024 * 1024
@@ -46,6 +47,9 @@ class CommandHandler(Handler):
         self._argv = argv
         hidden = (BROKER_VARIABLE, SETTINGS_VARIABLE)
         self._environment = {name: text for name, text in os.environ.items() if name not in hidden}
+
+    def start(self, watchdog: Watchdog) -> None:
+        """A command cannot keep our GIL."""
 
     def __call__(self, message: Message, call: Call) -> bytes:
         # A file and not a pipe: the command gets the whole body, even if we are killed.

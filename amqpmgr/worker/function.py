@@ -9,6 +9,7 @@ from typing import Any
 
 from amqpmgr.messaging.message import Message
 from amqpmgr.worker.handler import Call, Handler
+from amqpmgr.worker.watchdog import Watchdog
 
 _INTERRUPT = signal.SIGRTMIN + 1  # SIGALRM stays the application's
 
@@ -25,7 +26,11 @@ class FunctionHandler(Handler):
         if threads == 1:  # Python runs signal handlers in the main thread alone
             signal.signal(_INTERRUPT, self._raise_ending)
 
+    def start(self, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
+
     def __call__(self, message: Message, call: Call) -> object:
+        self._watchdog.cover(call.policy.timeout)  # a task may have a timeout of its own
         self._plain_call = call
         try:
             result = self._function(message)

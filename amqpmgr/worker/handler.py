@@ -6,6 +6,7 @@ from typing import Protocol
 
 from amqpmgr.config.program import Program
 from amqpmgr.messaging.message import Message
+from amqpmgr.worker.watchdog import Watchdog
 
 
 class Interruption(BaseException):
@@ -34,6 +35,10 @@ class Call(Protocol):
 
 
 class Handler(ABC):
+    @abstractmethod
+    def start(self, watchdog: Watchdog) -> None:
+        """Called once, after any fork and before the first message."""
+
     @abstractmethod
     def __call__(self, message: Message, call: Call) -> object:
         """Returns the reply, or raises."""

@@ -4,6 +4,9 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
+
+from amqpmgr.worker.threads import start_thread
 
 
 class Stopping:
@@ -20,14 +23,33 @@ class Stopping:
 
 
 def stop_on(numbers: set[signal.Signals], stop: Callable[[], None]) -> None:
-    """A fork gets the usual handlers back, or multiprocessing could never terminate it."""
+    """Calls `stop` on each of these signals, whichever thread the kernel gives it to.
+
+    Python runs a handler only in the main thread, and does not wake that thread for a signal that
+    another one took. So a thread also reads the wakeup pipe, to which Python writes every signal.
+
+    A fork gets the usual handlers back, or multiprocessing could never terminate it.
+    """
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    usual_wakeup = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
     usual = {number: signal.signal(number, lambda *_: stop()) for number in numbers}
+
+    def read_signals() -> None:
+        while taken := os.read(reading, 512):
+            if numbers.intersection(taken):
+                stop()
+            if usual_wakeup != -1:  # an event loop of the application waits there
+                with suppress(OSError):
+                    os.write(usual_wakeup, taken)
 
     def unblock() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
 
     def restore() -> None:
-        while usual:  # once: a fork of the fork keeps whatever that has set
+        if usual:  # once: a fork of the fork keeps whatever that has set
+            signal.set_wakeup_fd(-1)  # or a signal to the fork would stop its parent
+        while usual:
             signal.signal(*usual.popitem())
         unblock()
 
@@ -35,3 +57,5 @@ def stop_on(numbers: set[signal.Signals], stop: Callable[[], None]) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
+    unblock()  # the application may have blocked them as it was imported
+    start_thread(read_signals)

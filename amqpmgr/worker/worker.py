@@ -10,7 +10,6 @@ except while its handler runs; then an idle thread takes it, or the keeper, for 
 
 import os
 import random
-import signal
 import sys
 import threading
 import time
@@ -30,12 +29,12 @@ from amqpmgr.worker.handler import HandlerTimeout, Interruption, LeaseLost
 from amqpmgr.worker.source import AnySource
 from amqpmgr.worker.stopping import Stopping
 from amqpmgr.worker.threads import start_thread
+from amqpmgr.worker.watchdog import GRACE, Watchdog
 
 _KEEPER_INTERVAL = 0.25
 _REPORT_INTERVAL = 2.0
 _MAX_RECONNECT_DELAY = 5.0
 _STEADY_AFTER = 10.0  # a connection that lasted this long starts the delays afresh
-_GRACE = 2.0  # for an overdue handler to clean up
 
 
 class Worker:
@@ -59,23 +58,26 @@ class Worker:
         self._lock = threading.Lock()
         self._source: AnySource | None = None
         self._running: set[Attempt] = set()
+        self._watchdog = Watchdog(self._longest_timeout)
         self._last_suspect: Attempt | None = None
         self._trouble: str | None = None
         self._is_refused = self._has_hung = False
         self._reconnect_delay = self._connected_at = 0.0
 
     def run(self) -> None:
-        self._end_overdue()  # the first message may already keep the GIL
+        self._attempts.handler.start(self._watchdog)
+        self._watchdog.reset()  # a hook may keep the GIL at the first message
         start_thread(self._keep)
         if self._program.threads == 1:
             self._work()
         else:
             for thread in [start_thread(self._work) for _ in range(self._program.threads)]:
-                thread.join()
+                while thread.is_alive():  # a signal that another thread takes would not wake us
+                    thread.join(_KEEPER_INTERVAL)
         self._finish()
 
     def stop(self) -> None:
-        """Safe from a signal handler."""
+        """Safe from any thread, and from a signal handler."""
         self._stopping.is_asked = True
         if source := self._source:
             source.wake(for_good=True)
@@ -201,17 +203,18 @@ class Worker:
                     self._lock.release()
             elif objection and (source := self._source):
                 source.wake()
+            self._watchdog.reset()
             self._end_overdue()
             report = self._report()
             if report != last_report or time.monotonic() >= due:
                 self._reporter.send(report)
                 last_report, due = report, time.monotonic() + _REPORT_INTERVAL
 
+    def _longest_timeout(self) -> float:
+        timeouts = [attempt.policy.timeout for attempt in list(self._running)]
+        return max(timeouts, default=self._program.timeout)
+
     def _end_overdue(self) -> None:
-        if timeout := self._program.timeout:
-            # C code that keeps the GIL stops this thread too. Then the kernel ends the process.
-            longest = max([timeout, *(attempt.policy.timeout for attempt in list(self._running))])
-            signal.setitimer(signal.ITIMER_VIRTUAL, longest + _GRACE + (os.cpu_count() or 1))
         running, stuck = list(self._running), {}
         for attempt in running:
             if (began := attempt.began) is None:
@@ -223,7 +226,7 @@ class Worker:
                 attempt.end_with(LeaseLost())
             if attempt.ending:
                 self._attempts.handler.interrupt(attempt)
-                if now - attempt.ending_since > _GRACE:
+                if now - attempt.ending_since > GRACE:
                     stuck[attempt] = attempt.ending
         if stuck and not self._has_hung:
             ending = next(iter(stuck.values()))
