@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
 from amqpmgr.config import kinds
@@ -12,35 +11,11 @@ from amqpmgr.config.findings import Findings
 from amqpmgr.config.ini import Section
 from amqpmgr.config.keys import Settings, key, read_named
 from amqpmgr.config.kinds import Kind
+from amqpmgr.config.schedule import crontab
 from amqpmgr.config.value import Value
 from amqpmgr.errors import suggest
 
 DEFAULT_QUEUE = "default"
-
-_SHORTHANDS = {
-    "@hourly": "0 * * * *",
-    "@daily": "0 0 * * *",
-    "@weekly": "0 0 * * 0",
-    "@monthly": "0 0 1 * *",
-    "@yearly": "0 0 1 1 *",
-}
-
-
-def _schedule(value: Value) -> str:
-    from cronsim import CronSim, CronSimError
-
-    fields = _SHORTHANDS.get(value.text.lower(), value.text).split()
-    if len(fields) != 5:
-        raise ValueError(
-            "expected five fields, as in 30 2 * * *: minute, hour, day, month, weekday"
-        )
-    try:
-        next(CronSim(" ".join(fields), datetime.now(UTC)))
-    except CronSimError as error:
-        raise ValueError(str(error).lower()) from None
-    except StopIteration:
-        raise ValueError("that day never comes") from None
-    return " ".join(fields)
 
 
 def _every(value: Value) -> float:
@@ -81,7 +56,7 @@ def _queue(value: Value) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Cron(Settings):
     name: str = ""
-    schedule: str | None = key(_schedule, None, "Five fields, as in crontab, or such as `@daily`.")
+    schedule: str | None = key(crontab, None, "Five fields, as in crontab, or such as `@daily`.")
     every: float | None = key(_every, None, "Or: the time between runs.")
     timezone: str = key(_timezone, "UTC", "Of `schedule`, as in `Europe/Paris`.", "timezone", "tz")
     task: str | None = key(kinds.text, None, "The name of the task to run.")
