@@ -51,7 +51,7 @@ class Commands:
         self._table = node.table
         self._errands = node.errands
         self._meter = UsageMeter()
-        self.tails = Tails(node.table.config.redact)
+        self.tails = Tails(lambda text: node.table.config.redact(text))  # a reload replaces config
         self._known: dict[
             str, tuple[Callable[[Arguments, Caller], Awaitable[Json]], tuple[str, ...]]
         ] = {
@@ -64,7 +64,7 @@ class Commands:
             "copy": (self._copy, ("targets", "each_pool")),
             "scale": (self._scale, ("program", "count")),
             "signal": (self._signal, ("targets", "signal")),
-            "reload": (self._reload, ("dry_run", "only", "remove")),
+            "reload": (self._reload, ("dry_run", "only", "remove", "restart_all")),
             "logs": (self._logs, ("targets",)),
             "tail": (self._tail, ("targets", "own", "lines", "follower")),
             "events": (self._events, ("limit", "after")),
@@ -189,7 +189,11 @@ class Commands:
         return self._result(running, errors)
 
     async def _reload(self, arguments: Arguments, caller: Caller) -> Json:
-        scope = Scope(arguments.names("only"), arguments.names("remove"))
+        scope = Scope(
+            arguments.names("only"), arguments.names("remove"), arguments.flag("restart_all")
+        )
+        if scope.restart_all and (scope.only or scope.remove):
+            raise UsageError("restart_all is for every program, so it takes no only or remove")
         return await reload(
             self._table, self._node.restarter, caller, scope, arguments.flag("dry_run")
         )

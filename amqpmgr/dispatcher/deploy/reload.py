@@ -20,10 +20,11 @@ from amqpmgr.errors import Error
 
 
 class Scope(NamedTuple):
-    """For supervisorctl, which adds and removes one group at a time. Both hold name prefixes."""
+    """For supervisorctl, which adds and removes one group at a time. Lists hold name prefixes."""
 
     only: list[str] | None = None  # take just these from the files
     remove: list[str] | None = None  # read no file, and drop these
+    restart_all: bool = False  # also restart what has `autostart`, and stop the rest
 
 
 async def reload(
@@ -49,10 +50,11 @@ async def reload(
     lines += (*_updates("alert", old.alerts, new.alerts), *_updates("cron", old.crons, new.crons))
     outcome = Restart(caller.name, caller.progress, notes=list(new.warnings))
     if not dry_run:
-        table.events.emit("command", "config", "\n".join(("reload", *lines)), caller.name, NOTICE)
+        action = "reload, and restart everything" if scope.restart_all else "reload"
+        table.events.emit("command", "config", "\n".join((action, *lines)), caller.name, NOTICE)
         for line in lines:
             caller.progress(line)
-        await apply_plan(table, restarter, config, steps, outcome)
+        await apply_plan(table, restarter, config, steps, outcome, scope.restart_all)
         outcome.notes += await table.declaring.mismatches()
     if outcome.errors:
         raise Error(config.redact("\n".join(outcome.errors)))
@@ -83,7 +85,12 @@ def _programs(old: Config, new: Config, scope: Scope) -> Mapping[str, Program]:
 
 
 def apply_plan(
-    table: Table, restarter: Restarter, config: Config, steps: list[Step], restart: Restart
+    table: Table,
+    restarter: Restarter,
+    config: Config,
+    steps: list[Step],
+    restart: Restart,
+    restart_all: bool = False,
 ) -> Awaitable[None]:
     """Changes what is wanted at once. The outcome is in `restart` when the result is done."""
     table.use(config)
@@ -102,13 +109,24 @@ def apply_plan(
         p for p in leaving if p.program.name not in config.programs and not p.program.overlap
     ]
     table.start(added, restart.by, after=holders)
+    old_children = set()
+    if restart_all:
+        old_children = {process.child for process in table.processes if process.child}
+        table.stop((m for m in _members(table, autostart=False) if m.wanted), restart.by)
+        starting = set(added)
+        outdated = [m for m in _members(table, autostart=True) if m not in starting]
 
     def is_needed(member: Process) -> bool:
         newest = table.newest_launch(table.processes[member], member.index)
-        return is_outdated(member, newest.fingerprint)
+        return member.child in old_children or is_outdated(member, newest.fingerprint)
 
     restart.is_needed = is_needed
     return _finish(await_starts(added), restarter.run(outdated, restart), leaving, restart)
+
+
+def _members(table: Table, autostart: bool) -> list[Process]:
+    pools = (pool for pool in table.all_pools() if pool.program.autostart == autostart)
+    return table.members(member for pool in pools for member in pool.members.values())
 
 
 def _grow(table: Table, step: Step, program: Program) -> list[Process]:

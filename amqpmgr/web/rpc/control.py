@@ -1,7 +1,5 @@
 """The methods that change something. They have Supervisor's names, and its meanings."""
 
-import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -14,10 +12,6 @@ from amqpmgr.web.rpc.processes import Entry, Snapshot, whole_group
 
 Results = list[dict[str, Any]]
 Action = Callable[[list[Entry]], Awaitable[Results]]  # leaves out those that it does not apply to
-
-_background: set[asyncio.Task[None]] = set()
-
-log = logging.getLogger(__name__)
 
 
 class Control:
@@ -76,9 +70,8 @@ class Control:
     async def restart(self) -> bool:
         """`supervisorctl reload`: the config is read again, and every process is a new one."""
         await self._plan()
-        task = asyncio.create_task(self._renew_everything())
-        _background.add(task)
-        task.add_done_callback(_background.discard)
+        # One command, given before the answer, so that whatever the client says next overrides it.
+        await self._tell_whatever_comes("reload", restart_all=True, wait=False)
         return True
 
     async def shutdown(self) -> bool:
@@ -96,16 +89,31 @@ class Control:
         return True
 
     async def _start(self, entries: list[Entry], wait: bool) -> Results:
+        # One that runs may be waiting for its turn to stop, which this calls off.
+        if targets := [entry.target for entry in entries if entry.process["state"] != "backoff"]:
+            await self._tell_whatever_comes("start", targets=targets, wait=wait)
         if not (idle := [entry.target for entry in entries if not entry.is_running]):
             return []
-        await self._tell_whatever_comes("start", targets=idle, wait=wait)
         after = await self._snapshot()
         return [entry.result(_start_code(entry)) for entry in map(after.one, idle)]
 
     async def _stop(self, entries: list[Entry], wait: bool) -> Results:
-        if running := [entry for entry in entries if entry.is_running]:
-            await self._tell("stop", targets=[entry.target for entry in running], wait=wait)
-        return [entry.result(Code.SUCCESS) for entry in running]
+        # One that is stopping may be in a restart, and would start again unless told not to.
+        active = [e for e in entries if e.is_running or e.process["state"] == "stopping"]
+        await self._stop_existing([entry.target for entry in active], wait)
+        return [entry.result(Code.SUCCESS) for entry in active]
+
+    async def _stop_existing(self, targets: list[str], wait: bool) -> None:
+        """A process that was stopping for good may have gone since the snapshot."""
+        while targets:
+            try:
+                await self._tell("stop", targets=targets, wait=wait)
+                return
+            except Error:
+                existing = {entry.target for entry in (await self._snapshot()).entries}
+                if existing.issuperset(targets):
+                    raise
+                targets = [target for target in targets if target in existing]
 
     async def _signal(self, entries: list[Entry], signal: str | int) -> Results:
         alive = [entry for entry in entries if entry.process["pid"]]
@@ -113,19 +121,6 @@ class Control:
             await self._tell("signal", signal=signal, targets=[entry.target for entry in alive])
         code = Code.SUCCESS if _is_signal(signal) else Code.BAD_SIGNAL
         return [entry.result(code) for entry in alive]
-
-    async def _renew_everything(self) -> None:
-        try:
-            before = {process["pid"] for process in (await self._snapshot()).status["processes"]}
-            await self._tell_whatever_comes("reload")
-            snapshot = await self._snapshot()
-            automatic = {p["name"] for p in snapshot.status["programs"] if p["autostart"]}
-            old = [entry for entry in snapshot.entries if entry.process["pid"] in {*before, None}]
-            await self._stop([e for e in old if e.process["program"] not in automatic], wait=False)
-            if targets := [e.target for e in old if e.process["program"] in automatic]:
-                await self._tell("restart", targets=targets)
-        except Error as error:
-            log.warning("supervisorctl reload: %s", error)
 
     async def _plan(self) -> Any:
         try:
