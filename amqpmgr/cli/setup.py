@@ -23,6 +23,7 @@ from amqpmgr.config.advice import advice
 from amqpmgr.config.findings import ConfigError
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.loader import load
+from amqpmgr.config.masking import masked_command
 from amqpmgr.config.model import Config
 from amqpmgr.control.status_text import table
 from amqpmgr.errors import Error, UsageError, cause, suggest
@@ -102,7 +103,7 @@ def _show_plan(config: Config) -> None:
         (
             x.name,
             ",".join(x.queues) or None,
-            x.program.function or config.redact(shlex.join(x.worker_keys.get("exec", x.argv))),
+            x.program.function or config.redact(masked_command(x.worker_keys.get("exec", x.argv))),
         )
         for x in config.launches()
     ]

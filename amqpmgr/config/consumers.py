@@ -11,7 +11,7 @@ from amqpmgr.config import kinds
 from amqpmgr.config.findings import Findings
 from amqpmgr.config.ini import Section
 from amqpmgr.config.keys import Reading
-from amqpmgr.config.program import SCALING_KEYS, WORKER_KEYS, Program
+from amqpmgr.config.program import ARGUMENT_KEYS, SCALING_KEYS, WORKER_KEYS, Program
 from amqpmgr.config.value import literal
 from amqpmgr.errors import suggest
 
@@ -63,6 +63,8 @@ def with_defaults(
     values["queues"] = tuple(named.values())
     values["own_queues"] = tuple(name for queue, name in named.items() if "{node}" in queue)
     values["directory"] = values.get("directory") or literal(folder)
+    written = defaults.written | own.written
+    values["written"] = {k: written[k] for k in ARGUMENT_KEYS if values.get(k) and k in written}
     is_yii = values.get("script") and values.get("request")
     if is_yii and not any(map(values.get, _WAYS_TO_RUN)):
         values["command"] = _YII_COMMAND

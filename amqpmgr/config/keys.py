@@ -86,6 +86,7 @@ class Reading:
         self._findings = findings
         self.values: dict[str, Any] = {}
         self.places: dict[str, Place] = {}
+        self.written: dict[str, str] = {}  # the text of each, with no variable expanded
 
     def find(self, name: str) -> Key | None:
         return _by_spelling(self._settings).get(_normal(name))
@@ -114,6 +115,7 @@ class Reading:
             )
         self.values[known.attribute] = result
         self.places[known.attribute] = entry.place
+        self.written[known.attribute] = "" if value.is_empty else entry.value
 
     @property
     def spellings(self) -> list[str]:

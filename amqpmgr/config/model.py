@@ -1,8 +1,10 @@
 """A whole config, as the rest of the program sees it."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from amqpmgr.config.alert import Alert
 from amqpmgr.config.cron import Cron
@@ -10,14 +12,13 @@ from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.fleet import Fleet
 from amqpmgr.config.jobs import Jobs
 from amqpmgr.config.launch import Launch, plan_launch
+from amqpmgr.config.masking import masked_text, secrets_in_command, secrets_in_environment
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.config.sections import Common, Communication, Handler, Pipe
 from amqpmgr.config.servers import Amqp, Beanstalk, Redis, Server
 from amqpmgr.config.supervisor.http_servers import HttpServer
 from amqpmgr.config.supervisor.sections import Supervisord
 from amqpmgr.config.web import Web
-
-_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^/\s]+@")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,10 +87,24 @@ class Config:
 
     def redact(self, text: str) -> str:
         """Masks passwords in text that amqpmgr did not write, such as a child's last lines."""
+        for secret in self._secrets:
+            if secret in text:
+                text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
+        return masked_text(text)
+
+    @cached_property
+    def _secrets(self) -> list[str]:
+        """The longest first, since one may hold another."""
         secrets = [s.password for s in (self.amqp, self.redis, self.web) if s.password != s.user]
         secrets += [self.web.token, self.web.read_token, *(s.password for s in self.http_servers)]
         secrets += [self.fleet.secret, *(alert.webhook for alert in self.alerts.values())]
-        for secret in secrets:
-            if secret and secret in text:
-                text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
-        return _URL_PASSWORD.sub(r"\1***@", text)
+        found = set(secrets_in_environment(os.environ.items()))
+        for alert in self.alerts.values():
+            found.update(secrets_in_command(alert.command))
+        for program in self.programs.values():
+            launch = self.launch(program, program.pools[0], program.first_index)
+            found.update(secrets_in_command(launch.worker_keys.get("exec", launch.argv)))
+            found.update(secrets_in_environment(launch.environment.items()))
+        # These were only guessed to be secret, and a message must still name its subject.
+        found -= {*self.programs, *self.destinations.known}
+        return sorted({*filter(None, secrets), *found}, key=len, reverse=True)

@@ -1,7 +1,8 @@
 """The keys of a program: a [consumer] or [program:x] section."""
 
 import signal
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from amqpmgr.config import kinds
 from amqpmgr.config.findings import Place
@@ -33,6 +34,8 @@ WORKER_KEYS = (
 )
 
 SCALING_KEYS = ("maxprocs", "minprocs", "target_wait", "scale_down_after")
+# What becomes the arguments of a process, and so may hold a password.
+ARGUMENT_KEYS = ("command", "exec", "request")
 
 _NOWHERE = Place("")
 _COUNT = kinds.integer(0, MAX_PROCESSES)
@@ -45,6 +48,8 @@ class Program(Settings):
 
     place: Place = _NOWHERE
     own_queues: Queues = ()  # those of `queues` that are named for the node
+    # Its ARGUMENT_KEYS as the file has them, with no variable expanded.
+    written: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     # Only a [program:x] has these.
     process_name: str | None = None  # a template
     first_index: int = 0

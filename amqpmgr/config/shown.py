@@ -1,17 +1,18 @@
 """Writes settings back as a person would type them."""
 
-import re
-import shlex
 import signal
+from contextlib import suppress
 from string import Formatter
 from typing import Any
 
 from amqpmgr.config import kinds
+from amqpmgr.config.ini import unquote
 from amqpmgr.config.keys import Key, declared
-from amqpmgr.config.program import SCALING_KEYS, WORKER_KEYS, Program
+from amqpmgr.config.masking import masked_command, words_of
+from amqpmgr.config.program import ARGUMENT_KEYS, SCALING_KEYS, WORKER_KEYS, Program
 
 _TEMPLATES = (kinds.command, kinds.path_template, kinds.log_template)
-_SECRET_OPTION = re.compile(r"((?:pass(?:word|wd)?|secret|token|key)[= ])\S+", re.I)
+_HIDDEN = "(arguments hidden)"
 
 
 def shown(key: Key, value: Any) -> str:
@@ -28,8 +29,7 @@ def shown(key: Key, value: Any) -> str:
         return ", ".join(f"{name}=***" for name in dict(value))
     if key.kind in _TEMPLATES:
         words = (value,) if isinstance(value, str) else value
-        plain = (word if " " not in word else shlex.quote(word) for word in map(_unescaped, words))
-        return _SECRET_OPTION.sub(r"\1***", " ".join(plain))
+        return masked_command(map(_unescaped, words))
     if key.kind in (kinds.duration, kinds.delay):
         return f"{value:g}s"
     if key.kind in (kinds.size, kinds.large_size):
@@ -46,9 +46,27 @@ def effective_settings(program: Program) -> list[dict[str, Any]]:
         for key in declared(Program)
         if program.is_worker or key.attribute not in WORKER_KEYS
         if program.maxprocs or key.attribute not in SCALING_KEYS
-        if (text := shown(key, getattr(program, key.attribute)))
+        if (text := _setting(program, key))
         for place in [program.places.get(key.attribute)]
     ]
+
+
+def without_arguments(setting: dict[str, Any]) -> dict[str, Any]:
+    """For a viewer. No rule can find every password among a command's arguments."""
+    if setting["key"] not in ARGUMENT_KEYS:
+        return setting
+    if setting["key"] == "request":
+        return setting | {"value": _HIDDEN}
+    executable, _, arguments = setting["value"].partition(" ")
+    return setting | {"value": f"{executable} {_HIDDEN}" if arguments else executable}
+
+
+def _setting(program: Program, key: Key) -> str:
+    if not (written := program.written.get(key.attribute)):
+        return shown(key, getattr(program, key.attribute))
+    with suppress(ValueError):  # Supervisor's files have other rules for quotes
+        written = unquote(written)
+    return masked_command(words_of(written))
 
 
 def _unescaped(template: str) -> str:

@@ -162,6 +162,7 @@ class SupervisorSections:
             merged.places = {k: v for k, v in settings.places.items() if k in merged.values}
         merged.values |= defaults.values
         merged.places |= defaults.places
+        merged.written = defaults.written
         merged.values["environment"] = (
             *(settings.environment if settings else ()),
             *defaults.values.get("environment", ()),

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -113,7 +114,9 @@ class Reader:
         for entry in entries:
             # Most are Supervisor's own, so only a very near name is worth offering.
             hint = suggest(entry.key, known, cutoff=0.85)
-            self.findings.warn(entry.place, f"{entry.key} in {section} is ignored{hint}")
+            # A command's next line that lacks its indent looks like a key, and may hold a password.
+            name = entry.key if re.fullmatch(r"\w[\w.-]*", entry.key) else "this line"
+            self.findings.warn(entry.place, f"{name} in {section} is ignored{hint}")
 
 
 def expanded_once(entry: Entry) -> Entry:
