@@ -22,6 +22,7 @@ class WebFiles:
         self.token = f"{state_dir}/web.token"
         self.read_token = f"{state_dir}/web.read-token"
         self.session_key = f"{state_dir}/web.session-key"
+        self.ended_sessions = f"{state_dir}/web.ended-sessions"
         self._announcement = f"{state_dir}/web.json"
 
     def holder(self) -> int | None:

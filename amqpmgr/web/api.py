@@ -10,10 +10,11 @@ from aiohttp import web
 
 from amqpmgr import admin
 from amqpmgr.config.kinds import checked_integer
+from amqpmgr.config.shown import without_arguments
 from amqpmgr.control.log_reader import MAX_LINES
 from amqpmgr.control.protocol import encode, failure
 from amqpmgr.errors import Error, UsageError
-from amqpmgr.web.guard import asker
+from amqpmgr.web.guard import USER, asker, has_session_ended
 from amqpmgr.web.history import SPANS
 from amqpmgr.web.live import stream
 from amqpmgr.web.logs import LogView
@@ -38,7 +39,13 @@ async def events(request: web.Request) -> web.Response:
 
 @routes.get("/api/settings")
 async def settings(request: web.Request) -> web.Response:
-    return await _relay(request, "settings", program=request.query.get("program"))
+    program = request.query.get("program")
+    answer = await daemon_for(request).ask("settings", program=program, **_where(request))
+    if not request[USER].may_change:
+        of_nodes = (outcome["result"] for outcome in answer.get("nodes", ()) if outcome["ok"])
+        for result in of_nodes if "nodes" in answer else [answer]:
+            result["settings"] = list(map(without_arguments, result["settings"]))
+    return web.json_response(answer)
 
 
 @routes.get("/api/plan")
@@ -84,13 +91,14 @@ async def logs(request: web.Request) -> web.StreamResponse:
     view = LogView(request.app[SITE].config, daemon_for(request), target, own, count)
     lines = await view.last_lines()
     if "follow" in request.query:
-        return await stream(request, view.events(lines))
+        return await stream(request, view.events(lines), has_session_ended)
     return web.json_response({"lines": lines})
 
 
 @routes.get("/api/live")
 async def live(request: web.Request) -> web.StreamResponse:
-    return await stream(request, live_for(request).events("pieces" in request.query))
+    events = live_for(request).events("pieces" in request.query)
+    return await stream(request, events, has_session_ended)
 
 
 @routes.post("/api/daemon/start")

@@ -11,6 +11,7 @@ from amqpmgr import files
 from amqpmgr.config.web import Web
 from amqpmgr.control.web_files import WebFiles
 from amqpmgr.digests import digest, is_same_secret
+from amqpmgr.web.ended_sessions import EndedSessions
 
 SESSION_SECONDS = 7 * 86400
 
@@ -24,6 +25,7 @@ class Credentials:
     def __init__(self, web: Web, state_dir: str) -> None:
         paths = WebFiles(state_dir)
         self._web = web
+        self._ended = EndedSessions(paths.ended_sessions, SESSION_SECONDS)
         self._token = web.token or (None if web.password else _generated(paths.token))
         self._read_token = web.read_token or _generated(paths.read_token)
         self._users = {
@@ -65,19 +67,24 @@ class Credentials:
     def user(self, kind: str) -> User:
         return self._users[kind]
 
-    def new_session(self, kind: str) -> str:
-        content = f"{kind}.{int(time.time()) + SESSION_SECONDS}.{secrets.token_hex(8)}"
+    def new_session(self, kind: str, renewed: str | None = None) -> str:
+        """A renewed session keeps its id, so its open pages go on working and it ends as one."""
+        name = _session_id(renewed) if renewed else secrets.token_hex(8)
+        content = f"{kind}.{int(time.time()) + SESSION_SECONDS}.{name}"
         return f"{content}.{self._sign(content)}"
 
     def by_session(self, session: str) -> str | None:
         content, _, signature = session.rpartition(".")
         if not _matches(signature, self._sign(content)):
             return None
-        kind, expiry, _ = content.split(".")
-        return kind if time.time() < int(expiry) else None
+        kind, expiry, name = content.split(".")
+        return kind if time.time() < int(expiry) and name not in self._ended else None
+
+    def end_session(self, session: str) -> None:
+        self._ended.add(_session_id(session))
 
     def csrf_token(self, session: str) -> str:
-        return self._sign(session, b"csrf")
+        return self._sign(session and _session_id(session), b"csrf")
 
     def is_csrf_token(self, given: str, session: str) -> bool:
         return _matches(given, self.csrf_token(session))
@@ -102,6 +109,10 @@ def is_right_login(given: tuple[str, str], expected: tuple[str | None, str | Non
     elif stored.startswith("{SHA}"):
         password = "{SHA}" + hashlib.sha1(_bytes(password)).hexdigest()
     return _matches(user, right_user) & _matches(password, stored)
+
+
+def _session_id(session: str) -> str:
+    return session.split(".")[2]
 
 
 def _matches(given: str, expected: str) -> bool:

@@ -55,12 +55,13 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
             raise web.HTTPSeeOther(f"{up}login" + (page and f"?next={quote(page, safe='')}"))
         raise web.HTTPUnauthorized(text="sign in first", headers={"WWW-Authenticate": "Bearer"})
     request[USER] = user = site.credentials.user(kind)
-    if request.method not in ("GET", "HEAD"):
+    # A page that is out of date must still be able to sign out. Other sites were refused above.
+    if request.method not in ("GET", "HEAD") and request.path != "/logout":
         given = request.headers.get("X-CSRF-Token", "")
         if SESSION in request and not site.credentials.is_csrf_token(given, request[SESSION]):
             raise web.HTTPForbidden(text="the page is out of date; reload it")
         # XML-RPC reads by POST too, so it decides for each method.
-        if not user.may_change and request.path not in ("/logout", "/RPC2"):
+        if not user.may_change and request.path != "/RPC2":
             raise web.HTTPForbidden(text="this token can change nothing")
     return await handler(request)
 
@@ -68,6 +69,11 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 async def add_headers(_request: web.Request, response: web.StreamResponse) -> None:
     response.headers.update(_HEADERS)
     response.headers.setdefault("Cache-Control", "no-store")
+
+
+def has_session_ended(request: web.Request) -> bool:
+    """For a stream, which may outlast the session that opened it."""
+    return SESSION in request and not request.app[SITE].credentials.by_session(request[SESSION])
 
 
 def asker(request: web.Request) -> str:

@@ -4,7 +4,8 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from typing import Any
 
 from aiohttp import web
@@ -26,13 +27,18 @@ def event(**fields: object) -> bytes:
     return b"data: %s\n\n" % json.dumps(fields, separators=(",", ":")).encode()
 
 
-async def stream(request: web.Request, events: AsyncIterator[bytes]) -> web.StreamResponse:
+async def stream(
+    request: web.Request, events: AsyncGenerator[bytes], must_end: Callable[[web.Request], bool]
+) -> web.StreamResponse:
     headers = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}  # the last for nginx
     response = web.StreamResponse(headers=headers)
     await response.prepare(request)
     await response.write(b"retry: 500\n\n")
-    async for data in events:
-        await asyncio.wait_for(response.write(data), _SEND_TIMEOUT)
+    async with aclosing(events):
+        async for data in events:
+            if must_end(request):
+                break
+            await asyncio.wait_for(response.write(data), _SEND_TIMEOUT)
     return response
 
 
@@ -49,7 +55,7 @@ class Live:
     async def picture(self) -> Picture:
         return self._overview.picture(await self._status())
 
-    async def events(self, wants_pieces: bool) -> AsyncIterator[bytes]:
+    async def events(self, wants_pieces: bool) -> AsyncGenerator[bytes]:
         """Everything at first, and then what has changed."""
         page: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._pages[page] = wants_pieces

@@ -1,15 +1,18 @@
 """Signing in and out."""
 
+import logging
 import re
 
 from aiohttp import web
 
+from amqpmgr.errors import Error
 from amqpmgr.web.credentials import SESSION_SECONDS
-from amqpmgr.web.guard import try_password, try_token
+from amqpmgr.web.guard import SESSION, try_password, try_token
 from amqpmgr.web.rendering import templates
 from amqpmgr.web.site import SITE
 
 routes = web.RouteTableDef()
+log = logging.getLogger(__name__)
 
 
 @routes.get("/login")
@@ -35,6 +38,8 @@ async def submit_form(request: web.Request) -> web.Response:
 
 @routes.post("/logout")
 async def sign_out(request: web.Request) -> web.Response:
+    if SESSION in request:
+        request.app[SITE].credentials.end_session(request[SESSION])
     return web.json_response({"ok": True}, headers=_cookie(request, "", 0))
 
 
@@ -43,10 +48,25 @@ def _conclude(
 ) -> web.Response:
     if not kind:
         return _form(request, complaint, user)
-    session = request.app[SITE].credentials.new_session(kind)
+    session = _session_for(request, kind)
     # The redirect also takes the token out of the address bar.
     headers = {"Location": f"./{_next_page(request)}", **_cookie(request, session, SESSION_SECONDS)}
     return web.Response(status=303, headers=headers)
+
+
+def _session_for(request: web.Request, kind: str) -> str:
+    """A browser has one cookie, so it must be left with no session that it cannot sign out of."""
+    credentials = request.app[SITE].credentials
+    earlier = request.cookies.get(credentials.cookie_name, "")
+    earlier_kind = credentials.by_session(earlier)
+    if earlier_kind == kind:
+        return credentials.new_session(kind, renewed=earlier)
+    if earlier_kind:
+        try:
+            credentials.end_session(earlier)
+        except Error as error:  # a full disk must not keep out whoever comes to fix it
+            log.warning("%s", error)
+    return credentials.new_session(kind)
 
 
 def _next_page(request: web.Request) -> str:

@@ -1,7 +1,7 @@
 """Reads logs for the console. A request names a target, and only the dispatcher names a file."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 
 from amqpmgr.config.model import Config
@@ -33,7 +33,7 @@ class LogView:
         await self._look_up()
         return await self._read()
 
-    async def events(self, first: list[Line]) -> AsyncIterator[bytes]:
+    async def events(self, first: list[Line]) -> AsyncGenerator[bytes]:
         yield event(lines=first, is_first=True)
         while True:
             for _ in range(_TICKS_BETWEEN_LOOKUPS):

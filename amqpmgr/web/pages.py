@@ -6,6 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
+from amqpmgr.config.shown import without_arguments
 from amqpmgr.errors import Error, NoDaemonError
 from amqpmgr.web.charts import charts, marks
 from amqpmgr.web.guard import SESSION, USER
@@ -40,6 +41,8 @@ async def program(request: web.Request) -> web.Response:
         return render_page(request, "missing", reason=None, is_away=True)
     except Error as error:
         return render_page(request, "missing", 404, reason=str(error))
+    if not request[USER].may_change:
+        settings = list(map(without_arguments, settings))
     keys = {setting["key"] for setting in settings}
     span, now = "day" if request.query.get("span") == "day" else "hour", time.time()
     buckets, decisions = [], []

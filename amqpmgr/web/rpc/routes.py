@@ -16,7 +16,14 @@ from amqpmgr.config.supervisor.http_servers import HttpServer
 from amqpmgr.control.tail import Tail
 from amqpmgr.errors import Error, NoDaemonError
 from amqpmgr.web.credentials import User, is_right_login
-from amqpmgr.web.guard import USER, Handler, asker, basic_login, refuse_other_sites
+from amqpmgr.web.guard import (
+    USER,
+    Handler,
+    asker,
+    basic_login,
+    has_session_ended,
+    refuse_other_sites,
+)
 from amqpmgr.web.rpc.control import Control
 from amqpmgr.web.rpc.faults import Code
 from amqpmgr.web.rpc.queries import Queries, log_pattern, readable
@@ -138,9 +145,10 @@ async def follow(request: web.Request) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/plain; charset=utf-8"})
     await response.prepare(request)
     lines = tail.last_lines(20, whole_only=True)
-    while True:
+    while not has_session_ended(request):
         if lines:
             text = b"".join(line + b"\n" for line in lines).decode(errors="replace")
             await response.write(site.config.redact(text).encode())
         await asyncio.sleep(0 if lines else 0.1)
         lines = tail.new_lines()
+    return response

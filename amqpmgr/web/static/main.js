@@ -60,10 +60,26 @@ function onMessage(message) {
   lastEvent = message.last_event;
 }
 
+async function isSignedOut() {
+  const answer = await fetch("api/events?limit=0").catch(() => null);
+  return answer?.status === 401;
+}
+
+// The sign-in form appears only once the server has refused this browser.
+async function signOut() {
+  const answer = await post("logout").then((response) => response.json()).catch(() => null);
+  if (await isSignedOut()) return location.assign("login");
+  const doubt = answer?.ok
+    ? "The session has ended, but the console has not refused this browser. A proxy may be signing it in."
+    : "The console did not answer. Try again.";
+  setText($("#not-signed-out p"), answer?.error ?? doubt);
+  $("#not-signed-out").hidden = false;
+  $("#not-signed-out").scrollIntoView({ block: "center" });
+}
+
 async function onLost() {
   showPresence("The console cannot be reached, so what you see is out of date", true);
-  const answer = await fetch("api/events?limit=0").catch(() => null);
-  if (answer?.status === 401) location.assign("login");
+  if (await isSignedOut()) location.assign("login");
 }
 
 follow(api(hasPrograms ? "live?pieces" : "live"), onMessage, onLost);
@@ -73,10 +89,7 @@ if (seconds) setInterval(refresh, seconds * 1000);
 document.addEventListener("changed", refresh);
 if ($("#events")) $("#filter").addEventListener("input", filterEvents);
 
-$("#sign-out").addEventListener("click", async () => {
-  await post("logout");
-  location.assign("login");
-});
+$("#sign-out").addEventListener("click", signOut);
 document.addEventListener("keydown", (event) => {
   const search = $("input[type=search]");
   if (event.key !== "/" || !search || event.target.matches("input, select")) return;
