@@ -1,15 +1,20 @@
-"""What /proc says about processes that may not be our children."""
+"""What /proc says about processes that may not be our children, and how to signal them safely."""
 
 import os
 import re
+import signal
 import sys
-from collections.abc import Collection, Iterable, Iterator
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 from typing import NamedTuple
 
 _ESTABLISHED = "01"
+_FEW_PIDS = 200  # beyond that, listing /proc is as quick as asking about each
+_MOST_ROUNDS = 100  # a process of another user cannot be suspended, and may fork without end
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -18,11 +23,35 @@ class Stat(NamedTuple):
     group: int
     session: int
     started: int  # in clock ticks since boot; with the pid, it names one process for good
+    parent: int
+    has_exited: bool
+
+    def is_same(self, other: "Stat | None") -> bool:
+        return other is not None and (self.pid, self.started) == (other.pid, other.started)
+
+    def send(self, number: int) -> None:
+        """Signals this very process, if it still exists and we may."""
+        with suppress(OSError), open(os.pidfd_open(self.pid), "rb", buffering=0) as pidfd:
+            # Checked after opening: the pidfd then cannot name a later holder of the pid.
+            if self.is_same(stat(self.pid)):
+                signal.pidfd_send_signal(pidfd.fileno(), number)
 
 
 def stat(pid: int) -> Stat | None:
-    fields = _stat_fields(pid)
-    return Stat(pid, int(fields[2]), int(fields[3]), int(fields[19])) if fields else None
+    if not (fields := _stat_fields(pid)):
+        return None
+    has_exited = fields[0] in b"ZX" and int(fields[17]) <= 1  # other threads may outlive the first
+    return Stat(pid, int(fields[2]), int(fields[3]), int(fields[19]), int(fields[1]), has_exited)
+
+
+def stats(pids: Iterable[int]) -> list[Stat]:
+    """Of those that have not exited."""
+    return [found for found in map(stat, pids) if found and not found.has_exited]
+
+
+def ticks_since_boot(ago: float) -> int:
+    """What `Stat.started` is for a process that started that many seconds ago."""
+    return int((time.clock_gettime(time.CLOCK_BOOTTIME) - ago) * os.sysconf("SC_CLK_TCK"))
 
 
 def _stat_fields(pid: int) -> list[bytes]:
@@ -38,6 +67,44 @@ def boot_id() -> str:
 
 def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def pids_after(pid: int) -> Collection[int]:
+    """A short cut to the pids given out since this one, which must itself be moments old."""
+    with suppress(OSError), open("/proc/sys/kernel/ns_last_pid", "rb", buffering=0) as file:
+        if pid <= (last := int(file.read())) < pid + _FEW_PIDS:
+            return range(pid + 1, last + 1)
+    return all_pids()
+
+
+def sessions(pids: Iterable[int]) -> dict[int, list[int]]:
+    """These processes, by their session."""
+    found = defaultdict(list)
+    for pid in pids:
+        try:
+            found[os.getsid(pid)].append(pid)
+        except OSError:
+            continue
+    return found
+
+
+def session(leader: int) -> list[int]:
+    return sessions(all_pids()).get(leader, [])
+
+
+def variable(pid: int, name: str) -> str | None:
+    """From the environment that the process was started with."""
+    with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+        _, is_set, rest = (b"\0" + file.read()).partition(b"\0%b=" % name.encode())
+        if is_set:
+            return rest.partition(b"\0")[0].decode(errors="replace")
+    return None
+
+
+def program_name(pid: int) -> str:
+    with suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as file:
+        return file.read().strip()
+    return ""
 
 
 def holders(paths: Collection[str]) -> Iterator[tuple[str, Stat]]:
@@ -73,11 +140,40 @@ def family(pid: int) -> list[int]:
     """It and its descendants."""
     pids = [pid]
     for member in pids:  # grows
-        with suppress(OSError):
-            for thread in os.listdir(f"/proc/{member}/task"):
-                with open(f"/proc/{member}/task/{thread}/children", "rb") as file:
-                    pids += map(int, file.read().split())
+        for thread in threads(member):
+            pids += children(member, thread)
     return pids
+
+
+def with_descendants(roots: Iterable[Stat]) -> list[Stat]:
+    alive = (root for root in roots if root.is_same(stat(root.pid)))
+    return stats({pid for root in alive for pid in family(root.pid)})
+
+
+def kill_all(find: Callable[[], Iterable[Stat]]) -> None:
+    """Suspends what `find` gives until it finds no more, so that none can fork, then kills them."""
+    suspended: dict[int, Stat] = {}
+    for _ in range(_MOST_ROUNDS):
+        if not (running := [process for process in find() if process.pid not in suspended]):
+            break
+        for process in running:
+            process.send(signal.SIGSTOP)
+            suspended[process.pid] = process
+    for process in suspended.values():
+        process.send(signal.SIGKILL)
+
+
+def threads(pid: int) -> list[int]:
+    with suppress(OSError):
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    return []
+
+
+def children(pid: int, thread: int) -> list[int]:
+    """Those that this thread of the process has started."""
+    with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as file:
+        return [int(word) for word in file.read().split()]
+    return []
 
 
 def usage(pid: int) -> Usage:

@@ -2,11 +2,9 @@
 
 import itertools
 import os
-import signal
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +13,7 @@ from amqpmgr.config.launch import LogSpec
 from amqpmgr.config.program import Program
 from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.children.child import Child, ChildRecord, Ending
+from amqpmgr.dispatcher.children.session import kill_session
 from amqpmgr.dispatcher.children.spawner import Spawner
 from amqpmgr.dispatcher.journal import Journal, Saved
 from amqpmgr.dispatcher.pool import Pool
@@ -149,11 +148,14 @@ def _survivors(table: Table, saved: Saved) -> dict[int, Child]:
         _complete_intents(spawner, [record for record in records if not record.pid])
         adopted = (spawner.adopt(record) for record in records if record.pid)
         children = {child.record.process: child for child in adopted if child}
-    dead = [record for record in records if record.process not in children]
-    if saved.is_this_boot:
-        _kill_leftovers(spawner, dead)
-    for record in dead:
-        spawner.forget(record)
+        for record in _with_leftovers(spawner, [r for r in records if r.process not in children]):
+            if record.session_may_finish:
+                children[record.process] = spawner.adopt_session(record)
+            else:
+                kill_session(record.pid)
+    for record in records:
+        if record.process not in children:
+            spawner.forget(record)
     return children
 
 
@@ -189,9 +191,18 @@ def _complete_intents(spawner: Spawner, intents: list[ChildRecord]) -> None:
             record.pid, record.started = found.pid, found.started
 
 
-def _kill_leftovers(spawner: Spawner, dead: list[ChildRecord]) -> None:
-    """A group is proved ours by having the dead leader's number and holding that leader's FIFO."""
-    for record, found in _holders(spawner, dead):
-        if found.group == record.pid:
-            with suppress(OSError):
-                os.killpg(found.group, signal.SIGKILL)
+def _with_leftovers(spawner: Spawner, dead: list[ChildRecord]) -> list[ChildRecord]:
+    """Those whose session lives on.
+
+    A session is proved ours by having the dead leader's number, and a member that holds that
+    leader's FIFO or has its AMQPMGR_ID.
+    """
+    sessions = procfs.sessions(procfs.all_pids()) if dead else {}
+    suspects = [record for record in dead if record.pid and record.pid in sessions]
+    holding = {r.key for r, found in _holders(spawner, suspects) if found.session == r.pid}
+    return [
+        record
+        for record in suspects
+        if record.key in holding
+        or any(procfs.variable(pid, "AMQPMGR_ID") == record.secret for pid in sessions[record.pid])
+    ]

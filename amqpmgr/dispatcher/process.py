@@ -11,11 +11,12 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+from amqpmgr import procfs
 from amqpmgr.comm.inbox import Inbox
 from amqpmgr.comm.report import Report
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.program import Program, Queues
-from amqpmgr.control.protocol import State
+from amqpmgr.control.protocol import State, printable
 from amqpmgr.dispatcher.backoff import Streak, after_exit
 from amqpmgr.dispatcher.children.child import Child, Ending, signal_name
 from amqpmgr.dispatcher.children.spawner import Spawner
@@ -188,7 +189,11 @@ class Process:
 
     def on_overdue(self) -> None:
         assert self.child
-        text = f"pid {self.pid} has not stopped in time, so its process group gets SIGKILL"
+        late = f"pid {self.pid}"
+        if survivors := self.child.survivors():
+            pid = survivors[0].pid
+            late += f" has exited, but pid {pid} ({printable(procfs.program_name(pid))})"
+        text = f"{late} has not stopped in time, so its session gets SIGKILL"
         self._host.events.emit("killed", self.name, text, level=logging.WARNING)
         self.child.kill()
 
@@ -233,6 +238,8 @@ class Process:
 
     def _on_report(self, report: Report) -> None:
         event, stats = report
+        if self.child and self.state == State.STOPPING and self.program.is_worker:
+            self._repeat_early_stop(self.child)
         if self.report:
             event = self.report.event if event == "stats" else event
             stats = stats or self.report.stats
@@ -247,6 +254,11 @@ class Process:
             self._changed()
         else:
             self._wake_waiters()
+
+    def _repeat_early_stop(self, child: Child) -> None:
+        """Until a worker first reports, a handler of its application may take the signal."""
+        if not self.report and not child.is_adopted:
+            child.send_stop_signal()
 
     def _queue_start(self) -> None:
         self._enter(State.STARTING, None)

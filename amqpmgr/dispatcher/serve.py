@@ -51,6 +51,7 @@ async def _serve(config: Config, announce: Announce | None) -> int:
             announce({"errors": errors, "notes": outcome.notes if outcome else []})
         await finished
         _tell_systemd("STOPPING=1")
+        await dispatcher.table.spawner.detached.finish()
         await dispatcher.close()
     return dispatcher.exit_code
 
@@ -92,12 +93,12 @@ def _handle_signals(dispatcher: Dispatcher) -> None:
 
 
 def _reap_orphans(table: Table) -> None:
-    """As pid 1 we inherit every orphan. Our own children still go through their state machine."""
-    ours = {process.pid: process for process in table.processes}
+    """As pid 1 we inherit every orphan. Our own children keep their exit status."""
+    ours = {process.pid: process.child for process in table.processes}
     with suppress(ChildProcessError):
         while found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            if process := ours.pop(found.si_pid, None):
-                process.on_exit()
+            if child := ours.pop(found.si_pid, None):
+                child.collect_status()
             else:
                 os.waitpid(found.si_pid, 0)
 

@@ -101,7 +101,7 @@ def test_giving_up_and_one_shot_programs(mgr):
 @pytest.mark.parametrize("end", ["stop", "crash", "shutdown"])
 def test_nothing_of_a_process_group_is_left(mgr, end):
     mgr.script("child", "(trap '' TERM; exec sleep 600) & echo $! >> grandchildren; exec sleep 600")
-    mgr.start("[consumer:mail]\ncommand = ./child")
+    mgr.start("[consumer:mail]\ncommand = ./child\nstopwaitsecs = 300ms")
     grandchild = int(wait_for(lambda: mgr.read("grandchildren")))
     if end == "crash":
         os.kill(mgr.pids()["mail:0"], signal.SIGKILL)

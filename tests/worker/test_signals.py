@@ -52,6 +52,25 @@ def test_a_worker_stops_though_its_application_blocked_the_signal(mgr, start_wor
     assert not mgr.events("killed")
 
 
+def test_a_stop_is_not_lost_to_a_handler_that_the_import_installs(mgr, start_worker):
+    source = """
+        import os, signal, time
+
+        taken = []
+        signal.signal(signal.SIGTERM, lambda *_: taken.append(1))
+        print("importing")
+        while not taken:
+            time.sleep(0.02)
+
+        def handle(message): pass
+    """
+    start_worker(source, "autostart = no\nstopwaitsecs = 20")
+    mgr.background("start", "w")
+    wait_for(lambda: mgr.log("w:0"))
+    mgr.cli("stop", "w")
+    assert not mgr.events("killed")
+
+
 def test_a_signal_to_a_fork_does_not_stop_the_worker(mgr, client, queue, start_worker):
     start_worker(
         """

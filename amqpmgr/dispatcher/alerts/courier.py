@@ -3,11 +3,14 @@
 import asyncio
 import logging
 import os
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
+from amqpmgr.config.alert import Alert
 from amqpmgr.dispatcher.alerts.notice import Notice, deliver
 from amqpmgr.dispatcher.deploy.replacements import InBackground
 from amqpmgr.dispatcher.table import Table
@@ -17,6 +20,7 @@ from amqpmgr.errors import Error
 _MOST_WAITING = 1000
 _LONGEST_PAUSE = 60.0
 _GIVE_UP_AFTER = 900.0
+_TIME_AT_EXIT = 3.0
 
 
 class Courier:
@@ -52,8 +56,7 @@ class Courier:
         config = self._table.config  # a reload may have mended the alert, or removed it
         try:
             if alert := config.alerts.get(notice.alert):
-                folder = os.path.dirname(config.path)
-                await in_thread("alert", partial(deliver, notice, alert, folder))
+                await _deliver(notice, alert, os.path.dirname(config.path))
         except Error as error:
             if not self.trouble:
                 self._table.events.emit("failed", notice.alert, str(error), level=logging.ERROR)
@@ -61,3 +64,17 @@ class Courier:
             return False
         self.trouble = None
         return True
+
+
+async def _deliver(notice: Notice, alert: Alert, folder: str) -> None:
+    give_up = threading.Event()
+    delivery = in_thread("alert", partial(deliver, notice, alert, folder, give_up.is_set))
+    try:
+        await asyncio.shield(delivery)
+    except asyncio.CancelledError:
+        if alert.command:  # the daemon is exiting, and after that nothing would end the command
+            await asyncio.wait([delivery], timeout=_TIME_AT_EXIT)
+            give_up.set()
+            with suppress(Error, TimeoutError):
+                await asyncio.wait_for(delivery, _TIME_AT_EXIT)
+        raise

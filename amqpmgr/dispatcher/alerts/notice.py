@@ -2,15 +2,16 @@
 
 import json
 import os
-import signal
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Callable
 from typing import NamedTuple
 
+from amqpmgr import procfs
 from amqpmgr.config.alert import Alert
 from amqpmgr.control.protocol import printable
+from amqpmgr.dispatcher.children.session import kill_session
 from amqpmgr.errors import Error, cause
 
 _TIMEOUT = 20.0
@@ -47,12 +48,14 @@ class Notice(NamedTuple):
         return self.state == "firing"
 
 
-def deliver(notice: Notice, alert: Alert, folder: str) -> None:
-    """Blocks, and raises Error unless it was taken."""
+def deliver(
+    notice: Notice, alert: Alert, folder: str, give_up: Callable[[], bool] = lambda: False
+) -> None:
+    """Blocks, and raises Error unless it was taken. A command is killed once `give_up` is true."""
     if alert.webhook:
         _post(notice, alert.webhook)
     else:
-        _run(notice, alert.command, folder)
+        _run(notice, alert.command, folder, give_up)
 
 
 def _post(notice: Notice, url: str) -> None:
@@ -80,33 +83,46 @@ def _post(notice: Notice, url: str) -> None:
         raise Error(f"its webhook answered HTTP {status}")
 
 
-def _run(notice: Notice, argv: tuple[str, ...], folder: str) -> None:
+def _run(notice: Notice, argv: tuple[str, ...], folder: str, give_up: Callable[[], bool]) -> None:
     fields = notice._asdict()
     variables = {f"AMQPMGR_ALERT_{name.upper()}": str(fields[name]) for name in fields}
     variables["AMQPMGR_ALERT_NAME"] = variables.pop("AMQPMGR_ALERT_ALERT")
     try:
-        # Not a pipe, which something that the command leaves behind could hold open.
-        with (
-            tempfile.TemporaryFile() as output,
-            subprocess.Popen(
+        # Not pipes, which something that the command leaves behind could hold open.
+        with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output:
+            given.write(json.dumps(fields).encode() + b"\n")
+            given.seek(0)
+            with subprocess.Popen(
                 argv,
                 cwd=folder,
                 env=os.environ | variables,
-                stdin=subprocess.PIPE,
+                stdin=given,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
-            ) as command,
-        ):
-            try:
-                command.communicate(json.dumps(fields).encode() + b"\n", _TIMEOUT)
-            except subprocess.TimeoutExpired:
-                with suppress(ProcessLookupError):
-                    os.killpg(command.pid, signal.SIGKILL)
-                raise Error(f"its command took more than {_TIMEOUT:g} s") from None
+            ) as command:
+                has_exited = _await_session(command.pid, give_up)
             output.seek(max(output.seek(0, os.SEEK_END) - 200, 0))
             said = printable(" ".join(output.read().decode(errors="replace").split()))
     except OSError as error:
         raise Error(f"cannot run {argv[0]}: {cause(error)}") from None
+    if not has_exited:
+        raise Error(f"its command took more than {_TIMEOUT:g} s")
     if command.returncode:
         raise Error(f"its command ended with exit {command.returncode}{said and f': {said}'}")
+
+
+def _await_session(command: int, give_up: Callable[[], bool]) -> bool:
+    """Kills what has not ended in time, and returns whether the command itself had.
+
+    A background process shares the command's time, since it may be what sends the notice.
+    """
+    deadline, pause = time.monotonic() + _TIMEOUT, 0.005
+    try:
+        while running := procfs.stats([command]) or procfs.stats(procfs.session(command)):
+            if time.monotonic() > deadline or give_up():
+                return running[0].pid != command
+            time.sleep(pause := min(pause * 1.5, 0.1))
+        return True
+    finally:
+        kill_session(command)

@@ -1,4 +1,4 @@
-"""One operating-system process that we have proved to be ours, with its process group."""
+"""One operating-system process that we have proved to be ours, with its session."""
 
 import asyncio
 import os
@@ -11,7 +11,10 @@ from typing import NamedTuple
 
 from amqpmgr import procfs
 from amqpmgr.config.launch import Launch, LogSpec
+from amqpmgr.dispatcher.children.session import Session
 from amqpmgr.dispatcher.logs.output import Output
+
+_LONGEST_PAUSE = 0.25
 
 
 @dataclass(slots=True, kw_only=True)
@@ -32,6 +35,11 @@ class ChildRecord:
     started: int = 0  # as in procfs.Stat
     kill_at: float | None = None  # set when it is to stop
     is_signalled: bool = False
+
+    @property
+    def session_may_finish(self) -> bool:
+        """All of its session was asked to stop, and so may outlast its own process."""
+        return self.stop_as_group and self.is_signalled
 
     def follow(self, launch: Launch) -> None:
         """Takes the settings that can change while it runs."""
@@ -70,24 +78,43 @@ def signal_name(number: int) -> str:
 
 
 class Child:
-    __slots__ = ("_pidfd", "_reap_fork", "_save", "is_adopted", "outputs", "record")
+    """It has ended once its process has exited, and nothing else runs in its session."""
+
+    __slots__ = (
+        "_is_collected",
+        "_killed",
+        "_pidfd",
+        "_reap_fork",
+        "_save",
+        "_session",
+        "_status",
+        "_timer",
+        "is_adopted",
+        "outputs",
+        "record",
+    )
 
     def __init__(
         self,
         record: ChildRecord,
-        pidfd: int,
+        pidfd: int | None,
         outputs: Sequence[Output],
         save: Callable[[ChildRecord], None],
         is_adopted: bool,
         reap_fork: Callable[[int], int | None] | None = None,
     ) -> None:
-        """`reap_fork` is for one whose parent is a fork server."""
+        """`reap_fork` is for one whose parent is a fork server. `pidfd` is None after its exit."""
         self._reap_fork = reap_fork
         self.record = record
         self.outputs = outputs
         self._pidfd = pidfd
         self._save = save
         self.is_adopted = is_adopted
+        self._session = Session(record.pid, record.started)
+        self._killed: set[int] | None = None  # once it is killed: the pids outside its group
+        self._is_collected = False
+        self._status: int | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
     @property
     def uptime(self) -> float:
@@ -97,12 +124,25 @@ class Child:
     def last_lines(self) -> list[str]:
         return [line for output in self.outputs for line in output.last_lines]
 
-    def watch(self, on_exit: Callable[[], None]) -> None:
-        asyncio.get_running_loop().add_reader(self._pidfd, on_exit)
+    def survivors(self) -> list[procfs.Stat]:
+        """What still runs in its session, if its own process has exited."""
+        return self._session.others() if self._pidfd is None else []
+
+    def watch(self, on_end: Callable[[], None]) -> None:
+        def on_exit() -> None:
+            self._unwatch()
+            self._follow_session(on_end)
+
+        loop = asyncio.get_running_loop()
+        if self._pidfd is None:
+            self._timer = loop.call_later(0, on_exit)
+        else:
+            loop.add_reader(self._pidfd, on_exit)
 
     def send(self, number: int) -> None:
-        with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._pidfd, number)
+        if self._pidfd is not None:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, number)
 
     def ask_to_stop(self) -> float:
         """Signals it, once in all its life, and returns the time that it has left."""
@@ -111,30 +151,42 @@ class Child:
             record.kill_at = time.monotonic() + record.stop_wait
             self._save(record)
         if not record.is_signalled:
-            send = self._send_to_group if record.stop_as_group else self.send
-            with suppress(PermissionError):  # it made itself another user; time runs out instead
-                send(record.stop_signal)
-                send(signal.SIGCONT)  # a suspended process would never act on it
+            self.send_stop_signal()
             record.is_signalled = True
             self._save(record)
         return record.kill_at - time.monotonic()
 
-    def kill(self) -> None:
-        with suppress(PermissionError):
-            self._send_to_group(signal.SIGKILL)
+    def send_stop_signal(self) -> None:
+        numbers = self.record.stop_signal, signal.SIGCONT  # a suspended process would never act
+        if self.record.stop_as_group:
+            self._session.send(*numbers)
+            return
+        with suppress(PermissionError):  # it made itself another user; time runs out instead
+            for number in numbers:
+                self.send(number)
+
+    def kill(self) -> bool:
+        """Kills its session. Returns True if that found a new member, which may have forked."""
+        before = self._killed or set()
+        self._killed = before | {member.pid for member in self._session.send(signal.SIGKILL)}
+        return self._killed != before
+
+    def collect_status(self) -> None:
+        """Call it once its process has exited. Until then the zombie keeps the number ours."""
+        if self._is_collected:
+            return
+        self._is_collected = True
+        if self._reap_fork:
+            self._status = self._reap_fork(self.record.pid)
+        elif not self.is_adopted:
+            self._status = os.waitstatus_to_exitcode(os.waitpid(self.record.pid, 0)[1])
 
     def reap(self) -> Ending:
-        """Call it once it has exited. Until then its zombie keeps the group's number ours."""
-        self.kill()
-        status = None
-        if self._reap_fork:
-            status = self._reap_fork(self.record.pid)
-        elif not self.is_adopted:
-            status = os.waitstatus_to_exitcode(os.waitpid(self.record.pid, 0)[1])
+        """Call it once it has ended."""
+        self.collect_status()
         for output in self.outputs:
             output.finish()
-        self._unwatch()
-        return Ending(status, self.uptime, self.last_lines)
+        return Ending(self._status, self.uptime, self.last_lines)
 
     def leave_running(self) -> None:
         for output in self.outputs:
@@ -142,14 +194,26 @@ class Child:
         self._unwatch()
 
     def _unwatch(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._pidfd)
-        os.close(self._pidfd)
+        if self._timer:
+            self._timer.cancel()
+        if self._pidfd is not None:
+            asyncio.get_running_loop().remove_reader(self._pidfd)
+            os.close(self._pidfd)
+            self._pidfd = None
 
-    def _send_to_group(self, number: int) -> None:
-        if self.is_adopted or self._reap_fork:
-            # Init reaps an orphan. Its number is reused only once its group is empty.
-            holder = procfs.stat(self.record.pid)
-            if holder and holder.started != self.record.started:
+    def _follow_session(
+        self, on_end: Callable[[], None], awaited: procfs.Stat | None = None, pause: float = 0.005
+    ) -> None:
+        """The members that were asked to stop have their time. Any others are killed at once."""
+        later = asyncio.get_running_loop().call_later
+        if self._killed is None and self.record.session_may_finish:
+            if not awaited or not self._session.has(awaited):  # far cheaper than a listing
+                awaited = next(iter(self._session.others()), None)
+            if awaited:
+                pause = min(pause * 1.5, _LONGEST_PAUSE)
+                self._timer = later(pause, self._follow_session, on_end, awaited, pause)
                 return
-        with suppress(ProcessLookupError):
-            os.killpg(self.record.pid, number)
+        if self.kill():
+            self._timer = later(0, self._follow_session, on_end)
+        else:
+            on_end()

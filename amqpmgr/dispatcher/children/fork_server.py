@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import signal
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,6 +12,7 @@ from amqpmgr.config.launch import Launch
 from amqpmgr.dispatcher.children.accounts import Account
 from amqpmgr.dispatcher.children.execute import execute
 from amqpmgr.dispatcher.children.limits import OpenFileLimit
+from amqpmgr.dispatcher.children.session import kill_session
 from amqpmgr.dispatcher.logs.log_files import Log
 from amqpmgr.dispatcher.logs.output import Output
 
@@ -84,8 +84,7 @@ class ForkServer:
         self._timer.cancel()
         asyncio.get_running_loop().remove_reader(self._socket)
         self._socket.close()
-        with suppress(OSError):
-            os.killpg(self._popen.pid, signal.SIGKILL)
+        kill_session(self._popen.pid)
         self._popen.wait()
         self._output.finish()
         if not self.loaded.done():

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import signal
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,10 +11,12 @@ from amqpmgr.config.launch import Launch
 from amqpmgr.digests import random_hex
 from amqpmgr.dispatcher.children.accounts import Account, account_for
 from amqpmgr.dispatcher.children.child import Child, ChildRecord, Ending
+from amqpmgr.dispatcher.children.detached import DetachedProcesses
 from amqpmgr.dispatcher.children.environment import ChildEnvironment
 from amqpmgr.dispatcher.children.execute import execute
 from amqpmgr.dispatcher.children.fork_server import ForkServer
 from amqpmgr.dispatcher.children.limits import OpenFileLimit
+from amqpmgr.dispatcher.children.session import kill_session
 from amqpmgr.dispatcher.journal import Journal
 from amqpmgr.dispatcher.logs.log_files import Log, Logs
 from amqpmgr.dispatcher.logs.output import Output
@@ -38,6 +39,7 @@ class Spawner:
         self._journal = journal
         self._logs = logs
         self._limit = limit
+        self.detached = DetachedProcesses()
 
     def spawn(self, launch: Launch, process: int, server: ForkServer | None) -> Child:
         """Raises Error, with the cause and the key behind it."""
@@ -79,6 +81,13 @@ class Spawner:
         if not found or found.started != record.started:
             os.close(pidfd)
             return None
+        return self._adopted(record, pidfd)
+
+    def adopt_session(self, record: ChildRecord) -> Child:
+        """For one that has exited, if a member of its session is proved to be ours."""
+        return self._adopted(record, None)
+
+    def _adopted(self, record: ChildRecord, pidfd: int | None) -> Child:
         outputs = []
         for path, spec in zip(self.fifos(record), record.logs, strict=True):
             with suppress(FileNotFoundError):
@@ -109,6 +118,8 @@ class Spawner:
         for path in self.fifos(record):
             files.remove(path)
         self._journal.put("child", record.key, None)
+        if record.pid:
+            self.detached.look_for(record.secret, record.pid)
 
     def fifos(self, record: ChildRecord) -> list[str]:
         return [f"{self._fifo_folder}/{record.key}.{n + 1}" for n in range(len(record.logs))]
@@ -167,7 +178,7 @@ class Spawner:
         try:
             yield popen.pid
         except BaseException:
-            os.killpg(popen.pid, signal.SIGKILL)
+            kill_session(popen.pid)
             popen.wait()
             raise
         popen.returncode = 0  # or subprocess would reap it behind our back
