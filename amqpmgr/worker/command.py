@@ -1,39 +1,35 @@
 """Runs a command for each message: `exec`."""
 
-import json
+import itertools
 import os
-import re
 import select
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import IO
 
 from amqpmgr import procfs
 from amqpmgr.messaging.message import Message
 from amqpmgr.messaging.verdicts import Reject
 from amqpmgr.worker import BROKER_VARIABLE, SETTINGS_VARIABLE
+from amqpmgr.worker.error_line import error_line
 from amqpmgr.worker.handler import Call, Handler
+from amqpmgr.worker.logs import set_default_logging
+from amqpmgr.worker.variables import variables
 from amqpmgr.worker.watchdog import Watchdog
 
 EXIT_REJECT = 65  # EX_DATAERR
 MAX_REPLY_SIZE = 16 * 1024 * 1024
-_KEPT_OF_STDERR = 4000
+_KEPT_OF_STDERR = 64 * 1024  # the cause may be above a long stack trace
+_QUOTED_OF_STDERR = 4000
 _LOOK_EVERY_MS = 100
 _CHUNK = 64 * 1024
-_PROPERTIES = (
-    "queue",
-    "attempt",
-    "content_type",
-    "message_id",
-    "correlation_id",
-    "reply_to",
-    "priority",
-    "exchange",
-    "routing_key",
-)
+_MARK = "AMQPMGR_ATTEMPT_ID"  # tells whose a process is, once it has left the command's group
+_TIME_TO_DETACH = 0.5  # for a background process to finish, or to start a session of its own
+_TOO_SHORT_FOR_PIDS_TO_WRAP = 0.25
 
 
 class CommandFailed(Exception):
@@ -41,37 +37,49 @@ class CommandFailed(Exception):
 
 
 class CommandHandler(Handler):
-    """The command stays in the worker's process group, so that it cannot outlive the worker."""
+    """Each command has its own process group, in the worker's session, which ends as a whole."""
 
     def __init__(self, argv: Sequence[str]) -> None:
         self._argv = argv
         hidden = (BROKER_VARIABLE, SETTINGS_VARIABLE)
         self._environment = {name: text for name, text in os.environ.items() if name not in hidden}
+        self._serials = itertools.count(1)
 
     def start(self, watchdog: Watchdog) -> None:
-        """A command cannot keep our GIL."""
+        set_default_logging()  # for hooks
 
     def __call__(self, message: Message, call: Call) -> bytes:
-        # A file and not a pipe: the command gets the whole body, even if we are killed.
-        with open(os.memfd_create("body"), "w+b") as body:
-            body.write(message.body)
-            body.seek(0)
-            process = subprocess.Popen(
-                self._argv,
-                env=self._environment | variables(message),
-                stdin=body,
-                stdout=subprocess.PIPE if message.reply_to else None,
-                stderr=subprocess.PIPE,
-            )
-        with process:
+        mark, began = str(next(self._serials)), time.monotonic()
+        with self._spawn(message, mark) as process:
             reply, errors, failure = self._follow(process, call)
+            # It is not reaped yet, so the number of its group is still ours.
             if failure:
-                _kill_with_descendants(process.pid)
+                procfs.kill_all(lambda: procfs.with_descendants(_processes_of(process.pid, mark)))
+            else:
+                _end_leftovers(process.pid, mark, began)
         if not failure and not process.returncode:
             return reply
         failure = failure or _failure(process.returncode, errors)
-        failure.add_note(errors)
+        failure.add_note(errors[-_QUOTED_OF_STDERR:])
         raise failure
+
+    def _spawn(self, message: Message, mark: str) -> subprocess.Popen[bytes]:
+        values, overflow = variables(message)
+        environment: dict[str, str | bytes] = {**self._environment, **values, _MARK: mark}
+        with ExitStack() as files:
+            passed = []
+            if overflow:
+                passed.append(_file_of(overflow, files))
+                environment["AMQPMGR_HEADERS_FILE"] = f"/dev/fd/{passed[0]}"
+            return subprocess.Popen(
+                self._argv,
+                env=environment,
+                stdin=_file_of(message.body, files),
+                stdout=subprocess.PIPE if message.reply_to else None,
+                stderr=subprocess.PIPE,
+                pass_fds=passed,
+                process_group=0,
+            )
 
     def interrupt(self, call: Call) -> None:
         """Each call looks for its ending itself."""
@@ -107,34 +115,35 @@ class CommandHandler(Handler):
         return bytes(reply), errors.decode(errors="replace").strip(), failure
 
 
-def variables(message: Message) -> dict[str, str]:
-    found = {name: getattr(message, name) for name in _PROPERTIES}
-    found["redelivered"] = int(message.redelivered)
-    for name, value in message.headers.items():
-        if isinstance(value, str | int):
-            found[f"header_{re.sub(r'[^A-Za-z0-9]', '_', str(name))}"] = value
-    headers = {str(name): value for name, value in message.headers.items()}
-    found["headers"] = json.dumps(headers, default=str, ensure_ascii=False)
-    return {
-        f"AMQPMGR_{name.upper()}": "" if value is None else str(value).replace("\0", "")
-        for name, value in found.items()
-    }
+def _file_of(data: bytes, files: ExitStack) -> int:
+    """A file and not a pipe: the command gets all of it, even if we are killed."""
+    file = files.enter_context(open(os.memfd_create("message"), "w+b"))  # noqa: SIM115
+    file.write(data)
+    file.seek(0)
+    return file.fileno()
 
 
 def _failure(status: int, errors: str) -> Exception:
     ending = f"exit {status}" if status > 0 else f"killed by signal {-status}"
-    text = ": ".join((ending, *errors.splitlines()[-1:]))
+    text = ": ".join(filter(None, (ending, error_line(errors))))
     return Reject(text) if status == EXIT_REJECT else CommandFailed(text)
 
 
-def _kill_with_descendants(pid: int) -> None:
-    """They are stopped first, so that none can fork or be reaped while the rest are found."""
-    stopped: set[int] = set()
-    while running := set(procfs.family(pid)) - stopped:
-        for member in running:
-            with suppress(OSError):
-                os.kill(member, signal.SIGSTOP)
-        stopped |= running
-    for member in stopped:
-        with suppress(OSError):
-            os.kill(member, signal.SIGKILL)
+def _processes_of(command: int, mark: str, is_new: bool = False) -> list[procfs.Stat]:
+    """The command and all that it started, but for what has left the worker's session."""
+    pids = procfs.pids_after(command) if is_new else procfs.all_pids()
+    return [
+        found
+        for found in procfs.stats({command, *procfs.sessions(pids).get(os.getsid(0), ())})
+        if command in (found.pid, found.group) or procfs.variable(found.pid, _MARK) == mark
+    ]
+
+
+def _end_leftovers(command: int, mark: str, began: float) -> None:
+    now = time.monotonic()
+    if _processes_of(command, mark, is_new=now - began < _TOO_SHORT_FOR_PIDS_TO_WRAP):
+        while time.monotonic() < now + _TIME_TO_DETACH and _processes_of(command, mark):
+            time.sleep(0.01)
+        procfs.kill_all(lambda: _processes_of(command, mark))
+    with suppress(OSError):  # one that forked and exited while we looked may have left another
+        os.killpg(command, signal.SIGKILL)

@@ -8,7 +8,10 @@ from functools import partial
 from typing import Any
 
 from amqpmgr.messaging.message import Message
+from amqpmgr.procfs import Stat
+from amqpmgr.worker.descendants import Descendants, started_here, track_subprocesses
 from amqpmgr.worker.handler import Call, Handler
+from amqpmgr.worker.logs import set_default_logging
 from amqpmgr.worker.watchdog import Watchdog
 
 _INTERRUPT = signal.SIGRTMIN + 1  # SIGALRM stays the application's
@@ -28,22 +31,28 @@ class FunctionHandler(Handler):
 
     def start(self, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
+        self._descendants = Descendants(is_threaded=self._threads > 1)
+        set_default_logging()
 
     def __call__(self, message: Message, call: Call) -> object:
         self._watchdog.cover(call.policy.timeout)  # a task may have a timeout of its own
         self._plain_call = call
         try:
-            result = self._function(message)
-        finally:
-            self._plain_call = None
-        if result is None or not inspect.isawaitable(result):
+            try:
+                result = self._function(message)
+            finally:
+                self._plain_call = None
+            if result is None or not inspect.isawaitable(result):
+                return result
+            with self._loop_lock:
+                self._run_async = self._run_async or _event_loop(is_shared=self._threads > 1)
+            result, error = self._run_async(_awaited(result, call, self._descendants))
+            if error:
+                raise error
             return result
-        with self._loop_lock:
-            self._run_async = self._run_async or _event_loop(is_shared=self._threads > 1)
-        result, error = self._run_async(_awaited(result, call))
-        if error:
-            raise error
-        return result
+        finally:
+            if call.ending:  # or they would run on beside the retry
+                self._descendants.kill(call)
 
     def interrupt(self, call: Call) -> None:
         if cancel := call.cancel:
@@ -55,16 +64,25 @@ class FunctionHandler(Handler):
     def _raise_ending(self, *_: object) -> None:
         if (call := self._plain_call) and call.ending:
             self._plain_call = None  # once, so that it can clean up
+            self._descendants.note(call)
             raise call.ending
 
 
-async def _awaited(result: Awaitable[object], call: Call) -> Outcome:
+async def _awaited(result: Awaitable[object], call: Call, descendants: Descendants) -> Outcome:
     """The error is returned, because SystemExit in a task would end the whole loop."""
     import asyncio
 
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task
-    call.cancel = partial(loop.call_soon_threadsafe, task.cancel)
+    started: list[Stat] = []
+    started_here.set(started)
+
+    def cancel() -> None:
+        if not task.done():
+            descendants.note(call, started)
+            task.cancel()
+
+    call.cancel = partial(loop.call_soon_threadsafe, cancel)
     try:
         return await result, None
     except BaseException as error:
@@ -79,5 +97,6 @@ def _event_loop(is_shared: bool) -> Callable[[Coroutine[Any, Any, Outcome]], Out
     if not is_shared:
         asyncio.set_event_loop(loop)
         return loop.run_until_complete
+    track_subprocesses()
     threading.Thread(target=loop.run_forever, name="event loop", daemon=True).start()
     return lambda work: asyncio.run_coroutine_threadsafe(work, loop).result()

@@ -30,6 +30,7 @@ class LeaseLost(Interruption):
 
 class Call(Protocol):
     policy: Program  # has its timeout
+    began: float | None  # on the monotonic clock, until its outcome is decided
     ending: Interruption | None  # once it is to end
     cancel: Callable[[], object] | None  # the handler's way to end it, from any thread
 

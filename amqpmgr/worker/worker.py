@@ -24,6 +24,7 @@ from amqpmgr.errors import ServerError
 from amqpmgr.messaging.connection import RefusedError
 from amqpmgr.worker import EXIT_HUNG
 from amqpmgr.worker.attempts import Attempt, Attempts, say
+from amqpmgr.worker.descendants import kill_rest_of_session
 from amqpmgr.worker.guard import Guard
 from amqpmgr.worker.handler import HandlerTimeout, Interruption, LeaseLost
 from amqpmgr.worker.source import AnySource
@@ -182,6 +183,7 @@ class Worker:
                 source.close()
         self._reporter.send(self._report())
         if self._has_hung:
+            kill_rest_of_session()  # there may be no dispatcher to do it before the retry runs
             os._exit(EXIT_HUNG)
 
     def _keep(self) -> None:

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from amqpmgr import RemoteError
@@ -19,6 +21,37 @@ def test_the_body_is_on_stdin_and_properties_are_in_the_environment(mgr, client,
     start_exec('echo "$1 $AMQPMGR_ATTEMPT $AMQPMGR_PRIORITY $AMQPMGR_HEADER_X_TRACE $(wc -c)"')
     client.publish(queue, b"\0" * 10**6, priority=3, headers={"x-trace": "$(touch hit); a\0b"})
     assert wait_for(lambda: mgr.log("w:0")) == "w 1 3 $(touch hit); ab 1000000\n"
+
+
+def test_headers_that_do_not_fit_in_a_variable_are_in_a_file(mgr, broker, queue, start_exec):
+    start_exec('echo "$AMQPMGR_HEADERS $AMQPMGR_HEADER_SKU"; cat "$AMQPMGR_HEADERS_FILE" > all')
+    broker.publish(queue, "x", headers={"blob": (blob := b"\xff" * 45_000), "sku": 7})
+    wait_for(lambda: mgr.processes()["w:0"]["stats"]["handled"] or broker.ready(f"{queue}.dead"))
+    assert wait_for(lambda: mgr.log("w:0")) == '{"sku": 7} 7\n'
+    assert json.loads(mgr.read("all")) == {"blob": str(blob), "sku": 7}
+
+
+def test_a_nested_key_that_is_not_text_becomes_text(mgr, broker, queue, start_exec):
+    start_exec('printf "%s\\n" "$AMQPMGR_HEADERS$AMQPMGR_HEADERS_FILE"')
+    broker.publish(queue, "x", headers={"outer": [{b"\xff": "é"}]})
+    assert wait_for(lambda: mgr.log("w:0")) == """{"outer": [{"b'\\\\xff'": "é"}]}\n"""
+
+
+@pytest.mark.parametrize("depth", [0, 300])
+def test_the_error_of_a_php_script_is_its_cause(mgr, broker, queue, start_exec, depth):
+    mgr.write(
+        "h.php",
+        f"""
+        <?php
+        function charge($depth) {{ $depth ? charge($depth - 1) : throw new Exception("no card\\nfor 7"); }}
+        charge({depth});
+        """,
+    )
+    start_exec("exec php -d log_errors=1 -d error_log= h.php", "retries = 0")
+    broker.publish(queue, "x")
+    wait_for(lambda: broker.ready(f"{queue}.dead"))
+    error = broker.take(f"{queue}.dead")[0][0].headers["amqpmgr-error"]
+    assert error == "CommandFailed: exit 255: PHP Fatal error:  Uncaught Exception: no card"
 
 
 def test_stdout_is_the_reply(client, queue, start_exec):

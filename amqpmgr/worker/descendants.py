@@ -1,0 +1,89 @@
+"""Finds and kills the processes that one attempt has started.
+
+Nothing is recorded while a function runs. Its processes are worked out once it is to end early.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Iterable
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+from amqpmgr import procfs
+from amqpmgr.procfs import Stat
+from amqpmgr.worker.handler import Call
+
+# What the current coroutine's attempt has started, on an event loop that attempts share.
+started_here: ContextVar[list[Stat] | None] = ContextVar("started_here", default=None)
+
+
+class Descendants:
+    """Those of the calls of a function. Make it after the import, and before the first call."""
+
+    def __init__(self, is_threaded: bool) -> None:
+        self._is_threaded = is_threaded
+        self._pid = os.getpid()
+        self._helpers = set(procfs.stats(procfs.family(self._pid) + procfs.session(self._pid)))
+        self._helper_threads = set(procfs.threads(self._pid)) - {self._pid}
+        self._noted: dict[Call, list[Stat]] = {}
+
+    def note(self, call: Call, known: Iterable[Stat] = ()) -> None:
+        """Call it before the interruption, whose clean-up may make orphans of some."""
+        roots = _without_pools(known) if self._is_threaded else self._started_by(call)
+        self._noted[call] = procfs.with_descendants(roots)
+
+    def kill(self, call: Call) -> None:
+        """Call it on the thread that ran the function."""
+        noted = self._noted.pop(call, [])
+        procfs.kill_all(lambda: procfs.with_descendants([*noted, *self._started_by(call)]))
+
+    def _started_by(self, call: Call) -> list[Stat]:
+        if call.began is None:
+            return []
+        if self._is_threaded:
+            pids = procfs.children(self._pid, threading.get_native_id())
+        else:
+            threads = set(procfs.threads(self._pid)) - self._helper_threads
+            pids = [pid for thread in threads for pid in procfs.children(self._pid, thread)]
+            pids += self._orphans()
+        since = procfs.ticks_since_boot(ago=time.monotonic() - call.began)
+        return _without_pools(
+            found
+            for found in procfs.stats(pids)
+            if found.started >= since and not any(map(found.is_same, self._helpers))
+        )
+
+    def _orphans(self) -> list[int]:
+        members = procfs.session(self._pid)
+        others = (found for found in procfs.stats(members) if found.pid != self._pid)
+        return [found.pid for found in others if found.parent not in members]
+
+
+def _without_pools(roots: Iterable[Stat]) -> list[Stat]:
+    """A ProcessPoolExecutor starts its processes at first use, and is broken once one is killed."""
+    tables = (getattr(thread, "processes", None) for thread in threading.enumerate())
+    pooled = {pid for table in tables if isinstance(table, dict) for pid in list(table)}
+    return [root for root in roots if pooled.isdisjoint(procfs.family(root.pid))]
+
+
+def track_subprocesses() -> None:
+    """Fills `started_here`. The kernel knows only the thread, which all coroutines share."""
+    import subprocess
+
+    start = subprocess.Popen.__init__
+
+    @wraps(start)
+    def start_and_note(process: Any, *arguments: Any, **options: Any) -> None:
+        start(process, *arguments, **options)
+        if (started := started_here.get()) is not None:
+            started.extend(procfs.stats([process.pid]))
+
+    subprocess.Popen.__init__ = start_and_note  # type: ignore[method-assign,assignment]
+
+
+def kill_rest_of_session() -> None:
+    """For a worker that is about to exit while a function still runs."""
+    worker = os.getpid()
+    procfs.kill_all(lambda: procfs.stats(set(procfs.session(worker)) - {worker}))

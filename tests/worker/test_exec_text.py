@@ -1,0 +1,62 @@
+"""What a command is told about its message, and what is kept of its complaint."""
+
+import json
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from amqpmgr import Message
+from amqpmgr.worker.error_line import error_line
+from amqpmgr.worker.variables import variables
+
+names = st.text(max_size=8) | st.binary(max_size=8)
+large = st.builds(
+    lambda unit, times: unit * times,
+    st.sampled_from(["x", "é", "\x01", b"\xff"]),
+    st.sampled_from([20_000, 131_040, 131_072]),
+)
+values = st.recursive(
+    names | large | st.floats() | st.integers() | st.none() | st.datetimes() | st.decimals(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=3),
+    max_leaves=4,
+)
+
+
+def run_with(headers):
+    found = variables(Message(b"", headers=headers))
+    subprocess.run(["/bin/true"], env=found.values, check=True)
+    shown = json.loads(found.values["AMQPMGR_HEADERS"], parse_constant=pytest.fail)
+    whole = json.loads(found.overflow) if found.overflow else shown
+    assert whole.keys() == set(map(str, headers))
+    assert all(whole[name] == value for name, value in shown.items())
+
+
+@settings(max_examples=60)
+@given(st.dictionaries(names, values, max_size=6))
+def test_a_command_runs_with_any_headers_and_can_read_them_all(headers):
+    run_with(headers)
+
+
+def test_many_headers_that_each_fit_do_not_keep_a_command_from_running():
+    run_with({f"h{number}": "x" * 100_000 for number in range(70)})
+
+
+@pytest.mark.parametrize(
+    ("before", "cause", "after"),
+    [
+        ("", "", ""),
+        ("starting\n", "  no such sku", ""),
+        ("PHP Fatal error:  of a helper\n", "giving up", ""),
+        ('Traceback (most recent call last):\n  File "h.py", line 1\n', "KeyError: 7", ""),
+        ("", "PHP Fatal error:  No memory", "\nPHP Stack trace:\nPHP   1. {main}() h.php:0"),
+        ("h.js:1\n^\n\n", "Error: ENOENT", "\n    at h.js:1 {\n  errno: -2\n}\n\nNode.js v20.1.0"),
+        ("Exception: a\n\tat A.b(A.java:1)\n", "Caused by: b", "\n\tat B(B.java:2)\n\t... 1 more"),
+        ("", "h.rb:1:in `a': no card (RuntimeError)", "\n\tfrom h.rb:2:in `<main>'"),
+        ("", "panic: no card", "\n\ngoroutine 1 [running]:\nmain.main()\n\t/app/h.go:4 +0x25"),
+        ("thread 'main' panicked:\n", "no card", "\nnote: run with `RUST_BACKTRACE=1` to see"),
+    ],
+)
+def test_the_error_is_the_last_line_that_is_not_a_stack_trace(before, cause, after):
+    assert error_line(before + cause + after) == cause
