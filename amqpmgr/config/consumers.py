@@ -12,6 +12,7 @@ from amqpmgr.config.findings import Findings
 from amqpmgr.config.ini import Section
 from amqpmgr.config.keys import Reading
 from amqpmgr.config.program import ARGUMENT_KEYS, SCALING_KEYS, WORKER_KEYS, Program
+from amqpmgr.config.typos import likely_typos
 from amqpmgr.config.value import literal
 from amqpmgr.errors import suggest
 
@@ -89,6 +90,8 @@ def _without(values: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
 def check_program(program: Program, findings: Findings) -> None:
     for attribute, message in _conflicts(program):
         findings.mistake(program.places.get(attribute, program.place), message)
+    for attribute, message in likely_typos(program):
+        findings.warn(program.places.get(attribute, program.place), message)
     words, words_key = (program.exec, "exec") if program.exec else (program.command, "command")
     if operators := _SHELL_OPERATORS.intersection(words):
         findings.warn(

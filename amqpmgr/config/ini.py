@@ -31,6 +31,7 @@ _ALWAYS_OURS = re.compile(
     "|web|jobs|fleet"
 )
 _SECRET_AS_COMMENT = re.compile(r"\w*(password|token|secret)\s*=\s+;[!-~]+", re.I)
+_INVISIBLE = re.compile("[\u00ad\u200b\u2060\ufeff]")  # they come with text pasted from a page
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 
 
@@ -186,6 +187,7 @@ class _Reader:
             value = strip_comment(value, self._is_strict)
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from None
+        self._warn_of_invisible(key, value, place)
         self._sections[-1].entries.append(Entry(key, value, place))
 
     def _continue_entry(self, text: str, place: Place) -> None:
@@ -203,4 +205,10 @@ class _Reader:
             if entry[1].islower() and above.key.lower() != "environment":
                 self._findings.warn(place, f"{entry[1]} is indented, so it is part of {above.key}")
         more = strip_comment(text, self._is_strict)
+        self._warn_of_invisible(above.key, more, place)
         entries[-1] = above._replace(value=f"{begun}\n{more}".strip())
+
+    def _warn_of_invisible(self, key: str, value: str, place: Place) -> None:
+        if found := _INVISIBLE.search(value):
+            text = f"{key} holds the invisible character U+{ord(found[0]):04X}; type it afresh"
+            self._findings.warn(place, text)

@@ -10,6 +10,7 @@ _HEADER = "; revision {}. Delete a line to stop that consumer; copy a line to st
 _REVISION = re.compile(r"[;#]\s*revision\s+(\d{1,18})\b", re.I)
 # PHP's parse_ini_file gives any other character a meaning, unless it is in quotes.
 _PLAIN = re.compile(r"[\w.,+@:/-]+", re.ASCII)
+_MARKED_KEY = re.compile(r"\W+\d+_\d+\s*")
 
 
 class Row(NamedTuple):
@@ -74,7 +75,12 @@ def parse(content: bytes) -> Contents:
 
 def _parse_line(text: str) -> Line:
     key, _, value = text.partition("=")
-    parts = [part.strip() for part in unquote(strip_comment(value)).split(",")]
-    if not key or len(parts) != 2 or not all(parts):
+    if _MARKED_KEY.fullmatch(key):  # as a changed line, it would start another process
+        raise ValueError("that mark starts no comment; to stop the process, put ; before the line")
+    given = strip_comment(value)
+    parts = [part.strip() for part in unquote(given).split(",")]
+    # As in `x == a,b` or `x = "a",b`, where the sign would become part of the queue's name.
+    has_stray_sign = unquote(given) == given and given.startswith(("=", '"', "'"))
+    if not key or has_stray_sign or len(parts) != 2 or not all(parts):
         raise ValueError("expected anything = QUEUE,PROGRAM")
     return Line(key.strip(), *parts)
