@@ -1,9 +1,16 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.11
 BIN := .venv/bin
 # More workers than cores, as the tests mostly wait for real processes.
-PYTEST := $(BIN)/pytest -n 6 --dist worksteal
+PARALLEL := -n 6 --dist worksteal
+PYTEST := $(BIN)/pytest $(PARALLEL)
+# Between them, these use every library that amqpmgr depends on, and SQLite.
+LIBRARY_TESTS := tests/cli tests/test_transports.py tests/dispatcher/test_daemon.py \
+	tests/jobs/test_cron.py tests/jobs/test_store.py tests/worker/test_tubes.py \
+	tests/messaging/test_client.py tests/messaging/test_serializers.py \
+	tests/web/test_access.py tests/web/test_api.py tests/web/test_messages.py
 
-.PHONY: test test-rabbitmq4 test-cluster chaos soak lint demo bench docs bytecode
+.PHONY: test test-rabbitmq4 test-lowest test-cluster chaos soak lint demo bench docs bytecode
 
 test: lint bytecode
 	@scripts/install-packages rabbitmq-server redis-server beanstalkd php-cli php-amqplib \
@@ -13,6 +20,11 @@ test: lint bytecode
 test-rabbitmq4: bytecode | .rabbitmq4
 	@scripts/install-packages redis-server beanstalkd php-cli php-amqplib openssl
 	TEST_RABBITMQ_PROGRAMS=$(CURDIR)/.rabbitmq4/bin $(PYTEST) -m rabbitmq4 $(ARGS)
+
+test-lowest: .lowest/ready
+	@scripts/install-packages rabbitmq-server redis-server beanstalkd openssl
+	@.lowest/bin/python -m compileall -q amqpmgr
+	.lowest/bin/pytest $(PARALLEL) $(LIBRARY_TESTS) $(ARGS)
 
 test-cluster: .venv/dev
 	@scripts/install-packages rabbitmq-server redis-server
@@ -58,6 +70,10 @@ bytecode: .venv/dev
 
 .rabbitmq4:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge 'rabbitmq-server>=4'
+
+.lowest/ready: pyproject.toml scripts/lowest.py
+	$(OLDEST_PYTHON) scripts/lowest.py .lowest
+	@touch $@
 
 .venv/product: pyproject.toml | $(BIN)/pip
 	@echo "Installing amqpmgr and its libraries into .venv"
