@@ -1,0 +1,46 @@
+"""The private parts of amqpmgr that these tests need. When a module moves, only this file changes."""
+
+from amqpmgr.cli.app import app as command_line
+from amqpmgr.config.alert import Alert
+from amqpmgr.config.cron import Cron
+from amqpmgr.config.keys import declared
+from amqpmgr.config.loader import SECTIONS, load
+from amqpmgr.config.program import Program
+from amqpmgr.config.queue import Queue
+from amqpmgr.config.supervisor.http_servers import HttpServer
+from amqpmgr.config.supervisor.sections import Group, Naming, Supervisord
+from amqpmgr.demo.servers import Beanstalkd, RabbitMQ, RedisServer, free_port
+from amqpmgr.jobs.task import TaskOptions
+from amqpmgr.messaging.options import PublishOptions
+
+__all__ = ["Beanstalkd", "RabbitMQ", "RedisServer", "command_line", "free_port"]
+
+# The names that `**options` stands for.
+KEYWORD_OPTIONS = {
+    "App.task": list(TaskOptions.__annotations__),
+    "Client.publish": list(PublishOptions.__annotations__),
+}
+
+_SECTIONS = SECTIONS | {
+    "consumer": Program,
+    "queue": Queue,
+    "alert": Alert,
+    "cron": Cron,
+    "supervisord": Supervisord,
+    "program": Naming,
+    "group": Group,
+    "inet_http_server": HttpServer,
+}
+
+
+def config_keys():
+    """Gives the section, the spelling and the default of every key."""
+    for section, settings in _SECTIONS.items():
+        for key in declared(settings):
+            for spelling in key.spellings:
+                yield section, spelling, key.default
+
+
+def fingerprints(config):
+    """By process. Asking a daemon would make it connect to the servers that the config names."""
+    return {launch.name: launch.fingerprint for launch in load(str(config)).launches()}
