@@ -1,7 +1,6 @@
 """The commands on job records."""
 
 import json
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,13 +10,11 @@ from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.protocol import Json
 from amqpmgr.errors import Error, ServerError, UsageError
 from amqpmgr.jobs.client import Client
-from amqpmgr.jobs.job import REVOKED, STARTED, STATES, SUCCESS, WAITING, Job
+from amqpmgr.jobs.job import FAILURE, REVOKED, STARTED, STATES, SUCCESS, WAITING, Job
 from amqpmgr.jobs.ledger import Ledger, entering
 
-_SAMPLE = 50
 _USUALLY_LISTED = 50
 _NOT_IN_A_LIST = ("result", "traceback")
-_PAGE = 500
 
 
 class Jobs:
@@ -43,26 +40,31 @@ class Jobs:
             return self._retry_lost()
         if not (ids := arguments.names("ids")):
             raise UsageError(f'jobs {action} needs ids, such as "ids": ["…"]')
-        jobs = [self._find(job_id) for job_id in dict.fromkeys(ids)]
+        ids = [self._find(job_id).id for job_id in dict.fromkeys(ids)]  # a wrong id changes nothing
         if action == "revoke":
-            return {"done": "\n".join(self._revoke(j, arguments.flag("terminate")) for j in jobs)}
-        for job in jobs:
-            self._client._submitter.retry(job)
-        return {"count": len(jobs), "done": f"published {', '.join(j.id for j in jobs)} again"}
+            terminate = arguments.flag("terminate")
+            return {"done": "\n".join(self._revoke(self._find(i), terminate) for i in ids)}
+        return self._retry(ids)
 
     def states(self, ids: Sequence[str]) -> dict[str | None, str]:
-        return {job.id: job.state for job in self.ledger.store.get(ids)}
+        return {job.id: job.state for job in self.ledger.store.summaries(ids)}
+
+    def unused_id(self, job_id: str) -> str:
+        """That id, or another like it if a job that has ended has that one."""
+        store = self._client._destinations.store
+        with suppress(ServerError):  # a job can be published while the store is away
+            if store and store.exists() and self.states([job_id]).get(job_id) in (SUCCESS, FAILURE):
+                return f"{job_id}-again"
+        return job_id
 
     def are_waiting_in(self, queue: str) -> bool:
-        """Going by the newest of each name. A store that is away must not keep a queue full."""
+        """A store that is away must not keep a queue full."""
         destinations = self._client._destinations
         if not destinations.store or not destinations.store.exists():
             return False
-        store, wanted = self.ledger.store, destinations.find(queue) or queue
+        wanted = destinations.find(queue) or queue
         with suppress(ServerError):
-            groups = [group for group in store.totals() if group.state in WAITING]
-            ids = [job_id for _, job_id in store.newest(groups, 0, time.time(), _SAMPLE)]
-            queues = {str(job.queue) for job in store.get(ids)}
+            queues = (str(job.queue) for page in self.ledger.pages(WAITING) for job in page)
             return any((destinations.find(name) or name) == wanted for name in queues)
         return False
 
@@ -108,14 +110,25 @@ class Jobs:
             raise Error(f"job {job.id} has already ended in {job.state}")
         return f"revoked job {job.id}"
 
+    def _retry(self, ids: list[str]) -> Json:
+        for count, job_id in enumerate(ids):
+            try:
+                self._client._submitter.retry(self._find(job_id))
+            except Error as error:
+                if count:
+                    raise Error(
+                        f"published {', '.join(ids[:count])} again, then: {error}"
+                    ) from None
+                raise
+        return {"count": len(ids), "done": f"published {', '.join(ids)} again"}
+
     def _retry_lost(self) -> Json:
-        """Only a tube can say of one job that it does not have it."""
-        client, count, before = self._client, 0, time.time()
-        while jobs := self.ledger.search(states=WAITING, before=before, limit=_PAGE):
-            for job in jobs:
-                is_for_tube = job.parcel and client._destinations.is_tube(str(job.queue))
-                if is_for_tube and not client._post.is_in_tube(job):
-                    client._submitter.retry(job)
-                    count += 1
-            before = jobs[-1].updated
+        count = 0
+        try:
+            for _ in self._client._submitter.retry_lost():
+                count += 1
+        except Error as error:
+            if count:
+                raise Error(f"put {count} lost jobs again, then: {error}") from None
+            raise
         return {"count": count, "done": f"put {count} lost jobs again"}

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, Unpack
@@ -9,7 +10,7 @@ from uuid import UUID
 
 from amqpmgr.config.destinations import Destinations, Service
 from amqpmgr.config.jobs import StoreAddress
-from amqpmgr.errors import Error
+from amqpmgr.errors import Error, ServerError
 from amqpmgr.jobs.job import WAITING, Job, preview
 from amqpmgr.jobs.ledger import Ledger
 from amqpmgr.jobs.parcel import Parcel
@@ -164,8 +165,9 @@ class Client(Sender):
         if job and job.is_active and self._destinations.service(job.queue or "") == Service.COMMAND:
             raise Error(f"cannot revoke job {job_id}: the command on {job.queue} reads no records")
         job = self._ledger.revoke(job_id, terminate)
-        if job and job.state in WAITING and job.tube_id and self._post.is_in_tube(job):
-            super().cancel(str(job.queue), job.tube_id)
+        with suppress(ServerError):  # it is revoked all the same, so a worker will drop it
+            if job and job.state in WAITING and job.tube_id and self._post.is_in_tube(job):
+                super().cancel(str(job.queue), job.tube_id)
         return job
 
 

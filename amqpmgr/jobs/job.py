@@ -59,6 +59,7 @@ class Job:
 
 
 _FIELDS = [field.name for field in fields(Job)][1:]
+SUMMARY_FIELDS = [name for name in _FIELDS if name not in ("parcel", "result", "traceback")]
 _SHOWN = ("id", *_FIELDS[: _FIELDS.index("parcel")])
 
 

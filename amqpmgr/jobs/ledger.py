@@ -1,5 +1,6 @@
 """The rules by which a job's record changes, for those who do not run it."""
 
+import heapq
 import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -14,7 +15,8 @@ PROCESSES = "processes"  # the name under which each live worker holds a lease
 Fields = dict[str, Any]
 
 _DELETED_AT_ONCE = 500
-_MOST_RUNNING = 100_000
+_PAGE = 500
+_PUBLISHER_IS_DEAD_AFTER = 5.0
 _FOREVER = 1e15
 
 
@@ -61,23 +63,34 @@ class Ledger:
         before: float = _FOREVER,
         limit: int = 50,
     ) -> list[Job]:
-        """The last changed first. Unless some job has exactly that `name`, a part will do."""
+        """Summaries, the last changed first. If no job has that `name`, a part of one will do."""
         groups = list(self.store.totals())
         if any(group.name == name for group in groups):
             groups = [group for group in groups if group.name == name]
         groups = [g for g in groups if name.lower() in g.name.lower() and g.state in states]
-        newest = sorted(self.store.newest(groups, since, before, limit), reverse=True)[:limit]
-        return [job for job in self.store.get([i for _, i in newest]) if job.state in states]
+        newest = heapq.nlargest(limit, self.store.newest(groups, since, before, limit))
+        return [job for job in self.store.summaries([i for _, i in newest]) if job.state in states]
+
+    def pages(self, states: Collection[str]) -> Iterator[list[Job]]:
+        """Summaries of every job in those states, a page at a time."""
+        for group in [group for group in self.store.totals() if group.state in states]:
+            before = _FOREVER
+            while newest := list(self.store.newest([group], 0, before, _PAGE)):
+                found = self.store.summaries([job_id for _, job_id in newest])
+                yield [job for job in found if job.state in states]
+                before = min(newest)[0]
 
     def disown_dead(self) -> None:
-        self._disown(self.search(states=[STARTED], limit=_MOST_RUNNING))
+        for running in self.pages([STARTED]):
+            self._disown(running)
 
-    def forget_old(self, keep: float) -> Iterator[int]:
+    def forget_old(self, keep: float, now: float | None = None) -> Iterator[int]:
         """Deletes in small steps, so that the caller can leave room for others."""
+        now = time.time() if now is None else now
         for group in self.store.totals():
             # Only its record keeps a revoked job's message from running.
             may_have_message = group.state not in (SUCCESS, FAILURE)
-            before = time.time() - keep - MAX_DELAY * may_have_message
+            before = now - keep - (MAX_DELAY if may_have_message else 0)
             while count := self.store.delete(Group(*group), before, _DELETED_AT_ONCE):
                 yield count
 
@@ -95,6 +108,11 @@ class Ledger:
 def entering(state: str, **fields: Any) -> Fields:
     now = time.time()
     return {"state": state, "updated": now, "finished": now if state in ENDED else None, **fields}
+
+
+def is_just_sent(job: Job) -> bool:
+    """Whether its publisher set out so recently that it may still be at work."""
+    return 0 <= time.time() - (job.sent or 0) < _PUBLISHER_IS_DEAD_AFTER
 
 
 def lease_of(process_id: str) -> str:

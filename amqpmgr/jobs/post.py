@@ -1,5 +1,6 @@
 """Gets a job's message into its queue or tube, in a way that lets a worker find its record."""
 
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -7,7 +8,8 @@ import greenstalk
 
 from amqpmgr.digests import random_hex
 from amqpmgr.errors import ServerError
-from amqpmgr.jobs.job import STATES, Job
+from amqpmgr.jobs.job import PENDING, STATES, Job
+from amqpmgr.jobs.ledger import is_just_sent
 from amqpmgr.jobs.parcel import Parcel, alias_of
 from amqpmgr.jobs.store import Store
 from amqpmgr.messaging import headers
@@ -15,6 +17,8 @@ from amqpmgr.messaging.batch import Batch, PublishError
 from amqpmgr.messaging.client import Sender
 
 _WHILE_IT_IS_RECORDED = 10  # seconds of delay, which a kick ends
+_WHILE_IT_IS_BURIED = 2.0  # a worker records a failure first, and then buries the job
+_POLL = 0.02
 
 
 class BrokerPost:
@@ -40,24 +44,53 @@ class BrokerPost:
                     line.queues.ensure(name)
             self._publish(queue, body, options)
 
-    def may_have_lost(self, job: Job, parcel: Parcel) -> bool:
-        destinations = self._sender._destinations
-        if destinations.is_tube(parcel.queue):
-            return not self.is_in_tube(job)
+    def send_again(self, job: Job, parcel: Parcel, delay: float) -> None:
+        """Kicks a job that its tube still has, since a worker cannot tell two copies apart."""
+        deadline = time.monotonic() + _WHILE_IT_IS_BURIED
+        while (state := self._state_in_tube(job)) == "reserved" and time.monotonic() < deadline:
+            time.sleep(_POLL)
+        if job.tube_id and any(now.owner != job.owner for now in self._store.summaries([job.id])):
+            return  # it has started meanwhile
+        if state is None:
+            self.send(job.id, parcel, delay)
+        elif state == "buried" or (state == "delayed" and not delay):
+            self._kick(job.tube_id or 0)
+
+    def has_lost(self, job: Job) -> bool:
+        """Whether a waiting job is known to have no message, or none was ever confirmed."""
+        is_unconfirmed = job.state == PENDING and job.is_queued is False
+        if not self._is_for_tube(job):
+            return is_unconfirmed and not is_just_sent(job)
+        is_being_put = (is_unconfirmed or not job.tube_id) and is_just_sent(job)
+        return not is_being_put and not self.is_in_tube(job)
+
+    def may_have_lost(self, job: Job) -> bool:
+        """RabbitMQ cannot say whether it has one message, only whether the queue is empty."""
+        if (is_lost := self.has_lost(job)) or self._is_for_tube(job):
+            return is_lost
         with self._sender._lines.borrow() as line:
-            depths = map(line.queues.depth, destinations.copies(parcel.queue))
+            depths = map(line.queues.depth, self._sender._destinations.copies(str(job.queue)))
             return not any(depth and depth.ready for depth in depths)
 
     def is_in_tube(self, job: Job) -> bool:
+        """A buried job does not count, as nothing will run it."""
+        return self._state_in_tube(job) not in (None, "buried")
+
+    def _is_for_tube(self, job: Job) -> bool:
+        return self._sender._destinations.is_tube(str(job.queue))
+
+    def _state_in_tube(self, job: Job) -> str | None:
         """A server that has lost its jobs gives their numbers to others."""
+        if not job.tube_id or not self._is_for_tube(job):
+            return None
         with self._sender._tubes.borrow() as tubes, tubes.talking() as client:
             try:
-                found = client.peek(job.tube_id or 0)
-                tube = str(client.stats_job(found)["tube"])
+                found = client.peek(job.tube_id)
+                stats = client.stats_job(found)
             except greenstalk.NotFoundError:
-                return False
-        alias = alias_of(str(found.id), tube, found.body)
-        return alias == job.alias and self._store.find(alias) == job.id
+                return None
+        alias = alias_of(str(found.id), stats["tube"], found.body)
+        return stats["state"] if alias == job.alias and self._store.find(alias) == job.id else None
 
     def _publish(self, queue: str, body: bytes, options: dict[str, Any]) -> Batch:
         batch = self._sender._batch(queue, [body], options)
@@ -72,10 +105,14 @@ class BrokerPost:
         fields = {"alias": alias_of(batch.last_id, batch.last_key, parcel.body), "tube_id": number}
         with suppress(ServerError):  # it is in the tube, and gets a record when it starts
             self._store.put(job_id, fields, {"state": STATES})
+        if not delay:
+            with suppress(ServerError):  # it then runs when its delay ends
+                self._kick(number)
+
+    def _kick(self, number: int) -> None:
         with (
-            suppress(ServerError),
             self._sender._tubes.borrow() as tubes,
             tubes.talking() as client,
+            suppress(greenstalk.NotFoundError),  # somebody else has just kicked it
         ):
-            if not delay:
-                client.kick_job(number)
+            client.kick_job(number)

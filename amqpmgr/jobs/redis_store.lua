@@ -2,6 +2,7 @@
 -- A job is a hash of JSON values. Each name and state has a sorted set of ids, by `updated`.
 local prefix = ARGV[1]
 local ACTIVE = { ['"PENDING"'] = true, ['"STARTED"'] = true, ['"RETRY"'] = true }
+local FAR_AHEAD = 3600 -- a lease that outlasts a new one by this much was taken under a wrong clock
 local call, operations = redis.call, {}
 
 local function now()
@@ -38,6 +39,8 @@ function operations.put(id, fields, expected)
   end
   local former_alias = fields.alias and call('HGET', job, 'alias')
   local old_group, _, old_seconds = place(job)
+  -- A full Redis lets a script go on once it has deleted something. So a running job can always end.
+  if call('HGET', job, 'state') == '"STARTED"' then call('ZREM', prefix .. 'group:' .. old_group, id) end
   call('HSET', job, unpack(flat))
   if old_group then unlist(id, old_group, old_seconds) end
   local group, updated, seconds = place(job)
@@ -72,6 +75,9 @@ end
 function operations.hold(name, token, seconds, limit)
   local leases, time = prefix .. 'leases:' .. name, now()
   call('ZREMRANGEBYSCORE', leases, '-inf', time)
+  for _, holder in ipairs(call('ZRANGEBYSCORE', leases, time + seconds + FAR_AHEAD, '+inf')) do
+    call('ZADD', leases, time + seconds, holder)
+  end
   if not call('ZSCORE', leases, token) and call('ZCARD', leases) >= tonumber(limit) then return 0 end
   call('ZADD', leases, time + seconds, token)
   call('SADD', prefix .. 'leases', name)
@@ -91,6 +97,10 @@ end
 function operations.turn(name, interval, longest)
   local key, time = prefix .. 'turn:' .. name, now()
   local wait = math.max((call('GET', key) or 0) - time, 0)
+  if wait > longest + interval + 1 then -- no turn is given so far ahead, so the clock was set back
+    wait = tonumber(interval)
+    call('SET', key, time + wait, 'PX', math.ceil(wait * 1000) + 1)
+  end
   if wait <= tonumber(longest) then
     call('SET', key, time + wait + interval, 'PX', math.ceil((wait + interval) * 1000) + 1)
   end

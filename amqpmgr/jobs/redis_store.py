@@ -1,19 +1,21 @@
 """The job store in Redis, for several machines. Its layout is in redis_store.lua."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 
 import redis
 
 from amqpmgr.config.servers import Redis
-from amqpmgr.jobs.job import Job
+from amqpmgr.jobs.job import SUMMARY_FIELDS, Job
 from amqpmgr.jobs.store import FORMAT, Expected, Group, Store, Total, refuse_newer
 from amqpmgr.messaging.lender import Lender
-from amqpmgr.messaging.redis_client import Wire, explained, redis_client
+from amqpmgr.messaging.redis_client import Wire, explained, redis_client, refuse_cluster
 
 _TIMEOUT = 3.0
+_GROUPS_AT_ONCE = 20
 _SCRIPT = files(__package__).joinpath("redis_store.lua").read_text()
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -40,6 +42,17 @@ class RedisStore(Store):
             if fields
         ]
 
+    def summaries(self, job_ids: Sequence[str]) -> list[Job]:
+        keys = (f"{self._prefix}job:{job_id}" for job_id in job_ids)
+        rows = self._ask_all(("HMGET", key, *SUMMARY_FIELDS) for key in keys)
+        return [
+            Job.of(
+                job_id, {n: json.loads(v) for n, v in zip(SUMMARY_FIELDS, row, strict=True) if v}
+            )
+            for job_id, row in zip(job_ids, rows, strict=True)
+            if any(row)
+        ]
+
     def find(self, key: str) -> str | None:
         (found,) = self._ask_all([("HGET", f"{self._prefix}keys", _encode(key))])
         return found.decode() if found else None
@@ -56,12 +69,14 @@ class RedisStore(Store):
 
     def newest(
         self, groups: Collection[Group], since: float, before: float, limit: int
-    ) -> list[tuple[float, str]]:
-        commands = self._client.pipeline(transaction=False)
-        for group in groups:
-            key = f"{self._prefix}group:{_label(group)}"
-            commands.zrevrangebyscore(key, f"({before}", since, 0, limit, withscores=True)
-        return [(at, job_id.decode()) for rows in self._execute(commands) for job_id, at in rows]
+    ) -> Iterator[tuple[float, str]]:
+        keys = [f"{self._prefix}group:{_label(group)}" for group in groups]
+        for start in range(0, len(keys), _GROUPS_AT_ONCE):
+            commands = self._client.pipeline(transaction=False)
+            for key in keys[start : start + _GROUPS_AT_ONCE]:
+                commands.zrevrangebyscore(key, f"({before}", since, 0, limit, withscores=True)
+            for rows in self._execute(commands):
+                yield from ((at, job_id.decode()) for job_id, at in rows)
 
     def delete(self, group: Group, before: float, limit: int) -> int:
         return int(self._run("delete", _label(group), before, limit))
@@ -115,9 +130,12 @@ class RedisStore(Store):
 
     def _ready(self) -> Any:
         if not self._script:
-            self._client.set(f"{self._prefix}format", FORMAT, nx=True)
+            refuse_cluster(self._server, self._client)
+            # A full Redis refuses this even if the key exists, and can still be read and pruned.
+            with suppress(redis.exceptions.OutOfMemoryError):
+                self._client.set(f"{self._prefix}format", FORMAT, nx=True)
             found: Any = self._client.get(f"{self._prefix}format")
-            refuse_newer(int(found), self._server)
+            refuse_newer(int(found or FORMAT), self._server)
             script: Any = self._client.script_load(_SCRIPT)
             self._script = script
         return self._script

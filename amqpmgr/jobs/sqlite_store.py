@@ -14,7 +14,7 @@ from typing import Any
 
 from amqpmgr import files, procfs
 from amqpmgr.errors import ServerError, cause
-from amqpmgr.jobs.job import ACTIVE, Job
+from amqpmgr.jobs.job import ACTIVE, SUMMARY_FIELDS, Job
 from amqpmgr.jobs.store import FORMAT, Expected, Group, Store, Total, refuse_newer
 
 _BUSY_TIMEOUT = 5.0
@@ -91,12 +91,13 @@ class SqliteStore(Store):
         return True
 
     def get(self, job_ids: Sequence[str]) -> list[Job]:
-        with self._using() as database:
-            return [
-                Job.of(job_id, json.loads(text))
-                for job_id in job_ids
-                for (text,) in database.execute("SELECT fields FROM jobs WHERE id = ?", [job_id])
-            ]
+        return [Job.of(job_id, fields) for job_id, fields in self._records(job_ids)]
+
+    def summaries(self, job_ids: Sequence[str]) -> list[Job]:
+        return [
+            Job.of(job_id, {name: fields[name] for name in SUMMARY_FIELDS if name in fields})
+            for job_id, fields in self._records(job_ids)
+        ]
 
     def find(self, key: str) -> str | None:
         return next(iter(self._column("SELECT id FROM keys WHERE key = ?", key)), None)
@@ -108,11 +109,13 @@ class SqliteStore(Store):
 
     def newest(
         self, groups: Collection[Group], since: float, before: float, limit: int
-    ) -> list[tuple[float, str]]:
+    ) -> Iterator[tuple[float, str]]:
         query = """SELECT updated, id FROM jobs WHERE name = ? AND state = ?
             AND updated >= ? AND updated < ? ORDER BY updated DESC LIMIT ?"""
-        with self._using() as database:
-            return [r for g in groups for r in database.execute(query, (*g, since, before, limit))]
+        for group in groups:
+            with self._using() as database:
+                rows = database.execute(query, (*group, since, before, limit)).fetchall()
+            yield from rows
 
     def delete(self, group: Group, before: float, limit: int) -> int:
         query = """DELETE FROM jobs WHERE rowid IN (
@@ -153,6 +156,12 @@ class SqliteStore(Store):
             if self._database:
                 self._database.close()
                 self._database = None
+
+    def _records(self, job_ids: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Reads one at a time, so that other threads can use the store in between."""
+        for job_id in job_ids:
+            for text in self._column("SELECT fields FROM jobs WHERE id = ?", job_id):
+                yield job_id, json.loads(text)
 
     def _column(self, query: str, *values: object) -> list[Any]:
         with self._using() as database:

@@ -1,7 +1,7 @@
 """What a job store must do. Each call is atomic, and raises ServerError if the store is away."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from amqpmgr.config.jobs import StoreAddress
@@ -38,6 +38,10 @@ class Store(ABC):
         """Those that exist, in that order."""
 
     @abstractmethod
+    def summaries(self, job_ids: Sequence[str]) -> list[Job]:
+        """Like `get`, but leaves out the large fields: `parcel`, `result` and `traceback`."""
+
+    @abstractmethod
     def find(self, key: str) -> str | None:
         """The id of the job that was last given that `key` or `alias`."""
 
@@ -48,8 +52,8 @@ class Store(ABC):
     @abstractmethod
     def newest(
         self, groups: Collection[Group], since: float, before: float, limit: int
-    ) -> list[tuple[float, str]]:
-        """`updated` and the id of up to `limit` jobs of each group."""
+    ) -> Iterator[tuple[float, str]]:
+        """`updated` and the id of up to `limit` jobs of each group, a few groups at a time."""
 
     @abstractmethod
     def delete(self, group: Group, before: float, limit: int) -> int:

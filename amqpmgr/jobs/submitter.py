@@ -3,16 +3,18 @@
 import logging
 import time
 import uuid
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
+from amqpmgr.config.kinds import MAX_DELAY
 from amqpmgr.errors import Error, ServerError
 from amqpmgr.jobs.job import FAILURE, MAX_KEPT_SIZE, PENDING, REVOKED, WAITING, Job
-from amqpmgr.jobs.ledger import Fields, Ledger, entering
+from amqpmgr.jobs.ledger import Fields, Ledger, entering, is_just_sent
 from amqpmgr.jobs.parcel import Parcel
+from amqpmgr.jobs.store import Expected
 
 _MAX_KEY_SIZE = 1000
-_PUBLISHER_IS_DEAD_AFTER = 5.0
 _MAY_BE_LOST_AFTER = 10.0
 _POLL = 0.02
 _NOT_PUBLISHED = "it could not be published"
@@ -23,7 +25,11 @@ log = logging.getLogger("amqpmgr")
 class Post(Protocol):
     def send(self, job_id: str, parcel: Parcel, delay: float) -> None: ...
 
-    def may_have_lost(self, job: Job, parcel: Parcel) -> bool: ...
+    def send_again(self, job: Job, parcel: Parcel, delay: float) -> None: ...
+
+    def has_lost(self, job: Job) -> bool: ...
+
+    def may_have_lost(self, job: Job) -> bool: ...
 
 
 class Submission(NamedTuple):
@@ -65,12 +71,14 @@ class Submitter:
             if earlier and (earlier.is_active or earlier.id == job_id) and self._is_safe(earlier):
                 return Submission(earlier.id, False)
         try:
-            self._send(job_id, parcel, delay, must_confirm=unique is not None)
+            self._post.send(job_id, parcel, delay)
         except BaseException:
             with suppress(ServerError):  # if it has arrived after all, it must not run
                 given_up = entering(REVOKED, error=_NOT_PUBLISHED)
                 self._ledger.store.put(job_id, given_up, {"state": [PENDING], "sent": [now]})
             raise
+        if unique is not None:
+            self._note_queued(job_id)
         return Submission(job_id, True)
 
     def retry(self, job: Job) -> None:
@@ -79,48 +87,76 @@ class Submitter:
             hint = f"; try: amqpmgr dead list {job.queue}" if job.queue else ""
             raise Error(f"the message of job {job.id} was not kept{hint}")
         is_over = job.state in (FAILURE, REVOKED)
-        if not is_over and not (job.state in WAITING and self._may_be_lost(job, job.parcel)):
+        if not is_over and not (job.state in WAITING and self._post.may_have_lost(job)):
             raise Error(
                 f"job {job.id} is {job.state}; only a failed, revoked or lost one can rerun"
             )
-        if not self._send_again(job, job.parcel, entering(PENDING, key=job.key, revoked=None)):
+        if not self._send_again(job, job.parcel, _pending_again(job)):
             raise Error(f"job {job.id} has just changed, or another job now has its unique key")
+
+    def retry_lost(self) -> Iterator[str]:
+        """Publishes each waiting job that is known to have no message, and yields its id."""
+        for page in self._ledger.pages(WAITING):
+            for job in filter(self._post.has_lost, page):
+                whole = self._ledger.get(job.id)
+                packed = whole.parcel if whole else None
+                if packed and self._send_again(job, packed, _pending_again(job)):
+                    yield job.id
 
     def _is_safe(self, job: Job) -> bool:
         """Whether it has run, runs or is in its queue. False means that it needs another look."""
         if job.state not in WAITING or not job.parcel:
             return True
         if job.state == PENDING and job.is_queued is False:
-            if 0 <= time.time() - (job.sent or 0) < _PUBLISHER_IS_DEAD_AFTER:
+            if is_just_sent(job):
                 time.sleep(_POLL)
                 return False
-        elif time.time() - max(
-            job.due or 0, job.sent or 0
-        ) < _MAY_BE_LOST_AFTER or not self._may_be_lost(job, job.parcel):
+        elif not _is_overdue(job) or not self._post.may_have_lost(job):
             return True
         return self._send_again(job, job.parcel, {})
 
-    def _may_be_lost(self, job: Job, packed: str) -> bool:
-        return self._post.may_have_lost(job, Parcel.unpack(packed))
-
     def _send_again(self, job: Job, packed: str, fields: Fields) -> bool:
+        """Returns False if the job has changed. If the publish fails, the record is put back."""
         now = time.time()
-        delay = max((job.due or 0) - now, 0) if job.state in WAITING else 0
-        fields = fields | {"sent": now, "due": now + delay, "is_queued": False, "copy": None}
+        delay = _delay_left(job, now) if job.state in WAITING else 0
+        fields = {"state": job.state, "updated": min(job.updated, now)} | fields
+        fields |= {"sent": now, "due": now + delay, "is_queued": False, "copy": None}
         if not self._ledger.replace(job, fields):
             return False
-        self._send(job.id, Parcel.unpack(packed), delay, must_confirm=True)
+        try:
+            self._post.send_again(job, Parcel.unpack(packed), delay)
+        except BaseException:
+            former = {name: getattr(job, name) for name in fields if name != "key"}
+            untouched: Expected = {"state": [fields["state"]], "sent": [now], "owner": [job.owner]}
+            with suppress(ServerError):  # it then counts as lost, since it is not queued
+                self._ledger.store.put(job.id, former, untouched)
+            raise
+        self._note_queued(job.id)
         return True
 
-    def _send(self, job_id: str, parcel: Parcel, delay: float, must_confirm: bool) -> None:
-        self._post.send(job_id, parcel, delay)
-        if must_confirm:
-            with suppress(ServerError):  # the next publisher then sends a copy
-                self._ledger.store.put(job_id, {"is_queued": True}, {"is_queued": [False]})
+    def _note_queued(self, job_id: str) -> None:
+        with suppress(ServerError):  # the next publisher then sends a copy
+            self._ledger.store.put(job_id, {"is_queued": True}, {"is_queued": [False]})
 
 
 def new_id() -> str:
     return str(uuid.uuid4())
+
+
+def _pending_again(job: Job) -> Fields:
+    return entering(PENDING, key=job.key, revoked=None)
+
+
+def _is_overdue(job: Job) -> bool:
+    """Also true of a record that was written in the future, as its times then say nothing."""
+    now = time.time()
+    is_from_the_future = max(job.sent or 0, job.updated) - now > _MAY_BE_LOST_AFTER
+    return is_from_the_future or now - max(job.due or 0, job.sent or 0) >= _MAY_BE_LOST_AFTER
+
+
+def _delay_left(job: Job, now: float) -> float:
+    """If the clock has been set back, the delay counts from when the record was written."""
+    return min(max((job.due or 0) - max(now, job.sent or 0, job.updated), 0), MAX_DELAY)
 
 
 def _unique_fields(name: str, unique: object, packed: str | None) -> Fields:

@@ -10,6 +10,12 @@ from amqpmgr.config.servers import Redis
 from amqpmgr.errors import ServerError, cause
 
 _TRUSTED_FOR = 0.01
+_IS_A_CLUSTER = "Redis Cluster is not supported; use a Redis without cluster mode"
+_CLUSTER_ERRORS = (
+    redis.exceptions.AskError,  # and MovedError
+    redis.exceptions.ClusterCrossSlotError,
+    redis.exceptions.ClusterDownError,
+)
 
 
 def redis_client(server: Redis, timeout: float) -> redis.Redis:
@@ -28,8 +34,20 @@ def redis_client(server: Redis, timeout: float) -> redis.Redis:
 
 
 def explained(server: Redis, error: redis.RedisError) -> ServerError:
+    if isinstance(error, _CLUSTER_ERRORS) or "in cluster mode" in str(error):
+        return ServerError(f"cannot use {server}: {_IS_A_CLUSTER}")
     reason = cause(error.__context__ if isinstance(error.__context__, OSError) else error)
     return ServerError(f"cannot use {server}: {reason}")
+
+
+def refuse_cluster(server: Redis, client: redis.Redis) -> None:
+    """Raises unless this server has every key. A script would otherwise stop halfway."""
+    try:
+        info: Any = client.cluster("INFO")
+    except redis.ResponseError:  # it is no cluster, or this user may not ask
+        return
+    if int(info.get("cluster_size", 1)) != 1:
+        raise ServerError(f"cannot use {server}: {_IS_A_CLUSTER}")
 
 
 class Wire:

@@ -67,7 +67,8 @@ class _Client(greenstalk.Client[bytes]):
 class Tubes:
     def __init__(self, server: Beanstalk, timeout: float) -> None:
         self.server = server
-        self._used = "default"
+        # Even `default` is asked for first, so that no job is sent to a server that is frozen.
+        self._used: str | None = None
         with self._explained():
             self._socket = socket.create_connection(server.address, timeout)
             self._client = _Client(self._socket)

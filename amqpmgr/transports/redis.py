@@ -7,7 +7,7 @@ from typing import cast
 import redis
 
 from amqpmgr.config.servers import Redis
-from amqpmgr.messaging.redis_client import explained, redis_client
+from amqpmgr.messaging.redis_client import explained, redis_client, refuse_cluster
 from amqpmgr.transports.base import EXPIRY_SECONDS, MAX_BATCH, MAX_WAITING, TIMEOUT, Transport
 
 
@@ -18,6 +18,7 @@ class RedisTransport(Transport):
         self._client = redis_client(server, TIMEOUT)
         with self._talking():
             self._client.ping()
+            refuse_cluster(server, self._client)
 
     def send(self, items: Sequence[bytes]) -> None:
         with self._talking(), self._client.pipeline() as commands:
@@ -30,7 +31,11 @@ class RedisTransport(Transport):
         with self._talking(), self._client.pipeline() as commands:
             commands.lrange(self._key, 0, MAX_BATCH - 1)
             commands.ltrim(self._key, MAX_BATCH, -1)
-            items: list[bytes] = commands.execute()[0]
+            try:
+                items: list[bytes] = commands.execute()[0]
+            except redis.exceptions.OutOfMemoryError:  # a full Redis refuses every transaction
+                first = cast(bytes | None, self._client.lpop(self._key))
+                items = [] if first is None else [first]
             if not items and wait and (popped := self._client.blpop([self._key], 1)):
                 items.append(cast(tuple[bytes, bytes], popped)[1])
             return items

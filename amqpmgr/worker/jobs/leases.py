@@ -105,7 +105,7 @@ class Leases:
 
     def _follow_records(self) -> None:
         running = {t.job_id: t for t in list(self._tickets) if t.job_id and t.is_running}
-        for job in self._ledger.store.get(list(running)):
+        for job in self._ledger.store.summaries(list(running)):
             ticket = running[job.id]
             if job.revoked == "now":
                 ticket.attempt.end_with(Revoked())
