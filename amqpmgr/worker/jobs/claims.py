@@ -1,7 +1,9 @@
 """Finds the record of a delivered message, and marks it as started unless it must not run."""
 
+import copy
 import time
 from collections.abc import Callable
+from functools import partial
 
 from amqpmgr.jobs.job import PENDING, REVOKED, STARTED, SUCCESS, WAITING, Job, preview
 from amqpmgr.jobs.ledger import Fields, Ledger, entering
@@ -20,7 +22,8 @@ class Claim:
     def __init__(self, ledger: Ledger, delivery: AnyDelivery, task: tuple[str, str] | None) -> None:
         self._ledger = ledger
         self._delivery = delivery
-        self._message = delivery.message
+        self._message = copy.copy(delivery.message)  # as it came: the handler may change it
+        self._message.headers = dict(delivery.message.headers)
         self._task = task
         self._alias: str | None = None
         self._is_fresh = False  # it has most likely no record yet
@@ -43,14 +46,15 @@ class Claim:
 
     def start(self, ticket: Ticket, where: Fields, wait: Callable[[float], None]) -> str | None:
         """Returns why it must not run, if so."""
-        store, copy = self._ledger.store, self._delivery.job_copy
+        store, mark = self._ledger.store, self._delivery.job_copy
         while True:
             ticket.job_id = self.job_id
-            fields = entering(STARTED, owner=ticket.token, copy=copy, seconds=None, **where)
+            fields = entering(STARTED, owner=ticket.token, copy=mark, seconds=None, **where)
             fields |= {"started": fields["updated"], "attempts": ticket.attempt.number}
             fields["is_acked"] = self._delivery.is_settled
+            ticket.new_record = partial(self._new_with, fields)
             if self._delivery.job_id:
-                if store.put(self.job_id, fields, {"state": WAITING, "copy": (None, copy)}):
+                if store.put(self.job_id, fields, {"state": WAITING, "copy": (None, mark)}):
                     return None
             elif store.put(self.job_id, self._new() | fields, {"state": [None]}):
                 return None
@@ -90,6 +94,9 @@ class Claim:
             return job.id
         self._is_fresh = True
         return new_id()
+
+    def _new_with(self, fields: Fields) -> Fields:
+        return self._new() | fields
 
     def _new(self) -> Fields:
         message, task = self._message, self._task

@@ -1,9 +1,9 @@
 """One attempt's hold on its job's record, and on its places under limits."""
 
 import time
-from contextlib import suppress
+from collections.abc import Callable
 
-from amqpmgr.errors import ServerError, cause
+from amqpmgr.errors import cause
 from amqpmgr.jobs import typed_json
 from amqpmgr.jobs.job import FAILURE, MAX_KEPT_SIZE, RETRY, REVOKED, STATES, SUCCESS
 from amqpmgr.jobs.ledger import Fields, Ledger, entering
@@ -17,6 +17,7 @@ class Ticket:
         self.attempt = attempt
         self.token = token
         self.job_id: str | None = None  # set before its record is written, as a reply may be lost
+        self.new_record: Callable[[], Fields] | None = None  # in case the store loses the first
         self.places: dict[str, int] = {}  # the leases that it has asked for, each with its limit
         self.renewed_at = 0.0
         self.began: float | None = None
@@ -59,9 +60,8 @@ class Ticket:
         if not store.put(job_id, outcome, ours | (unrevoked if outcome["state"] == RETRY else {})):
             if store.put(job_id, revoked := outcome | entering(REVOKED), ours):
                 outcome = revoked
-            elif outcome["state"] == SUCCESS:  # the store may have lost its data meanwhile
-                with suppress(ServerError):
-                    store.put(job_id, outcome | {"name": "unknown"}, {"state": [None]})
+            elif self._outcome and self.new_record:  # the store may have lost its data meanwhile
+                store.put(job_id, self.new_record() | outcome, {"state": [None]})
         self._outcome, self._is_recorded = outcome, True
 
 
