@@ -1,19 +1,34 @@
 """Publishes one run of a cron, unless the last one is still there."""
 
+import weakref
+
+from amqpmgr.admin.alarm_check import AlarmCheck
 from amqpmgr.config.cron import Cron
-from amqpmgr.jobs.client import Client
+from amqpmgr.jobs.client import Client, client_for
 from amqpmgr.messaging import headers
 from amqpmgr.messaging.serializers import content_type_of_text
+
+# A run that is given up on is published again, though it may still arrive. So it is waited for.
+_CONFIRM_TIMEOUT = 300.0
 
 
 class CronRuns:
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._destinations = client._destinations
+        self._amqp_client = client_for(self._destinations, timeout=_CONFIRM_TIMEOUT)
+        self._alarm_check = AlarmCheck(self._destinations.amqp)
+        # Not when a reload replaces this object, but once the last run on it has its confirm.
+        for connections in (self._amqp_client, self._alarm_check):
+            weakref.finalize(self, connections.close).atexit = False
 
     def fire(self, cron: Cron, node: str, job_id: str) -> tuple[str | None, bool]:
         """The job, if it is one, and whether that is this run. One id never runs twice."""
         client, queue = self._client, cron.queue_on(node)
-        destinations, body = client._destinations, (cron.body or "").encode()
+        destinations, body = self._destinations, (cron.body or "").encode()
+        if not destinations.is_tube(queue):
+            self._alarm_check.raise_if_in_alarm()
+            client = self._amqp_client
         options: dict[str, object] = {"priority": cron.priority}
         will_end = destinations.service(queue) and destinations.can_end_jobs(queue)
         if not will_end and not cron.overlap and self._has_messages(queue):

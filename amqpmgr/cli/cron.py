@@ -39,6 +39,9 @@ def _show_crons(result: dict[str, Any]) -> None:
     ]
     heads = ("CRON", "SCHEDULE", "RUNS", "LAST", "STATE", "SKIPPED SINCE", "NEXT")
     click.echo(table(heads, rows, paint) if rows else "no [cron:NAME] sections")
+    for entry in result["crons"]:
+        if entry["trouble"]:
+            click.echo(f"{entry['name']} is overdue: {entry['trouble']}")
 
 
 @cron.command()

@@ -15,6 +15,26 @@ if TYPE_CHECKING:
     from amqpmgr.admin.commands import Admin
 
 _INTERVAL = 5.0
+_JUMP = 60.0
+_JUMP_IS_BELIEVED_AFTER = 3600.0
+
+
+class CautiousClock:
+    """The wall clock, except that it follows a jump ahead only once that has lasted an hour.
+
+    A clock that is a year ahead for a moment would otherwise have every record deleted.
+    """
+
+    def __init__(self) -> None:
+        self._wall, self._monotonic = time.time(), time.monotonic()
+
+    def now(self) -> float:
+        wall, monotonic = time.time(), time.monotonic()
+        elapsed = monotonic - self._monotonic
+        if wall > self._wall + elapsed + _JUMP and elapsed < _JUMP_IS_BELIEVED_AFTER:
+            return self._wall + elapsed
+        self._wall, self._monotonic = wall, monotonic
+        return wall
 
 
 class Janitor:
@@ -24,6 +44,7 @@ class Janitor:
         self._workers: dict[Process, str] = {}  # the AMQPMGR_ID of each one's child
         self._dead: list[str] = []
         self._has_work = asyncio.Event()
+        self._clock = CautiousClock()
         self.trouble: str | None = None
         table.process_observers.append(self._note_change)
 
@@ -31,11 +52,11 @@ class Janitor:
         while True:
             self._has_work.clear()
             dead, self._dead = self._dead, []
-            config = self._table.config
+            config, now = self._table.config, self._clock.now()
             store = config.destinations.store
             if store and store.exists():
                 try:
-                    await self._errands.do(partial(_tidy, dead, config.jobs.keep))
+                    await self._errands.do(partial(_tidy, dead, config.jobs.keep, now))
                     self.trouble = None
                 except Error as error:  # the leases of the dead end by themselves
                     self.trouble = f"jobs wait: {error}"
@@ -51,7 +72,7 @@ class Janitor:
             self._has_work.set()
 
 
-def _tidy(dead: list[str], keep: float, admin: "Admin") -> None:
+def _tidy(dead: list[str], keep: float, now: float, admin: "Admin") -> None:
     from amqpmgr.jobs.ledger import lease_of
 
     ledger = admin.jobs.ledger
@@ -59,7 +80,7 @@ def _tidy(dead: list[str], keep: float, admin: "Admin") -> None:
         ledger.store.release_all(lease_of(process_id))
     ledger.disown_dead()
     deadline = time.monotonic() + 1  # the next worker to die must not wait for long
-    for _ in ledger.forget_old(keep):
+    for _ in ledger.forget_old(keep, now):
         if time.monotonic() > deadline:
             break
         time.sleep(0.01)

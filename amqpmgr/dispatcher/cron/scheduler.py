@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from amqpmgr.config.cron import Cron
@@ -22,6 +23,9 @@ from amqpmgr.errors import Error, suggest
 
 _TOPIC = "crons"
 _LONGEST_HANDOVER = 120.0  # ticks that were missed for longer become one, as after any downtime
+_CORRECTION = 3 * 3600.0  # as in Debian's cron, a clock that is set back by more was simply wrong
+_SLOW_CONFIRM = 15.0
+_UNCONFIRMED = "its run is not confirmed yet, and may still arrive"
 
 
 @dataclass
@@ -35,6 +39,34 @@ class _Place:
     last_skip: float | None = None
     skips: int = 0  # since the last run
     tick: int = 0  # the last that was published or skipped
+    # After the clock was set back: once it shows the first time, nothing is due up to the second.
+    covered: list[float] | None = None
+
+    def saved(self) -> dict[str, Any]:
+        """Leaves `covered` out unless it is set, so that an older release can read the rest."""
+        return {k: v for k, v in asdict(self).items() if k != "covered" or v}
+
+    def follow_clock(self, now: float, missed: tuple[float, float] | None) -> bool:
+        """Adjusts to a clock that was set back, and returns whether anything has changed.
+
+        No tick strictly between the times in `missed` has run. If the clock is back among those,
+        it had jumped over them, so they run now. After any other small step, the cron waits.
+        """
+        if self.after - now > _CORRECTION:
+            # If this step is the mistake, the last run must not repeat when it is undone.
+            self.resume(now, [self.after, self.after])
+        elif missed and missed[0] <= now < missed[1] <= self.after:
+            self.resume(now, [missed[1], self.after])
+        elif self.covered and now >= self.covered[0]:
+            self.after, self.covered = max(self.after, self.covered[1]), None
+        else:
+            return False
+        return True
+
+    def resume(self, now: float, covered: list[float]) -> None:
+        self.after, self.tick, self.covered = now, min(self.tick, int(now)), covered
+        self.last_run = self.last_run and min(self.last_run, round(now, 3))
+        self.last_skip = self.last_skip and min(self.last_skip, round(now, 3))
 
 
 class Scheduler:
@@ -52,6 +84,7 @@ class Scheduler:
         self._journal = journal
         self._places: dict[str, _Place] = {}
         self._next: dict[str, int] = {}
+        self._missed: dict[str, tuple[float, float]] = {}  # the last span whose ticks did not run
         self._firing: dict[str, asyncio.Task[None]] = {}
         self._troubles: dict[str, str] = {}
         self._colleagues = colleagues
@@ -84,7 +117,11 @@ class Scheduler:
             raise Error(f"there is no cron {name[:100]!r}{suggest(name, crons)}")
         if not crons[name].runs_on(node := self._table.config.common.node):
             return {"id": None, "done": f"published nothing: {name} does not list {node}"}
-        job_id, is_new = await self._fire(crons[name], random_hex(6), by)
+        firing = asyncio.create_task(self._fire(crons[name], random_hex(6), by))
+        if not (await asyncio.wait([firing], timeout=_SLOW_CONFIRM))[0]:
+            firing.add_done_callback(partial(self._log_late_failure, name))
+            raise Error(f"cron {name}: {_UNCONFIRMED}")
+        job_id, is_new = firing.result()
         if not is_new:
             raise Error(f"{name} was skipped: {_why_skipped(job_id)}")
         return {"id": job_id, "done": f"published {name}" + (f" as job {job_id}" if job_id else "")}
@@ -110,16 +147,21 @@ class Scheduler:
                 "skips": place.skips,
                 "scope": cron.scope,
                 "next_run": self._next[name] if cron.runs_on(config.common.node) else None,
-                "trouble": self._troubles.get(name),
+                "trouble": self._why_overdue(cron),
             }
             for name, cron in sorted(config.crons.items())
             for place in [self._places[name]]
         ]
 
+    def _why_overdue(self, cron: Cron) -> str | None:
+        is_due = self._next[cron.name] <= time.time() and self._is_ours(cron.name)
+        outage = self._watchers.of(self._table.config.broker_of_cron(cron)).trouble
+        return (outage if is_due else None) or self._troubles.get(cron.name)
+
     def _follow_config(self) -> None:
         crons = self._table.config.crons
         for name in self._places.keys() - crons.keys():
-            for known in (self._places, self._next, self._troubles):
+            for known in (self._places, self._next, self._missed, self._troubles):
                 known.pop(name, None)
             self._journal.put("cron", name, None)
         for name, cron in crons.items():
@@ -127,10 +169,17 @@ class Scheduler:
             place = self._places.setdefault(name, _Place("", 0))
             if place.schedule != schedule:  # a new schedule has missed nothing
                 place.schedule, place.after = schedule, time.time()
-                self._next.pop(name, None)
-                self._save(name)
+                place.covered = None
+                self._start_over(name)
+            if place.follow_clock(time.time(), self._missed.get(name)):
+                self._start_over(name)
             if name not in self._next:
                 self._next[name] = next_tick(cron, place.after)
+
+    def _start_over(self, name: str) -> None:
+        for known in (self._next, self._missed, self._troubles):
+            known.pop(name, None)
+        self._save(name)
 
     def _is_ours(self, name: str) -> bool:
         config = self._table.config
@@ -141,14 +190,20 @@ class Scheduler:
     def _shared_places(self) -> dict[str, Any]:
         crons = self._table.config.crons
         once = (name for name in self._places if name in crons and crons[name].scope == "once")
-        return {name: asdict(self._places[name]) for name in once}
+        return {name: self._places[name].saved() for name in once}
 
     def _follow_colleague(self, places: dict[str, Any]) -> None:
         """So that whoever leads next goes on from the last tick."""
+        now = time.time()
         for name, theirs in places.items():
             ours = self._places.get(name)
             if not ours or ours.schedule != theirs["schedule"]:
                 continue
+            if _ran_early(ours.tick, theirs.get("covered"), now):
+                ours.resume(now, theirs["covered"])
+                self._start_over(name)
+            if theirs["tick"] - now > _CORRECTION or _ran_early(theirs["tick"], ours.covered, now):
+                continue  # that node has yet to notice that the clock was set back
             if (theirs["tick"], theirs["last_run"] or 0) > (ours.tick, ours.last_run or 0):
                 for field in ("last_run", "last_job", "last_skip", "skips"):
                     setattr(ours, field, theirs[field])
@@ -157,20 +212,35 @@ class Scheduler:
     async def _fire_due(self, name: str) -> None:
         while due := self._due(name):
             cron, tick, after = due
+            missed = (self._places[name].after, tick) if tick > self._next[name] else None
+            loop = asyncio.get_running_loop()
+            slow = loop.call_later(_SLOW_CONFIRM, self._note_trouble, name, _UNCONFIRMED)
             try:
                 await self._fire(cron, str(tick), None)
             except (Error, ValueError) as error:
-                if name not in self._troubles:
-                    self._table.events.emit("failed", name, str(error), "cron", logging.ERROR)
-                self._troubles[name] = str(error)
-                await asyncio.sleep(1)
-                return
+                self._note_trouble(name, str(error))
+                break
+            finally:
+                slow.cancel()
+            if missed:
+                self._missed[name] = missed
             self._pass(name, tick, after)
+        if due:
+            await asyncio.sleep(1)
+
+    def _note_trouble(self, name: str, why: str) -> None:
+        if name not in self._troubles:
+            self._table.events.emit("failed", name, why, "cron", logging.ERROR)
+        self._troubles[name] = why
+
+    def _log_late_failure(self, name: str, firing: asyncio.Task[Any]) -> None:
+        if not firing.cancelled() and (error := firing.exception()):
+            self._table.events.emit("failed", name, str(error), "cron", logging.ERROR)
 
     def _due(self, name: str) -> tuple[Cron, int, float] | None:
         """The tick to publish, and the time up to which that leaves nothing due."""
-        self._follow_config()
         config, now = self._table.config, time.time()
+        self._follow_config()  # after `now` is read, so that no tick up to then is still covered
         cron, place = config.crons.get(name), self._places.get(name)
         if not cron or not place or not (tick := due_tick(cron, place.after, now)):
             return None
@@ -189,9 +259,12 @@ class Scheduler:
             self._save(name)
 
     async def _fire(self, cron: Cron, run: str, by: str | None) -> tuple[str | None, bool]:
-        place, node, now = self._places[cron.name], self._table.config.common.node, time.time()
+        place, node = self._places[cron.name], self._table.config.common.node
         job_id = f"cron-{cron.series_on(node)}-{run}"
+        if place.covered:  # a run under the wrong clock may have had this id
+            job_id = await self._errands.do(lambda admin: admin.jobs.unused_id(job_id))
         found, is_new = await self._errands.do(lambda admin: admin.crons.fire(cron, node, job_id))
+        now = time.time()
         if cron.scope == "once":
             self._colleagues.hurry()
         events = self._table.events
@@ -210,7 +283,11 @@ class Scheduler:
 
     def _save(self, name: str) -> None:
         if place := self._places.get(name):
-            self._journal.put("cron", name, asdict(place))
+            self._journal.put("cron", name, place.saved())
+
+
+def _ran_early(tick: int, covered: list[float] | None, now: float) -> bool:
+    return covered is not None and now < covered[0] <= tick <= covered[1]
 
 
 def _schedule_text(cron: Cron) -> str:
