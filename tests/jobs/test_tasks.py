@@ -210,6 +210,20 @@ def test_celerys_task_runs_on_our_worker(mgr, start_tasks, broker, queue):
     wait_for(lambda: "Celery's chain is not supported" in mgr.log("w:0"))
 
 
+def test_a_failed_task_sends_celery_no_reply_that_it_cannot_read(mgr, start_tasks, broker, queue):
+    from celery import Celery, exceptions
+
+    start_tasks("@task(retries=0)\ndef fail(): raise ValueError\n@task\ndef last(): note('last')")
+    with Celery(broker=broker.url, backend="rpc://", set_as_current=False) as celery:
+        celery.conf.task_default_queue = queue
+        celery.send_task("fail")
+        last = celery.send_task("last")
+        wait_for(lambda: mgr.read("notes"))
+        assert broker.ready(f"{queue}.dead") == 1
+        with pytest.raises(exceptions.TimeoutError):  # results go to the job store
+            last.get(timeout=1)
+
+
 def test_our_task_runs_on_celerys_worker(mgr, start_tasks, broker, queue):
     mgr.write("theirs.py", CELERY.format(url=broker.url, queue=queue))
     celery = "celery -A theirs worker --pool solo --without-gossip --without-mingle"
