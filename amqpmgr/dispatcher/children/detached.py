@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 
 from amqpmgr import procfs
 from amqpmgr.control.protocol import printable
@@ -47,7 +48,7 @@ class DetachedProcesses:
 
 def _describe_survivors(ended: dict[str, int]) -> list[str]:
     lines = []
-    for pid in procfs.all_pids():
+    for pid in _outside_our_sessions():
         child = ended.get(procfs.variable(pid, "AMQPMGR_ID") or "")
         if child and (found := procfs.stat(pid)) and found.session != child:
             lines.append(
@@ -55,3 +56,11 @@ def _describe_survivors(ended: dict[str, int]) -> list[str]:
                 f" left the session of pid {child}, and is still running"
             )
     return lines
+
+
+def _outside_our_sessions() -> list[int]:
+    """Saves reading the environment of each of our children. Orphans are children of pid 1."""
+    daemon = os.getpid()
+    ours = set(procfs.children(daemon, daemon)) if daemon != 1 else set()
+    sessions = procfs.sessions(procfs.all_pids())
+    return [pid for leader in sessions.keys() - ours for pid in sessions[leader]]

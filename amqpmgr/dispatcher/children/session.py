@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from amqpmgr import procfs
 
-_MAX_AGE = 0.02
+_MAX_AGE = 0.1  # in seconds of our CPU, or a loaded machine would have us list for every child
 
 
 class _Listing:
@@ -22,9 +22,9 @@ class _Listing:
         self._expires = 0.0
 
     def pids_in(self, session: int) -> list[int]:
-        if time.monotonic() >= self._expires:
+        if time.thread_time() >= self._expires:
             self._sessions = procfs.sessions(procfs.all_pids())
-            self._expires = time.monotonic() + _MAX_AGE
+            self._expires = time.thread_time() + _MAX_AGE
             asyncio.get_running_loop().call_soon(self._drop)
         return self._sessions.get(session, [])
 
