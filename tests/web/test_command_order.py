@@ -85,3 +85,12 @@ def test_start_calls_off_a_stop_that_waits_for_its_turn(mgr, supervisor):
     release(mgr)
     wait_for(lambda: mgr.states()["slow"] == "stopped")
     assert mgr.pids() == {"quick": pid}
+
+
+def test_stop_all_holds_back_an_autoscaled_pool_that_is_empty(mgr, broker, queue):
+    broker.declare(queue)
+    pool = f"[consumer:w]\nqueueName = {queue}\ncommand = sleep 600\nminprocs = 0\nmaxprocs = 2"
+    mgr.start(f"{CONFIG.partition('[program')[0]}{broker.section}{pool}")
+    assert mgr.states() == {}
+    assert ctl(mgr, "stop all")[0] == 0
+    assert mgr.states() == {"w:0": "stopped"}

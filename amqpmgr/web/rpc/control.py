@@ -1,6 +1,6 @@
 """The methods that change something. They have Supervisor's names, and its meanings."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -35,7 +35,10 @@ class Control:
         return await self._stop((await self._snapshot()).group(name), wait)
 
     async def stopAllProcesses(self, wait: bool = True) -> Results:
-        return await self._stop((await self._snapshot()).entries, wait)
+        snapshot = await self._snapshot()
+        # An autoscaled pool that has no process now would start one for its next message.
+        autoscaled = [p["name"] for p in snapshot.status["programs"] if p["scaling"]]
+        return await self._stop(snapshot.entries, wait, autoscaled)
 
     async def signalProcess(self, name: str, signal: str | int) -> bool | Results:
         if not _is_signal(signal) and not whole_group(name):
@@ -97,10 +100,12 @@ class Control:
         after = await self._snapshot()
         return [entry.result(_start_code(entry)) for entry in map(after.one, idle)]
 
-    async def _stop(self, entries: list[Entry], wait: bool) -> Results:
+    async def _stop(
+        self, entries: list[Entry], wait: bool, programs: Sequence[str] = ()
+    ) -> Results:
         # One that is stopping may be in a restart, and would start again unless told not to.
         active = [e for e in entries if e.is_running or e.process["state"] == "stopping"]
-        await self._stop_existing([entry.target for entry in active], wait)
+        await self._stop_existing([*programs, *(entry.target for entry in active)], wait)
         return [entry.result(Code.SUCCESS) for entry in active]
 
     async def _stop_existing(self, targets: list[str], wait: bool) -> None:
@@ -110,7 +115,9 @@ class Control:
                 await self._tell("stop", targets=targets, wait=wait)
                 return
             except Error:
-                existing = {entry.target for entry in (await self._snapshot()).entries}
+                snapshot = await self._snapshot()
+                existing = {entry.target for entry in snapshot.entries}
+                existing.update(program["name"] for program in snapshot.status["programs"])
                 if existing.issuperset(targets):
                     raise
                 targets = [target for target in targets if target in existing]
