@@ -88,7 +88,7 @@ async def logs(request: web.Request) -> web.StreamResponse:
         raise UsageError("logs are read from one node at a time")
     target, own = request.query.get("target"), request.query.get("own")
     count = _number(request, "lines", 200, MAX_LINES)
-    view = LogView(request.app[SITE].config, daemon_for(request), target, own, count)
+    view = LogView(request.app[SITE], daemon_for(request), target, own, count)
     lines = await view.last_lines()
     if "follow" in request.query:
         return await stream(request, view.events(lines), has_session_ended)

@@ -26,7 +26,7 @@ class EndedSessions:
             self._remove_expired()
             files.replace(f"{self._folder}/{session_id}", b"")
         except OSError as error:
-            raise Error(f"cannot end the session: {self._folder}: {cause(error)}") from None
+            raise Error(f"cannot write to the state folder: {cause(error)}") from None
 
     def _remove_expired(self) -> None:
         for entry in os.scandir(self._folder):

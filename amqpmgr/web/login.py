@@ -65,7 +65,7 @@ def _session_for(request: web.Request, kind: str) -> str:
         try:
             credentials.end_session(earlier)
         except Error as error:  # a full disk must not keep out whoever comes to fix it
-            log.warning("%s", error)
+            log.warning("the session that a sign-in replaced has not ended: %s", error)
     return credentials.new_session(kind)
 
 

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
-from amqpmgr.config.model import Config
 from amqpmgr.control.log_reader import Line, LogReader, own_log
 from amqpmgr.digests import random_hex
 from amqpmgr.errors import Error, UsageError
 from amqpmgr.web.daemon import Daemon
 from amqpmgr.web.live import event
+from amqpmgr.web.site import Site
 
 _INTERVAL = 0.25
 _TICKS_BETWEEN_LOOKUPS = 8
@@ -17,7 +17,7 @@ _TICKS_BETWEEN_LOOKUPS = 8
 
 class LogView:
     def __init__(
-        self, config: Config, daemon: Daemon, target: str | None, own: str | None, count: int
+        self, site: Site, daemon: Daemon, target: str | None, own: str | None, count: int
     ) -> None:
         """Either the output of a target, or amqpmgr's own `access` or `error` log."""
         if bool(target) == bool(own):
@@ -25,12 +25,14 @@ class LogView:
         self._daemon = daemon
         self._count = count
         self._choice = {"own": own} if own else {"targets": [target]}
-        self._writers = own_log(config.common, own) if own else []
-        self._reader = LogReader(config.redact)
+        self._writers = own_log(site.config.common, own) if own else []
+        self._redaction = site.redaction
+        self._reader = LogReader(site.redaction.redact)
         self._follower = random_hex(8)
 
     async def last_lines(self) -> list[Line]:
         await self._look_up()
+        await self._redaction.refresh()
         return await self._read()
 
     async def events(self, first: list[Line]) -> AsyncGenerator[bytes]:

@@ -11,6 +11,7 @@ from amqpmgr.web.daemon import Daemon
 from amqpmgr.web.health import Health
 from amqpmgr.web.history import History
 from amqpmgr.web.live import Live
+from amqpmgr.web.redaction import Redaction
 from amqpmgr.web.throttle import Throttle
 
 _MOST_NODES_VIEWED = 32
@@ -22,6 +23,7 @@ class Site:
         self.files = WebFiles(config.common.state_dir)
         self.daemon = Daemon(config)
         self.credentials = Credentials(config.web, config.common.state_dir)
+        self.redaction = Redaction(config)
         self.throttle = Throttle()
         self._live = lru_cache(_MOST_NODES_VIEWED)(lambda node: Live(Daemon(config, node)))
         self.health = Health(self.daemon)

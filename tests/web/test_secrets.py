@@ -56,3 +56,17 @@ def test_no_page_shows_a_secret_and_a_viewer_gets_no_arguments(mgr, broker, queu
         for_viewer = console.send("GET", path, token=console.read_token).text
         assert "./traced (arguments hidden)" in for_viewer
         assert "${SHOP_SECRET}" not in for_viewer
+
+
+def test_logs_mask_a_secret_that_a_reload_added(mgr, start_console):
+    console = start_console("")
+    mgr.script("traced", 'echo "+ $*"; exec sleep 600')
+    mgr.configure("[consumer:a]\ncommand = ./traced --token added-later\n[web]\nport = 0")
+    mgr.cli("reload")
+    wait_for(lambda: "added-later" in mgr.log("a:0"))
+    lines = (
+        console.get("/api/logs?target=a").json["lines"] + mgr.call("tail", targets=["a"])["lines"]
+    )
+    assert [line["line"] for line in lines] == ["+ --token ***"] * 2
+    call = xmlrpc.client.dumps(("a:0", 0, 99), "supervisor.tailProcessStdoutLog")
+    assert "+ --token ***" in console.send("POST", "/RPC2", call, console.read_token).text

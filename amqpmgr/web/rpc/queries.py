@@ -45,19 +45,19 @@ class Queries:
         return [entry.info(paths) for entry in snapshot.entries]
 
     async def readLog(self, offset: int, length: int) -> str:
-        return self._read(self._site.config.common.access_log, offset, length)
+        return await self._read(self._site.config.common.access_log, offset, length)
 
     async def readProcessStdoutLog(self, name: str, offset: int, length: int) -> str:
-        return self._read(await log_pattern(self._site, name, "stdout"), offset, length)
+        return await self._read(await log_pattern(self._site, name, "stdout"), offset, length)
 
     async def readProcessStderrLog(self, name: str, offset: int, length: int) -> str:
-        return self._read(await log_pattern(self._site, name, "stderr"), offset, length)
+        return await self._read(await log_pattern(self._site, name, "stderr"), offset, length)
 
     async def tailProcessStdoutLog(self, name: str, offset: int, length: int) -> list[Any]:
-        return self._tail(await log_pattern(self._site, name, "stdout"), offset, length)
+        return await self._tail(await log_pattern(self._site, name, "stdout"), offset, length)
 
     async def tailProcessStderrLog(self, name: str, offset: int, length: int) -> list[Any]:
-        return self._tail(await log_pattern(self._site, name, "stderr"), offset, length)
+        return await self._tail(await log_pattern(self._site, name, "stderr"), offset, length)
 
     readMainLog = readLog
     readProcessLog = readProcessStdoutLog
@@ -68,7 +68,7 @@ class Queries:
         kept = (log for log in logs if log["file"] != os.devnull)
         return {(log["name"], log["stream"]): time.strftime(log["file"]) for log in kept}
 
-    def _read(self, pattern: str, offset: int, length: int) -> str:
+    async def _read(self, pattern: str, offset: int, length: int) -> str:
         """A negative offset counts from the end, and a length of 0 means to the end."""
         if not (path := readable(pattern)):
             raise Code.NO_FILE.fault(time.strftime(pattern))
@@ -77,15 +77,17 @@ class Queries:
         with open(path, "rb") as file:
             file.seek(offset if offset >= 0 else max(os.path.getsize(path) + offset, 0))
             text = file.read(min(length or _MAX_READ, _MAX_READ)).decode(errors="replace")
-        return self._site.config.redact(text)
+        await self._site.redaction.refresh()
+        return self._site.redaction.redact(text)
 
-    def _tail(self, pattern: str, offset: int, length: int) -> list[Any]:
+    async def _tail(self, pattern: str, offset: int, length: int) -> list[Any]:
         """The last `length` bytes if there is anything after `offset`, and where to go on."""
         if not (path := readable(pattern)):
             return ["", 0, False]
         size = os.path.getsize(path)
         has_news = offset < size and length > 0
-        text = self._read(pattern, max(size - length, 0), min(length, size)) if has_news else ""
+        start = max(size - length, 0)
+        text = await self._read(pattern, start, min(length, size)) if has_news else ""
         return [text, min(size, _MAX_INTEGER), size > offset + length]
 
 

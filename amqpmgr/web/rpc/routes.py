@@ -141,6 +141,7 @@ async def follow(request: web.Request) -> web.StreamResponse:
         raise web.HTTPNotFound from None
     if not readable(pattern):
         raise web.HTTPGone
+    await site.redaction.refresh()
     tail = Tail(pattern)
     response = web.StreamResponse(headers={"Content-Type": "text/plain; charset=utf-8"})
     await response.prepare(request)
@@ -148,7 +149,7 @@ async def follow(request: web.Request) -> web.StreamResponse:
     while not has_session_ended(request):
         if lines:
             text = b"".join(line + b"\n" for line in lines).decode(errors="replace")
-            await response.write(site.config.redact(text).encode())
+            await response.write(site.redaction.redact(text).encode())
         await asyncio.sleep(0 if lines else 0.1)
         lines = tail.new_lines()
     return response
