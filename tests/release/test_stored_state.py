@@ -139,7 +139,9 @@ def test_the_charts_show_the_history_of_the_release(mgr):
     with closing(sqlite3.connect(mgr.state / "history.sqlite")) as database:
         database.executescript(sample_text("history.sql"))
         for table in ("buckets", "marks"):
-            database.executescript(f"UPDATE {table} SET time = time + {shift}")
+            # In two steps, so that no row takes the key of one that has not moved yet.
+            for new_time in ("-time", f"{shift} - time"):
+                database.executescript(f"UPDATE {table} SET time = {new_time}")
     mgr.start("[consumer:orders]\ncommand = sleep 600\nstartsecs = 0\n[web]\nport = 0")
     console = Console(mgr)
 
