@@ -23,6 +23,8 @@ class Watchdog:
 
     def cover(self, timeout: float) -> None:
         """Call it before a function runs, as that may keep the GIL from its first line."""
+        if not timeout and not self._armed_for:  # the usual case, which should not pay for a lock
+            return
         with self._lock:
             if timeout != self._armed_for:
                 self._arm()
