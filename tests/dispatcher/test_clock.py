@@ -187,5 +187,5 @@ def test_a_jump_ahead_deletes_no_record(mgr, set_clock, broker, queue):
         # Once the janitor has found the second of these, it has ended a round since the jump.
         for orphan in ("first", "second"):
             store.put(orphan, {"name": "n", "state": "STARTED", "updated": time.time()}, {})
-            wait_for(lambda: ("n", "STARTED") not in store.totals())
+            wait_for(lambda: ("n", "STARTED") not in store.totals() or not store.get([job_id]))
         assert store.get([job_id])
