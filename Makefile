@@ -10,7 +10,7 @@ LIBRARY_TESTS := tests/cli tests/test_transports.py tests/dispatcher/test_daemon
 	tests/messaging/test_client.py tests/messaging/test_serializers.py \
 	tests/web/test_access.py tests/web/test_api.py tests/web/test_messages.py
 
-.PHONY: test test-rabbitmq4 test-lowest test-cluster chaos soak lint demo bench docs bytecode
+.PHONY: test test-rabbitmq4 test-hostile test-lowest test-cluster chaos soak lint demo bench docs bytecode
 
 test: lint bytecode
 	@scripts/install-packages rabbitmq-server redis-server beanstalkd php-cli php-amqplib \
@@ -20,6 +20,11 @@ test: lint bytecode
 test-rabbitmq4: bytecode | .rabbitmq4
 	@scripts/install-packages redis-server beanstalkd php-cli php-amqplib openssl
 	TEST_RABBITMQ_PROGRAMS=$(CURDIR)/.rabbitmq4/bin $(PYTEST) -m rabbitmq4 $(ARGS)
+
+test-hostile: bytecode | .rabbitmq4
+	@scripts/install-packages redis-server beanstalkd php-cli php-amqplib openssl
+	TEST_RABBITMQ_HOSTILE=1 TEST_RABBITMQ_PROGRAMS=$(CURDIR)/.rabbitmq4/bin \
+		$(PYTEST) -m hostile $(ARGS)
 
 test-lowest: .lowest/ready
 	@scripts/install-packages rabbitmq-server redis-server beanstalkd openssl

@@ -44,6 +44,10 @@ class ServerTimeoutError(ServerError, TimeoutError):
     """Nothing came in time. What was asked for may still happen."""
 
 
+class NoStatisticsError(ServerError):
+    """RabbitMQ collects none, as in its official image, so its API has no lists or figures."""
+
+
 def cause(error: BaseException) -> str:
     """The reason alone, as it reads after a colon: "no such file or directory"."""
     if isinstance(error, OSError) and error.strerror:

@@ -1,5 +1,4 @@
 import logging
-import os
 import shutil
 import signal
 import tempfile
@@ -11,8 +10,9 @@ from hypothesis import HealthCheck, settings
 from playwright.sync_api import expect, sync_playwright
 
 from amqpmgr import Client
-from amqpmgr.demo.servers import Beanstalkd, RabbitMQ, RedisServer
+from amqpmgr.demo.servers import Beanstalkd, RedisServer
 from tests.support.broker import Broker
+from tests.support.hostile import chosen_rabbitmq
 from tests.support.instance import Instance
 from tests.support.proxy import Proxy
 
@@ -31,9 +31,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _ABOUT_THE_BROKER = (
     "tests/admin/",
+    "tests/hosted/",
     "tests/messaging/",
     "tests/test_examples.py",
-    "tests/test_permissions.py",
     "tests/test_transports.py",
     "tests/worker/test_connection.py",
     "tests/worker/test_retries.py",
@@ -44,6 +44,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "rabbitmq" in item.fixturenames and item.nodeid.startswith(_ABOUT_THE_BROKER):
             item.add_marker("rabbitmq4")
+            if not item.nodeid.startswith("tests/hosted/"):  # those set their own policies
+                item.add_marker("hostile")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -58,8 +60,7 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(scope="session")
 def rabbitmq(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rabbitmq")
-    programs = os.environ.get("TEST_RABBITMQ_PROGRAMS", "")
-    with RabbitMQ(folder, management=True, programs=programs) as server:
+    with chosen_rabbitmq(folder, management=True) as server:
         yield server
 
 

@@ -4,8 +4,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from amqpmgr.control.protocol import Json
-from amqpmgr.errors import Error, suggest
-from amqpmgr.messaging.management import DeniedError, Management, alarm_text, connection_owners
+from amqpmgr.errors import Error, NoStatisticsError, suggest
+from amqpmgr.messaging.management import (
+    DeniedError,
+    Management,
+    alarm_text,
+    connection_owners,
+)
 
 _WORKER = "amqpmgr worker "
 _NO_MIRRORS = (
@@ -41,6 +46,7 @@ class Broker:
         }
 
     def connections(self) -> Json:
+        self._require_statistics("connections")
         found = self._api.get("vhosts", self._api.vhost, "connections")
         owners = connection_owners(self._api.settings, self._processes, found)
         listed = []
@@ -57,6 +63,7 @@ class Broker:
         return {"connections": listed, "notes": self._notes()}
 
     def consumers(self, queues: list[str] | None) -> Json:
+        self._require_statistics("consumers")
         answer = self.connections()
         connections = {connection["name"]: connection for connection in answer["connections"]}
         listed = []
@@ -113,6 +120,12 @@ class Broker:
     def mirror(self, name: str, pattern: str, copies: int | None) -> Json:
         mode = {"ha-mode": "exactly", "ha-params": copies} if copies else {"ha-mode": "all"}
         return self.set_policy(name, pattern, mode | {"ha-sync-mode": "automatic"}, "queues", 0)
+
+    def _require_statistics(self, what: str) -> None:
+        try:
+            self._api.require_statistics()
+        except NoStatisticsError as error:
+            raise NoStatisticsError(f"the {what} are not known: {error}") from None
 
     def _notes(self) -> list[str]:
         user = self._api.get("whoami")

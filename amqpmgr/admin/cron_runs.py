@@ -2,10 +2,13 @@
 
 import weakref
 
-from amqpmgr.admin.alarm_check import AlarmCheck
 from amqpmgr.config.cron import Cron
+from amqpmgr.errors import ServerError
 from amqpmgr.jobs.client import Client, client_for
 from amqpmgr.messaging import headers
+from amqpmgr.messaging.connection import TIMEOUT
+from amqpmgr.messaging.lender import Lender
+from amqpmgr.messaging.line import Line
 from amqpmgr.messaging.serializers import content_type_of_text
 
 # A run that is given up on is published again, though it may still arrive. So it is waited for.
@@ -17,9 +20,10 @@ class CronRuns:
         self._client = client
         self._destinations = client._destinations
         self._amqp_client = client_for(self._destinations, timeout=_CONFIRM_TIMEOUT)
-        self._alarm_check = AlarmCheck(self._destinations.amqp)
+        amqp = self._destinations.amqp
+        self._probes = Lender(lambda: Line(amqp, "amqpmgr alarm check", TIMEOUT), patience=0)
         # Not when a reload replaces this object, but once the last run on it has its confirm.
-        for connections in (self._amqp_client, self._alarm_check):
+        for connections in (self._amqp_client, self._probes):
             weakref.finalize(self, connections.close).atexit = False
 
     def fire(self, cron: Cron, node: str, job_id: str) -> tuple[str | None, bool]:
@@ -27,7 +31,10 @@ class CronRuns:
         client, queue = self._client, cron.queue_on(node)
         destinations, body = self._destinations, (cron.body or "").encode()
         if not destinations.is_tube(queue):
-            self._alarm_check.raise_if_in_alarm()
+            with self._probes.borrow() as line:
+                obstacle = line.obstacle()
+            if obstacle:
+                raise ServerError(f"{obstacle}, so nothing was published")
             client = self._amqp_client
         options: dict[str, object] = {"priority": cron.priority}
         will_end = destinations.service(queue) and destinations.can_end_jobs(queue)

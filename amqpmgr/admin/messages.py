@@ -1,7 +1,7 @@
 """The commands on waiting messages and dead letters, for a queue with all of its copies."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cached_property
 
 from amqpmgr.admin.queue_store import QueueStore
@@ -13,7 +13,9 @@ from amqpmgr.config.queue import alternate, dead_queue, has_alternate
 from amqpmgr.control.protocol import Json
 from amqpmgr.errors import Error, ServerError, UsageError, suggest
 from amqpmgr.messaging.connection import Connection
+from amqpmgr.messaging.line import Line
 from amqpmgr.messaging.queues import Queues
+from amqpmgr.messaging.topology import Topology, dead_letter_arguments
 from amqpmgr.messaging.tubes import Tubes
 
 _TIMEOUT = 10.0
@@ -84,6 +86,11 @@ class Messages(ExitStack):
         return Queues(self.enter_context(Connection(self._destinations.amqp, "amqpmgr admin")))
 
     @cached_property
+    def _line(self) -> Line:
+        line = Line(self._destinations.amqp, "amqpmgr admin (publishing)", _TIMEOUT)
+        return self.enter_context(closing(line))
+
+    @cached_property
     def _tubes(self) -> Tubes:
         return self.enter_context(Tubes(self._destinations.beanstalk, _TIMEOUT))
 
@@ -118,9 +125,12 @@ class Messages(ExitStack):
     def _store(self, name: str, is_dead: bool) -> Store:
         if self._destinations.is_tube(name):
             return (BuriedJobs if is_dead else ReadyJobs)(self._tubes, name)
-        definition = self._destinations.definition(name)
-        has_no_limit = is_dead and bool(definition and definition.type == "quorum")
-        return QueueStore(self._queues, dead_queue(name) if is_dead else name, has_no_limit)
+        if is_dead:
+            likely = dead_letter_arguments(self._destinations.definition(name))
+        else:
+            likely = Topology(self._queues, self._destinations).arguments(name)
+        name = dead_queue(name) if is_dead else name
+        return QueueStore(self._queues, name, lambda: self._line, likely)
 
 
 def _outcome(done: str, count: int, choice: Choice) -> Json:

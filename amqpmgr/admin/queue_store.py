@@ -2,26 +2,29 @@
 
 A message is acked only once its copy is confirmed. Whatever is not acked goes back when the
 channel closes, so an interruption at any point loses nothing.
+
+A quorum queue counts each look as a delivery, and drops a message at its delivery limit, which a
+policy may set as low as 1. So a message that has gone back once is replaced by a copy instead.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from pika import BasicProperties, spec
+from pika import BasicProperties
 
 from amqpmgr.admin.stored import Choice, OnJob, shown
 from amqpmgr.control.protocol import Json
 from amqpmgr.digests import digest
 from amqpmgr.errors import Error, ServerError
 from amqpmgr.messaging import headers
-from amqpmgr.messaging.connection import Channel, Connection
-from amqpmgr.messaging.publisher import Envelope, Publisher
-from amqpmgr.messaging.queues import Queues
+from amqpmgr.messaging.connection import ACKS_AT_ONCE
+from amqpmgr.messaging.line import Line
+from amqpmgr.messaging.publisher import Envelope, NotTakenError, Publisher
+from amqpmgr.messaging.queues import Arguments, Depth, Queues
 
-_MOST_UNACKED_COPIES = 100  # an interruption repeats no more than this
-# A quorum queue counts each look as a delivery, and drops a message at its delivery limit.
-_MOST_DELIVERIES = 2
+_MOST_HELD_BYTES = 4 * 1024 * 1024
+_MOST_KEPT_IN_ORDER = 1000  # up to this many, all go round when one has to
 _OF_A_FAILURE = (
     headers.ATTEMPT,
     headers.CRASHED,
@@ -39,6 +42,7 @@ class _Got(NamedTuple):
     routing_key: str
     properties: BasicProperties
     body: bytes
+    delivery_count: int
 
     @property
     def table(self) -> dict[str, Any]:
@@ -51,11 +55,14 @@ class _Got(NamedTuple):
 
 
 class QueueStore:
-    def __init__(self, queues: Queues, name: str, has_no_limit: bool) -> None:
-        """`has_no_limit`: it is known never to drop a message for its deliveries."""
+    def __init__(
+        self, queues: Queues, name: str, line: Callable[[], Line], likely_arguments: Arguments
+    ) -> None:
+        """Copies go over the `line`, since an alarm would also block the acks on `queues`."""
         self._queues = queues
         self._name = name
-        self._has_no_limit = has_no_limit
+        self._line = line
+        self._likely_arguments = likely_arguments
 
     def count(self) -> int | None:
         depth = self._queues.depth(self._name)
@@ -64,10 +71,12 @@ class QueueStore:
     def look(self, choice: Choice) -> list[Json]:
         found = []
         with self._visit() as visit:
-            for got in visit.chosen(choice, self.count() or 0):
+            for got in visit.chosen(choice, self._depth_to_visit(choice, leaves_some=True)):
                 content_type = headers.text(got.properties.content_type)
+                encoding = headers.text(got.properties.content_encoding)
+                details = got.body, content_type, got.table, choice.is_by_id, encoding
                 found.append(
-                    shown(got.id, self._name, got.body, content_type, got.table, choice.is_by_id)
+                    shown(got.id, self._name, *details)
                     | {
                         "message_id": headers.text(got.properties.message_id),
                         "exchange": str(got.table.get(headers.EXCHANGE, got.exchange)),
@@ -77,14 +86,25 @@ class QueueStore:
                 visit.leave(got)
         return found
 
+    def renew_lease(self) -> None:
+        """Only a get or a consumer keeps a quorum queue from expiring, so this looks at one."""
+        depth = self._queues.depth(self._name) or Depth(0, 0)
+        if depth.ready:
+            self._refuse_uncopied_look()
+        with self._visit() as visit:
+            for got in visit.chosen(Choice(None, 1), depth._replace(ready=depth.ready or 1)):
+                visit.leave(got)
+
     def move(self, choice: Choice, to: str) -> int:
         """They start afresh there, with all of their attempts."""
         if self._queues.depth(to) is None:
             raise Error(f"there is no queue named {to}")
+        if obstacle := self._line().obstacle():
+            raise Error(f"cannot move to {to}: {obstacle}; nothing was moved")
         with self._visit() as visit:
             try:
-                for got in visit.chosen(choice, self.count() or 0):
-                    visit.copy(got, to, without=_OF_A_FAILURE)
+                for got in visit.chosen(choice, self._depth_to_visit(choice, leaves_some=False)):
+                    visit.move(got, to)
                 visit.settle()
             except ServerError as error:
                 done = f"{visit.moved} were moved, and the rest are still in {self._name}"
@@ -94,41 +114,53 @@ class QueueStore:
         return visit.moved
 
     def purge(self, choice: Choice, on_job: OnJob | None = None) -> int:
-        if not (count := self.count()):
+        if not self.count():
             return 0
         if choice.is_everything and not on_job:
             return int(self._queues.request("queue_purge", self._name).message_count)
         with self._visit() as visit:
             taken_before = choice.taken
-            for got in visit.chosen(choice, count):
+            for got in visit.chosen(choice, self._depth_to_visit(choice, choice.is_by_id)):
                 if on_job and (job_id := headers.text(got.table.get(headers.JOB))):
                     on_job(job_id)
                 visit.remove(got)
         return choice.taken - taken_before
 
+    def _depth_to_visit(self, choice: Choice, leaves_some: bool) -> Depth:
+        depth = self._queues.depth(self._name) or Depth(0, 0)
+        if leaves_some and depth.ready and not choice.is_met:
+            arguments = self._queues.arguments(self._name, self._likely_arguments) or {}
+            if arguments.get("x-queue-type") != "classic":
+                self._refuse_uncopied_look()
+        return depth
+
+    def _refuse_uncopied_look(self) -> None:
+        if obstacle := self._line().obstacle():
+            raise Error(
+                f"cannot look at {self._name} now: a quorum queue may drop a message that is "
+                f"looked at, unless a copy replaces it, and {obstacle}"
+            )
+
     def _visit(self) -> "closing[_Pass]":
-        return closing(_Pass(self._queues.connection, self._name, self._has_no_limit))
+        return closing(_Pass(self._queues, self._name, self._line))
 
 
 class _Pass:
     """One pass over a queue, on a channel of its own."""
 
-    def __init__(self, connection: Connection, name: str, has_no_limit: bool) -> None:
+    def __init__(self, queues: Queues, name: str, line: Callable[[], Line]) -> None:
         self.moved = 0
         self._name = name
-        self._has_no_limit = has_no_limit
-        self._publisher = Publisher(connection)
-        self._channel: Channel = self._publisher.channel
-        self._answers: list[_Got | None] = []
-        self._worn: list[_Got] = []
-        self._channel.raw.add_callback(
-            lambda _: self._answers.append(None), [spec.Basic.GetEmpty], one_shot=False
-        )
+        self._line = line
+        self._channel = queues.connection.channel()
+        self._copies: list[Envelope] = []  # not yet sent, each with the tag of its original
+        self._may_go_round = self._goes_round = False
 
-    def chosen(self, choice: Choice, count: int) -> Iterator[_Got]:
-        """It stops at `count`, or a message that fails again at once would come round for ever."""
-        for _ in range(count):
-            if choice.is_met or not (got := self._get()):
+    def chosen(self, choice: Choice, depth: Depth) -> Iterator[_Got]:
+        """It stops at that depth, or a message that fails again at once would come for ever."""
+        self._may_go_round = depth.ready <= _MOST_KEPT_IN_ORDER and not depth.consumers
+        for _ in range(depth.ready):
+            if (choice.is_met and not self._goes_round) or not (got := self._get()):
                 return
             if choice.takes(got.id):
                 yield got
@@ -136,52 +168,69 @@ class _Pass:
                 self.leave(got)
 
     def leave(self, got: _Got) -> None:
-        deliveries = got.table.get(headers.DELIVERY_COUNT)
-        if not self._has_no_limit and isinstance(deliveries, int):
-            self._worn += [got] * (deliveries >= _MOST_DELIVERIES)
+        """If the first one that stays needs a copy, all behind it get one too, for their order."""
+        self._goes_round |= self._may_go_round and bool(got.delivery_count)
+        self._may_go_round = False
+        if got.delivery_count or self._goes_round:
+            properties = headers.for_same_queue(got.properties, got.exchange, got.routing_key)
+            self._copy(Envelope("", self._name, got.body, properties, got.tag))
 
     def remove(self, got: _Got) -> None:
-        self._channel.raise_if_closed()
-        self._channel.raw.basic_ack(got.tag)
+        self._ack(got.tag)
 
-    def copy(self, got: _Got, to: str, without: tuple[str, ...] = ()) -> None:
+    def move(self, got: _Got, to: str) -> None:
         origin = {headers.EXCHANGE: got.exchange, headers.ROUTING_KEY: got.routing_key}
         added = {name: got.table.get(name, value) for name, value in origin.items()}
         properties = headers.for_new_trip(got.properties, added)
-        properties.headers = {
-            k: v for k, v in (properties.headers or {}).items() if k not in without
-        }
-        if to == self._name:
-            properties.expiration = got.properties.expiration
-        self._publisher.publish(Envelope("", to, got.body, properties, got))
-        if len(self._publisher.unconfirmed) + len(self._publisher.outcomes) >= _MOST_UNACKED_COPIES:
-            self.settle()
+        table = (properties.headers or {}).items()
+        properties.headers = {name: value for name, value in table if name not in _OF_A_FAILURE}
+        self._copy(Envelope("", to, got.body, properties, got.tag))
 
     def settle(self) -> None:
-        publisher = self._publisher
+        """Sends the copies, and removes each original whose copy is safe."""
+        copies, self._copies = self._copies, []
+        if not copies:
+            return
+        # A quorum queue that was full refuses a channel until it is a fifth emptier.
+        publisher = Publisher(self._line().connection)
+        for envelope in copies:
+            publisher.publish(envelope)
         publisher.flush()
-        for envelope, outcome in publisher.outcomes:
+        publisher.channel.close()
+        outcomes, publisher.outcomes = (
+            publisher.outcomes,
+            [],
+        )  # or the bodies wait for the collector
+        for envelope, outcome in outcomes:
             if outcome == "confirmed":
-                self.remove(envelope.token)
+                self._ack(envelope.token)
                 self.moved += envelope.key != self._name
-        publisher.confirm_all()
+        for envelope, outcome in outcomes:
+            if outcome != "confirmed":
+                raise NotTakenError(publisher.explain(envelope, outcome))
 
     def close(self) -> None:
-        """A worn message goes to the end as a fresh copy. The rest keep their place."""
-        raw = self._channel.raw
-        if raw.is_open:
-            for got in self._worn:
-                self.copy(got, self._name)
+        """Those that were left and not copied go back to the head."""
+        if self._channel.raw.is_open:
+            try:
+                self._copies = [copy for copy in self._copies if copy.key == self._name]
+                self.settle()
+            finally:
+                self._channel.close()
+
+    def _copy(self, envelope: Envelope) -> None:
+        self._copies.append(envelope)
+        size = sum(len(copy.body) for copy in self._copies)
+        if len(self._copies) >= ACKS_AT_ONCE or size >= _MOST_HELD_BYTES:
             self.settle()
-            raw.close()
-            self._channel.connection.wait(lambda: raw.is_closed)
+
+    def _ack(self, tag: int) -> None:
+        self._channel.raise_if_closed()
+        self._channel.ack([tag], multiple=False)
 
     def _get(self) -> _Got | None:
-        def keep(_channel: object, method: Any, properties: BasicProperties, body: bytes) -> None:
-            got = _Got(method.delivery_tag, method.exchange, method.routing_key, properties, body)
-            self._answers.append(got)
-
-        self._channel.raise_if_closed()
-        self._channel.raw.basic_get(self._name, keep)
-        self._channel.wait(lambda: self._answers)
-        return self._answers.pop()
+        if not (found := self._channel.get(self._name)):
+            return None
+        method, properties, body = found
+        route, count = (method.exchange, method.routing_key), headers.delivery_count(*found[:2])
+        return _Got(method.delivery_tag, *route, properties, body, count)

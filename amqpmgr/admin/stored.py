@@ -9,12 +9,14 @@ from typing import Any, Protocol
 
 from amqpmgr.control.protocol import Json
 from amqpmgr.messaging import headers
+from amqpmgr.messaging.encodings import charset_of, decompressed
 from amqpmgr.messaging.serializers import Decoding, format_of
 
 OnJob = Callable[[str], None]  # is told the id or the alias of each that may be a job
 
 MOST_LISTED = 1000
 _SHOWN_OF_A_BODY = 16 * 1024  # unless it was asked for by its id
+_MOST_EXPANDED = 64 * 1024  # of a compressed body; a list holds up to 1,000 of them
 _FAILURE = {
     "error": headers.ERROR,
     "traceback": headers.TRACEBACK,
@@ -71,14 +73,18 @@ def shown(
     content_type: str | None,
     table: Mapping[str, Any],
     is_whole: bool,
+    content_encoding: str | None = None,
 ) -> Json:
     """`body` is for reading. `body_base64` has the bytes, if those are not that text."""
     is_cut = not is_whole and len(body) > _SHOWN_OF_A_BODY
     part = body[:_SHOWN_OF_A_BODY] if is_cut else body
-    text = part.decode(errors="backslashreplace")
-    if format_of(content_type) == "msgpack" and not is_cut:
-        with suppress(ValueError, RecursionError):
-            text = json.dumps(_plain(Decoding().decode(body, content_type)))
+    text = None if is_cut else _decoded(body, content_type, content_encoding)
+    is_exact = False
+    if text is None:
+        try:
+            text, is_exact = part.decode(), True
+        except UnicodeDecodeError:  # escaped in full, it would be several times its size
+            text = part[:_SHOWN_OF_A_BODY].decode(errors="backslashreplace")
     failure = {name: _plain(table.get(header)) for name, header in _FAILURE.items()}
     if reason := _reason_of_broker(table):
         failure["error"] = failure["error"] or f"dead-lettered by the broker: {reason}"
@@ -86,13 +92,26 @@ def shown(
         "id": message_id,
         "queue": queue,
         "body": text,
-        "body_base64": None if text.encode() == part else base64.b64encode(part).decode(),
+        "body_base64": None if is_exact else base64.b64encode(part).decode(),
         "size": len(body),
         "truncated": is_cut,
         "content_type": content_type,
+        "content_encoding": content_encoding,
         "headers": _plain(headers.users_headers(dict(table))),
         **failure,
     }
+
+
+def _decoded(body: bytes, content_type: str | None, content_encoding: str | None) -> str | None:
+    """The text of a body that is not simply UTF-8, if its labels say how to read it."""
+    name, charset = format_of(content_type), charset_of(content_type, content_encoding)
+    with suppress(ValueError, RecursionError):
+        plain = decompressed(body, content_encoding or "", _MOST_EXPANDED)
+        if name == "msgpack":
+            return json.dumps(_plain(Decoding().decode(plain, content_type)))
+        if name in ("json", "text") and (charset or plain is not body):
+            return plain.decode(charset or "utf-8")
+    return None
 
 
 def _reason_of_broker(table: Mapping[str, Any]) -> object:

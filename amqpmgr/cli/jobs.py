@@ -106,7 +106,7 @@ def revoke(ids: tuple[str, ...], terminate: bool, as_json: bool) -> None:
 
 @jobs.command()
 @click.argument("ids", metavar="[ID]...", nargs=-1)
-@click.option("--lost", is_flag=True, help="Every job that its beanstalkd no longer has.")
+@click.option("--lost", is_flag=True, help="Every job that is known to have no message.")
 @json_option
 @config_option
 def retry(ids: tuple[str, ...], lost: bool, as_json: bool) -> None:

@@ -21,6 +21,7 @@ KINDS = (
     "broker_away",
     "broker_alarm",
     "node_lost",
+    "delay_stuck",
 )
 
 

@@ -30,6 +30,8 @@ class Destinations:
     store: StoreAddress | None = None
     # For each consumed queue, the most that any of its programs does for a job.
     served_by: Mapping[str, Service] = field(default_factory=dict)
+    # Quorum queues that may carry tasks. Only their workers can tell, so those create them.
+    left_to_workers: frozenset[str] = frozenset()
 
     @cached_property
     def known(self) -> dict[str, Queue]:
@@ -72,10 +74,12 @@ class Destinations:
         """Those, after the defined ones that they deliver to."""
         needed: dict[str, Queue] = {}
         for queue in queues:
-            while queue and queue.name not in needed:
-                needed[queue.name] = queue
+            chain: dict[str, Queue] = {}
+            while queue and queue.name not in needed and queue.name not in chain:
+                chain[queue.name] = queue
                 queue = self.definition(queue.deliver_to or "")
-        return list(needed.values())[::-1]
+            needed.update(reversed(chain.items()))
+        return list(needed.values())
 
 
 def read_destinations(
@@ -93,10 +97,13 @@ def read_destinations(
             findings.mistake(section.place, f"{section} is already at {earlier.places['name']}")
     consumed: dict[str, Queue] = {}
     served_by: dict[str, Service] = {}
+    starts_a_function: dict[str, bool] = {}
     for program in programs:
         for name in program.queues:
             service = Service.RECORD if program.record else Service(program.is_worker)
             served_by[name] = max(service, served_by.get(name, service))
+            is_started = bool(program.function and program.autostart and program.numprocs)
+            starts_a_function[name] = is_started and starts_a_function.get(name, True)
             known = defined if name in defined else consumed
             queue = known.setdefault(
                 name, Queue(name, broker=program.broker, places={"name": program.place})
@@ -105,7 +112,14 @@ def read_destinations(
                 findings.mistake(program.places.get(attribute, program.place), message)
             if program.duplicate > max(queue.duplicate, 1):
                 known[name] = replace(queue, duplicate=program.duplicate)
-    destinations = replace(servers, defined=defined, consumed=consumed, served_by=served_by)
+    quorum = (name for name, queue in defined.items() if queue.type == "quorum")
+    destinations = replace(
+        servers,
+        defined=defined,
+        consumed=consumed,
+        served_by=served_by,
+        left_to_workers=frozenset(filter(starts_a_function.get, quorum)),
+    )
     for queue in defined.values():
         for attribute, message in (*queue_mistakes(queue), *clashes(queue, destinations)):
             findings.mistake(queue.places.get(attribute, queue.places["name"]), message)

@@ -105,6 +105,8 @@ def _identity(broker: Amqp | Beanstalk) -> list[object]:
     if isinstance(broker, Beanstalk):
         return [broker.address]
     login = [broker.addresses, broker.vhost, broker.user, broker.password, broker.heartbeat]
+    if broker.auth_mechanism != Amqp.auth_mechanism:  # so that older fingerprints still match
+        login.append(broker.auth_mechanism)
     return [*login, broker.tls, broker.tls_ca_file, broker.tls_cert_file, broker.tls_key_file]
 
 

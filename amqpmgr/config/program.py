@@ -130,9 +130,9 @@ class Program(Settings):
     stopsignal: signal.Signals = key(kinds.signal_name, signal.SIGTERM, "What asks it to stop.")
     stopwaitsecs: float = key(kinds.duration, 60.0, "How long it has before it is killed.")
     stopasgroup: bool = key(
-        kinds.boolean, True, "Send `stopsignal` to the whole process group of a `command`."
+        kinds.boolean, True, "Send `stopsignal` to every process in the session of a `command`."
     )
-    killasgroup: bool = key(kinds.boolean, True, "Always so: nothing of a group is left behind.")
+    killasgroup: bool = key(kinds.boolean, True, "Always so: nothing of a session is left behind.")
 
     overlap: bool = key(kinds.boolean, True, "In a restart, start the new before stopping the old.")
     ready: str | None = key(

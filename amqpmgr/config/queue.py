@@ -24,6 +24,13 @@ _NEED_AN_EXCHANGE = ("exchange_type", "routing_key", "match_headers", "alternate
 _FOR_A_TUBE = ("broker", "duplicate", "spread")
 
 
+class _Unstated(str):
+    """A default that can be told from the same word when somebody wrote that."""
+
+
+_UNSTATED_TYPE: str = _Unstated("classic")
+
+
 def _routing_keys(value: Value) -> Any:
     keys = tuple(item.strip() for item in value.text.split(","))
     if not all(keys):
@@ -41,7 +48,11 @@ class Queue(Settings):
 
     name: str
     _: KW_ONLY
-    type: str = key(kinds.choice(*_CHOICES["type"]), "classic", "`classic` or `quorum`.")
+    type: str = key(
+        kinds.choice(*_CHOICES["type"]),
+        _UNSTATED_TYPE,
+        "`classic` or `quorum`. If unset, a vhost's own default type goes first.",
+    )
     exchange: str | None = key(kinds.text, None, "An exchange to declare, and to bind it to.")
     exchange_type: str = key(
         kinds.choice(*_CHOICES["exchange_type"]),
@@ -93,6 +104,11 @@ def alternate(name: str) -> str:
 def has_alternate(queue: Queue) -> bool:
     """The broker's own exchanges cannot be given one."""
     return bool(queue.exchange and queue.alternate_exchange and queue.exchange[:4] != "amq.")
+
+
+def stated_type(queue: Queue) -> str | None:
+    """None if the vhost's default type will do. Only a classic queue can have `max_priority`."""
+    return None if isinstance(queue.type, _Unstated) and not queue.max_priority else str(queue.type)
 
 
 def changed_keys(queue: Queue) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from amqpmgr.config.value import Value
 _PORT = kinds.integer(1, 65535)
 _HEARTBEAT_LIMITS = (0, 65535)
 _TLS_FILES = ("tls_ca_file", "tls_cert_file", "tls_key_file")
+_MECHANISMS = ("plain", "external")
 _HOST_LIST = re.compile(r"(\w+://(?:[^/?#]*@)?)([^/?#@]*,[^/?#@]*)(?=[/?]|$)")
 
 
@@ -47,6 +48,7 @@ def _split_url(url: str, scheme: str) -> tuple[SplitResult, dict[str, Any]]:
 
 def amqp_url_keys(url: str, folder: str) -> dict[str, Any]:
     """Several hosts go between commas, as in `amqp://user:password@a,b:5673/vhost`."""
+    url = re.sub(r"^py(?=amqps?:)", "", url)  # Celery's name for the same thing
     listed = _HOST_LIST.match(url)
     parts, found = _split_url(f"{listed[1]}host{url[listed.end() :]}" if listed else url, "amqp")
     hosts = listed[2].split(",") if listed else [found["host"]]
@@ -60,8 +62,11 @@ def amqp_url_keys(url: str, folder: str) -> dict[str, Any]:
             found[name] = kinds.checked_integer(given, *_HEARTBEAT_LIMITS)
         elif name in _TLS_FILES:
             found[name] = kinds.absolute(given, folder)
+        elif name == "auth_mechanism":
+            found[name] = kinds.choice(*_MECHANISMS)(Value(given, folder))
         else:
-            raise ValueError(f"the URL may have only heartbeat, {', '.join(_TLS_FILES)}")
+            known = ", ".join(("heartbeat", "auth_mechanism", *_TLS_FILES))
+            raise ValueError(f"the URL may have only {known}")
     return found
 
 
@@ -125,6 +130,11 @@ class Amqp(Server):
     tls_ca_file: str | None = key(kinds.path, None, "Authorities to trust, else the system's.")
     tls_cert_file: str | None = key(kinds.path, None, "A client certificate.")
     tls_key_file: str | None = key(kinds.path, None, "Its key, if that is in a file of its own.")
+    auth_mechanism: str = key(
+        kinds.choice(*_MECHANISMS),
+        "plain",
+        "`plain` signs in with the password, and `external` with the client certificate.",
+    )
     management_url: str | None = key(
         _management_url, None, "The management plugin, such as `http://127.0.0.1:15672`."
     )

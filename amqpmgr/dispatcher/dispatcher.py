@@ -53,6 +53,7 @@ from amqpmgr.dispatcher.status.complaints import TRY_CHECK, Complaint
 from amqpmgr.dispatcher.status.describe import describe_program, status
 from amqpmgr.dispatcher.table import Table, has_stopped
 from amqpmgr.dispatcher.takeover import refuse_live_supervisord, supervisord_warnings
+from amqpmgr.dispatcher.upkeep.upkeep import Upkeep
 from amqpmgr.dispatcher.watch.declaring import Declaring
 from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.dispatcher.watch.queue_watcher import QueueWatcher, TubeWatcher, Watchers
@@ -71,6 +72,7 @@ class Dispatcher:
     def __init__(self, config: Config, cleanup: ExitStack, in_foreground: bool) -> None:
         """Takes every file that it needs, or raises Error. It starts no process yet."""
         common = config.common
+        self._first_config = config
         self._cleanup = cleanup
         self._tasks: set[asyncio.Task[Any]] = set()
         self._menders: list[Callable[[], None]] = []  # most put back a file that was deleted
@@ -95,7 +97,7 @@ class Dispatcher:
         environment = self._open_reports(config, inbox)
         limit = OpenFileLimit(config.supervisord.minfds if config.supervisord else 0)
         spawner = Spawner(self._state.fifos, environment, self._journal, self._logs, limit)
-        events = Events(self._state.events, self._logs, config.redact)
+        events = Events(self._state.events, self._logs, self._redact)
         self._watchers = Watchers(QueueWatcher(config.destinations), TubeWatcher(config.beanstalk))
         for watcher in self._watchers:
             cleanup.callback(watcher.stop)
@@ -115,7 +117,10 @@ class Dispatcher:
         self.lookout = Lookout(table, self._watchers, colleagues)
         self.restarter = Restarter(table, self.lookout)
         self._replacements = Replacements(table, self.restarter, self.in_background)
-        conditions = Conditions(table, self.lookout, membership.nodes if membership else None)
+        upkeep = Upkeep(table, self.lookout.surveyor, self._state.expiry_marker)
+        self._cleanup.callback(upkeep.close)
+        nodes = membership.nodes if membership else None
+        conditions = Conditions(table, self.lookout, upkeep, nodes)
         self._cleanup.callback(conditions.close)
         self._rounds = Rounds(
             table,
@@ -256,6 +261,10 @@ class Dispatcher:
     async def _execute_here(self, request: Request, caller: Caller) -> Any:
         return await self._commands.execute(request, caller)
 
+    def _redact(self, text: str) -> str:
+        """By the config that is in force, since a reload may bring new secrets."""
+        return (self.table.config if hasattr(self, "table") else self._first_config).redact(text)
+
     def _lock(self, path: str) -> None:
         self._menders.append(self._cleanup.enter_context(files.PidLock(path)).mend)
 
@@ -275,7 +284,7 @@ class Dispatcher:
     def _open_logs(self, config: Config, in_foreground: bool) -> Logs:
         logs = Logs()
         self._cleanup.callback(logs.flush)
-        own = OwnLogs(config.common, logs, config.redact, echo=in_foreground)
+        own = OwnLogs(config.common, logs, self._redact, echo=in_foreground)
         for key, destination in (("access_log", own.access), ("error_log", own.error)):
             with config.common.using(key, destination.spec.pattern):
                 destination.probe()

@@ -2,13 +2,15 @@
 
 import json
 import os
+import select
 import shutil
 import subprocess
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple
+from tempfile import TemporaryFile
+from typing import IO, NamedTuple
 
 from amqpmgr.comm.listeners import refuse_unsafe_pipe
 from amqpmgr.config.destinations import Destinations
@@ -21,6 +23,7 @@ from amqpmgr.control.listening import refuse_unusable_path
 from amqpmgr.control.protocol import printable
 from amqpmgr.dispatcher.children.accounts import account_for, socket_gid
 from amqpmgr.dispatcher.children.limits import descriptors_needed, require_descriptors
+from amqpmgr.dispatcher.children.session import kill_session
 from amqpmgr.dispatcher.cron.warnings import cron_warnings
 from amqpmgr.dispatcher.logs.log_files import standard_stream
 from amqpmgr.dispatcher.state_dir import StateDir
@@ -46,9 +49,10 @@ def examine(config: Config) -> Findings:
     launches, servers = list(config.launches()), _needed_servers(config)
     programs = _one_of_each(config, launches)
     tasks: dict[str, list[str]] = {}  # by program; the checks fill it in
+    warnings: list[str] = []
     checks = [
         *(partial(_reach, server) for server in servers),
-        partial(_compare_queues, config.destinations),
+        partial(_check_broker, config, warnings),
         *_daemon_checks(config, launches),
         *(check for launch in programs for check in _program_checks(launch, tasks)),
     ]
@@ -60,7 +64,7 @@ def examine(config: Config) -> Findings:
             {"name": str(server), "trouble": text}
             for server, text in zip(servers, outcomes, strict=False)
         ],
-        list(cron_warnings(config, tasks)),
+        [*warnings, *cron_warnings(config, tasks)],
     )
 
 
@@ -134,15 +138,15 @@ def _reach(server: Server) -> None:
         Address(server, "amqpmgr.check").connect().close()
 
 
-def _compare_queues(destinations: Destinations) -> None:
-    if queues := [queue for queue in destinations.defined.values() if queue.broker == "amqp"]:
-        from amqpmgr.messaging.connection import Connection
-        from amqpmgr.messaging.queues import Queues
-        from amqpmgr.messaging.topology import Topology
+def _check_broker(config: Config, warnings: list[str]) -> None:
+    if "amqp" in config.brokers:
+        from amqpmgr.dispatcher.broker_check import BrokerCheck
 
-        with Connection(destinations.amqp, "amqpmgr check") as connection:
-            if mismatches := Topology(Queues(connection), destinations).compare(queues):
-                raise Error("\n".join(mismatches))
+        check = BrokerCheck(config)
+        try:
+            check.run()
+        finally:
+            warnings += map(config.redact, dict.fromkeys(check.warnings))
 
 
 def _one_of_each(config: Config, launches: list[Launch]) -> list[Launch]:
@@ -197,28 +201,48 @@ def _try_import(launch: Launch, environment: dict[str, str]) -> str:
     program = launch.program
     account = account_for(program)
     settings = {SETTINGS_VARIABLE: settings_text(launch, Destinations(), "", "")}
-    try:
-        result: subprocess.CompletedProcess[bytes] = subprocess.run(
-            [launch.argv[0], "-B", *launch.argv[1:], "--check"],
-            cwd=launch.directory,
-            env=environment | account.environment | launch.environment | settings,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_IMPORT_TIMEOUT,
-            **account.popen_options,
-        )
-    except subprocess.TimeoutExpired:
-        reason = f"its import did not end in {_IMPORT_TIMEOUT} s"
-    except OSError as error:
-        reason = cause(error)
-    else:
-        if not result.returncode:
-            return result.stdout.decode(errors="replace")
-        lines = result.stderr.decode(errors="replace").strip().splitlines()
-        reason = printable(lines[-1]) if lines else f"exit {result.returncode}"
+    # Files and not pipes, which a helper that the import starts would keep open.
+    with TemporaryFile() as output, TemporaryFile() as errors:
+        try:
+            with subprocess.Popen(
+                [launch.argv[0], "-B", *launch.argv[1:], "--check"],
+                cwd=launch.directory,
+                env=environment | account.environment | launch.environment | settings,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=errors,
+                start_new_session=True,
+                **account.popen_options,
+            ) as process:
+                has_exited = _await_exit(process.pid)
+        except OSError as error:
+            reason = cause(error)
+        else:
+            if has_exited and not process.returncode:
+                return _text_of(output)
+            lines = _text_of(errors).strip().splitlines()
+            reason = printable(lines[-1]) if lines else f"exit {process.returncode}"
+            if not has_exited:
+                reason = f"its import did not end in {_IMPORT_TIMEOUT} s"
     if program.exec:
         raise Error(f"{reason}{program.cite('exec')}")
     raise Error(f"cannot load {program.function}: {reason}{program.cite('function')}")
+
+
+def _await_exit(pid: int) -> bool:
+    """Returns whether it exited in time. Its session is killed before the caller reaps it."""
+    try:
+        with open(os.pidfd_open(pid), "rb", buffering=0) as exit_of:
+            events = select.poll()
+            events.register(exit_of, select.POLLIN)
+            return bool(events.poll(_IMPORT_TIMEOUT * 1000))
+    finally:
+        kill_session(pid)
+
+
+def _text_of(file: IO[bytes]) -> str:
+    file.seek(0)
+    return file.read().decode(errors="replace")
 
 
 def _try(attempt: Callable[[str], object], path: str, settings: Settings, key: str) -> None:

@@ -14,6 +14,7 @@ class StateDir:
     def __init__(self, path: str) -> None:
         self.path = path
         self.lock = f"{path}/{STATE_LOCK}"
+        self.expiry_marker = f"{path}/queues-expire"  # exists once the broker was seen to do that
         self.journal = f"{path}/journal.jsonl"
         self.events = f"{path}/logs/events.jsonl"  # it quotes output, so it is as private
         self.process_file_copy = f"{path}/process_file.last"

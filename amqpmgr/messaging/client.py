@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Self, Unpack
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import greenstalk
 
@@ -24,6 +25,9 @@ from amqpmgr.messaging.sending import send_to_queue, send_to_tube
 from amqpmgr.messaging.serializers import Decoding, checked_serializer
 from amqpmgr.messaging.topology import Topology
 from amqpmgr.messaging.tubes import Tubes
+
+if TYPE_CHECKING:
+    from amqpmgr.messaging.delay_policies import DelayPolicies
 
 log = logging.getLogger("amqpmgr")
 
@@ -77,10 +81,10 @@ class Sender:
         self._use(destinations)
         if wanted := [queue for queue in queues or defined.values() if queue.broker == "amqp"]:
             with self._lines.borrow() as line:
-                mismatches = Topology(line.queues, destinations).declare(wanted)
-                line.declared.update(queue.name for queue in wanted)
-            if mismatches:
-                raise Error("\n".join(mismatches))
+                mismatches, failures = Topology(line.queues, destinations).declare(wanted)
+                line.declared.update(queue.name for queue in wanted if not failures)
+            if mismatches or failures:
+                raise Error("\n".join((*failures, *mismatches)))
 
     def publish(self, queue: str, body: Any, **options: Unpack[PublishOptions]) -> str:
         """Returns the message's id once the broker has it, or raises `PublishError`."""
@@ -149,6 +153,12 @@ class Sender:
                 )
         self._destinations, self._spreads = destinations, spreads
 
+    @cached_property
+    def _delay_policies(self) -> "DelayPolicies":
+        from amqpmgr.messaging.delay_policies import DelayPolicies
+
+        return DelayPolicies()
+
     def _is_for_tube(self, queue: str, options: Mapping[str, Any]) -> bool:
         is_routing_key = options.get("exchange") and not self._destinations.has_only_tubes
         return self._destinations.is_tube(queue) and not is_routing_key
@@ -168,6 +178,8 @@ class Sender:
                 with self._tubes.borrow() as tubes:
                     send_to_tube(batch, tubes)
             else:
+                if batch.options.delay and self._destinations.amqp.management_url:
+                    self._delay_policies.refuse_unsafe(self._destinations, batch)
                 with self._line_for(batch) as line:
                     send_to_queue(batch, line, self._persistent)
         return batch
@@ -182,9 +194,11 @@ class Sender:
             reached = list(filter(None, [destinations.definition(batch.queue)]))
         with self._lines.borrow() as line:
             if new := [queue for queue in reached if queue.name not in line.declared]:
-                for mismatch in Topology(line.queues, destinations).declare(new):
-                    log.warning("%s", mismatch)
-                line.declared.update(queue.name for queue in new)
+                is_task = "task" in (batch.options.headers or ())
+                mismatches, failures = Topology(line.queues, destinations, is_task).declare(new)
+                for text in (*failures, *mismatches):
+                    log.warning("%s", text)
+                line.declared.update(queue.name for queue in new if not failures)
             yield line
 
 

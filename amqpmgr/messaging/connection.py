@@ -24,6 +24,12 @@ _CLOSE_TIMEOUT = 0.5
 _POLL_AT_LEAST_EVERY = 0.01
 _WRONG_LOGIN = "it refused the user or password"
 _WRONG_VHOST = "the vhost does not exist, or the user may not use it"
+_WRONG_CERTIFICATE = "it has no user for the name in the client certificate"
+_NO_MECHANISM = "it does not offer the login that auth_mechanism names"
+FORBIDDEN = 403
+# A channel holds back its acks for a quorum queue while 32 are uncommitted, and forgets those if it
+# closes. So after this many, a sender waits for something that the queue must commit.
+ACKS_AT_ONCE = 16
 
 
 class RefusedError(ServerError):
@@ -56,8 +62,10 @@ class Connection:
                 return
         self._loop.close()
         reason = _explain(self._failure) if self._failure else "no answer"
-        if reason in (_WRONG_LOGIN, _WRONG_VHOST):
-            raise RefusedError(f"cannot use {settings}: {reason}", 403)
+        if reason == _WRONG_LOGIN and settings.auth_mechanism == "external":
+            reason = _WRONG_CERTIFICATE
+        if reason in (_WRONG_LOGIN, _WRONG_VHOST, _WRONG_CERTIFICATE, _NO_MECHANISM):
+            raise RefusedError(f"cannot use {settings}: {reason}", FORBIDDEN)
         raise ServerError(f"cannot reach {settings}: {reason}")
 
     def __enter__(self) -> Self:
@@ -79,6 +87,12 @@ class Connection:
     def max_header_size(self) -> int:
         """Properties that do not fit in one frame make the broker close the connection."""
         return int(self._raw.params.frame_max) - 100
+
+    @property
+    def has_default_delivery_limit(self) -> bool:
+        """From RabbitMQ 4 on, a quorum queue gives up on a message after 20 redeliveries."""
+        version = str((self._raw.server_properties or {}).get("version", ""))
+        return not version.startswith(("0.", "1.", "2.", "3."))
 
     def channel(self) -> "Channel":
         self.raise_if_lost()
@@ -187,6 +201,9 @@ class Channel:
         self.connection = connection
         self.raw = raw
         self._closed_by: Exception | None = None
+        self._prefetch = 0
+        self._answers: list[tuple[Any, pika.BasicProperties, bytes] | None] = []  # to `get`
+        raw.add_callback(lambda _: self._answers.append(None), [Basic.GetEmpty], one_shot=False)
         raw.add_on_close_callback(self._note_close)
 
     def call(self, request: Callable[..., object], *args: Any, **options: Any) -> Any:
@@ -208,11 +225,35 @@ class Channel:
         frames = (Method(number, Basic.Ack(tag, multiple)).marshal() for tag in tags)
         self.connection.send_frames(b"".join(frames))
 
+    def get(self, queue: str) -> tuple[Any, pika.BasicProperties, bytes] | None:
+        """Takes the first message, with its method and properties, until it is acked or closed."""
+        self.raise_if_closed()
+        self.raw.basic_get(queue, lambda _channel, *message: self._answers.append(message))
+        self.wait(lambda: self._answers)
+        return self._answers.pop()
+
+    def set_prefetch(self, count: int) -> None:
+        self.call(self.raw.basic_qos, prefetch_count=count)
+        self._prefetch = count
+
+    def cancel(self, consumer_tags: Iterable[str]) -> None:
+        """Not by `raw.basic_cancel`, which rejects unseen what is still on its way."""
+        number = self.raw.channel_number
+        frames = (Method(number, Basic.Cancel(tag, nowait=True)).marshal() for tag in consumer_tags)
+        self.connection.send_frames(b"".join(frames))
+
+    def close(self) -> None:
+        """What was not acked goes back to the head of its queue."""
+        if self.raw.is_open:
+            self.raw.close()
+            self.connection.wait(lambda: self.raw.is_closed)
+
     def round_trip(self, timeout: float | None = None) -> None:
         """Returns once the broker has dealt with all that was sent on this channel."""
         self.raise_if_closed()
         replies: list[Any] = []
-        self.raw.basic_qos(callback=replies.append)  # affects only consumers that are made later
+        # AMQP has no ping, so this sets the prefetch to what it already is.
+        self.raw.basic_qos(prefetch_count=self._prefetch, callback=replies.append)
         self.wait(lambda: replies, timeout)
 
     def raise_if_closed(self) -> None:
@@ -234,13 +275,21 @@ def _nothing() -> None:
 
 
 def _parameters(settings: Amqp, name: str, timeout: float) -> list[pika.ConnectionParameters]:
+    if settings.auth_mechanism == "external" and not settings.tls_cert_file:
+        reason = "auth_mechanism = external needs a client certificate in tls_cert_file"
+        raise RefusedError(f"cannot use {settings}: {reason}", FORBIDDEN)
     context = tls_context(settings) if settings.uses_tls else None
+    credentials = (
+        pika.credentials.ExternalCredentials()
+        if settings.auth_mechanism == "external"
+        else pika.PlainCredentials(settings.user, settings.password)
+    )
     return [
         pika.ConnectionParameters(
             host=host,
             port=port,
             virtual_host=settings.vhost,
-            credentials=pika.PlainCredentials(settings.user, settings.password),
+            credentials=credentials,
             heartbeat=settings.heartbeat,
             ssl_options=pika.SSLOptions(context, host) if context else None,
             socket_timeout=timeout,
@@ -273,6 +322,8 @@ def _explain(error: BaseException) -> str:
         return _explain(error.args[0])
     if isinstance(error, exceptions.ProbableAuthenticationError) and "403" in str(error):
         return _WRONG_LOGIN
+    if isinstance(error, exceptions.AuthenticationError):
+        return _NO_MECHANISM
     if isinstance(error, exceptions.ProbableAccessDeniedError):
         return _WRONG_VHOST
     if isinstance(error, exceptions.ConnectionClosed):

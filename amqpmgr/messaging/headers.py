@@ -18,12 +18,15 @@ PROCESS = "amqpmgr-process"
 JOB = "amqpmgr-job"  # the id of its record
 JOB_COPY = "amqpmgr-job-copy"  # a job can be published twice, and only one copy runs
 DELAYED_TO = "amqpmgr-delay-to"
+DUE = "amqpmgr-delay-due"  # in milliseconds since 1970, by the publisher's clock
+REDELIVERED = "amqpmgr-redelivered"  # the broker's flag, on a copy that replaces the message
 DELIVERY_COUNT = "x-delivery-count"  # a quorum queue's own
 
 # CC and BCC would deliver a copy to those queues again. With the death headers, RabbitMQ 3
 # takes a second trip through a delay queue for a cycle, and drops the message.
 _DEATHS = ("x-death", "x-first-death-", "x-last-death-")
-_OF_THE_LAST_TRIP = ("CC", "BCC", DELIVERY_COUNT)
+_OF_THE_LAST_DELIVERY = ("CC", "BCC", DELIVERY_COUNT)
+_OF_THE_LAST_TRIP = (*_OF_THE_LAST_DELIVERY, REDELIVERED)
 _PREFIXES_OF_THE_LAST_TRIP = (*_DEATHS, "amqpmgr-delay-")
 
 
@@ -38,6 +41,27 @@ def for_new_trip(original: BasicProperties, added: dict[str, Any]) -> BasicPrope
         if name not in _OF_THE_LAST_TRIP and not str(name).startswith(_PREFIXES_OF_THE_LAST_TRIP)
     } | added
     return properties
+
+
+def for_same_queue(original: BasicProperties, exchange: str, routing_key: str) -> BasicProperties:
+    """Properties for a copy that replaces a message, and has a delivery count of zero."""
+    properties = copy.copy(original)
+    properties.user_id = None
+    given = (original.headers or {}).items()
+    kept = {name: value for name, value in given if name not in _OF_THE_LAST_DELIVERY}
+    properties.headers = {EXCHANGE: exchange, ROUTING_KEY: routing_key, **kept, REDELIVERED: True}
+    return properties
+
+
+def delivery_count(method: Any, properties: BasicProperties) -> int:
+    """How often a quorum queue has got the message back. Any other queue counts nothing."""
+    return count((properties.headers or {}).get(DELIVERY_COUNT)) if method.redelivered else 0
+
+
+def due(table: dict[Any, Any]) -> float | None:
+    """The Unix time at which a delayed message is due. The first release did not write it."""
+    milliseconds = table.get(DUE)
+    return milliseconds / 1000 if isinstance(milliseconds, int) else None
 
 
 def users_headers(headers: dict[Any, Any]) -> dict[str, Any]:

@@ -10,24 +10,37 @@ The exchanges route by headers, which leaves the routing key as it was. Waiting 
 on these names, headers and TTLs: to change any of them, add a new version beside this one.
 """
 
+import json
 import math
 import time
-from typing import Any
+from contextlib import closing
+from typing import Any, NamedTuple
 
+from pika import BasicProperties
+
+from amqpmgr.config.kinds import MAX_DELAY
 from amqpmgr.config.queue import UNDELIVERED
 from amqpmgr.messaging import headers
 from amqpmgr.messaging.publisher import Envelope, NotTakenError
-from amqpmgr.messaging.queues import Queues
+from amqpmgr.messaging.queues import Arguments, DepthReader, Queues
 from amqpmgr.messaging.topology import SAFE_QUORUM, UNLIMITED_QUORUM
 
 _PREFIX = "amqpmgr.delay.v1"
 _DUE = f"{_PREFIX}.due"
-_SINK = f"{_PREFIX}.sink"
+_URGENT = f"{_PREFIX}.urgent"
+LANES = (_PREFIX, _URGENT)
+SINK = f"{_PREFIX}.sink"
+MONITORS = f"{_PREFIX}.monitors"  # a fanout exchange to the daemons that watch the ladder
 
 _UNIT_MS = 10
 # A RabbitMQ 4 quorum queue lets a priority above this overtake, and expires only its head.
 _HIGHEST_NORMAL_PRIORITY = 4
 _RECHECK_AFTER = 1.0
+_REDECLARE_AFTER = 60.0
+_SINK_ARGUMENTS = {"x-queue-type": "quorum", "x-message-ttl": 0}
+_MOST_REMEMBERED = 1000
+_SIZE_OF_A_DEATH = 200  # one entry of x-death, without the routing key
+_SIZE_OF_FIRST_AND_LAST_DEATH = 400
 
 
 class NoDestinationError(NotTakenError):
@@ -39,78 +52,194 @@ def units(delay: float) -> int:
     return max(math.ceil(round(delay * 1000 / _UNIT_MS, 6)), 1)
 
 
+class Step(NamedTuple):
+    """A queue of the ladder, and the exchange of the same name."""
+
+    lane: str
+    number: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.lane}.{self.number:02}"
+
+    @property
+    def seconds(self) -> float:
+        return (_UNIT_MS << self.number) / 1000
+
+    @property
+    def below(self) -> str:
+        return Step(self.lane, self.number - 1).name if self.number else _DUE
+
+    @property
+    def arguments(self) -> Arguments:
+        # One more, since the broker cuts the time of arrival to whole milliseconds.
+        expiry = {"x-message-ttl": (_UNIT_MS << self.number) + 1}
+        return SAFE_QUORUM | expiry | {"x-dead-letter-exchange": self.below}
+
+
+HEIGHT = units(MAX_DELAY).bit_length()
+STEPS = {step.name: step for lane in LANES for n in range(HEIGHT) for step in [Step(lane, n)]}
+# Enough to show whether a user's permissions cover the ladder.
+SAMPLE_NAMES = (Step(_PREFIX, 0).name, _DUE, UNDELIVERED)
+
+
+def first_step(delay: float, priority: int | None) -> Step:
+    lane = _URGENT if (priority or 0) > _HIGHEST_NORMAL_PRIORITY else _PREFIX
+    return Step(lane, units(delay).bit_length() - 1)
+
+
+def delay_of(table: dict[str, Any], height: int = HEIGHT) -> float:
+    """The seconds that a message with these headers waits in the steps below that height."""
+    return sum(Step("", n).seconds for n in range(height) if table.get(_bit(n)) is True)
+
+
+def for_rest_of_wait(waiting: Envelope, step: Step) -> Envelope:
+    """A copy of a message from that step, for the time that is left. It enters at the same step."""
+    table = waiting.properties.headers or {}
+    left = min(delay_of(table, step.number + 1), (headers.due(table) or math.inf) - time.time())
+    route = {_bit(number): False for number in range(step.number + 1)} | _route(units(left))
+    route |= {name: table[name] for name in (headers.DELAYED_TO, headers.DUE) if name in table}
+    return waiting._replace(properties=headers.for_new_trip(waiting.properties, route))
+
+
+def growth(delay: float, routing_key: str) -> int:
+    """The most bytes that the broker adds to a message's headers on its way down."""
+    each = _SIZE_OF_A_DEATH + len(routing_key.encode())
+    return units(delay).bit_count() * each + _SIZE_OF_FIRST_AND_LAST_DEATH
+
+
+def tracer(step: Step) -> Envelope:
+    """A message that leaves that step as soon as it is at its head, and goes to the monitors."""
+    route = _route(1 << step.number) | {headers.DELAYED_TO: MONITORS}
+    body = json.dumps({"passed": step.name}).encode()
+    return Envelope(step.name, "", body, BasicProperties(headers=route, expiration="1"))
+
+
 class Ladder:
-    """Declares each step when it is first needed."""
+    """Declares each step when it is first needed, and again if it has gone."""
 
     def __init__(self, queues: Queues) -> None:
         self._queues = queues
+        self._depths = DepthReader(queues.connection)
         self._heights: dict[str, int] = {}
-        self._checked_at: dict[tuple[str, str], float] = {}
+        self._declared_at = -math.inf
+        self._checked_at: dict[object, float] = {}  # of steps, and of destinations
+        self._announced: set[tuple[Step, str]] = set()
+
+    def recheck(self) -> None:
+        """Has the next message look at its steps, however lately another one did."""
+        self._checked_at = {k: at for k, at in self._checked_at.items() if not isinstance(k, Step)}
 
     def delayed(self, envelope: Envelope, delay: float) -> Envelope:
         """The same message, addressed to the ladder. Raises if its destination is missing."""
-        count = units(delay)
-        height = count.bit_length()
-        is_urgent = (envelope.properties.priority or 0) > _HIGHEST_NORMAL_PRIORITY
-        lane = f"{_PREFIX}.urgent" if is_urgent else _PREFIX
-        self._build(lane, height)
-        route: dict[str, Any] = {_bit(step): bool(count >> step & 1) for step in range(height)}
+        due = math.ceil((time.time() + delay) * 1000)
+        count, first = units(delay), first_step(delay, envelope.properties.priority)
+        self._prepare(first, count)
+        route = _route(count) | {headers.DUE: due}
         route[headers.DELAYED_TO] = self._way_out(envelope.exchange, envelope.key)
+        self._announce(first, "" if envelope.exchange else envelope.key)
         properties = headers.for_new_trip(envelope.properties, route)
         assert properties.headers
         properties.headers.setdefault(headers.EXCHANGE, envelope.exchange)
-        return envelope._replace(exchange=_step(lane, height - 1), properties=properties)
+        # A policy's dead-letter-routing-key would replace it on the way.
+        properties.headers.setdefault(headers.ROUTING_KEY, envelope.key)
+        return envelope._replace(exchange=first.name, properties=properties)
+
+    def repair(self, heights: dict[str, int]) -> None:
+        """Declares the lanes up to those heights, with the way that tracers take from them."""
+        self._heights = {}
+        for lane, height in heights.items():
+            self._build(lane, height)
+        self._bind_exchange(MONITORS)
+
+    def _prepare(self, first: Step, count: int) -> None:
+        """A message that meets a missing step waits there for minutes, and so do all behind it."""
+        now = time.monotonic()
+        steps = [Step(first.lane, n) for n in range(first.number + 1) if count >> n & 1]
+        if now - self._declared_at > _REDECLARE_AFTER:
+            self._heights = {}
+        built = self._heights.get(first.lane, 0)
+        unsure = [step.name for step in steps if step.number < built and self._is_unsure(step)]
+        if unsure and len(self._depths.read(unsure)) < len(unsure):
+            self._heights = {}
+        self._build(first.lane, first.number + 1)
+
+    def _is_unsure(self, subject: object) -> bool:
+        """True at most once a second, and the caller must then make sure."""
+        now = time.monotonic()
+        if now - self._checked_at.get(subject, -math.inf) < _RECHECK_AFTER:
+            return False
+        if len(self._checked_at) > _MOST_REMEMBERED:
+            self._checked_at.clear()
+        self._checked_at[subject] = now
+        return True
 
     def _build(self, lane: str, height: int) -> None:
         request = self._queues.request
         if not self._heights:
+            self._exchange(MONITORS, "fanout")
             self._exchange(UNDELIVERED, "fanout")
             self._queues.ensure(UNDELIVERED, UNLIMITED_QUORUM)
             request("queue_bind", UNDELIVERED, UNDELIVERED, "")
             self._exchange(_DUE, "headers", {"alternate-exchange": UNDELIVERED})
-        for step in range(self._heights.get(lane, 0), height):
-            name, below = _step(lane, step), _step(lane, step - 1) if step else _DUE
-            self._exchange(name, "headers")
-            # One more, since the broker cuts the time of arrival to whole milliseconds.
-            self._waiting_room(name, (_UNIT_MS << step) + 1, below)
-            request("queue_bind", name, name, "", arguments={_bit(step): True})
-            request("exchange_bind", below, name, "", arguments={_bit(step): False})
-            self._heights[lane] = step + 1
+            self._declared_at = time.monotonic()
+            self._announced.clear()  # a daemon may have started since
+        empty = []
+        for number in range(self._heights.get(lane, 0), height):
+            step = Step(lane, number)
+            self._exchange(step.name, "headers")
+            if not self._queues.declare(step.name, step.arguments).ready:
+                empty.append(step.name)
+            request("queue_bind", step.name, step.name, "", arguments={_bit(number): True})
+            request("exchange_bind", step.below, step.name, "", arguments={_bit(number): False})
+            self._heights[lane] = number + 1
+        if empty:
+            # An idle step may be about to expire under a policy, and only a get renews its lease.
+            with closing(self._queues.connection.channel()) as channel:
+                for name in empty:
+                    channel.get(name)
 
     def _way_out(self, exchange: str, key: str) -> str:
         """Binds whatever takes the message when it is due, and returns the name it is bound by."""
         name = f"{_PREFIX}.to.{exchange}" if exchange else key
-        now = time.monotonic()
-        if now - self._checked_at.get((exchange, name), -math.inf) < _RECHECK_AFTER:
+        if not self._is_unsure((exchange, name)):
             return name
-        match = {headers.DELAYED_TO: name}
-        if exchange:
-            if not self._queues.if_found("exchange_declare", exchange, passive=True):
-                raise NoDestinationError(f"there is no exchange named {exchange}")
-            # Its alternate takes over if that exchange is deleted.
-            self._exchange(name, "fanout", {"alternate-exchange": UNDELIVERED})
-            self._queues.request("exchange_bind", exchange, name, "")
-            self._queues.request("exchange_bind", name, _DUE, "", arguments=match)
-            # The last step keeps what reaches no queue, and 32 of those stop it for good.
-            self._queues.ensure(_SINK, {"x-queue-type": "quorum", "x-message-ttl": 0})
-            self._queues.request("queue_bind", _SINK, _DUE, "", arguments=match)
-        elif not self._queues.if_found("queue_bind", name, _DUE, "", arguments=match):
-            raise NoDestinationError(f"there is no queue named {name}")
-        if len(self._checked_at) > 1000:
-            self._checked_at.clear()
-        self._checked_at[exchange, name] = now
+        try:
+            if exchange:
+                if not self._queues.if_found("exchange_declare", exchange, passive=True):
+                    raise NoDestinationError(f"there is no exchange named {exchange}")
+                # Its alternate takes over if that exchange is deleted.
+                self._exchange(name, "fanout", {"alternate-exchange": UNDELIVERED})
+                self._queues.request("exchange_bind", exchange, name, "")
+                self._bind_exchange(name)
+            else:
+                match = {headers.DELAYED_TO: name}
+                if not self._queues.if_found("queue_bind", name, _DUE, "", arguments=match):
+                    raise NoDestinationError(f"there is no queue named {name}")
+        except BaseException:
+            self._checked_at.pop((exchange, name), None)
+            raise
         return name
+
+    def _bind_exchange(self, name: str) -> None:
+        match = {headers.DELAYED_TO: name}
+        self._queues.request("exchange_bind", name, _DUE, "", arguments=match)
+        # The last step keeps what reaches no queue, and 32 of those stop it for good.
+        self._queues.ensure(SINK, _SINK_ARGUMENTS)
+        self._queues.request("queue_bind", SINK, _DUE, "", arguments=match)
+
+    def _announce(self, first: Step, queue: str) -> None:
+        """Tells the daemons what is in use. Asking would put an error in the broker's log."""
+        if (first, queue) not in self._announced and len(self._announced) < _MOST_REMEMBERED:
+            self._announced.add((first, queue))
+            self._queues.tell(MONITORS, json.dumps({"used": first.name, "to": queue}).encode())
 
     def _exchange(self, name: str, kind: str, arguments: dict[str, str] | None = None) -> None:
         self._queues.request("exchange_declare", name, kind, durable=True, arguments=arguments)
 
-    def _waiting_room(self, name: str, milliseconds: int, exchange: str) -> None:
-        expiry = {"x-message-ttl": milliseconds, "x-dead-letter-exchange": exchange}
-        self._queues.declare(name, SAFE_QUORUM | expiry)
 
-
-def _step(lane: str, step: int) -> str:
-    return f"{lane}.{step:02}"
+def _route(count: int) -> dict[str, Any]:
+    return {_bit(number): bool(count >> number & 1) for number in range(count.bit_length())}
 
 
 def _bit(step: int) -> str:

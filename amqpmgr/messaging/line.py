@@ -9,13 +9,14 @@ from pika import BasicProperties
 from amqpmgr.config.servers import Amqp
 from amqpmgr.digests import random_hex
 from amqpmgr.errors import ServerError
-from amqpmgr.messaging.connection import TIMEOUT, Connection
+from amqpmgr.messaging.connection import FORBIDDEN, TIMEOUT, Channel, Connection, RefusedError
 from amqpmgr.messaging.ladder import Ladder
 from amqpmgr.messaging.publisher import Publisher
 from amqpmgr.messaging.queues import Queues
 
 _TRUSTED_FOR = 1.0
 _PING_TIMEOUT = 2.0
+_BLOCKED_TRUSTED_FOR = 60.0  # it cannot be pinged, and may have died unnoticed
 
 
 class Line:
@@ -32,6 +33,7 @@ class Line:
         self.ids = map(f"{random_hex(10)}{{:012x}}".format, itertools.count())
         self.replies: dict[object, tuple[BasicProperties, bytes]] | None = None
         self._timeout = timeout
+        self._trial: Channel | None = None
         self._opened_at = time.monotonic()
 
     def forget_declarations(self) -> None:
@@ -45,8 +47,38 @@ class Line:
             raise ServerError("it has refused a message")
         self.connection.poll(0)
         self.publisher.channel.raise_if_closed()
-        if idle_seconds > _TRUSTED_FOR:
+        if self.connection.is_blocked:
+            if time.monotonic() - self._opened_at > _BLOCKED_TRUSTED_FOR:
+                raise ServerError("it has been blocked for long")
+        elif idle_seconds > _TRUSTED_FOR:
             self.publisher.channel.round_trip(min(self._timeout, _PING_TIMEOUT))
+
+    def obstacle(self) -> str | None:
+        """Returns why a publish to a queue would not go through now, without sending one.
+
+        A message that is sent during an alarm waits in the socket, and arrives later even if
+        its sender has given up. RabbitMQ tells of an alarm only once a connection publishes, so
+        this publishes in a transaction that it rolls back.
+        """
+        connection = self.connection
+        connection.poll(0)
+        try:
+            if not connection.is_blocked:
+                self._publish_and_roll_back()
+        except RefusedError as refusal:
+            if refusal.code != FORBIDDEN:
+                raise
+            return str(refusal)
+        return f"{connection} is in a memory or disk alarm" if connection.is_blocked else None
+
+    def _publish_and_roll_back(self) -> None:
+        if not self._trial or not self._trial.raw.is_open:
+            self._trial = self.connection.channel()
+            self._trial.call(self._trial.raw.tx_select)
+        replies: list[object] = []
+        self._trial.raw.basic_publish("", "", b"")
+        self._trial.raw.tx_rollback(replies.append)
+        self._trial.wait(lambda: replies or self.connection.is_blocked)
 
     def close(self) -> None:
         self.connection.close()

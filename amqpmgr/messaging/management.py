@@ -12,7 +12,7 @@ from urllib.parse import quote, urlsplit
 
 from amqpmgr import procfs
 from amqpmgr.config.servers import Amqp
-from amqpmgr.errors import Error, ServerError, UsageError, cause
+from amqpmgr.errors import Error, NoStatisticsError, ServerError, UsageError, cause
 from amqpmgr.messaging.connection import tls_context
 
 _TIMEOUT = 10.0
@@ -29,7 +29,7 @@ def alarm_text(alarm: dict[str, str]) -> str:
 
 
 class Management:
-    def __init__(self, settings: Amqp) -> None:
+    def __init__(self, settings: Amqp, timeout: float = _TIMEOUT) -> None:
         if not settings.management_url:
             # It is not guessed, since the password would go to whoever has that port.
             raise Error(
@@ -37,6 +37,7 @@ class Management:
                 "management_url in [amqp], as in http://127.0.0.1:15672"
             )
         self.settings = settings
+        self._timeout = timeout
         self._url = urlsplit(settings.management_url)
         self.vhost = settings.vhost
 
@@ -45,6 +46,11 @@ class Management:
 
     def get(self, *path: str, columns: Sequence[str] = ()) -> Any:
         return self.request("GET", *path, query=f"?columns={','.join(columns)}" if columns else "")
+
+    def require_statistics(self) -> None:
+        """Without them, some lists are refused and others are empty."""
+        if self.get("overview", columns=["disable_stats"]).get("disable_stats"):
+            raise NoStatisticsError(f"{self} has its statistics turned off")
 
     def alarms(self) -> list[dict[str, str]]:
         """Not from aliveness-test, which passes even in a memory alarm."""
@@ -74,11 +80,11 @@ class Management:
 
     def _exchange(self, method: str, target: str, body: object) -> tuple[int, bytes]:
         """Not urllib, which would take the password through proxies and redirects."""
-        url, settings = self._url, self.settings
+        url, settings, timeout = self._url, self.settings, self._timeout
         connection = (
-            http.client.HTTPSConnection(url.netloc, timeout=_TIMEOUT, context=tls_context(settings))
+            http.client.HTTPSConnection(url.netloc, timeout=timeout, context=tls_context(settings))
             if url.scheme == "https"
-            else http.client.HTTPConnection(url.netloc, timeout=_TIMEOUT)
+            else http.client.HTTPConnection(url.netloc, timeout=timeout)
         )
         login = base64.b64encode(f"{settings.user}:{settings.password}".encode()).decode()
         fields = {"Authorization": f"Basic {login}", "Content-Type": "application/json"}

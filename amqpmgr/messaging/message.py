@@ -16,6 +16,8 @@ class Message:
     _: KW_ONLY
     headers: dict[str, Any] = field(default_factory=dict)
     content_type: str | None = None
+    content_encoding: str | None = None
+    """Such as `gzip`. `data` undoes it, and `body` is as it came."""
     queue: str = ""
     redelivered: bool = False
     """It was delivered before, so its handler may have run in part or in full."""
@@ -35,5 +37,5 @@ class Message:
     def data(self) -> Any:
         """The body, decoded by its content type. If that fails, it raises a `Reject`."""
         if self._data is _NOT_DECODED:
-            self._data = self._decoding.decode(self.body, self.content_type)
+            self._data = self._decoding.decode(self.body, self.content_type, self.content_encoding)
         return self._data

@@ -1,5 +1,6 @@
 """Looks at queues, creates them, and sends requests that the broker may refuse."""
 
+import re
 import time
 from collections.abc import Callable, Collection
 from functools import lru_cache
@@ -13,6 +14,10 @@ from amqpmgr.messaging.connection import Channel, Connection, RefusedError
 _NOT_FOUND = 404
 _LOCKED = 405
 _LOCK_RETRY = 0.05
+_INEQUIVALENT = re.compile(r"inequivalent arg '(.+?)' .*: received (.*) but current is (.*)", re.S)
+_MOST_ARGUMENTS = 20
+
+Arguments = dict[str, Any]
 
 
 class Depth(NamedTuple):
@@ -24,6 +29,28 @@ class Depth(NamedTuple):
         return self._asdict()
 
 
+class Difference(NamedTuple):
+    """The first argument in which a declaration differs from what exists. None if it is unset."""
+
+    argument: str
+    wanted: str | None
+    current: str | None
+
+    @classmethod
+    def of(cls, refusal: RefusedError) -> "Difference | None":
+        found = _INEQUIVALENT.search(str(refusal))
+        return cls(found[1], _value(found[2]), _value(found[3])) if found else None
+
+    def __str__(self) -> str:
+        wanted, current = ("none" if text is None else text for text in self[1:])
+        return f"exists with {self.argument} = {current}, but is defined with {wanted}"
+
+
+def _value(text: str) -> str | None:
+    quoted = re.search(r"'(.*?)'(?: of type '\w+')?$", text, re.S)
+    return quoted[1] if quoted else None if text == "none" else text
+
+
 class Queues:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -31,9 +58,12 @@ class Queues:
 
     def request(self, method: str, *args: Any, **options: Any) -> Any:
         """Calls that method of a pika channel, and returns the broker's reply."""
-        if not self._channel or not self._channel.raw.is_open:  # each refusal closes it
-            self._channel = self.connection.channel()
-        return self._channel.call(getattr(self._channel.raw, method), *args, **options)
+        channel = self._open_channel()
+        return channel.call(getattr(channel.raw, method), *args, **options)
+
+    def tell(self, exchange: str, body: bytes) -> None:
+        """Publishes a notice that nobody need hear, and does not wait."""
+        self._open_channel().raw.basic_publish(exchange, "", body)
 
     def if_found(self, method: str, *args: Any, **options: Any) -> Any:
         """None if what the request names does not exist."""
@@ -49,6 +79,30 @@ class Queues:
         reply = self.if_found("queue_declare", name, passive=True)
         return Depth(reply.message_count, reply.consumer_count) if reply else None
 
+    def arguments(self, name: str, guess: Arguments | None = None) -> Arguments | None:
+        """Finds the arguments of a queue that exists. None if the broker will not tell.
+
+        AMQP has no question for them, but each refused declaration names one. The broker logs
+        each refusal, so `guess` should be what the queue is likely to have.
+        """
+        found = {"x-queue-type": "classic", **(guess or {})}
+        for _ in range(_MOST_ARGUMENTS):
+            try:
+                self.request("queue_declare", name, durable=True, arguments=found)
+            except RefusedError as refusal:
+                difference = Difference.of(refusal)
+                if not difference or not difference.argument.startswith("x-"):
+                    # Only a classic queue can be transient or delete itself.
+                    return {"x-queue-type": "classic"} if difference else None
+                argument, _, current = difference
+                if current is None:
+                    found.pop(argument, None)
+                else:
+                    found[argument] = _typed(argument, current)
+            else:
+                return {"x-queue-type": "classic", **found}
+        return None
+
     def ensure(self, name: str, arguments: dict[str, Any] | None = None) -> None:
         # Declaring an existing queue with other arguments than it has is an error.
         if self.depth(name) is None:
@@ -56,7 +110,7 @@ class Queues:
         elif _is_quorum(arguments):
             self._unlock(name)
 
-    def declare(self, name: str, arguments: dict[str, Any] | None) -> None:
+    def declare(self, name: str, arguments: dict[str, Any] | None) -> Depth:
         """Returns once the queue is ready for messages, whoever has created it.
 
         The broker shows a quorum queue to others while it is still setting it up. Until then it
@@ -66,10 +120,16 @@ class Queues:
         if _is_quorum(arguments):
             self._wait(lambda: self.depth(name) or self._on_lock("declare", name, exclusive=True))
         try:
-            self.request("queue_declare", name, durable=True, arguments=arguments)
+            reply = self.request("queue_declare", name, durable=True, arguments=arguments)
         finally:
             if _is_quorum(arguments):
                 self._unlock(name)
+        return Depth(reply.message_count, reply.consumer_count)
+
+    def _open_channel(self) -> Channel:
+        if not self._channel or not self._channel.raw.is_open:  # each refusal closes it
+            self._channel = self.connection.channel()
+        return self._channel
 
     def _unlock(self, name: str) -> None:
         """Frees our own lock, or waits until another's is free."""
@@ -88,6 +148,20 @@ class Queues:
         deadline = time.monotonic() + self.connection.timeout
         while not is_free() and time.monotonic() < deadline:
             time.sleep(_LOCK_RETRY)
+
+
+def stream_refusal(name: str) -> str:
+    return (
+        f"{name} is a stream, which a worker cannot serve: an ack removes nothing from it, and a "
+        "retry would be appended for every reader; use a classic or quorum queue, or a command"
+    )
+
+
+def _typed(argument: str, text: str) -> object:
+    if argument == "x-single-active-consumer":
+        return text == "true"
+    is_number = re.fullmatch(r"-?\d+", text) and not argument.startswith("x-dead-letter")
+    return int(text) if is_number else text
 
 
 def _is_quorum(arguments: dict[str, Any] | None) -> bool:

@@ -63,6 +63,7 @@ class Calls:
             failure.traceback = str(table.get(headers.TRACEBACK, ""))
             return failure
         try:
-            return decoding.decode(body, headers.text(properties.content_type))
+            labels = map(headers.text, (properties.content_type, properties.content_encoding))
+            return decoding.decode(body, *labels)
         except UndecodableError as error:
             return Error(f"cannot read the reply from {self._queue}: {error}")

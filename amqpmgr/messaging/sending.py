@@ -51,6 +51,8 @@ def send_to_queue(batch: Batch, line: Line, persistent: bool, finish: Finish | N
 
 def _publish_each(batch: Batch, line: Line, persistent: bool, finish: Finish | None) -> None:
     options, publisher = batch.options, line.publisher
+    if options.delay:
+        line.ladder.recheck()
     for outgoing in batch.messages(line.ids):
         properties = BasicProperties(
             content_type=outgoing.content_type,

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from amqpmgr.errors import cause
+from amqpmgr.messaging.encodings import charset_of, decompressed
 from amqpmgr.messaging.verdicts import UndecodableError
 
 JSON = "application/json"
@@ -131,13 +132,22 @@ class Decoding(NamedTuple):
     untyped: str | None = None  # the serializer for a body with no content type
     accept_pickle: bool = False
 
-    def decode(self, body: bytes, content_type: str | None) -> Any:
+    def decode(
+        self, body: bytes, content_type: str | None, content_encoding: str | None = None
+    ) -> Any:
         name = format_of(content_type) if content_type else self.untyped
         if name == "pickle" and not self.accept_pickle and self.untyped != "pickle":
             raise UndecodableError("the body is a pickle, which is code; see accept_pickle")
         if name is None:
             return body
+        if content_encoding:
+            body = decompressed(body, content_encoding)
         try:
-            return body.decode() if name == "text" else SERIALIZERS[name].loads(body)
+            charset = charset_of(content_type, content_encoding)
+            if name == "text":
+                return body.decode(charset or "utf-8")
+            if name == "json" and charset:
+                return json.loads(body.decode(charset))
+            return SERIALIZERS[name].loads(body)
         except Exception as error:  # each library has its own, and deep nesting has another
             raise UndecodableError(f"the body is not valid {name}: {cause(error)}") from None

@@ -1,10 +1,9 @@
 """Declares queues, exchanges and bindings. Nothing that exists is changed or deleted."""
 
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import (
@@ -14,59 +13,100 @@ from amqpmgr.config.queue import (
     dead_queue,
     has_alternate,
     routing_keys,
+    stated_type,
 )
-from amqpmgr.messaging.connection import RefusedError
-from amqpmgr.messaging.queues import Queues
+from amqpmgr.messaging import permissions
+from amqpmgr.messaging.connection import FORBIDDEN, RefusedError
+from amqpmgr.messaging.queues import Arguments, Difference, Queues
 
-Arguments = dict[str, Any]
-
+# Under a policy's max-length, a queue that lacks this drops its oldest message.
+_REFUSE_WHEN_FULL = {"x-overflow": "reject-publish"}
 _QUORUM = {"x-queue-type": "quorum"}
 # Otherwise dead-lettering drops a message whose destination is gone or full.
-SAFE_QUORUM = _QUORUM | {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
-# Each look at a dead letter counts as a delivery, and RabbitMQ 4 drops a message after 20.
-UNLIMITED_QUORUM = _QUORUM | {"x-delivery-limit": 2**31 - 1}
-
-_INEQUIVALENT = re.compile(r"inequivalent arg '(.+?)' .*: received (.*) but current is (.*)", re.S)
+SAFE_QUORUM = _QUORUM | {"x-dead-letter-strategy": "at-least-once"} | _REFUSE_WHEN_FULL
+# This lifts RabbitMQ 4's default of 20. A policy's limit still wins, even over -1.
+UNLIMITED_QUORUM = _QUORUM | {"x-delivery-limit": 2**31 - 1} | _REFUSE_WHEN_FULL
 
 
-def dead_letter_arguments(queue: Queue | None) -> Arguments | None:
+def dead_letter_arguments(queue: Queue | None) -> Arguments:
     """Dead letters are as safe as the queue that they came from."""
-    return UNLIMITED_QUORUM if queue and queue.type == "quorum" else None
+    kind = stated_type(queue) if queue else None
+    if kind == "quorum":
+        return UNLIMITED_QUORUM
+    return _REFUSE_WHEN_FULL | ({"x-queue-type": kind} if kind else {})
+
+
+class Declared(NamedTuple):
+    mismatches: list[str]  # about queues that can be used all the same
+    failures: list[str]  # about queues that are still missing
 
 
 class Topology:
-    """Each method gives the mismatches that it finds, in words, and declares the rest."""
-
-    def __init__(self, queues: Queues, destinations: Destinations) -> None:
+    def __init__(self, queues: Queues, destinations: Destinations, for_tasks: bool = False) -> None:
+        """A quorum queue `for_tasks` gets only its type, or Celery could not declare it too."""
         self._queues = queues
         self._destinations = destinations
+        self._is_for_tasks = for_tasks
 
-    def declare(self, wanted: Iterable[Queue | None]) -> list[str]:
+    def declare(self, wanted: Iterable[Queue | None]) -> Declared:
+        """Declares all that it can, and says in words what it could not."""
         mismatches: list[str] = []
+        failures: list[str] = []
         for queue in self._needed(wanted):
             try:
                 mismatches += self._declare(queue)
             except RefusedError as refusal:  # such as for lack of permission
-                mismatches.append(f"cannot declare {queue.name}: {refusal}{_source(queue)}")
-        return list(dict.fromkeys(mismatches))
+                found = mismatches if self._exists(queue) else failures
+                found.append(f"cannot declare {queue.name}: {refusal}{_source(queue)}")
+        return Declared(list(dict.fromkeys(mismatches)), failures)
+
+    def create_missing(self, names: Iterable[str]) -> None:
+        """Creates each as it is defined, and a plain queue only where there is no definition."""
+        missing = [name for name in names if self._queues.depth(name) is None]
+        if failures := self.declare(map(self._destinations.definition, missing)).failures:
+            raise RefusedError(failures[0], FORBIDDEN)
+        for name in missing:
+            self._queues.ensure(name)
 
     def compare(self, wanted: Iterable[Queue]) -> list[str]:
-        """Creates nothing."""
+        """Returns the mismatches, and creates nothing."""
         mismatches: list[str] = []
         for queue in self._needed(wanted):
             exchange = queue.exchange
-            if exchange and self._queues.if_found("exchange_declare", exchange, passive=True):
-                mismatches += self._exchange(queue)
-            for number, name in enumerate(copies(queue.name, queue.duplicate)):
-                if self._queues.depth(name):
-                    mismatches += self._queue(queue, name, number)
+            try:
+                if exchange and self._queues.if_found("exchange_declare", exchange, passive=True):
+                    mismatches += self._exchange(queue)
+                for name in copies(queue.name, queue.duplicate):
+                    if self._queues.depth(name):
+                        mismatches += self._queue(queue, name)
+            except RefusedError as refusal:
+                if refusal.code != FORBIDDEN:  # a user may use a queue that it cannot configure
+                    raise
         return list(dict.fromkeys(mismatches))
+
+    def arguments(self, name: str) -> Arguments:
+        """Those with which a queue of that name is created."""
+        if not (queue := self._destinations.definition(name)):
+            return {}
+        asked = self._asked(queue, name)
+        if queue.type == "quorum" and (queue.delay or not self._is_for_tasks):
+            return asked | self._route(queue, name) | SAFE_QUORUM
+        kind = stated_type(queue)
+        return asked | ({"x-queue-type": kind} if kind else {})
 
     def _needed(self, wanted: Iterable[Queue | None]) -> list[Queue]:
         return [queue for queue in self._destinations.needed_by(wanted) if queue.broker == "amqp"]
 
+    def _exists(self, queue: Queue) -> bool:
+        try:
+            return all(map(self._queues.depth, copies(queue.name, queue.duplicate)))
+        except RefusedError:
+            return False
+
     def _declare(self, queue: Queue) -> Iterator[str]:
         request = self._queues.request
+        if queue.exchange and not self._exists(queue):
+            self._refuse_unbound(queue)
         if has_alternate(queue):  # first, so that there is no moment without it
             catcher = alternate(str(queue.exchange))
             if not self._queues.if_found("exchange_declare", catcher, passive=True):
@@ -75,16 +115,27 @@ class Topology:
             request("queue_bind", alternate(queue.name), catcher, "")
         if queue.exchange:
             yield from self._exchange(queue)
-        for number, name in enumerate(copies(queue.name, queue.duplicate)):
-            if queue.deliver_to:
-                self._queues.ensure(self._next_stop(queue, name, number))
-            elif queue.type == "quorum":
-                self._queues.ensure(dead_queue(name), dead_letter_arguments(queue))
-            yield from self._queue(queue, name, number)
+        for name in copies(queue.name, queue.duplicate):
+            next_stop = self._next_stop(queue, name)
+            if not queue.deliver_to:
+                if queue.type == "quorum":
+                    self._queues.ensure(next_stop, dead_letter_arguments(queue))
+            elif not self._destinations.definition(next_stop):
+                self._queues.ensure(next_stop)
+            elif self._queues.depth(next_stop) is None:
+                raise RefusedError(f"there is no queue named {next_stop}", FORBIDDEN)
+            yield from self._queue(queue, name)
             match = queue.match_headers and {**queue.match_headers, "x-match": queue.match}
             for key in routing_keys(queue) if queue.exchange else ():
                 key += name.removeprefix(queue.name)
                 request("queue_bind", name, queue.exchange, key, arguments=match)
+
+    def _refuse_unbound(self, queue: Queue) -> None:
+        """A queue that could be created and not bound would look well, and get nothing."""
+        lacking = permissions.missing(self._queues, permissions.for_bindings(queue))
+        if lacking:
+            reason = f"the broker's user may not {permissions.described(lacking)}"
+            raise RefusedError(reason, FORBIDDEN)
 
     def _exchange(self, queue: Queue) -> Iterator[str]:
         name = str(queue.exchange)
@@ -92,56 +143,60 @@ class Topology:
             return
         arguments = {"alternate-exchange": alternate(name)} if has_alternate(queue) else {}
         request = partial(self._queues.request, "exchange_declare", durable=True)
-        if difference := _difference(request, name, queue.exchange_type, arguments=arguments):
-            way_out = ", or set alternate_exchange = no" if "alternate" in difference else ""
-            yield f"exchange {name} {difference}{_source(queue)}; it is left as it is{way_out}"
+        if found := _difference(request, name, queue.exchange_type, arguments=arguments):
+            way_out = ", or set alternate_exchange = no" if "alternate" in found.argument else ""
+            yield f"exchange {name} {found}{_source(queue)}; it is left as it is{way_out}"
 
-    def _queue(self, queue: Queue, name: str, number: int) -> Iterator[str]:
+    def _queue(self, queue: Queue, name: str) -> Iterator[str]:
+        if not (found := _difference(self._queues.declare, name, self.arguments(name))):
+            return
+        # One that has all that was asked for, and no more, matches too. So does our usual one.
+        plain = self._asked(queue, name) | {"x-queue-type": str(queue.type)}
+        usual = Topology(self._queues, self._destinations).arguments(name)
+        if not (least := _difference(self._queues.declare, name, plain)):
+            return
+        if self._is_for_tasks and not _difference(self._queues.declare, name, usual):
+            return
+        if least.argument == "x-queue-type":
+            found = least._replace(current=least.current or "classic")
+            if found.current == queue.type:  # some versions tell "classic" from no type
+                return
+        yield (
+            f"queue {name} {found}{_source(queue)}; it is left "
+            "as it is: change the definition, or empty the queue and delete it"
+        )
+
+    def _asked(self, queue: Queue, name: str) -> Arguments:
         asked: Arguments = {}
         if queue.max_priority:
             asked["x-max-priority"] = queue.max_priority
         if queue.single_active_consumer:
             asked["x-single-active-consumer"] = True
-        route = {
-            "x-dead-letter-exchange": "",
-            "x-dead-letter-routing-key": self._next_stop(queue, name, number),
-        }
         if queue.delay:
-            asked |= route | {"x-message-ttl": math.ceil(round(queue.delay * 1000, 3))}
-        # A classic queue is declared with no type, as other clients do; RabbitMQ 3 takes that
-        # for a difference. One that has all that was asked for, and no more, matches too.
-        preferred = asked | route | SAFE_QUORUM if queue.type == "quorum" else asked
-        if not (found := _difference(self._queues.declare, name, preferred)):
-            return
-        if plain := _difference(self._queues.declare, name, asked | {"x-queue-type": queue.type}):
-            plain = plain.replace("x-queue-type = none", "x-queue-type = classic")
-            is_other_type = "x-queue-type" in plain and f"= {queue.type}," not in plain
-            yield (
-                f"queue {name} {plain if is_other_type else found}{_source(queue)}; it is left "
-                "as it is: change the definition, or empty the queue and delete it"
-            )
+            asked |= self._route(queue, name)
+            asked["x-message-ttl"] = math.ceil(round(queue.delay * 1000, 3))
+        return asked
 
-    def _next_stop(self, queue: Queue, name: str, number: int) -> str:
+    def _route(self, queue: Queue, name: str) -> Arguments:
+        next_stop = self._next_stop(queue, name)
+        return {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": next_stop}
+
+    def _next_stop(self, queue: Queue, name: str) -> str:
         if not queue.deliver_to:
             return dead_queue(name)
+        number = int(name.rpartition("_")[2]) if name != queue.name else 0
         targets = self._destinations.copies(queue.deliver_to)
         return targets[number % len(targets)]
 
 
-def _difference(declare: Callable[..., object], *args: Any, **options: Any) -> str:
+def _difference(declare: Callable[..., object], *args: Any, **options: Any) -> Difference | None:
     try:
         declare(*args, **options)
     except RefusedError as refusal:
-        if not (found := _INEQUIVALENT.search(str(refusal))):
+        if not (found := Difference.of(refusal)):
             raise
-        argument, wanted, current = found[1], _plain(found[2]), _plain(found[3])
-        return f"exists with {argument} = {current}, but is defined with {wanted}"
-    return ""
-
-
-def _plain(value: str) -> str:
-    quoted = re.search(r"'(.*?)'", value)
-    return quoted[1] if quoted else value
+        return found
+    return None
 
 
 def _source(queue: Queue) -> str:

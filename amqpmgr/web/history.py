@@ -35,7 +35,8 @@ _SCHEMA = f"""
 """
 # A bucket keeps the worst backlog and the fewest processes, since an average would hide a fault.
 _ADD = """
-    INSERT INTO buckets VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+    INSERT INTO buckets VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
+    ON CONFLICT (step, program, time) DO UPDATE SET
         ready = coalesce(max(ready, excluded.ready), ready, excluded.ready),
         running = min(running, excluded.running),
         seconds = seconds + excluded.seconds,

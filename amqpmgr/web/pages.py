@@ -106,9 +106,15 @@ async def broker(request: web.Request) -> web.Response:
         values: dict[str, Any] = {
             "health": await daemon.tell("broker health", None, {}),
             "trouble": None,
+            "unknown": {},
         }
         for name in ("consumers", "connections", "policies"):
-            values[name] = (await daemon.tell(f"broker {name}", None, {}))[name]
+            try:
+                values[name] = (await daemon.tell(f"broker {name}", None, {}))[name]
+            except NoDaemonError:
+                raise
+            except Error as error:  # with its statistics off, the broker lists only policies
+                values[name], values["unknown"][name] = [], str(error)
     except NoDaemonError:
         return render_page(request, "broker", trouble=None, health=None, is_away=True)
     except Error as error:

@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING
 from amqpmgr.config.servers import Amqp, Beanstalk, server_from_json
 from amqpmgr.errors import Error, ServerError
 from amqpmgr.messaging.connection import Connection
+from amqpmgr.messaging.queues import Queues
+from amqpmgr.messaging.topology import Topology
 from amqpmgr.worker import BROKER_VARIABLE, EXIT_CANNOT_LOAD
 from amqpmgr.worker.attempts import Attempt, Attempts
 from amqpmgr.worker.command import CommandHandler
@@ -24,7 +26,7 @@ from amqpmgr.worker.function import FunctionHandler
 from amqpmgr.worker.handler import Handler
 from amqpmgr.worker.loading import load_function, load_hooks, print_tasks
 from amqpmgr.worker.outlet import Outlet
-from amqpmgr.worker.queue_source import QueueSource
+from amqpmgr.worker.queue_source import QueueSource, Subscription
 from amqpmgr.worker.settings import Settings, read_settings
 from amqpmgr.worker.source import AnySource
 from amqpmgr.worker.stopping import Stopping, stop_on
@@ -69,7 +71,8 @@ def main() -> None:
     attempts = Attempts(
         handler, hooks, settings.program, process, settings.crash_folder, stopping.pause
     )
-    connect, run = _connector(settings, attempts, stopping), _runner(settings, attempts, app)
+    connect = _connector(settings, attempts, stopping, runs_tasks=bool(app))
+    run = _runner(settings, attempts, app)
     worker = Worker(connect, attempts, settings.program, stopping, run)
     # After the import, so that the application's own handlers cannot displace these.
     numbers = {signal.SIGTERM, signal.SIGINT, signal.Signals[options.stop_signal]}
@@ -99,7 +102,7 @@ def _runner(settings: Settings, attempts: Attempts, app: "App | None") -> Callab
 
 
 def _connector(
-    settings: Settings, attempts: Attempts, stopping: Stopping
+    settings: Settings, attempts: Attempts, stopping: Stopping, runs_tasks: bool
 ) -> Callable[[], AnySource]:
     program, destinations, *_ = settings
     queues = os.environ["AMQPMGR_QUEUE"].split(",")
@@ -114,13 +117,20 @@ def _connector(
     outlet = Outlet(broker, name, destinations, attempts.hold_on)
     atexit.register(outlet.close)
     qos = int(os.environ["AMQPMGR_QOS"])
-    prefetch = qos and max(qos, program.threads)
+    definitions = map(destinations.definition, queues)
+    is_alone = settings.is_alone or all(q and q.single_active_consumer for q in definitions)
+    subscription = Subscription(
+        queues,
+        prefetch=qos and max(qos, program.threads),
+        is_serial=program.threads == 1,
+        keeps_order=program.threads == 1 and is_alone,
+    )
 
     def connect() -> AnySource:
         connection = Connection(broker, name, give_up=lambda: stopping.is_asked)
         try:
-            is_in_order = program.threads == 1
-            return QueueSource(connection, outlet, queues, destinations, prefetch, is_in_order)
+            Topology(Queues(connection), destinations, runs_tasks).create_missing(queues)
+            return QueueSource(connection, outlet, subscription)
         except ServerError:
             connection.close()
             raise

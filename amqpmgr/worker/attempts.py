@@ -18,12 +18,14 @@ from amqpmgr.messaging.publisher import NotTakenError
 from amqpmgr.messaging.serializers import Decoding, content_type_of_text, encode, format_of
 from amqpmgr.messaging.verdicts import Reject, Retry
 from amqpmgr.worker.crash_notes import Note
-from amqpmgr.worker.failure import Crashed, Failure, retry_delay
+from amqpmgr.worker.failure import ConsumerTimeout, Crashed, Failure, retry_delay
 from amqpmgr.worker.handler import Handler, Interruption, LeaseLost, Revoked
+from amqpmgr.worker.outlet import TooLargeError
 from amqpmgr.worker.source import AnyDelivery, AnySource
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _AFTER_A_LOST_LEASE = 1.0
+_SHORT_WAIT = 0.5  # two clocks may differ by this much
 _REFUSALS = (NotTakenError, RefusedError)
 
 _chance = random.Random()
@@ -45,6 +47,7 @@ class Attempt:
     thread: int
     policy: Program  # its retries and timeout
     began: float | None = None  # only while the handler runs
+    seconds: float = 0.0  # that the handler ran
     note: Note | None = None
     ending: Interruption | None = None
     ending_since: float = 0.0
@@ -77,6 +80,7 @@ class Attempts:
         self.seconds = 0.0
         self.held_up: dict[int, str] = {}  # for each thread that cannot get an outcome safe, why
         self.limited: set[Attempt] = set()  # those that wait under a limit
+        self.last_early: tuple[float, float] | None = None  # when one came, and how early
         self._hooks = hooks
         self._program = program
         self._process = process
@@ -85,12 +89,29 @@ class Attempts:
         self._decoding = Decoding(program.serializer, program.accept_pickle)
         self._claim_lock = threading.Lock()
 
+    def await_due(self, attempt: Attempt, due: float) -> bool:
+        """For a delayed message that came early. Returns False if it must not run here and now."""
+        if (early := due - time.time()) <= _SHORT_WAIT:
+            time.sleep(max(early, 0))
+            return True
+        self.last_early = time.monotonic(), early
+
+        def postpone() -> str:
+            attempt.source.postpone(attempt.delivery, max(due - time.time(), 0))
+            return "done"
+
+        self.finish(attempt, is_safe=bool(self.insist(attempt, postpone)))
+        return False
+
     def handle(self, attempt: Attempt) -> bool:
         """Whether it simply succeeded."""
         delivery, message = attempt.delivery, attempt.delivery.message
         message._decoding = self._decoding
         if delivery.is_suspect:
             attempt.note = Note(self._crash_folder, message)
+            if attempt.note.had_timed_out:
+                self.fail(attempt, ConsumerTimeout())
+                return False
             if attempt.note.was_standing:
                 attempt.number += not delivery.has_crashed  # the first crash left no note
                 self.fail(attempt, Crashed())
@@ -120,14 +141,16 @@ class Attempts:
         with self._claim_lock:
             began, attempt.began = attempt.began, None
             if began is not None:
-                self.seconds += time.monotonic() - began
+                attempt.seconds = time.monotonic() - began
+                self.seconds += attempt.seconds
         return began is not None
 
     def fail(self, attempt: Attempt, error: BaseException) -> None:
         message = attempt.delivery.message
         failure = Failure(error, attempt.number, self._process)
         self.failed += 1
-        if not isinstance(error, Reject | Retry | Crashed | Revoked) and not self._program.exec:
+        is_foreseen = isinstance(error, Reject | Retry | Crashed | ConsumerTimeout | Revoked)
+        if not is_foreseen and not self._program.exec:
             print("".join(traceback.format_exception(error)), end="", file=sys.stderr)
         notify(self._hooks, "on_failure", message, error)
         is_awaited = (message.reply_to or "").startswith("amq.")  # a queue that dies with a caller
@@ -161,7 +184,7 @@ class Attempts:
                 else:
                     attempt.source.retry(attempt.delivery, failure, delay)
                 return f"so it runs again in {delay:.3g} s"
-            except _REFUSALS as error:
+            except TooLargeError as error:  # any other refusal is no fault of this message
                 say(f"cannot retry a message: {error}")
         return f"so it is now in {attempt.source.bury(attempt.delivery, failure)}"
 
@@ -193,7 +216,13 @@ class Attempts:
     def finish(self, attempt: Attempt, is_safe: bool) -> None:
         if is_safe and not attempt.delivery.is_settled:
             attempt.source.settle(attempt.delivery)
-        if note := attempt.note:
+        limit = attempt.source.consumer_timeout
+        if limit and attempt.seconds >= limit and not attempt.delivery.is_settled:
+            # It comes again as the same attempt, and would run as long each time.
+            note = attempt.note or Note(self._crash_folder, attempt.delivery.message)
+            note.leave_as_timed_out()
+        elif attempt.note:
+            note = attempt.note
             (note.leave if note.was_standing and not is_safe else note.remove)()
 
     def _encoded(self, result: object, asked_in: str | None) -> tuple[bytes, str | None]:

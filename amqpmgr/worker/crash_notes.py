@@ -1,7 +1,8 @@
 """Finds the message that kills its process, at no cost to those that are delivered once.
 
 A suspect is noted in a file before it runs, and the note is removed afterwards. The kernel keeps
-the file locked for as long as its process lives, so an unlocked note means a crash.
+the file locked for as long as its process lives, so an unlocked note means a crash. A note is also
+left for a message that the broker took back because it ran too long. The file's size says which.
 """
 
 import fcntl
@@ -14,6 +15,7 @@ from amqpmgr.digests import digest
 from amqpmgr.messaging.message import Message
 
 _KEPT_FOR = 7 * 86400  # its message may have been dealt with on another machine
+_CRASHED, _TIMED_OUT = 1, 2
 
 
 class Note:
@@ -23,13 +25,19 @@ class Note:
         identity = repr((message.queue, message.message_id, message.attempt)).encode()
         self._path = f"{folder}/{digest(identity + message.body, 16)}"
         self._descriptor: int | None = None
-        self.was_standing = False
+        self.was_standing = self.had_timed_out = False
         with suppress(OSError):
             self._take()
 
     def remove(self) -> None:
         if self._descriptor is not None:
             files.remove(self._path)
+        self.leave()
+
+    def leave_as_timed_out(self) -> None:
+        if self._descriptor is not None:
+            with suppress(OSError):
+                os.ftruncate(self._descriptor, _TIMED_OUT)
         self.leave()
 
     def leave(self) -> None:
@@ -42,12 +50,13 @@ class Note:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails if its twin is running
             info = os.fstat(descriptor)
-            os.ftruncate(descriptor, 1)  # needs no room on a full disk
+            os.ftruncate(descriptor, info.st_size or _CRASHED)  # needs no room on a full disk
         except OSError:
             os.close(descriptor)
             raise
         if info.st_nlink:
             self._descriptor, self.was_standing = descriptor, bool(info.st_size)
+            self.had_timed_out = info.st_size == _TIMED_OUT
         else:  # its twin has just finished
             os.close(descriptor)
 

@@ -21,6 +21,14 @@ class Crashed(Exception):
         super().__init__("the worker's process died while it handled this message")
 
 
+class ConsumerTimeout(Exception):
+    def __init__(self) -> None:
+        super().__init__(
+            "it ran for longer than the broker's consumer_timeout, so it could not be "
+            "acknowledged; its handler may have succeeded"
+        )
+
+
 class Failure(NamedTuple):
     error: BaseException
     attempt: int

@@ -4,8 +4,9 @@ It has connections of its own: in an alarm, the broker stops reading from one th
 and the acks that would end the alarm must still get through.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from pika import BasicProperties, DeliveryMode
@@ -14,15 +15,20 @@ from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import dead_queue
 from amqpmgr.config.servers import Amqp
 from amqpmgr.errors import ServerError, ServerTimeoutError
-from amqpmgr.messaging import headers
+from amqpmgr.messaging import headers, ladder
 from amqpmgr.messaging.lender import Lender
 from amqpmgr.messaging.line import Line
-from amqpmgr.messaging.publisher import Envelope, NotTakenError
+from amqpmgr.messaging.publisher import Envelope
 from amqpmgr.messaging.topology import dead_letter_arguments
 from amqpmgr.worker.failure import Crashed, Failure
 
 _TIMEOUT = 10.0
-_ROOM_FOR_THE_LADDER = 8 * 1024  # its headers, and the x-death entries of each step
+_SLOW_CONFIRM = 2.0
+_LONGEST_CONFIRM = 300.0  # outside an alarm; then the connection is taken for dead
+
+
+class TooLargeError(ServerError):
+    """The message's own headers leave no room for those of a retry."""
 
 
 class Received(NamedTuple):
@@ -32,6 +38,7 @@ class Received(NamedTuple):
     routing_key: str
     properties: BasicProperties
     body: bytes
+    raise_if_returned: Callable[[], None]  # once the broker has the message back
 
 
 class Outlet:
@@ -55,22 +62,26 @@ class Outlet:
 
     def _send_round(self, received: Received, added: dict[str, Any], delay: float) -> None:
         envelope = Envelope("", received.queue, received.body, _passed_on(received, added))
-        with self._lines.borrow() as line:
-            room = line.connection.max_header_size - _ROOM_FOR_THE_LADDER
+        with self._clear_line() as line:
+            room = line.connection.max_header_size
+            if delay:
+                line.ladder.recheck()
+                envelope = line.ladder.delayed(envelope, delay)
+                room -= ladder.growth(delay, received.queue)
             if headers.size_of(envelope.properties) > room:
-                raise NotTakenError("its headers are too large for a retry")
-            self._send(line, line.ladder.delayed(envelope, delay) if delay else envelope)
+                raise TooLargeError("its headers are too large for a retry")
+            self._send(line, received, envelope)
 
-    def bury(self, received: Received, failure: Failure) -> str:
+    def bury(self, received: Received, failure: Failure, tells_caller: bool) -> str:
         dead, details = dead_queue(received.queue), failure.as_headers()
         properties = _passed_on(received, details)
         properties.delivery_mode = DeliveryMode.Persistent.value
-        with self._lines.borrow() as line:
+        with self._clear_line() as line:
             _make_fit(properties, line.connection.max_header_size)
             definition = self._destinations.definition(received.queue)
             line.queues.ensure(dead, dead_letter_arguments(definition))
-            self._send(line, Envelope("", dead, received.body, properties))
-        if received.properties.reply_to:
+            self._send(line, received, Envelope("", dead, received.body, properties))
+        if tells_caller:
             told = {name: details[name] for name in (headers.ERROR, headers.TRACEBACK)}
             with suppress(ServerError):  # another try would repeat the dead letter
                 self.reply(received, b"", None, told)
@@ -91,20 +102,58 @@ class Outlet:
             headers=table,
         )
         with self._lines.borrow() as line:
+            _make_fit(properties, line.connection.max_header_size)
+            envelope = Envelope("", str(request.reply_to), body, properties)
             # A direct reply that is mandatory is returned even when it has arrived.
-            self._send(line, Envelope("", str(request.reply_to), body, properties), mandatory=False)
+            self._send(line, received, envelope, mandatory=False)
+
+    def republish(self, messages: Sequence[Received]) -> list[Received]:
+        """Puts a copy of each at the end of its queue, and returns those whose copy is safe."""
+        confirmed: list[Received] = []
+        with suppress(ServerError), self._clear_line() as line:
+            publisher = line.publisher
+            try:
+                for one in messages:
+                    properties = headers.for_same_queue(one.properties, *one[2:4])
+                    if headers.size_of(properties) <= line.connection.max_header_size:
+                        publisher.publish(Envelope("", one.queue, one.body, properties, one))
+                publisher.flush()
+            finally:
+                outcomes, publisher.outcomes = publisher.outcomes, []
+                confirmed += (sent.token for sent, outcome in outcomes if outcome == "confirmed")
+        return confirmed
 
     def close(self) -> None:
         self._lines.close()
 
-    def _send(self, line: Line, envelope: Envelope, mandatory: bool = True) -> None:
+    @contextmanager
+    def _clear_line(self) -> Iterator[Line]:
+        """Raises rather than give one on which a message would wait, and outlive this process."""
+        with self._lines.borrow() as line:
+            if not (obstacle := line.obstacle()):
+                yield line
+                return
+        raise ServerError(obstacle)  # outside the block, which would close a good connection
+
+    def _send(
+        self, line: Line, received: Received, envelope: Envelope, mandatory: bool = True
+    ) -> None:
+        """Waits for the outcome as long as it may still come, as sending anew would make copies."""
         publisher, connection = line.publisher, line.connection
         publisher.publish(envelope, mandatory)
-        publisher.channel.wait(lambda: not publisher.unconfirmed or connection.is_blocked, _TIMEOUT)
-        # It will arrive when the alarm ends, so sending it anew would only make copies.
-        while publisher.unconfirmed and connection.is_blocked:
-            if not self._hold_on(why := f"{connection} is in a memory or disk alarm"):
-                raise ServerTimeoutError(why)
+        deadline = time.monotonic() + _LONGEST_CONFIRM
+        with suppress(TimeoutError):
+            publisher.channel.wait(lambda: not publisher.unconfirmed, _SLOW_CONFIRM)
+        patience = time.monotonic() + _TIMEOUT  # a stop still waits for a broker that is only slow
+        while publisher.unconfirmed:
+            publisher.channel.raise_if_closed()
+            now = time.monotonic()
+            why = "is in a memory or disk alarm" if connection.is_blocked else "does not answer"
+            is_wanted = self._hold_on(f"{connection} {why}")
+            if connection.is_blocked or now > patience:
+                received.raise_if_returned()
+                if not is_wanted or (now > deadline and not connection.is_blocked):
+                    raise ServerTimeoutError(f"{connection} {why}")
             connection.poll(0.2)
         publisher.confirm_all()
 

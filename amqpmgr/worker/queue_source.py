@@ -1,91 +1,119 @@
-"""A worker's consumers on one connection to RabbitMQ."""
+"""A worker's consumers on one connection to RabbitMQ.
 
+A quorum queue counts each time that it gets a message back, and at its delivery limit it drops the
+message, or dead-letters it. That befalls every prefetched message at each stop or crash, and no
+AMQP request tells the limit. So a message that has come back is replaced by a copy, with no count.
+"""
+
+import re
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from amqpmgr.config.destinations import Destinations
 from amqpmgr.errors import ServerError
-from amqpmgr.messaging import headers
-from amqpmgr.messaging.connection import Connection
+from amqpmgr.messaging import headers, ladder
+from amqpmgr.messaging.connection import ACKS_AT_ONCE, Connection, RefusedError
 from amqpmgr.messaging.headers import text
 from amqpmgr.messaging.message import Message
-from amqpmgr.messaging.queues import Queues
-from amqpmgr.messaging.topology import Topology
+from amqpmgr.messaging.queues import stream_refusal
 from amqpmgr.worker.failure import Failure
 from amqpmgr.worker.outlet import Outlet, Received
 from amqpmgr.worker.source import Delivery, Source
 
+_RECENT = 5.0
+_LAST_ACKS_TIMEOUT = 10.0
+_REPUBLISH_PAUSE = 2.0  # after the broker has not taken a copy
+# This is the default. A stream refuses it, which is the one way to tell a stream by consuming.
+_CONSUMER_ARGUMENTS = {"x-priority": 0}
+_STREAM_REFUSAL = re.compile(r"rabbit_stream_queue|for stream queue")
+_TIMED_OUT = re.compile(r"acknowledgement on channel \d+ timed out\. Timeout value used: (\d+) ms")
+
+
+class Subscription(NamedTuple):
+    queues: Sequence[str]
+    prefetch: int
+    is_serial: bool  # deliveries are settled in order, so one ack covers all before it
+    keeps_order: bool  # it is also the only consumer, so a copy at the end would break the order
+
 
 class QueueSource(Source[Received]):
-    def __init__(
-        self,
-        connection: Connection,
-        outlet: Outlet,
-        queues: Sequence[str],
-        destinations: Destinations,
-        prefetch: int,
-        is_in_order: bool,
-    ) -> None:
-        """If deliveries are settled in order, one ack covers all that came before it."""
+    def __init__(self, connection: Connection, outlet: Outlet, subscription: Subscription) -> None:
         super().__init__()
         self._connection = connection
         self._outlet = outlet
-        self._is_in_order = is_in_order
+        self._queues, prefetch, self._is_serial, keeps_order = subscription
         self._acks_at_once = max(prefetch // 2, 1)  # the broker refills while the rest runs
         self._owed: deque[int] = deque()
-        self._last_ack_time = float("-inf")
+        self._last_ack_time = self._republish_after = float("-inf")
         self._is_cancelled = False
-        declarer = Queues(connection)
-        missing = [queue for queue in queues if declarer.depth(queue) is None]
-        Topology(declarer, destinations).declare(map(destinations.definition, missing))
-        for queue in missing:
-            declarer.ensure(queue)
+        self._counted: dict[Delivery[Received], int] = {}  # unsettled, with their delivery counts
+        self._tolerated_count = 1 if keeps_order else 0
         self._channel = channel = connection.channel()
         # Without this, a worker whose queue was deleted would live on and consume nothing.
         channel.raw.add_on_cancel_callback(self._note_cancel)
-        channel.call(channel.raw.basic_qos, prefetch_count=prefetch)
-        self._queues = queues
+        channel.set_prefetch(prefetch)
         self._tags: list[str] = []
 
     def resume(self) -> None:
         channel = self._channel
         for queue in self._queues[len(self._tags) :]:
-            reply = channel.call(channel.raw.basic_consume, queue, partial(self._keep, queue))
+            keep = partial(self._keep, queue)
+            try:
+                reply = channel.call(
+                    channel.raw.basic_consume, queue, keep, arguments=_CONSUMER_ARGUMENTS
+                )
+            except RefusedError as refusal:
+                if _STREAM_REFUSAL.search(str(refusal)):
+                    raise RefusedError(stream_refusal(queue), refusal.code) from None
+                raise
             self._tags.append(reply.consumer_tag)
 
     def pause(self) -> None:
         self._channel.raise_if_closed()
         while self._tags:  # pika rejects what is still on its way to a cancelled consumer
             self._channel.raw.basic_cancel(self._tags.pop())
+        self._republish([delivery for delivery in self.waiting if delivery in self._counted])
         while self.waiting:
-            self._channel.raw.basic_reject(self.waiting.popleft().receipt.tag)
+            self._counted.pop(delivery := self.waiting.popleft(), None)
+            self._channel.raw.basic_reject(delivery.receipt.tag)
 
     def fetch(self) -> None:
         self._ack()
         self._connection.poll()
+        self._republish_waiting()
 
     def tend(self) -> None:
         self._ack()
         self._connection.poll(0)
+        self._republish_waiting()
 
     def take(self) -> Delivery[Received]:
+        delivery = self.waiting.popleft()
         if len(self._owed) >= self._acks_at_once:
             self.tend()
-        return self.waiting.popleft()
+        return delivery
 
     def flush(self) -> None:
         self._ack()
         self._channel.round_trip()
+        self._republish_waiting()
 
     def close(self) -> None:
+        with suppress(ServerError):
+            self._unsubscribe()
         self._ack()
-        if time.monotonic() - self._last_ack_time < 5:
-            self._connection.close(timeout=10)  # leaving early could repeat those messages
+        if time.monotonic() - self._last_ack_time < _RECENT:
+            self._connection.close(_LAST_ACKS_TIMEOUT)  # leaving early could repeat those messages
         else:
             self._connection.close()
+
+    @property
+    def consumer_timeout(self) -> float | None:
+        found = None if self._channel.raw.is_open else _TIMED_OUT.search(self.trouble or "")
+        return int(found[1]) / 1000 if found else None
 
     def raise_if_ended(self) -> None:
         self._channel.raise_if_closed()
@@ -96,6 +124,8 @@ class QueueSource(Source[Received]):
         self._connection.wake()
 
     def settle(self, delivery: Delivery[Received]) -> None:
+        if self._counted:
+            self._counted.pop(delivery, None)
         self._owed.append(delivery.receipt.tag)
 
     def reply(self, delivery: Delivery[Received], body: bytes, content_type: str | None) -> None:
@@ -112,14 +142,58 @@ class QueueSource(Source[Received]):
         properties.headers = {**(properties.headers or {}), headers.JOB: job_id}
 
     def bury(self, delivery: Delivery[Received], failure: Failure) -> str:
-        return self._outlet.bury(delivery.receipt, failure)
+        return self._outlet.bury(delivery.receipt, failure, bool(delivery.message.reply_to))
 
     def _ack(self) -> None:
         if not self._owed or not self._channel.raw.is_open:
             return
         tags = [self._owed.popleft() for _ in range(len(self._owed))]
-        self._channel.ack(tags[-1:] if self._is_in_order else tags, multiple=self._is_in_order)
+        self._channel.ack(tags[-1:] if self._is_serial else tags, multiple=self._is_serial)
         self._last_ack_time = time.monotonic()
+
+    def _unsubscribe(self) -> None:
+        self.raise_if_ended()
+        if not self._is_serial:
+            self._ack()  # there may be many, and a cancel waits until the queue has committed them
+        self._channel.cancel(self._tags)
+        self._ack()  # after the cancel, or it would bring a message only to have it handed back
+        self._connection.poll(0)
+        self._republish(list(self._counted.copy()))
+        if not self._is_serial and time.monotonic() - self._last_ack_time < _RECENT:
+            self._channel.round_trip(_LAST_ACKS_TIMEOUT)
+
+    def _republish_waiting(self) -> None:
+        """No handler starts beside these, since a crash would raise their counts."""
+        while self._counted and time.monotonic() > self._republish_after:
+            counts, tolerated = self._counted, self._tolerated_count
+            if not (worn := [one for one in self.waiting if counts.get(one, 0) > tolerated]):
+                return
+            if self._republish(worn):
+                self._channel.round_trip()  # more of them may be on their way
+            else:  # as in an alarm, which only consuming can end
+                self._republish_after = time.monotonic() + _REPUBLISH_PAUSE
+
+    def _republish(self, deliveries: list[Delivery[Received]]) -> bool:
+        """Replaces them with copies, and says whether that worked for all."""
+        replaced: set[Delivery[Received]] = set()
+        try:
+            for start in range(0, len(deliveries), ACKS_AT_ONCE):
+                self._channel.raise_if_closed()
+                some = {one.receipt.tag: one for one in deliveries[start : start + ACKS_AT_ONCE]}
+                copied = self._outlet.republish([one.receipt for one in some.values()])
+                if not (tags := [received.tag for received in copied]):
+                    break
+                replaced.update(some[tag] for tag in tags)
+                self._channel.ack(tags, multiple=False)
+                self._last_ack_time = time.monotonic()
+                self._connection.poll(0)  # for heartbeats, as there may be thousands
+        finally:
+            kept = [delivery for delivery in self.waiting if delivery not in replaced]
+            self.waiting.clear()
+            self.waiting.extend(kept)
+            for delivery in replaced:
+                del self._counted[delivery]
+        return len(replaced) == len(deliveries)
 
     def _keep(
         self, queue: str, _channel: object, method: Any, properties: Any, body: bytes
@@ -127,6 +201,7 @@ class QueueSource(Source[Received]):
         message = Message(
             body,
             content_type=text(properties.content_type),
+            content_encoding=text(properties.content_encoding),
             queue=queue,
             redelivered=method.redelivered,
             message_id=text(properties.message_id),
@@ -142,11 +217,18 @@ class QueueSource(Source[Received]):
             message.exchange = table.get(headers.EXCHANGE, message.exchange)
             message.routing_key = table.get(headers.ROUTING_KEY, message.routing_key)
             message.attempt = headers.count(table.get(headers.ATTEMPT)) or 1
+            message.redelivered |= headers.REDELIVERED in table
+        route = message.exchange, message.routing_key
         received = Received(
-            queue, method.delivery_tag, message.exchange, message.routing_key, properties, body
+            queue, method.delivery_tag, *route, properties, body, self.raise_if_ended
         )
-        self.waiting.append(delivery := Delivery(message, received, method.redelivered))
+        self.waiting.append(delivery := Delivery(message, received, message.redelivered))
         if table:
+            if count := headers.delivery_count(method, properties):
+                self._counted[delivery] = count
+            if (due := headers.due(table)) and due > (now := time.time()):
+                # The publisher's clock may be far ahead, but the delay itself is known.
+                delivery.due = min(due, now + ladder.delay_of(table))
             delivery.has_crashed = headers.CRASHED in table
             delivery.is_suspect |= delivery.has_crashed
             delivery.job_id = text(table.get(headers.JOB))

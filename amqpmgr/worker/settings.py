@@ -10,7 +10,7 @@ from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.jobs import StoreAddress
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.program import WORKER_KEYS, Program
-from amqpmgr.config.queue import Queue, changed_keys
+from amqpmgr.config.queue import Queue, changed_keys, stated_type
 from amqpmgr.worker import SETTINGS_VARIABLE
 
 
@@ -19,15 +19,26 @@ class Settings(NamedTuple):
     destinations: Destinations  # only those that its queues need
     crash_folder: str
     store_file: str  # private, as it may hold a password
+    is_alone: bool  # no other process of its program serves its queues
 
 
 def settings_text(
     launch: Launch, destinations: Destinations, crash_folder: str, store_file: str
 ) -> str:
     queues = destinations.needed_by(map(destinations.definition, launch.queues))
-    definitions = {queue.name: changed_keys(queue) for queue in queues}
-    paths = {"crashes": crash_folder, "store": store_file}
-    return json.dumps({"keys": launch.worker_keys, "queues": definitions, **paths})
+    return json.dumps(
+        {
+            "keys": launch.worker_keys,
+            "queues": {queue.name: _definition(queue) for queue in queues},
+            "crashes": crash_folder,
+            "store": store_file,
+            "alone": (launch.program.maxprocs or launch.program.numprocs) <= 1,
+        }
+    )
+
+
+def _definition(queue: Queue) -> dict[str, Any]:
+    return changed_keys(queue) | ({"type": queue.type} if stated_type(queue) else {})
 
 
 def read_settings() -> Settings:
@@ -35,7 +46,8 @@ def read_settings() -> Settings:
     queue_keys = [field.name for field in fields(Queue)]
     defined = {name: Queue(name, **_known(v, queue_keys)) for name, v in given["queues"].items()}
     program = Program(**_known(given["keys"], WORKER_KEYS))
-    return Settings(program, Destinations(defined=defined), given["crashes"], given["store"])
+    paths = given["crashes"], given["store"]
+    return Settings(program, Destinations(defined=defined), *paths, given.get("alone", True))
 
 
 def store_values(address: StoreAddress, lease: float) -> dict[str, Any]:

@@ -21,6 +21,7 @@ class Delivery(Generic[R]):
     is_settled: bool = False
     job_id: str | None = None
     job_copy: str | None = None
+    due: float | None = None  # the Unix time, if it was delayed and has come early
     put_at: float | None = None  # in a tube; never later than the truth
 
 
@@ -90,6 +91,11 @@ class Source(ABC, Generic[R]):
     @abstractmethod
     def bury(self, delivery: Delivery[R], failure: Failure) -> str:
         """Returns where the message now is."""
+
+    @property
+    def consumer_timeout(self) -> float | None:
+        """The server's limit on holding a message, if that is what ended this source."""
+        return None
 
     @property
     def trouble(self) -> str | None:

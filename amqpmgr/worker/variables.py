@@ -16,6 +16,7 @@ _PROPERTIES = (
     "queue",
     "attempt",
     "content_type",
+    "content_encoding",
     "message_id",
     "correlation_id",
     "reply_to",

@@ -35,6 +35,7 @@ from amqpmgr.worker.watchdog import GRACE, Watchdog
 _KEEPER_INTERVAL = 0.25
 _REPORT_INTERVAL = 2.0
 _MAX_RECONNECT_DELAY = 5.0
+_EARLY_SHOWN_FOR = 600.0
 _STEADY_AFTER = 10.0  # a connection that lasted this long starts the delays afresh
 
 
@@ -62,6 +63,7 @@ class Worker:
         self._watchdog = Watchdog(self._longest_timeout)
         self._last_suspect: Attempt | None = None
         self._trouble: str | None = None
+        self._consumer_timeout: float | None = None  # the broker's, once it has struck
         self._is_refused = self._has_hung = False
         self._reconnect_delay = self._connected_at = 0.0
 
@@ -88,7 +90,8 @@ class Worker:
         lock.acquire()
         while attempt := self._next(must_flush=not is_plain):
             lock.release()
-            is_plain = self._run(attempt)
+            due = attempt.delivery.due
+            is_plain = (not due or self._attempts.await_due(attempt, due)) and self._run(attempt)
             self._running.discard(attempt)
             if not lock.acquire(blocking=False):
                 if source := self._source:
@@ -168,6 +171,7 @@ class Worker:
     def _recover(self, error: ServerError) -> None:
         source, self._source = self._source, None
         if source:
+            self._consumer_timeout = source.consumer_timeout or self._consumer_timeout
             source.close()
             if time.monotonic() - self._connected_at > _STEADY_AFTER:
                 self._reconnect_delay = 0
@@ -261,6 +265,10 @@ class Worker:
         }
         for why in list(attempts.held_up.values())[:1]:
             stats["held"] = why[:300]
+        if limit := (source and source.consumer_timeout) or self._consumer_timeout:
+            stats["consumer_timeout"] = limit
+        if (early := attempts.last_early) and time.monotonic() - early[0] < _EARLY_SHOWN_FOR:
+            stats["early"] = round(early[1], 1)
         if attempts.limited:
             stats["limited"] = True
         if objection := self._objection:

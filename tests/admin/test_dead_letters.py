@@ -1,5 +1,10 @@
+import base64
+import gzip
 import json
+import random
+import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -75,7 +80,7 @@ def test_an_interrupted_replay_loses_nothing(mgr, client, broker, queue):
     mgr.cli("dead", "retry", queue)
     taken = [int(body) for _, body in broker.take(queue)]
     assert set(taken) == set(range(3000))
-    assert len(taken) <= 3200
+    assert len(taken) <= 3016
 
 
 def test_a_move_to_a_full_queue_keeps_the_rest(mgr, broker, queue):
@@ -146,3 +151,35 @@ def test_one_server_that_is_away_hides_no_queue_of_the_other(mgr, broker, proxy,
     result = json.loads(mgr.cli("queues", "--json").stdout)
     assert [row["ready"] for row in result["queues"]] == [None, 0]
     assert "warning: cannot use" in mgr.cli("queues").stdout
+
+
+def test_a_compressed_body_is_shown_as_text(mgr, broker, queue):
+    broker.declare(queue)
+    body = gzip.compress(b'{"id": 1}')
+    broker.publish(queue, [body], content_type="application/json", content_encoding="gzip")
+    mgr.configure(broker.section)
+    (message,) = listed(mgr, "queues", "peek", queue)
+    assert (message["body"], base64.b64decode(message["body_base64"])) == ('{"id": 1}', body)
+
+
+def test_the_daemon_needs_memory_for_one_message_and_its_answer(mgr, broker, queue):
+    def peak():
+        status = Path(f"/proc/{mgr.status()['pid']}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
+
+    chance, dead = random.Random(1), f"{queue}.dead"
+    for name in (queue, dead):
+        broker.declare(name, **{"x-queue-type": "classic"})
+    mgr.start(broker.section)
+    mgr.call("dead list", queue=queue)
+    idle = peak()
+    broker.publish(dead, (chance.randbytes(2**21) for _ in range(60)))
+    assert mgr.call("dead retry", queue=queue)["count"] == 60
+    assert peak() - idle < 40
+    broker.channel.queue_delete(queue)
+    broker.publish(dead, [body := chance.randbytes(15 * 2**20)])
+    ids = [letter["id"] for letter in mgr.call("dead list", queue=queue)["messages"]]
+    (letter,) = mgr.call("dead list", queue=queue, ids=ids)["messages"]
+    assert base64.b64decode(letter["body_base64"]) == body
+    assert peak() - idle < 7 * 15
+    broker.channel.queue_delete(dead)

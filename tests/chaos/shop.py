@@ -6,8 +6,9 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from amqpmgr.demo.servers import HOST, Beanstalkd, RabbitMQ, RedisServer
+from amqpmgr.demo.servers import HOST, Beanstalkd, RedisServer
 from tests.chaos.ledger import PREFETCH, Ledger, Run
+from tests.support.hostile import IS_HOSTILE, chosen_rabbitmq
 from tests.support.proxy import Proxy
 
 ON_RABBITMQ = ("php", "function", "exec", "recorded")
@@ -20,7 +21,7 @@ _CONFIG = """
     [handler]\nclass = redis
     [jobs]\nstore = redis
     [web]\nport = 0
-    [queue:php]
+    [queue:php]\ntype = {php_type}
     [queue:recorded]\ntype = quorum
 
     [defaults]
@@ -61,7 +62,7 @@ class Shop(ExitStack):
 
     def open(self):
         enter, folder = self.enter_context, self._folder
-        self.rabbitmq = enter(RabbitMQ(folder / "rabbitmq"))
+        self.rabbitmq = enter(chosen_rabbitmq(folder / "rabbitmq"))
         self.redis = enter(RedisServer(folder / "redis"))
         self.beanstalkd = enter(_DurableBeanstalkd(folder / "beanstalkd"))
         self.proxy = enter(Proxy(self.rabbitmq.port))
@@ -82,6 +83,8 @@ class Shop(ExitStack):
             release=self._release,
             logs=self.logs,
             acks_early=self._acks_early,
+            # As `check` advises: a command cannot avoid a delivery limit, and needs dead letters.
+            php_type="quorum" if IS_HOSTILE else "classic",
         )
         self.mgr.configure(config, f"access_log = {self.logs}/access.log")
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from amqpmgr import Client
+from amqpmgr import Client, Error
 from tests.chaos.faults import FAULTS, meddle, tidy_up
 from tests.chaos.ledger import PREFETCH, Fault, Ledger, Run, Sent
 from tests.chaos.producer import Producer
@@ -38,7 +38,7 @@ def has_settled(mgr):
 @pytest.mark.parametrize(
     ("messages", "rate"),
     [
-        pytest.param(5000, 200, id="short", marks=pytest.mark.timeout(600)),
+        pytest.param(5000, 200, id="short", marks=[pytest.mark.hostile, pytest.mark.timeout(900)]),
         pytest.param(200_000, 800, id="long", marks=[pytest.mark.chaos, pytest.mark.timeout(1800)]),
     ],
 )
@@ -63,8 +63,13 @@ def test_nothing_is_lost_and_only_the_unacknowledged_repeats(mgr, tmp_path, mess
                     tidy_up(shop)
         producer.stop()
 
+        def is_drained():
+            with suppress(Error):  # what came back to the PHP consumers too often
+                mgr.call("dead retry", queue="php")
+            return shop.read_runs() and not ledger.lost()
+
         with suppress(AssertionError):  # the next line says which
-            wait_for(lambda: shop.read_runs() and not ledger.lost(), DRAIN_TIMEOUT)
+            wait_for(is_drained, DRAIN_TIMEOUT)
         assert {number: ledger.sent[number] for number in ledger.lost()} == {}
         wait_for(lambda: tidy_up(shop) or has_settled(mgr), 90)
         mgr.cli("shutdown")

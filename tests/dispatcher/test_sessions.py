@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from amqpmgr.config.alert import Alert
+from amqpmgr.demo.servers import free_port
 from amqpmgr.dispatcher.alerts import notice
 from amqpmgr.errors import Error
 from tests.support.instance import is_alive
@@ -143,3 +144,12 @@ def test_an_alert_command_does_not_outlive_the_daemon(mgr):
     pid = int(wait_for(lambda: mgr.read("pid")))
     mgr.cli("shutdown")
     wait_for(lambda: not is_alive(pid))
+
+
+def test_check_leaves_no_helper_of_an_import_running(mgr):
+    mgr.write("app.py", "import subprocess\nsubprocess.Popen(['sleep', '600'])\nhandle = print")
+    mgr.configure(
+        f"[amqp]\nport = {free_port()}\n[consumer:w]\nqueueName = q\nfunction = app:handle"
+    )
+    assert "cannot load" not in str(mgr.check(code=1)["problems"])
+    wait_for(lambda: not mgr.marked())

@@ -70,6 +70,7 @@ def test_a_message_whose_destination_was_deleted_meanwhile_is_kept(client, broke
 
 def test_the_names_that_waiting_messages_depend_on(client, broker, queue):
     broker.declare(queue)
+    sent = time.time() * 1000
     client.publish(queue, "x", delay=0.03)
     wait_for(lambda: broker.ready(queue))
     headers = broker.take(queue)[0][0].headers
@@ -77,11 +78,13 @@ def test_the_names_that_waiting_messages_depend_on(client, broker, queue):
         "amqpmgr.delay.v1.00",
         "amqpmgr.delay.v1.01",
     ]
+    assert sent + 30 <= headers.pop("amqpmgr-delay-due") <= time.time() * 1000 + 1
     assert {name: value for name, value in headers.items() if name.startswith("amqpmgr")} == {
         "amqpmgr-delay-0": True,
         "amqpmgr-delay-1": True,
         "amqpmgr-delay-to": queue,
         "amqpmgr-exchange": "",
+        "amqpmgr-routing-key": queue,
     }
 
 

@@ -96,3 +96,9 @@ def test_an_exchange_with_no_alternate_is_left_so(client, broker, queue):
     client.declare(Queue(queue, exchange=queue, alternate_exchange=False))
     client.publish(queue, "x", exchange=queue)
     assert broker.ready(queue) == 1
+
+
+def test_a_queue_keeps_its_keys_when_another_delivers_to_it(client, broker, queue):
+    client.declare(Queue(queue, max_priority=3), Queue(f"{queue}d", delay=5, deliver_to=queue))
+    broker.declare(queue, **{"x-max-priority": 3, "x-queue-type": "classic"})
+    assert broker.look(f"{queue}d")

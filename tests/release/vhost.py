@@ -41,9 +41,14 @@ class Vhost:
 
     def declare(self, topology):
         """Fails, as a client's declare would, on anything that exists with other arguments."""
+        existing = {queue["name"] for queue in self.topology()["queues"]}
+        # The release declares these only if they are missing, so their arguments may change.
+        taken = {name for name in existing if name.endswith((".dead", "_AE", ".undelivered"))}
+        taken |= existing & {"refunds"}  # the release made it as a `deliver_to`, without its keys
         for kind in ("exchanges", "queues"):
             for item in topology[kind]:
-                self._ask("PUT", kind, item["name"], **item)
+                if kind == "exchanges" or item["name"] not in taken:
+                    self._ask("PUT", kind, item["name"], **item)
         for binding in topology["bindings"]:
             ends = "e", binding["source"], binding["destination_type"][0], binding["destination"]
             self._ask("POST", "bindings", *ends, **binding)

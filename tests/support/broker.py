@@ -1,4 +1,9 @@
+import base64
+import http.client
+import json
 import queue
+from contextlib import closing
+from urllib.parse import quote
 
 import pika
 
@@ -8,14 +13,20 @@ from amqpmgr.demo.servers import HOST
 class Broker:
     """The tests' own view of RabbitMQ, through pika alone."""
 
-    def __init__(self, server):
-        self.port = server.port
-        self.url = f"amqp://{HOST}:{server.port}"
-        self.section = f"[amqp]\nport = {server.port}\n"
+    def __init__(self, server, vhost=""):
+        self.port, self.vhost = server.port, vhost or "/"
+        self.url = f"amqp://{HOST}:{server.port}" + (vhost and f"/{vhost}")
+        self.section = f"[amqp]\nport = {server.port}\n" + (vhost and f"vhost = {vhost}\n")
+        self._login = getattr(server, "administrator", ("guest", "guest"))
+        self._management_port = server.management_port
         self.managed = f"{self.section}management_url = http://{HOST}:{server.management_port}\n"
 
     def __enter__(self):
-        self._connection = pika.Connection(pika.ConnectionParameters(HOST, self.port))
+        self._connection = pika.Connection(
+            pika.ConnectionParameters(
+                HOST, self.port, self.vhost, pika.PlainCredentials(*self._login)
+            )
+        )
         self.channel = self._connection.channel()
         self._confirms = queue.SimpleQueue()
         self._sent = self._confirmed = 0
@@ -24,6 +35,32 @@ class Broker:
 
     def __exit__(self, *_):
         self._connection.close()
+
+    def api(self, method, *path, body=None):
+        connection = http.client.HTTPConnection(HOST, self._management_port, timeout=60)
+        login = base64.b64encode(":".join(self._login).encode()).decode()
+        fields = {"Authorization": f"Basic {login}", "Content-Type": "application/json"}
+        with closing(connection):
+            target = "/".join(("/api", *(quote(part, safe="") for part in path)))
+            connection.request(method, target, body and json.dumps(body), fields)
+            response = connection.getresponse()
+            content = response.read()
+        assert response.status // 100 == 2, content
+        return content and json.loads(content)
+
+    def set_policy(self, name, pattern, definition, kind="policies", priority=0):
+        body = {"pattern": pattern, "definition": definition, "apply-to": "queues"}
+        self.api("PUT", kind, self.vhost, name, body=body | {"priority": priority})
+
+    def permit(self, user, pattern, tags=""):
+        """Makes a user whose password is `secret`, and returns the keys that sign in as it."""
+        self.api("PUT", "users", user, body={"password": "secret", "tags": tags})
+        kinds = ("configure", "write", "read")
+        self.api("PUT", "permissions", self.vhost, user, body=dict.fromkeys(kinds, pattern))
+        return f"user = {user}\npassword = secret\n"
+
+    def type_of(self, name):
+        return self.api("GET", "queues", self.vhost, name)["type"]
 
     def declare(self, name, **arguments):
         self.channel.queue_declare(name, durable=True, arguments=arguments)

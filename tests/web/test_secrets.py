@@ -68,5 +68,9 @@ def test_logs_mask_a_secret_that_a_reload_added(mgr, start_console):
         console.get("/api/logs?target=a").json["lines"] + mgr.call("tail", targets=["a"])["lines"]
     )
     assert [line["line"] for line in lines] == ["+ --token ***"] * 2
+    mgr.cli("signal", "KILL", "a")
+    (event,) = wait_for(lambda: mgr.events("exited"))
+    assert "+ --token ***" in event["text"]
+    assert "added-later" not in mgr.error_log()
     call = xmlrpc.client.dumps(("a:0", 0, 99), "supervisor.tailProcessStdoutLog")
     assert "+ --token ***" in console.send("POST", "/RPC2", call, console.read_token).text

@@ -17,7 +17,7 @@ from amqpmgr.dispatcher.table import Table
 Key = tuple[str, str, str]  # the alert, the kind and the subject
 
 # These have had their wait, or may be mended before another is over.
-_AT_ONCE = ("stall", "not_moving", "dead_letters")
+_AT_ONCE = ("stall", "not_moving", "dead_letters", "delay_stuck")
 
 
 @dataclass
@@ -93,7 +93,7 @@ class Alerts:
 
 def _chosen(alert: Alert, conditions: Iterable[Condition]) -> Iterator[Condition]:
     for condition in conditions:
-        concerns_all = condition.kind.startswith(("broker_", "node_"))
+        concerns_all = condition.kind.startswith(("broker_", "node_", "delay_"))
         is_ours = not alert.programs or not condition.programs.isdisjoint(alert.programs)
         if condition.kind in alert.when and (concerns_all or is_ours):
             yield condition

@@ -12,6 +12,7 @@ from amqpmgr.dispatcher.fleet.nodes import Nodes
 from amqpmgr.dispatcher.health import health
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.upkeep.upkeep import Upkeep
 from amqpmgr.dispatcher.watch.alarm_probe import AlarmProbe
 from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.dispatcher.watch.queue_figures import QueueFigures
@@ -37,7 +38,8 @@ class _DeadLetters(NamedTuple):
 
 
 class Conditions:
-    def __init__(self, table: Table, lookout: Lookout, nodes: Nodes | None) -> None:
+    def __init__(self, table: Table, lookout: Lookout, upkeep: Upkeep, nodes: Nodes | None) -> None:
+        self.upkeep = upkeep
         self._nodes = nodes
         self._lost_nodes: dict[str, str] = {}
         self._table = table
@@ -50,7 +52,7 @@ class Conditions:
         """Asks the broker what only an alert needs."""
         config, lookout = self._table.config, self._lookout
         kinds = {kind for alert in config.alerts.values() for kind in alert.when}
-        if "broker_alarm" in kinds and "amqp" in config.brokers and not config.amqp.management_url:
+        if "broker_alarm" in kinds and "amqp" in config.brokers and not self._does_api_tell():
             self._probe = self._probe or AlarmProbe(config.amqp)
         else:
             self.close()
@@ -93,8 +95,8 @@ class Conditions:
         ):
             is_on_broker = self._table.config.is_on_broker(program)
             return is_on_broker and bool(self._lookout.watchers.of(program.broker).trouble)
-        if kind == "broker_alarm":
-            return bool(self._lookout.watchers.amqp.trouble or self._lookout.surveyor.trouble)
+        if kind in ("broker_alarm", "delay_stuck"):
+            return bool(self._lookout.watchers.amqp.trouble)
         queue = self._lookout.queues.get(subject)
         return bool(kind != "broker_away" and queue and queue.watcher.trouble)
 
@@ -112,7 +114,7 @@ class Conditions:
     def alarms(self) -> list[str]:
         if self._probe and self._probe.is_blocked:
             return ["the broker is short of memory or disk, so every publisher is blocked"]
-        return survey.alarms if (survey := self._lookout.surveyor.latest) else []
+        return (facts.alarms or []) if (facts := self._lookout.surveyor.facts) else []
 
     def doubts(self, now: float) -> Iterator[Condition]:
         for queue in self._lookout.queues.values():
@@ -130,12 +132,22 @@ class Conditions:
                     text = f"{queue.flow.ready:,} waiting, and the backlog is not going down"
                     yield _about(queue, "not_moving", text)
 
+    def _does_api_tell(self) -> bool:
+        """Of alarms. An API that has not answered yet is trusted to."""
+        surveyor = self._lookout.surveyor
+        if facts := surveyor.facts:
+            return facts.alarms is not None
+        return bool(self._table.config.amqp.management_url) and not surveyor.trouble
+
     def _of_brokers(self) -> Iterator[Condition]:
         for broker, outage in self._lookout.outages.items():
             if summary := outage.summary:
                 yield Condition("broker_away", broker, summary)
         if alarms := self.alarms():
             yield Condition("broker_alarm", "amqp", "; ".join(alarms))
+        if problems := self.upkeep.problems:
+            text = "; ".join(problem.partition("\n")[0] for problem in problems)
+            yield Condition("delay_stuck", "amqp", text)
 
     def _of_nodes(self) -> Iterator[Condition]:
         """Only the leader begins one, and whoever began it ends it."""

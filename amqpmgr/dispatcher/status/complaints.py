@@ -3,8 +3,8 @@
 import shlex
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.health import health
@@ -38,6 +38,9 @@ def problems(
             count = f"; processes waiting for it: {len(waiting)}" if waiting else ""
             yield Complaint(summary + count + TRY_CHECK)
     yield from map(Complaint, rounds.conditions.alarms())
+    if "amqp" in brokers:
+        yield from map(Complaint, rounds.conditions.upkeep.problems)
+        yield from (Complaint(text + TRY_CHECK) for text in rounds.lookout.watchers.amqp.failures)
     yield from _process_problems(processes, explained)
     for doubt in rounds.conditions.doubts(time.monotonic()):
         if named is None or doubt.programs & named:
@@ -57,9 +60,30 @@ def warnings(rounds: Rounds, named: set[str]) -> Iterator[Complaint]:
         if programs := sorted(backlog.programs & named):
             yield Complaint(backlog.text + _try("logs", programs[0]), "backlog", programs[0])
     yield from map(Complaint, rounds.alerts.troubles)
-    trouble = rounds.lookout.surveyor.trouble or rounds.conditions.trouble
-    if trouble and not rounds.lookout.watchers.amqp.trouble:
-        yield Complaint(trouble)
+    surveyor, conditions = rounds.lookout.surveyor, rounds.conditions
+    if not rounds.lookout.watchers.amqp.trouble:
+        troubles = surveyor.trouble, conditions.trouble, conditions.upkeep.refusal
+        yield from map(Complaint, filter(None, troubles))
+    yield from map(Complaint, surveyor.facts.policy_warnings if surveyor.facts else ())
+
+
+def worker_warnings(reports: Iterable[tuple[str, Mapping[str, Any]]]) -> list[str]:
+    """What workers have found out about the broker. Each report comes with its program."""
+    found = {}
+    for program, stats in reports:
+        if isinstance(limit := stats.get("consumer_timeout"), int | float):
+            found[program, "consumer_timeout"] = (
+                f"{program}: the broker has taken messages back that were not acknowledged within "
+                f"its consumer_timeout of {limit:g} s, and they ran again; raise that setting, or "
+                "lower qos and set a timeout below it"
+            )
+        if isinstance(early := stats.get("early"), int | float):
+            found[program, "early"] = (
+                f"{program}: a delayed message came {early:g} s early, and was delayed again; the "
+                "cause is a policy with message-ttl or max-length on amqpmgr.delay.*, or a "
+                "publisher whose clock is ahead"
+            )
+    return list(found.values())
 
 
 def queue_warnings(rounds: Rounds, figures: QueueFigures) -> Iterator[Complaint]:

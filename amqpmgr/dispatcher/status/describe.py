@@ -60,6 +60,8 @@ async def status(
     problems = list(complaints.problems(table, rounds, processes, None if is_everything else named))
     problems += own_problems
     warnings = [*complaints.warnings(rounds, named), *complaints.queue_warnings(rounds, figures)]
+    reports = ((process["program"], process["stats"] or {}) for process in described)
+    warnings += map(Complaint, complaints.worker_warnings(reports))
     warnings += own_warnings
     return {
         "node": config.common.node,

@@ -26,4 +26,4 @@ class Declaring:
     async def mismatches(self) -> list[str]:
         if self._under_way:
             await asyncio.shield(self._under_way)
-        return self._watcher.mismatches
+        return [*self._watcher.failures, *self._watcher.mismatches]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from amqpmgr.config.destinations import Destinations
+from amqpmgr.config.queue import Queue
 from amqpmgr.config.servers import Beanstalk
 from amqpmgr.transports.link import Link, Outbox
 
@@ -20,6 +21,8 @@ T = TypeVar("T")
 
 _TIMEOUT = 2.0
 _HEARTBEAT = 10
+_REDECLARE_AFTER = 10.0
+_WORKERS_DECLARE_WITHIN = 30.0
 
 
 class _Absence(NamedTuple):
@@ -114,7 +117,8 @@ class Watcher(ABC, Generic[T]):
 class QueueWatcher(Watcher["Queues"]):
     """It never publishes: in a memory alarm, a connection that has would hang on every request.
 
-    It also declares the defined queues, whenever it connects or is given them anew.
+    It also declares the defined queues: whenever it connects or is given them anew, and again
+    when one of them has gone or was refused.
     """
 
     def __init__(self, destinations: Destinations) -> None:
@@ -122,7 +126,9 @@ class QueueWatcher(Watcher["Queues"]):
         self._broker = replace(destinations.amqp, heartbeat=_HEARTBEAT)
         self._wanted = [destinations]  # a new list is a new request
         self._declared: object = None
+        self._declared_at = self._workers_have_until = 0.0
         self.mismatches: list[str] = []
+        self.failures: list[str] = []
 
     async def declare(self, destinations: Destinations, timeout: float) -> None:
         """Waits that long at most; the work goes on, or is done when the broker is back."""
@@ -141,12 +147,15 @@ class QueueWatcher(Watcher["Queues"]):
 
     def _look(self, connection: "Queues", names: set[str]) -> None:
         from amqpmgr.messaging.connection import RefusedError
-        from amqpmgr.messaging.topology import Topology
 
         connection.connection.poll(0)
+        now = time.monotonic()
         if (wanted := self._wanted) is not self._declared:
-            self.mismatches = Topology(connection, wanted[0]).declare(wanted[0].defined.values())
-            self._declared, self._absences = wanted, {}
+            self._workers_have_until = now + _WORKERS_DECLARE_WITHIN
+            self._declare(connection, wanted[0])
+            self._declared = wanted
+        elif now - self._declared_at > _REDECLARE_AFTER and self._lacks_any(wanted[0]):
+            self._declare(connection, wanted[0])
         # Those that were there last time go together, and what is left goes one by one.
         likely = [name for name in names if self._depths.get(name)]
         found = dict(zip(likely, self._reader.read(likely), strict=False)) if likely else {}
@@ -156,6 +165,26 @@ class QueueWatcher(Watcher["Queues"]):
                 self._depths[name] = connection.depth(name)
             except RefusedError:  # somebody's exclusive queue, or one that we may not see
                 self._depths.pop(name, None)
+
+    def _declare(self, queues: "Queues", destinations: Destinations) -> None:
+        from amqpmgr.messaging.connection import RefusedError
+        from amqpmgr.messaging.topology import Topology
+
+        def is_left_to_worker(queue: Queue) -> bool:
+            is_early = time.monotonic() < self._workers_have_until
+            if not is_early or queue.name not in destinations.left_to_workers:
+                return False
+            with suppress(RefusedError):
+                return not all(map(queues.depth, destinations.copies(queue.name)))
+            return False
+
+        ours = [queue for queue in destinations.defined.values() if not is_left_to_worker(queue)]
+        self.mismatches, self.failures = Topology(queues, destinations).declare(ours)
+        self._declared_at, self._absences = time.monotonic(), {}
+
+    def _lacks_any(self, destinations: Destinations) -> bool:
+        names = (name for queue in destinations.defined for name in destinations.copies(queue))
+        return bool(self.failures) or any(map(self.is_missing, names))
 
 
 class TubeWatcher(Watcher["Tubes"]):

@@ -46,6 +46,7 @@ class Rounds:
 
     async def _round(self, is_over: Callable[[], bool], are_reports_lost: bool) -> None:
         table, lookout = self._table, self.lookout
+        self.conditions.upkeep.follow()
         await self.conditions.look()
         pools = await lookout.look()
         if is_over():

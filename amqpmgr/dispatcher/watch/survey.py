@@ -3,10 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.servers import Amqp
 from amqpmgr.errors import ServerError
+
+if TYPE_CHECKING:
+    from amqpmgr.messaging.management import Management
+    from amqpmgr.messaging.policies import Policies
 
 LAG = 10.0  # the API's figures are 4 to 9 s old
 
@@ -47,26 +52,62 @@ class Survey(NamedTuple):
     queues: dict[str, Listed]
     consumers: Counter[str]  # by queue
     sightings: dict[int, Sighting]  # by pid
-    alarms: list[str]
+
+
+class BrokerFacts(NamedTuple):
+    """What the API tells even with its statistics off."""
+
+    alarms: list[str] | None  # None if this user may not see them
+    policies: "Policies | None"
+    policy_warnings: list[str]
+
+
+def gather_facts(destinations: Destinations) -> BrokerFacts:
+    """Blocks."""
+    from amqpmgr.messaging.management import DeniedError, Management, alarm_text
+    from amqpmgr.messaging.policies import Policies
+
+    api, alarms = Management(destinations.amqp), None
+    try:
+        with suppress(DeniedError):
+            alarms = list(map(alarm_text, api.alarms()))
+    except (KeyError, TypeError, AttributeError):
+        raise ServerError(f"{api} does not answer as RabbitMQ does") from None
+    try:
+        policies = Policies.fetch(api)
+    except DeniedError as denial:
+        return BrokerFacts(alarms, None, [f"the broker's policies are not known: {denial}"])
+    return BrokerFacts(alarms, policies, policy_warnings_of(api, policies, destinations))
+
+
+def policy_warnings_of(
+    api: "Management", policies: "Policies", destinations: Destinations
+) -> list[str]:
+    from amqpmgr.messaging.hazards import policy_warnings
+
+    if not policies.listed:
+        return []
+    found = api.get("queues", api.vhost, columns=("name", "type", "arguments"))
+    existing = {q["name"]: {**(q.get("arguments") or {}), "x-queue-type": q["type"]} for q in found}
+    return list(policy_warnings(destinations, policies, existing))
 
 
 def take_survey(settings: Amqp, pids: Collection[int]) -> Survey:
     """Blocks. `pids` are the processes that do not report for themselves."""
-    from amqpmgr.messaging.management import DeniedError, Management, alarm_text
+    from amqpmgr.messaging.management import Management
 
-    api, alarms = Management(settings), list[str]()
+    api = Management(settings)
     try:
-        with suppress(DeniedError):
-            alarms += map(alarm_text, api.alarms())
+        api.require_statistics()
         found = api.get("queues", api.vhost, columns=_QUEUE_COLUMNS)
         # A new queue has no figures yet.
         queues = {q["name"]: _listed(q) for q in found if "messages_unacknowledged" in q}
         if not pids:
-            return Survey(queues, Counter(), {}, alarms)
+            return Survey(queues, Counter(), {})
         consumers = api.get("consumers", api.vhost, columns=_CONSUMER_COLUMNS)
         channels = api.get("vhosts", api.vhost, "channels", columns=_CHANNEL_COLUMNS)
         counts = Counter(consumer["queue"]["name"] for consumer in consumers)
-        return Survey(queues, counts, _sightings(settings, pids, consumers, channels), alarms)
+        return Survey(queues, counts, _sightings(settings, pids, consumers, channels))
     except (KeyError, TypeError, AttributeError):
         raise ServerError(f"{api} does not answer as RabbitMQ does") from None
 

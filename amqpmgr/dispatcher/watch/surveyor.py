@@ -8,8 +8,15 @@ from functools import partial
 from amqpmgr.dispatcher.children.child import Child
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.threads import in_thread
-from amqpmgr.dispatcher.watch.survey import LAG, Sighting, Survey, take_survey
-from amqpmgr.errors import Error
+from amqpmgr.dispatcher.watch.survey import (
+    LAG,
+    BrokerFacts,
+    Sighting,
+    Survey,
+    gather_facts,
+    take_survey,
+)
+from amqpmgr.errors import Error, NoStatisticsError
 
 _INTERVAL = 2.5
 _QUEUES_PER_SECOND = 70  # with more, it asks less often
@@ -22,6 +29,7 @@ class Surveyor:
     def __init__(self, table: Table) -> None:
         self._table = table
         self.latest: Survey | None = None
+        self.facts: BrokerFacts | None = None
         self.trouble: str | None = None
         self._began_at = time.monotonic()
 
@@ -38,11 +46,18 @@ class Surveyor:
                 for process in table.processes
                 if process.pid and process.queues and not process.program.is_worker
             }
+            facts = None
             try:
+                facts = await in_thread("survey", partial(gather_facts, table.config.destinations))
+                self.facts = facts
                 take = partial(take_survey, table.config.amqp, list(commands))
                 self.latest, self.trouble = await in_thread("survey", take), None
                 pause = max(_INTERVAL, len(self.latest.queues) / _QUEUES_PER_SECOND)
+            except NoStatisticsError as error:  # only a command needs them, as a worker reports
+                lack = f"{error}, so it cannot show which command has stalled"
+                self.latest, self.trouble, pause = None, lack if commands else None, _INTERVAL
             except Error as error:
+                self.facts = facts
                 if not self.trouble:
                     log.warning("%s", error)
                 self.latest, self.trouble, pause = None, str(error), _RETRY_DELAY

@@ -1,0 +1,220 @@
+"""Puts back a step of the delay ladder that has gone, and finds a step that is stuck.
+
+A step keeps each message that it cannot pass on, tries again every three minutes, and stops for all
+messages once it keeps 32. No count shows those. So a tracer is sent through each step, and a step
+is stuck while its tracer is overdue. All daemons hear all tracers, and so share the sending.
+"""
+
+import json
+import math
+import shlex
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from amqpmgr.config.destinations import Destinations
+from amqpmgr.digests import random_hex
+from amqpmgr.errors import ServerError
+from amqpmgr.messaging import ladder
+from amqpmgr.messaging.connection import RefusedError
+from amqpmgr.messaging.ladder import Ladder, Step
+from amqpmgr.messaging.lender import Lender
+from amqpmgr.messaging.line import Line
+from amqpmgr.messaging.policies import Policies
+from amqpmgr.messaging.queues import DepthReader, Queues
+
+_LOOK_INTERVAL = 2.0
+_REPAIR_INTERVAL = 30.0  # a missing binding or exchange shows in no look
+_SCAN_INTERVAL = 600.0  # for steps that the first release has made, as it announces none
+_TRACER_INTERVAL = 10.0
+_GRACE = 10.0
+_LOSS_SHOWN_FOR = 600.0
+_MOST_DESTINATIONS = 1000
+_INBOX = {"x-queue-type": "classic"}
+
+
+@dataclass
+class _Watch:
+    next_tracer: float
+    ready: int = 0
+    deadline: float = math.inf  # of the first tracer that has not come
+    is_answered: bool = False  # since the last tracer was sent
+    refuses: bool = False
+
+
+class LadderMonitor:
+    def __init__(self, queues: Queues, lines: Lender[Line], tell: Callable[[str], None]) -> None:
+        """`tell` is given each repair, in words."""
+        self._queues = queues
+        self._lines = lines
+        self._tell = tell
+        self._depths = DepthReader(queues.connection)
+        self._watches: dict[Step, _Watch] = {}
+        self._destinations: set[str] = set()  # the queues that messages were delayed for
+        self._next_look = self._next_scan = self._next_explanation = 0.0
+        self._next_repair = math.inf
+        self._is_whole = False  # so that a tracer has a way to come back
+        self._trouble: str | None = None
+        self._loss: tuple[float, str] | None = None
+        self._explanation = ""
+        self._channel = channel = queues.connection.channel()
+        call, raw, inbox = channel.call, channel.raw, f"{ladder.MONITORS}.{random_hex(8)}"
+        call(raw.exchange_declare, ladder.MONITORS, "fanout", durable=True)
+        call(raw.queue_declare, inbox, exclusive=True, arguments=_INBOX)
+        call(raw.queue_bind, inbox, ladder.MONITORS, "")
+        call(raw.basic_consume, inbox, self._hear, auto_ack=True)
+
+    @property
+    def steps(self) -> list[Step]:
+        return list(self._watches)
+
+    def listen(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            self._channel.connection.poll(left)
+        self._channel.raise_if_closed()
+        if not self._channel.raw.consumer_tags:
+            raise ServerError(f"a queue of ours was deleted from {self._channel.connection}")
+
+    def look(self) -> bool:
+        """Does what is due, and returns whether it found a step missing."""
+        if (now := time.monotonic()) < self._next_look:
+            return False
+        self._next_look = now + _LOOK_INTERVAL
+        if now >= self._next_scan:
+            self._next_scan = now + _SCAN_INTERVAL
+            self._scan()
+        missing = self._count()
+        if missing or now >= self._next_repair:
+            self._repair(missing)
+        if self._is_whole:
+            self._send_tracers()
+        return bool(missing)
+
+    def problems(self, destinations: Destinations, policies: Policies | None) -> list[str]:
+        now = time.monotonic()
+        found = [self._trouble] if self._trouble else []
+        if self._loss and now - self._loss[0] < _LOSS_SHOWN_FOR:
+            found.append(self._loss[1])
+        if full := [step.name for step, watch in self._watches.items() if watch.refuses]:
+            found.append(f"delays and retries are refused by {full[0]}\n  try: amqpmgr check")
+        if stuck := [step.name for step, watch in self._watches.items() if now > watch.deadline]:
+            if now >= self._next_explanation:
+                self._next_explanation = now + _TRACER_INTERVAL
+                self._explanation = self._explain(destinations, policies)
+            found.append(f"delays and retries are held up in {stuck[0]}: {self._explanation}")
+        return found
+
+    def _hear(self, _channel: object, _method: object, _properties: object, body: bytes) -> None:
+        with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            notice = json.loads(body)
+            if "passed" in notice:
+                watch = self._watches[ladder.STEPS[notice["passed"]]]
+                watch.deadline, watch.next_tracer = math.inf, time.monotonic() + _TRACER_INTERVAL
+                watch.is_answered = True
+                return
+            self._watch_up_to(ladder.STEPS[notice["used"]])
+            if notice["to"] and len(self._destinations) < _MOST_DESTINATIONS:
+                self._destinations.add(str(notice["to"]))
+
+    def _watch_up_to(self, top: Step) -> None:
+        now = time.monotonic()
+        for number in range(top.number + 1):
+            self._watches.setdefault(Step(top.lane, number), _Watch(now))
+        self._next_repair = min(self._next_repair, now + _TRACER_INTERVAL)
+
+    def _scan(self) -> None:
+        """A step's exchange never expires, so it shows that there was a step."""
+        for lane in ladder.LANES:
+            for step in (Step(lane, number) for number in range(ladder.HEIGHT)):
+                if step not in self._watches:
+                    if not self._queues.if_found("exchange_declare", step.name, passive=True):
+                        break
+                    self._watch_up_to(step)
+
+    def _count(self) -> list[Step]:
+        """Returns the steps that are missing."""
+        steps = self.steps
+        depths = self._depths.read([step.name for step in steps]) if steps else []
+        rest = (self._queues.depth(step.name) for step in steps[len(depths) :])
+        missing = []
+        for step, depth in zip(steps, (*depths, *rest), strict=True):
+            if depth is None:
+                missing.append(step)
+            else:
+                self._watches[step].ready = depth.ready
+        return missing
+
+    def _repair(self, missing: list[Step]) -> None:
+        self._next_repair = time.monotonic() + _REPAIR_INTERVAL
+        names = ", ".join(step.name for step in missing[:3]) + (", ..." if missing[3:] else "")
+        try:
+            Ladder(self._queues).repair({step.lane: step.number + 1 for step in sorted(self.steps)})
+        except RefusedError as refusal:
+            self._is_whole, self._trouble = False, f"cannot repair the delay ladder: {refusal}"
+            return
+        self._is_whole, self._trouble = True, None
+        if missing:
+            text = f"the delay ladder had lost {names}, and is repaired"
+            if count := sum(self._watches[step].ready for step in missing):
+                text += f"; up to {count:,} delayed messages were deleted with it"
+                self._loss = time.monotonic(), f"{text}\n  try: amqpmgr check"
+            for step in missing:  # its tracer went with it
+                self._watches[step] = _Watch(time.monotonic())
+            self._tell(text)
+
+    def _send_tracers(self) -> None:
+        now = time.monotonic()
+        if not (due := [step for step, watch in self._watches.items() if now >= watch.next_tracer]):
+            return
+        with suppress(ServerError), self._lines.borrow() as line:
+            if line.obstacle():  # an alarm is told of elsewhere
+                return
+            publisher = line.publisher
+            for step in due:
+                self._watches[step].is_answered = False
+                publisher.publish(ladder.tracer(step)._replace(token=step))
+            publisher.flush()
+            outcomes, publisher.outcomes = publisher.outcomes, []
+            # Counted afterwards, since what is ahead of a tracer may wait for a whole step.
+            self._count()
+            for envelope, outcome in outcomes:
+                self._note_tracer(envelope.token, outcome == "confirmed")
+
+    def _note_tracer(self, step: Step, is_sent: bool) -> None:
+        watch = self._watches[step]
+        if watch.is_answered:
+            watch.refuses = False
+            return
+        expected = time.monotonic() + (step.seconds if watch.ready > 1 else 0)
+        watch.refuses, watch.next_tracer = not is_sent, expected + _TRACER_INTERVAL
+        if is_sent:
+            watch.deadline = min(watch.deadline, expected + _GRACE)
+
+    def _explain(self, destinations: Destinations, policies: Policies | None) -> str:
+        backlogs = sorted(self._backlogs(destinations), reverse=True)
+        resume = "the broker tries again within three minutes of there being room"
+        for ready, name in backlogs[:20]:
+            if self._is_full(name, ready, policies):
+                peek = f"\n  try: amqpmgr queues peek {shlex.quote(name)}"
+                return f"{name} is full, with {ready:,} messages, and refuses more; {resume}{peek}"
+        fullest = f", such as {backlogs[0][1]} with {backlogs[0][0]:,} messages" if backlogs else ""
+        return (
+            f"either a queue is full{fullest}, or the broker is overloaded, or it has restarted or "
+            "lacked a step within the last three minutes"
+        )
+
+    def _backlogs(self, destinations: Destinations) -> Iterator[tuple[int, str]]:
+        known = (name for name in destinations.known if not destinations.is_tube(name))
+        for name in self._destinations.union(*map(destinations.copies, known)):
+            with suppress(RefusedError):
+                if (depth := self._queues.depth(name)) and depth.ready:
+                    yield depth.ready, name
+
+    def _is_full(self, name: str, ready: int, policies: Policies | None) -> bool:
+        arguments = self._queues.arguments(name) or {}
+        kind = arguments.get("x-queue-type", "classic")
+        by_policy = policies and policies.lowest("max-length", name, kind)
+        limits = arguments.get("x-max-length"), by_policy[0] if by_policy else None
+        return any(isinstance(limit, int) and ready >= limit for limit in limits)

@@ -1,0 +1,133 @@
+"""Keeps queues that have no consumer from being deleted by an `expires` policy.
+
+Such a policy deletes a queue with its messages, however many are being published to it. A look at
+its depth renews a classic queue's lease. A quorum queue's is renewed only by a get, which counts
+as a delivery, so that is done no oftener than it has to be.
+
+Only the management API tells the time that a policy allows. Without it, a probe queue that nobody
+renews shows whether queues expire. While the probe lives, its age is a time that is safe to wait.
+"""
+
+import math
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+from amqpmgr.admin.queue_store import QueueStore
+from amqpmgr.config.destinations import Destinations
+from amqpmgr.config.queue import UNDELIVERED, alternate, dead_queue, has_alternate
+from amqpmgr.digests import random_hex
+from amqpmgr.errors import Error, ServerError
+from amqpmgr.messaging import headers, ladder
+from amqpmgr.messaging.connection import RefusedError
+from amqpmgr.messaging.ladder import Step
+from amqpmgr.messaging.lender import Lender
+from amqpmgr.messaging.line import Line
+from amqpmgr.messaging.policies import Policies
+from amqpmgr.messaging.publisher import Envelope
+from amqpmgr.messaging.queues import Queues
+
+_SHORTEST_WAIT, _LONGEST_WAIT = 1.0, 3600.0
+_PROBE = {"x-queue-type": "classic"}
+# A message that does not say when it is due can only start its step again, and so be late.
+_MOST_RETURNS_IF_UNDATED = 10
+
+
+class LeaseRenewer:
+    def __init__(self, queues: Queues, lines: Lender[Line], marker: str) -> None:
+        """The file `marker` tells the next daemon that queues expire on this broker."""
+        self._queues = queues
+        self._lines = lines
+        self._marker = marker
+        self._do_queues_expire = os.path.exists(marker)
+        self._types: dict[str, str | None] = {}
+        self._new_probe()
+        self._renewed_at = -math.inf if self._do_queues_expire else time.monotonic()
+
+    def note_expiry(self) -> None:
+        """A queue has gone, and an `expires` policy may be the cause."""
+        self._do_queues_expire, self._renewed_at = True, -math.inf
+        self._safe_since = time.monotonic()
+
+    def renew(
+        self, destinations: Destinations, steps: Sequence[Step], policies: Policies | None
+    ) -> None:
+        """Renews every lease if that is due. Call it often."""
+        if not self._queues.if_found("queue_purge", self._probe):  # that renews nothing
+            self.note_expiry()
+            self._new_probe()
+            with suppress(OSError):
+                Path(self._marker).touch()
+        stated = _shortest_lease(policies)
+        if time.monotonic() - self._renewed_at < self._wait(stated):
+            return
+        self._renewed_at = time.monotonic()
+        for step in steps:
+            with suppress(RefusedError):  # the monitor finds a missing one
+                self._renew_step(step)
+        # Looking at a live queue can change its order, so that is not done just in case.
+        is_known = self._do_queues_expire or stated < math.inf
+        for name in _kept(destinations, has_ladder=bool(steps), with_live=is_known):
+            try:
+                self._renew(name)
+            except Error:  # one queue's trouble must not cost the others their lease
+                self._queues.connection.raise_if_lost()
+
+    def _wait(self, stated: float) -> float:
+        measured = (time.monotonic() - self._safe_since) / 3 if self._do_queues_expire else math.inf
+        return max(min(measured, stated / 3, _LONGEST_WAIT), _SHORTEST_WAIT)
+
+    def _new_probe(self) -> None:
+        self._probe = f"amqpmgr.expiry-probe.{random_hex(8)}"
+        self._queues.request("queue_declare", self._probe, exclusive=True, arguments=_PROBE)
+        self._safe_since = time.monotonic()
+
+    def _renew(self, name: str) -> None:
+        if not (depth := self._queues.depth(name)):
+            self._types.pop(name, None)
+            return
+        if depth.consumers:
+            return
+        if name not in self._types:
+            self._types[name] = (self._queues.arguments(name) or {}).get("x-queue-type")
+        if self._types[name] == "quorum":
+            with self._lines.borrow() as line:
+                QueueStore(self._queues, name, lambda: line, {}).renew_lease()
+
+    def _renew_step(self, step: Step) -> None:
+        """At its delivery limit, a step would let its first message go early."""
+        with closing(self._queues.connection.channel()) as channel:
+            if not (got := channel.get(step.name)):
+                return
+            method, properties, body = got
+            is_dated = headers.due(properties.headers or {}) is not None
+            if headers.delivery_count(method, properties) < (
+                1 if is_dated else _MOST_RETURNS_IF_UNDATED
+            ):
+                return
+            with suppress(ServerError), self._lines.borrow() as line:
+                if not line.obstacle():
+                    waiting = Envelope(step.name, method.routing_key, body, properties)
+                    line.publisher.publish(ladder.for_rest_of_wait(waiting, step))
+                    line.publisher.confirm_all()
+                    channel.ack([method.delivery_tag], multiple=False)
+
+
+def _shortest_lease(policies: Policies | None) -> float:
+    values = (policy.definition.get("expires") for policy in (policies.listed if policies else ()))
+    return min((value / 1000 for value in values if isinstance(value, int)), default=math.inf)
+
+
+def _kept(destinations: Destinations, has_ladder: bool, with_live: bool) -> Iterator[str]:
+    if has_ladder:
+        yield from (UNDELIVERED, ladder.SINK)
+    for queue in destinations.known.values():
+        if queue.broker == "amqp":
+            names = destinations.copies(queue.name)
+            yield from map(dead_queue, names)
+            if has_alternate(queue):
+                yield alternate(queue.name)
+            if with_live or queue.delay:
+                yield from names

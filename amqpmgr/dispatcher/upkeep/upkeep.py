@@ -1,0 +1,80 @@
+"""Runs the ladder monitor and the lease renewer in a thread, and hands on what they find."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.watch.surveyor import Surveyor
+from amqpmgr.transports.link import Link
+
+if TYPE_CHECKING:
+    from amqpmgr.dispatcher.upkeep.ladder_monitor import LadderMonitor
+    from amqpmgr.dispatcher.upkeep.lease_renewer import LeaseRenewer
+
+_TIMEOUT = 10.0
+_INTERVAL = 0.5
+_RETRY_DELAY = 2.0
+
+
+class Upkeep:
+    def __init__(self, table: Table, surveyor: Surveyor, expiry_marker: str) -> None:
+        self._table = table
+        self._surveyor = surveyor
+        self._expiry_marker = expiry_marker
+        self._link: Link[tuple[LadderMonitor, LeaseRenewer]] | None = None
+        self._events: deque[str] = deque(maxlen=100)
+        self.problems: list[str] = []
+
+    @property
+    def refusal(self) -> str | None:
+        """Any other trouble is an outage, which is told of elsewhere."""
+        trouble = (self._link and self._link.trouble) or ""
+        return (
+            f"the delay ladder is not watched: {trouble}" if "ACCESS_REFUSED" in trouble else None
+        )
+
+    def follow(self) -> None:
+        """Call it in each round. It starts once the config has a queue on RabbitMQ."""
+        if not self._link and "amqp" in self._table.config.brokers:
+            self._link = Link("upkeep", self._connect, self._step, _RETRY_DELAY, self._forget)
+            self._link.start()
+        while self._events:
+            text = self._events.popleft()
+            self._table.events.emit("repaired", "broker", text, level=logging.WARNING)
+
+    def close(self) -> None:
+        if self._link:
+            self._link.stop()
+
+    @contextmanager
+    def _connect(self) -> Iterator[tuple["LadderMonitor", "LeaseRenewer"]]:
+        from amqpmgr.dispatcher.upkeep.ladder_monitor import LadderMonitor
+        from amqpmgr.dispatcher.upkeep.lease_renewer import LeaseRenewer
+        from amqpmgr.messaging.connection import Connection
+        from amqpmgr.messaging.lender import Lender
+        from amqpmgr.messaging.line import Line
+        from amqpmgr.messaging.queues import Queues
+
+        amqp = replace(self._table.config.amqp, heartbeat=30)
+        # Publishing has a connection of its own, as an alarm would block it.
+        lines = Lender(lambda: Line(amqp, "amqpmgr upkeep (publishing)", _TIMEOUT), patience=0)
+        with closing(lines), Connection(amqp, "amqpmgr upkeep", _TIMEOUT) as connection:
+            queues = Queues(connection)
+            renewer = LeaseRenewer(queues, lines, self._expiry_marker)
+            yield LadderMonitor(queues, lines, self._events.append), renewer
+
+    def _step(self, parts: tuple["LadderMonitor", "LeaseRenewer"]) -> None:
+        (monitor, renewer), destinations = parts, self._table.config.destinations
+        policies = facts.policies if (facts := self._surveyor.facts) else None
+        monitor.listen(_INTERVAL)
+        if monitor.look():
+            renewer.note_expiry()
+        renewer.renew(destinations, monitor.steps, policies)
+        self.problems = monitor.problems(destinations, policies)
+
+    def _forget(self) -> None:
+        self.problems = []

@@ -1,0 +1,53 @@
+"""Refuses a delay that the broker's policies would not let a message sit out."""
+
+import logging
+import math
+import time
+
+from amqpmgr.config.destinations import Destinations, Service
+from amqpmgr.errors import Error, ServerError
+from amqpmgr.messaging import ladder
+from amqpmgr.messaging.batch import Batch
+from amqpmgr.messaging.management import Management
+from amqpmgr.messaging.policies import Policies
+
+_TIMEOUT = 2.0
+_FRESH_FOR, _RETRY_AFTER = 5.0, 60.0
+_ADVICE = "amqpmgr check prints the command that exempts the delay ladder"
+
+log = logging.getLogger("amqpmgr")
+
+
+class DelayPolicies:
+    """An API that is away stops no publish."""
+
+    def __init__(self) -> None:
+        self._policies = Policies([])
+        self._stale_at = -math.inf
+
+    def refuse_unsafe(self, destinations: Destinations, batch: Batch) -> None:
+        delay, policies = batch.options.delay, self._current(destinations)
+        step = ladder.first_step(delay, batch.options.priority)
+        if (found := policies.lowest("expires", step.name, "quorum")) and found[0] <= delay * 1000:
+            raise ServerError(
+                f"{found[1]} deletes an idle queue after {found[0] / 1000:g} s, so a delay of "
+                f"{delay:g} s could lose the message; {_ADVICE}"
+            )
+        # A worker sends a message back that comes early, and a command cannot know.
+        found = policies.lowest("message-ttl", step.name, "quorum")
+        is_for_command = destinations.service(batch.queue) == Service.COMMAND
+        if found and found[0] < step.seconds * 1000 and is_for_command:
+            raise ServerError(
+                f"{found[1]} lets a message wait only {found[0] / 1000:g} s, so one with a delay "
+                f"of {delay:g} s would come early; {_ADVICE}"
+            )
+
+    def _current(self, destinations: Destinations) -> Policies:
+        if (now := time.monotonic()) > self._stale_at:
+            self._stale_at = now + _RETRY_AFTER
+            try:
+                self._policies = Policies.fetch(Management(destinations.amqp, _TIMEOUT))
+                self._stale_at = now + _FRESH_FOR
+            except Error as error:
+                log.warning("delays are not checked against the broker's policies: %s", error)
+        return self._policies

@@ -1,0 +1,155 @@
+"""Delays and retries under policies, and with parts of the ladder gone or blocked."""
+
+import time
+
+import pytest
+
+from amqpmgr import Client, PublishError
+from tests.hosted.conftest import QUORUM, ran, said
+from tests.support.waiting import wait_for
+
+CLOCK = "import time\ndef handle(m): print('ran', time.time(), m.routing_key, m.attempt)"
+FAILS_ONCE = "def handle(m): assert m.attempt > 1; print('ran', m.body.decode())"
+ALERT = "[alert:ops]\ncommand = sh -c 'cat >> notices'\nafter = 1\n"
+STEP = "amqpmgr.delay.v1.{:02}".format
+
+
+def test_queues_that_expire_are_kept_alive_without_the_api(
+    mgr, client, broker, queue, start_worker
+):
+    broker.set_policy("plan", ".*", {"expires": 8000})
+    source = f"{CLOCK}; assert m.body == b'delayed'"
+    start_worker(
+        source, f"retries = 0\n[queue:{queue}]\ntype = quorum\n[queue:idle]\ntype = quorum"
+    )
+    broker.publish(queue, ["bad"])
+    broker.publish("idle", ["waits"])
+    wait_for(lambda: ran(mgr))
+    sent = time.time()
+    client.publish(queue, "delayed", delay=20.48)
+    wait_for(lambda: len(ran(mgr)) == 2, 40)
+    assert float(ran(mgr)[1].split()[0]) >= sent + 20.48
+    wait_for(lambda: broker.ready(f"{queue}.dead") == broker.ready("idle") == 1, 10)
+    assert "early" not in said(mgr, "warnings")
+
+
+def test_renewing_a_step_lets_no_message_out_early(mgr, client, broker, queue):
+    broker.set_policy("plan", "^amqpmgr", {"expires": 6000, "delivery-limit": 1})
+    broker.declare(queue)
+    mgr.write("state/queues-expire", "")  # as an earlier daemon has left it
+    mgr.start(f"{broker.section}[queue:{queue}]")
+    sent = time.time()
+    client.publish(queue, "x", delay=10.24, headers={"mine": 1})
+    wait_for(lambda: broker.ready(queue))
+    assert time.time() >= sent + 10.24
+    ((properties, _),) = broker.take(queue)
+    assert properties.headers["mine"] == 1
+
+
+@pytest.mark.parametrize(
+    ("key", "consumer", "reason"),
+    [
+        ("expires", "exec = true", "policy plan deletes an idle queue after 8 s"),
+        ("message-ttl", "command = sleep 600", "policy plan lets a message wait only 8 s"),
+    ],
+)
+def test_with_the_api_a_delay_that_is_unsafe_is_refused(mgr, broker, queue, key, consumer, reason):
+    broker.declare(queue)
+    broker.set_policy("plan", ".*", {key: 8000})
+    mgr.configure(f"{broker.managed}[consumer:w]\nqueueName = {queue}\n{consumer}")
+    with Client.from_config(mgr.config) as client:
+        client.publish(queue, "short", delay=0.1)
+        with pytest.raises(PublishError, match=reason) as refusal:
+            client.publish(queue, "long", delay=20.48)
+    assert list(refusal.value.unsent) == ["long"]
+    assert f"{key} = 8000" in str(mgr.check()["warnings"])
+
+
+def test_a_worker_never_runs_a_message_early(mgr, client, broker, queue, start_worker):
+    broker.set_policy("plan", ".*", {"message-ttl": 1000, "dead-letter-routing-key": "other"})
+    start_worker(CLOCK)
+    sent = time.time()
+    client.publish(queue, "x", delay=5.12)
+    (line,) = wait_for(lambda: ran(mgr))
+    at, routing_key, attempt = line.split()
+    assert (float(at) >= sent + 5.12, routing_key, attempt) == (True, queue, "1")
+    assert "a policy with message-ttl" in said(mgr, "warnings")
+
+
+def test_a_clock_that_is_far_ahead_costs_one_more_delay(mgr, broker, queue, start_worker):
+    start_worker(CLOCK)
+    next_year = int(time.time() + 365 * 86400) * 1000
+    broker.publish(queue, "x", headers={"amqpmgr-delay-due": next_year, "amqpmgr-delay-6": True})
+    wait_for(lambda: ran(mgr))
+
+
+@pytest.mark.parametrize("number", [2, 4])
+def test_retries_put_back_a_step_that_was_deleted(mgr, broker, queue, start_worker, number):
+    source = "def handle(m): assert m.attempt > 1; open('ran', 'a').write('x')"
+    start_worker(source, "qos = 20\nretry_delay = 0.2")
+    broker.publish(queue, ["first"])
+    wait_for(lambda: mgr.read("ran"))
+    mgr.cli("shutdown", "--keep-running")
+    broker.channel.queue_delete(STEP(number))
+    broker.publish(queue, map(str, range(40)))
+    wait_for(lambda: len(mgr.read("ran")) == 41)
+    assert broker.look(f"{queue}.dead") is None
+
+
+def test_the_daemon_repairs_the_ladder_and_tells_what_was_in_it(mgr, client, broker, queue):
+    mgr.start(f"{broker.section}[queue:{queue}]\n{ALERT}")
+    wait_for(lambda: len(broker.api("GET", "queues", broker.vhost)) >= 3)  # it is listening
+    client.publish(queue, "x", delay=40.96)
+    broker.channel.queue_delete(STEP(3))
+    wait_for(lambda: mgr.events("repaired"))
+    assert broker.look(STEP(3))
+    assert mgr.status()["problems"] == []
+    broker.channel.queue_delete(STEP(12))
+    wait_for(lambda: "delayed messages were deleted" in said(mgr, "problems"))
+    wait_for(lambda: "delay_stuck" in mgr.read("notices"))
+
+
+def test_a_full_queue_that_holds_up_the_ladder_is_named(mgr, client, broker, queue, start_worker):
+    start_worker(FAILS_ONCE, ALERT)
+    wait_for(lambda: len(broker.api("GET", "queues", broker.vhost)) >= 3)
+    broker.declare("full", **{"x-max-length": 2, "x-overflow": "reject-publish"})
+    client.publish_many("full", range(40), delay=0.08)
+    problem = wait_for(lambda: said(mgr, "problems"), 60)
+    assert f"held up in {STEP(3)}: full is full, with 2 messages" in problem
+    wait_for(lambda: "full is full" in mgr.read("notices"))
+
+
+def test_a_ladder_that_flows_is_no_problem(mgr, client, broker, queue):
+    broker.declare("tracers")
+    broker.channel.exchange_declare("amqpmgr.delay.v1.monitors", "fanout", durable=True)
+    broker.channel.queue_bind("tracers", "amqpmgr.delay.v1.monitors", "")
+    broker.declare(queue)
+    client.publish(queue, "x", delay=81.92)
+    mgr.start(f"{broker.section}[queue:{queue}]")
+
+    def three_rounds():
+        assert mgr.status()["problems"] == []
+        return broker.ready("tracers") > 3 * 13
+
+    wait_for(three_rounds, 60)
+    assert broker.ready(queue) == broker.ready("amqpmgr.undelivered") == 0
+
+
+def test_a_full_ladder_holds_a_retry_back(mgr, broker, queue, start_worker):
+    broker.set_policy("plan", r"^amqpmgr\.delay", {"max-length": 1})
+    start_worker("from amqpmgr import Retry\ndef handle(m): raise Retry(delay=40.96)")
+    broker.publish(queue, "abcdefgh")
+    wait_for(lambda: mgr.processes()["w:0"]["health"] == "held")
+    assert broker.look(f"{queue}.dead") is None
+
+
+@pytest.mark.parametrize("arguments", [{}, QUORUM])
+def test_a_full_dead_letter_queue_keeps_its_oldest(mgr, broker, queue, start_worker, arguments):
+    broker.set_policy("plan", r"\.dead$", {"max-length": 2})
+    kind = arguments.get("x-queue-type", "classic")
+    start_worker("def handle(m): 1 / 0", f"retries = 0\n[queue:{queue}]\ntype = {kind}")
+    broker.publish(queue, "abcdefgh")
+    wait_for(lambda: mgr.processes()["w:0"]["health"] == "held")
+    mgr.cli("shutdown")
+    kept = broker.take(f"{queue}.dead") + broker.take(queue)
+    assert sorted(body.decode() for _, body in kept) == list("abcdefgh")
