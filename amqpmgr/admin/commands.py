@@ -3,6 +3,7 @@
 import base64
 import threading
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -142,8 +143,11 @@ class Admin:
             return messages.look(queue, is_dead, Choice(ids, limit))
         if action == "purge":
             has_jobs = not is_dead and self.jobs.are_waiting_in(queue)
-            on_job = self.jobs.note_purged if has_jobs else None
+            on_job = partial(self.jobs.note_gone, "purged") if has_jobs else None
             return messages.purge(queue, is_dead, Choice(ids, limit), on_job)
         if action == "retry":
             return messages.retry(queue, Choice(ids, limit))
-        return messages.move(queue, arguments.word("to"), Choice(ids, limit))
+        to = arguments.word("to")
+        has_jobs = self.destinations.is_tube(queue) and self.jobs.are_waiting_in(queue)
+        on_job = partial(self.jobs.note_gone, f"moved to {to}") if has_jobs else None
+        return messages.move(queue, to, Choice(ids, limit), on_job)

@@ -68,10 +68,10 @@ class Jobs:
             return any((destinations.find(name) or name) == wanted for name in queues)
         return False
 
-    def note_purged(self, id_or_alias: str) -> None:
-        purged = entering(REVOKED, error="its message was purged")
+    def note_gone(self, how: str, id_or_alias: str) -> None:
+        gone = entering(REVOKED, error=f"its message was {how}")
         store = self.ledger.store
-        store.put(store.find(id_or_alias) or id_or_alias, purged, {"state": WAITING})
+        store.put(store.find(id_or_alias) or id_or_alias, gone, {"state": WAITING})
 
     def _list(self, arguments: Arguments, given: Json) -> Json:
         limit, state = arguments.number("limit", 0), str(given.get("state", "")).upper()

@@ -62,7 +62,7 @@ class Messages(ExitStack):
         count = sum(store.move(choice, name) for name, store in stores if store.count())
         return _outcome(f"retried {count} of the dead letters of {queue}", count, choice)
 
-    def move(self, queue: str, to: str, choice: Choice) -> Json:
+    def move(self, queue: str, to: str, choice: Choice, on_job: OnJob | None) -> Json:
         destinations = self._destinations
         self._check_name(to)
         stores, targets = self._stores(queue, False), destinations.copies(to)
@@ -73,7 +73,7 @@ class Messages(ExitStack):
         if len(targets) not in (1, len(stores)):
             raise UsageError(f"{to} has copies; name one of them, such as {targets[0]}")
         pairs = zip(stores.values(), targets * len(stores), strict=False)
-        count = sum(store.move(choice, target) for store, target in pairs)
+        count = sum(store.move(choice, target, on_job) for store, target in pairs)
         return _outcome(f"moved {count} from {queue} to {to}", count, choice)
 
     def purge(self, queue: str, is_dead: bool, choice: Choice, on_job: OnJob | None) -> Json:

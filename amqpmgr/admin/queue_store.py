@@ -95,7 +95,7 @@ class QueueStore:
             for got in visit.chosen(Choice(None, 1), depth._replace(ready=depth.ready or 1)):
                 visit.leave(got)
 
-    def move(self, choice: Choice, to: str) -> int:
+    def move(self, choice: Choice, to: str, on_job: OnJob | None = None) -> int:
         """They start afresh there, with all of their attempts."""
         if self._queues.depth(to) is None:
             raise Error(f"there is no queue named {to}")

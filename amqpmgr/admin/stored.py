@@ -61,7 +61,8 @@ class Store(Protocol):
 
     def look(self, choice: Choice) -> list[Json]: ...
 
-    def move(self, choice: Choice, to: str) -> int: ...
+    def move(self, choice: Choice, to: str, on_job: OnJob | None = None) -> int:
+        """`on_job` is told of each job that its record cannot follow there."""
 
     def purge(self, choice: Choice, on_job: OnJob | None = None) -> int: ...
 

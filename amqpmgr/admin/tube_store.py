@@ -50,12 +50,14 @@ class ReadyJobs(_Jobs):
     def look(self, choice: Choice) -> list[Json]:
         return [self._shown(job, {}, choice) for _, job in self._chosen(choice)]
 
-    def move(self, choice: Choice, to: str) -> int:
+    def move(self, choice: Choice, to: str, on_job: OnJob | None = None) -> int:
         def move_one(holder: Client, job: Job) -> None:
             stats = holder.stats_job(job)
             with self._tubes.talking(to) as client:
                 client.put(job.body, stats["pri"], 0, stats["ttr"])
             holder.delete(job)
+            if on_job:  # the copy has a new number, and so gets a record of its own
+                on_job(alias_of(str(job.id), self._name, job.body))
 
         return self._each(choice, move_one)
 
@@ -91,7 +93,7 @@ class BuriedJobs(_Jobs):
     def look(self, choice: Choice) -> list[Json]:
         return [self._shown(job, note, choice) for job, note in self._chosen(choice, False)]
 
-    def move(self, choice: Choice, to: str) -> int:
+    def move(self, choice: Choice, to: str, on_job: OnJob | None = None) -> int:
         """Back to their own tube, which is all that a kick can do."""
         return self._each(choice, lambda client, job: client.kick_job(job))
 

@@ -162,6 +162,7 @@ class Batch:
             outgoing.body,
             headers=dict(outgoing.headers or ()),
             content_type=outgoing.content_type,
+            content_encoding=self.options.content_encoding,
             queue="" if self.options.exchange else outgoing.key,
             message_id=outgoing.id,
             priority=self.options.priority,

@@ -30,6 +30,8 @@ class PublishOptions(TypedDict, total=False):
     """For a tube: the seconds of silence after which a job goes to another consumer."""
     serializer: str | None
     content_type: str | None
+    content_encoding: str | None
+    """Such as `gzip`. Like `content_type`, it only labels the body."""
     message_id: str | None
 
 
@@ -43,11 +45,12 @@ class Options:
     ttr: float | None = None
     serializer: str | None = None
     content_type: str | None = None
+    content_encoding: str | None = None
     message_id: str | None = None
 
 
 _NAMES = [field.name for field in fields(Options)]
-_NOT_FOR_A_TUBE = ("exchange", "headers", "content_type", "message_id")
+_NOT_FOR_A_TUBE = ("exchange", "headers", "content_type", "content_encoding", "message_id")
 
 
 def checked_options(queue: str, given: Mapping[str, Any], is_tube: bool) -> Options:
@@ -57,7 +60,7 @@ def checked_options(queue: str, given: Mapping[str, Any], is_tube: bool) -> Opti
     options.delay = checked_delay(options.delay)
     checked_serializer(options.serializer)
     _check_name("queue", queue)
-    for name in ("exchange", "content_type", "message_id"):
+    for name in ("exchange", "content_type", "content_encoding", "message_id"):
         _check_name(name, getattr(options, name) or "")
     if options.priority is not None and (
         type(options.priority) is not int or not 0 <= options.priority <= 255

@@ -56,6 +56,7 @@ def _publish_each(batch: Batch, line: Line, persistent: bool, finish: Finish | N
     for outgoing in batch.messages(line.ids):
         properties = BasicProperties(
             content_type=outgoing.content_type,
+            content_encoding=options.content_encoding,
             headers=outgoing.headers,
             delivery_mode=2 if persistent else 1,
             priority=options.priority,

@@ -1,5 +1,6 @@
 """A publish that fails, or whose outcome is unknown, repeats no run and leaves a true record."""
 
+import gzip
 import json
 import re
 import signal
@@ -244,3 +245,23 @@ def test_a_tube_job_can_be_revoked_while_beanstalkd_is_away(mgr, tubes, queue):
     mgr.cli("shutdown")
     tubes.stop()
     assert "revoked job" in mgr.cli("jobs", "revoke", job_id).stdout
+
+
+def test_a_job_that_was_moved_to_another_tube_is_not_lost(mgr, tubes, queue):
+    mgr.cli("stop", "w")
+    mgr.write("amqp.ini", f"{mgr.read('amqp.ini')}\n[queue:other]\nbroker = beanstalk")
+    mgr.cli("reload")
+    mgr.call("publish", queue=queue, body="x")
+    assert mgr.call("queues move", queue=queue, to="other")["count"] == 1
+    assert mgr.call("jobs retry", lost=True)["count"] == 0
+    assert [job["error"] for job in jobs(mgr)] == ["its message was moved to other"]
+
+
+def test_a_compressed_job_can_be_retried(mgr, client, queue, start_worker):
+    start_worker("def handle(m): open('fixed'); print('ran', m.data)", "record = yes\nretries = 0")
+    labels = {"content_type": "application/json", "content_encoding": "gzip"}
+    client.publish(queue, gzip.compress(b"[7]"), **labels)
+    (job,) = wait_for(lambda: jobs(mgr, state="FAILURE"))
+    mgr.write("fixed", "")
+    mgr.call("jobs retry", ids=[job["id"]])
+    wait_for(lambda: "ran [7]" in mgr.log("w:0"))

@@ -107,6 +107,9 @@ class Claim:
             fields["tube_id"] = int(message.message_id or 0)
         else:
             options |= {"headers": message.headers, "content_type": message.content_type}
+            # The first release cannot retry a job that has this option, and Celery's need none.
+            if message.content_encoding not in (None, "utf-8"):
+                options["content_encoding"] = message.content_encoding
         return fields | {
             "name": task[0] if task else message.queue,
             "arguments": arguments_text(message.body) if task else preview(message.body),
