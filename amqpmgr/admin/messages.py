@@ -15,7 +15,7 @@ from amqpmgr.errors import Error, ServerError, UsageError, suggest
 from amqpmgr.messaging.connection import Connection
 from amqpmgr.messaging.line import Line
 from amqpmgr.messaging.queues import Queues
-from amqpmgr.messaging.topology import Topology, dead_letter_arguments
+from amqpmgr.messaging.topology import dead_letter_arguments, queue_arguments
 from amqpmgr.messaging.tubes import Tubes
 
 _TIMEOUT = 10.0
@@ -128,7 +128,7 @@ class Messages(ExitStack):
         if is_dead:
             likely = dead_letter_arguments(self._destinations.definition(name))
         else:
-            likely = Topology(self._queues, self._destinations).arguments(name)
+            likely = queue_arguments(self._destinations, name)
         name = dead_queue(name) if is_dead else name
         return QueueStore(self._queues, name, lambda: self._line, likely)
 

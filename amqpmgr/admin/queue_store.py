@@ -8,12 +8,13 @@ policy may set as low as 1. So a message that has gone back once is replaced by 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from pika import BasicProperties
 
 from amqpmgr.admin.stored import Choice, OnJob, shown
+from amqpmgr.config.queue import UNDELIVERED
 from amqpmgr.control.protocol import Json
 from amqpmgr.digests import digest
 from amqpmgr.errors import Error, ServerError
@@ -22,6 +23,7 @@ from amqpmgr.messaging.connection import ACKS_AT_ONCE
 from amqpmgr.messaging.line import Line
 from amqpmgr.messaging.publisher import Envelope, NotTakenError, Publisher
 from amqpmgr.messaging.queues import Arguments, Depth, Queues
+from amqpmgr.messaging.topology import UNLIMITED_QUORUM
 
 _MOST_HELD_BYTES = 4 * 1024 * 1024
 _MOST_KEPT_IN_ORDER = 1000  # up to this many, all go round when one has to
@@ -52,6 +54,10 @@ class _Got(NamedTuple):
     def id(self) -> str:
         marks = repr((self.properties.message_id, self.table.get(headers.FAILED_AT)))
         return digest(marks.encode() + self.body, 6)
+
+    def copy_for(self, queue: str) -> Envelope:
+        properties = headers.for_same_queue(self.properties, self.exchange, self.routing_key)
+        return Envelope("", queue, self.body, properties, self)
 
 
 class QueueStore:
@@ -86,11 +92,9 @@ class QueueStore:
                 visit.leave(got)
         return found
 
-    def renew_lease(self) -> None:
-        """Only a get or a consumer keeps a quorum queue from expiring, so this looks at one."""
+    def look_at_head(self) -> None:
+        """Only a get or a consumer keeps a quorum queue from expiring, even an empty one."""
         depth = self._queues.depth(self._name) or Depth(0, 0)
-        if depth.ready:
-            self._refuse_uncopied_look()
         with self._visit() as visit:
             for got in visit.chosen(Choice(None, 1), depth._replace(ready=depth.ready or 1)):
                 visit.leave(got)
@@ -127,38 +131,47 @@ class QueueStore:
         return choice.taken - taken_before
 
     def _depth_to_visit(self, choice: Choice, leaves_some: bool) -> Depth:
+        """Raises if a look would count as a delivery, and no copy could make up for that."""
         depth = self._queues.depth(self._name) or Depth(0, 0)
         if leaves_some and depth.ready and not choice.is_met:
             arguments = self._queues.arguments(self._name, self._likely_arguments) or {}
-            if arguments.get("x-queue-type") != "classic":
-                self._refuse_uncopied_look()
+            if arguments.get("x-queue-type") != "classic" and (obstacle := self._line().obstacle()):
+                raise Error(
+                    f"cannot look at {self._name} now: a quorum queue may drop a message that is "
+                    f"looked at, unless a copy replaces it, and {obstacle}"
+                )
         return depth
 
-    def _refuse_uncopied_look(self) -> None:
-        if obstacle := self._line().obstacle():
-            raise Error(
-                f"cannot look at {self._name} now: a quorum queue may drop a message that is "
-                f"looked at, unless a copy replaces it, and {obstacle}"
-            )
-
-    def _visit(self) -> "closing[_Pass]":
-        return closing(_Pass(self._queues, self._name, self._line))
+    @contextmanager
+    def _visit(self) -> Iterator["_Pass"]:
+        # A copy starts its queue's TTL again, so there only those that need one get one.
+        keeps_order = "x-message-ttl" not in self._likely_arguments
+        visit = _Pass(self._queues, self._name, self._line, keeps_order)
+        try:
+            yield visit
+        except BaseException:
+            with suppress(ServerError):  # the first error says how far it got
+                visit.close()
+            raise
+        visit.close()
 
 
 class _Pass:
     """One pass over a queue, on a channel of its own."""
 
-    def __init__(self, queues: Queues, name: str, line: Callable[[], Line]) -> None:
+    def __init__(
+        self, queues: Queues, name: str, line: Callable[[], Line], keeps_order: bool
+    ) -> None:
         self.moved = 0
         self._name = name
         self._line = line
         self._channel = queues.connection.channel()
-        self._copies: list[Envelope] = []  # not yet sent, each with the tag of its original
-        self._may_go_round = self._goes_round = False
+        self._copies: list[Envelope] = []  # not yet sent, each with its original
+        self._may_go_round, self._goes_round = keeps_order, False
 
     def chosen(self, choice: Choice, depth: Depth) -> Iterator[_Got]:
         """It stops at that depth, or a message that fails again at once would come for ever."""
-        self._may_go_round = depth.ready <= _MOST_KEPT_IN_ORDER and not depth.consumers
+        self._may_go_round &= depth.ready <= _MOST_KEPT_IN_ORDER and not depth.consumers
         for _ in range(depth.ready):
             if (choice.is_met and not self._goes_round) or not (got := self._get()):
                 return
@@ -172,8 +185,7 @@ class _Pass:
         self._goes_round |= self._may_go_round and bool(got.delivery_count)
         self._may_go_round = False
         if got.delivery_count or self._goes_round:
-            properties = headers.for_same_queue(got.properties, got.exchange, got.routing_key)
-            self._copy(Envelope("", self._name, got.body, properties, got.tag))
+            self._add(got.copy_for(self._name))
 
     def remove(self, got: _Got) -> None:
         self._ack(got.tag)
@@ -184,41 +196,56 @@ class _Pass:
         properties = headers.for_new_trip(got.properties, added)
         table = (properties.headers or {}).items()
         properties.headers = {name: value for name, value in table if name not in _OF_A_FAILURE}
-        self._copy(Envelope("", to, got.body, properties, got.tag))
+        self._add(Envelope("", to, got.body, properties, got))
 
     def settle(self) -> None:
-        """Sends the copies, and removes each original whose copy is safe."""
-        copies, self._copies = self._copies, []
-        if not copies:
+        """Sends the copies, and removes each original whose copy is safe. The others stay."""
+        if not self._copies:
             return
         # A quorum queue that was full refuses a channel until it is a fifth emptier.
         publisher = Publisher(self._line().connection)
-        for envelope in copies:
+        for envelope in self._copies:
             publisher.publish(envelope)
+        self._copies = []  # one whose outcome is unknown must not be sent again
         publisher.flush()
         publisher.channel.close()
-        outcomes, publisher.outcomes = (
-            publisher.outcomes,
-            [],
-        )  # or the bodies wait for the collector
+        outcomes, publisher.outcomes = publisher.outcomes, []  # or the bodies wait for gc
+        failed = [(envelope, outcome) for envelope, outcome in outcomes if outcome != "confirmed"]
         for envelope, outcome in outcomes:
             if outcome == "confirmed":
-                self._ack(envelope.token)
-                self.moved += envelope.key != self._name
-        for envelope, outcome in outcomes:
-            if outcome != "confirmed":
-                raise NotTakenError(publisher.explain(envelope, outcome))
+                self._ack(envelope.token.tag)
+                if envelope.key != self._name:
+                    self.moved += 1
+        if failed:
+            self._copies = [envelope for envelope, _ in failed]
+            raise NotTakenError(publisher.explain(*failed[0]))
 
     def close(self) -> None:
         """Those that were left and not copied go back to the head."""
         if self._channel.raw.is_open:
-            try:
-                self._copies = [copy for copy in self._copies if copy.key == self._name]
-                self.settle()
-            finally:
-                self._channel.close()
+            with closing(self._channel):
+                self._keep_what_is_left()
 
-    def _copy(self, envelope: Envelope) -> None:
+    def _keep_what_is_left(self) -> None:
+        """A message that has come back before must not go back again, whatever was refused."""
+        left = [
+            copy.token for copy in self._copies if copy.token.delivery_count or self._goes_round
+        ]
+        self._copies = [got.copy_for(self._name) for got in left]
+        try:
+            self.settle()
+        except NotTakenError:
+            if not (at_risk := [copy.token for copy in self._copies if copy.token.delivery_count]):
+                return
+            self._line().queues.ensure(UNDELIVERED, UNLIMITED_QUORUM)
+            self._copies = [got.copy_for(UNDELIVERED) for got in at_risk]
+            self.settle()
+            raise Error(
+                f"{self._name} is over its length limit and refused to take back {len(at_risk)} "
+                f"messages, which are now in {UNDELIVERED}"
+            ) from None
+
+    def _add(self, envelope: Envelope) -> None:
         self._copies.append(envelope)
         size = sum(len(copy.body) for copy in self._copies)
         if len(self._copies) >= ACKS_AT_ONCE or size >= _MOST_HELD_BYTES:

@@ -18,7 +18,7 @@ from amqpmgr.messaging.management import Management
 from amqpmgr.messaging.permissions import Permission
 from amqpmgr.messaging.policies import Policies
 from amqpmgr.messaging.queues import Arguments, Queues, stream_refusal
-from amqpmgr.messaging.topology import Topology
+from amqpmgr.messaging.topology import Topology, queue_arguments
 
 _DEFAULT_CONSUMER_TIMEOUT = 1800.0
 _DEFAULT_DELIVERY_LIMIT = 20
@@ -88,8 +88,7 @@ class BrokerCheck:
         arguments = None
         with suppress(RefusedError):
             if queues.depth(name):
-                likely = Topology(queues, self._destinations).arguments(name)
-                arguments = queues.arguments(name, likely)
+                arguments = queues.arguments(name, queue_arguments(self._destinations, name))
         kind = (arguments or {}).get("x-queue-type")
         if kind == "stream" and program.is_worker:
             yield stream_refusal(name) + program.cite("queues")
@@ -116,12 +115,13 @@ class BrokerCheck:
         given += by_policy[:1] if by_policy else ()
         default = _DEFAULT_DELIVERY_LIMIT if has_default and not given else None
         limit = min((value for value in given if value >= 0), default=default)
-        # A worker replaces a message that has come back, which needs a little room.
-        if limit is not None and (limit < 2 or not program.is_worker):
+        # A worker replaces a message that has come back, but all its processes may crash at once.
+        needed = max(program.maxprocs or program.numprocs, 2)
+        if limit is not None and (limit < needed or not program.is_worker):
             yield (
                 f"{program.name}: RabbitMQ drops a message of {name} that has come back more than "
-                f"{limit} times, as prefetched ones do at each stop; give that quorum queue a "
-                f"dead-letter exchange that leads to {dead_queue(name)}"
+                f"{limit} times, as prefetched ones do at each stop or crash; give that quorum "
+                f"queue a dead-letter exchange that leads to {dead_queue(name)}"
             )
 
 

@@ -14,12 +14,11 @@ from amqpmgr.config.queue import (
     alternate,
     dead_queue,
     has_alternate,
-    stated_type,
 )
 from amqpmgr.messaging import ladder
 from amqpmgr.messaging.policies import EXCHANGE, Policies, Policy
 from amqpmgr.messaging.queues import Arguments
-from amqpmgr.messaging.topology import dead_letter_arguments
+from amqpmgr.messaging.topology import UNLIMITED_QUORUM, dead_letter_arguments, queue_arguments
 
 _LADDER = "the delay ladder"
 _NO_LIMIT = 10**12
@@ -115,14 +114,12 @@ def _subjects(destinations: Destinations, existing: Mapping[str, Arguments]) -> 
     for step in ladder.STEPS.values():
         yield Subject(step.name, Role.LADDER, "quorum", step.arguments)
         yield Subject(step.name, Role.LADDER, EXCHANGE, {})
-    yield subject(UNDELIVERED, Role.KEPT, {"x-queue-type": "quorum"})
+    yield subject(UNDELIVERED, Role.KEPT, UNLIMITED_QUORUM)
     for queue in destinations.known.values():
         if queue.broker != "amqp":
             continue
-        planned: Arguments = {"x-queue-type": stated_type(queue) or "classic"}
-        if queue.delay:
-            planned |= {"x-message-ttl": queue.delay * 1000, "x-dead-letter-exchange": ""}
         for name in destinations.copies(queue.name):
+            planned = queue_arguments(destinations, name)
             live = subject(name, Role.FIXED_DELAY if queue.delay else Role.LIVE, planned)
             yield live
             if not queue.delay:
@@ -134,8 +131,9 @@ def _subjects(destinations: Destinations, existing: Mapping[str, Arguments]) -> 
 
 def _some(names: Iterable[str]) -> str:
     shown = list(dict.fromkeys(_LADDER if name in ladder.STEPS else name for name in names))
-    more = len(shown) - _NAMES_SHOWN
-    return ", ".join(shown[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+    if (more := len(shown) - _NAMES_SHOWN) > 1:
+        return f"{', '.join(shown[:_NAMES_SHOWN])} and {more:,} more"
+    return ", ".join(shown)
 
 
 def _exemption(
@@ -149,6 +147,8 @@ def _exemption(
     words = [f"amqpmgr-not-{policy.name}", pattern, json.dumps(kept or _HARMLESS)]
     words += "--priority", str(priority), "--apply-to", policy.apply_to
     in_vhost = shlex.join(["-p", destinations.amqp.vhost, *words])
+    stand_in = "" if kept else "; its max-length is a stand-in, as a policy must set something"
+    yield f"  the command below frees those queues from these keys{stand_in}"
     if policy.is_operators:
         yield f"  ask the broker's operator for: rabbitmqctl set_operator_policy {in_vhost}"
     else:

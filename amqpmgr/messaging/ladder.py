@@ -98,7 +98,8 @@ def for_rest_of_wait(waiting: Envelope, step: Step) -> Envelope:
     table = waiting.properties.headers or {}
     left = min(delay_of(table, step.number + 1), (headers.due(table) or math.inf) - time.time())
     route = {_bit(number): False for number in range(step.number + 1)} | _route(units(left))
-    route |= {name: table[name] for name in (headers.DELAYED_TO, headers.DUE) if name in table}
+    route[headers.DELAYED_TO] = table.get(headers.DELAYED_TO)
+    route[headers.DUE] = table.get(headers.DUE) or _due(left)
     return waiting._replace(properties=headers.for_new_trip(waiting.properties, route))
 
 
@@ -132,7 +133,7 @@ class Ladder:
 
     def delayed(self, envelope: Envelope, delay: float) -> Envelope:
         """The same message, addressed to the ladder. Raises if its destination is missing."""
-        due = math.ceil((time.time() + delay) * 1000)
+        due = _due(delay)
         count, first = units(delay), first_step(delay, envelope.properties.priority)
         self._prepare(first, count)
         route = _route(count) | {headers.DUE: due}
@@ -236,6 +237,10 @@ class Ladder:
 
     def _exchange(self, name: str, kind: str, arguments: dict[str, str] | None = None) -> None:
         self._queues.request("exchange_declare", name, kind, durable=True, arguments=arguments)
+
+
+def _due(delay: float) -> int:
+    return math.ceil((time.time() + delay) * 1000)
 
 
 def _route(count: int) -> dict[str, Any]:

@@ -79,7 +79,8 @@ class Publisher:
 
     def explain(self, envelope: Envelope, outcome: Outcome) -> str:
         if outcome == "refused":
-            return f"{self.channel.connection} refused a message; is the queue full or down?"
+            to = f"exchange {envelope.exchange}" if envelope.exchange else envelope.key
+            return f"{self.channel.connection} refused a message for {to}; is a queue full or down?"
         if envelope.exchange:
             return f"exchange {envelope.exchange} routes {envelope.key} to no queue"
         return f"there is no queue named {envelope.key}"

@@ -36,6 +36,20 @@ def dead_letter_arguments(queue: Queue | None) -> Arguments:
     return _REFUSE_WHEN_FULL | ({"x-queue-type": kind} if kind else {})
 
 
+def queue_arguments(destinations: Destinations, name: str, for_tasks: bool = False) -> Arguments:
+    """Those with which a queue of that name is created.
+
+    A quorum queue `for_tasks` gets only its type, or Celery could not declare it too.
+    """
+    if not (queue := destinations.definition(name)):
+        return {}
+    asked = _asked(destinations, queue, name)
+    if queue.type == "quorum" and (queue.delay or not for_tasks):
+        return asked | _route(destinations, queue, name) | SAFE_QUORUM
+    kind = stated_type(queue)
+    return asked | ({"x-queue-type": kind} if kind else {})
+
+
 class Declared(NamedTuple):
     mismatches: list[str]  # about queues that can be used all the same
     failures: list[str]  # about queues that are still missing
@@ -43,7 +57,6 @@ class Declared(NamedTuple):
 
 class Topology:
     def __init__(self, queues: Queues, destinations: Destinations, for_tasks: bool = False) -> None:
-        """A quorum queue `for_tasks` gets only its type, or Celery could not declare it too."""
         self._queues = queues
         self._destinations = destinations
         self._is_for_tasks = for_tasks
@@ -84,16 +97,6 @@ class Topology:
                     raise
         return list(dict.fromkeys(mismatches))
 
-    def arguments(self, name: str) -> Arguments:
-        """Those with which a queue of that name is created."""
-        if not (queue := self._destinations.definition(name)):
-            return {}
-        asked = self._asked(queue, name)
-        if queue.type == "quorum" and (queue.delay or not self._is_for_tasks):
-            return asked | self._route(queue, name) | SAFE_QUORUM
-        kind = stated_type(queue)
-        return asked | ({"x-queue-type": kind} if kind else {})
-
     def _needed(self, wanted: Iterable[Queue | None]) -> list[Queue]:
         return [queue for queue in self._destinations.needed_by(wanted) if queue.broker == "amqp"]
 
@@ -116,7 +119,7 @@ class Topology:
         if queue.exchange:
             yield from self._exchange(queue)
         for name in copies(queue.name, queue.duplicate):
-            next_stop = self._next_stop(queue, name)
+            next_stop = _next_stop(self._destinations, queue, name)
             if not queue.deliver_to:
                 if queue.type == "quorum":
                     self._queues.ensure(next_stop, dead_letter_arguments(queue))
@@ -148,11 +151,12 @@ class Topology:
             yield f"exchange {name} {found}{_source(queue)}; it is left as it is{way_out}"
 
     def _queue(self, queue: Queue, name: str) -> Iterator[str]:
-        if not (found := _difference(self._queues.declare, name, self.arguments(name))):
+        preferred = queue_arguments(self._destinations, name, self._is_for_tasks)
+        if not (found := _difference(self._queues.declare, name, preferred)):
             return
         # One that has all that was asked for, and no more, matches too. So does our usual one.
-        plain = self._asked(queue, name) | {"x-queue-type": str(queue.type)}
-        usual = Topology(self._queues, self._destinations).arguments(name)
+        plain = _asked(self._destinations, queue, name) | {"x-queue-type": str(queue.type)}
+        usual = queue_arguments(self._destinations, name)
         if not (least := _difference(self._queues.declare, name, plain)):
             return
         if self._is_for_tasks and not _difference(self._queues.declare, name, usual):
@@ -166,27 +170,30 @@ class Topology:
             "as it is: change the definition, or empty the queue and delete it"
         )
 
-    def _asked(self, queue: Queue, name: str) -> Arguments:
-        asked: Arguments = {}
-        if queue.max_priority:
-            asked["x-max-priority"] = queue.max_priority
-        if queue.single_active_consumer:
-            asked["x-single-active-consumer"] = True
-        if queue.delay:
-            asked |= self._route(queue, name)
-            asked["x-message-ttl"] = math.ceil(round(queue.delay * 1000, 3))
-        return asked
 
-    def _route(self, queue: Queue, name: str) -> Arguments:
-        next_stop = self._next_stop(queue, name)
-        return {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": next_stop}
+def _asked(destinations: Destinations, queue: Queue, name: str) -> Arguments:
+    asked: Arguments = {}
+    if queue.max_priority:
+        asked["x-max-priority"] = queue.max_priority
+    if queue.single_active_consumer:
+        asked["x-single-active-consumer"] = True
+    if queue.delay:
+        asked |= _route(destinations, queue, name)
+        asked["x-message-ttl"] = math.ceil(round(queue.delay * 1000, 3))
+    return asked
 
-    def _next_stop(self, queue: Queue, name: str) -> str:
-        if not queue.deliver_to:
-            return dead_queue(name)
-        number = int(name.rpartition("_")[2]) if name != queue.name else 0
-        targets = self._destinations.copies(queue.deliver_to)
-        return targets[number % len(targets)]
+
+def _route(destinations: Destinations, queue: Queue, name: str) -> Arguments:
+    next_stop = _next_stop(destinations, queue, name)
+    return {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": next_stop}
+
+
+def _next_stop(destinations: Destinations, queue: Queue, name: str) -> str:
+    if not queue.deliver_to:
+        return dead_queue(name)
+    number = int(name.rpartition("_")[2]) if name != queue.name else 0
+    targets = destinations.copies(queue.deliver_to)
+    return targets[number % len(targets)]
 
 
 def _difference(declare: Callable[..., object], *args: Any, **options: Any) -> Difference | None:

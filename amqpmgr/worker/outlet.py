@@ -18,7 +18,7 @@ from amqpmgr.errors import ServerError, ServerTimeoutError
 from amqpmgr.messaging import headers, ladder
 from amqpmgr.messaging.lender import Lender
 from amqpmgr.messaging.line import Line
-from amqpmgr.messaging.publisher import Envelope
+from amqpmgr.messaging.publisher import Envelope, Outcome
 from amqpmgr.messaging.topology import dead_letter_arguments
 from amqpmgr.worker.failure import Crashed, Failure
 
@@ -70,6 +70,7 @@ class Outlet:
                 room -= ladder.growth(delay, received.queue)
             if headers.size_of(envelope.properties) > room:
                 raise TooLargeError("its headers are too large for a retry")
+            received.raise_if_returned()  # declaring takes time, and it would now come twice
             self._send(line, received, envelope)
 
     def bury(self, received: Received, failure: Failure, tells_caller: bool) -> str:
@@ -80,6 +81,7 @@ class Outlet:
             _make_fit(properties, line.connection.max_header_size)
             definition = self._destinations.definition(received.queue)
             line.queues.ensure(dead, dead_letter_arguments(definition))
+            received.raise_if_returned()
             self._send(line, received, Envelope("", dead, received.body, properties))
         if tells_caller:
             told = {name: details[name] for name in (headers.ERROR, headers.TRACEBACK)}
@@ -107,21 +109,22 @@ class Outlet:
             # A direct reply that is mandatory is returned even when it has arrived.
             self._send(line, received, envelope, mandatory=False)
 
-    def republish(self, messages: Sequence[Received]) -> list[Received]:
-        """Puts a copy of each at the end of its queue, and returns those whose copy is safe."""
-        confirmed: list[Received] = []
+    def republish(self, messages: Sequence[Received]) -> dict[int, Outcome]:
+        """Puts a copy of each at the end of its queue. Returns each sent one's outcome, by tag."""
+        found: dict[int, Outcome] = {}
         with suppress(ServerError), self._clear_line() as line:
             publisher = line.publisher
             try:
                 for one in messages:
                     properties = headers.for_same_queue(one.properties, *one[2:4])
                     if headers.size_of(properties) <= line.connection.max_header_size:
-                        publisher.publish(Envelope("", one.queue, one.body, properties, one))
+                        publisher.publish(Envelope("", one.queue, one.body, properties, one.tag))
+                        found[one.tag] = "unknown"
                 publisher.flush()
             finally:
                 outcomes, publisher.outcomes = publisher.outcomes, []
-                confirmed += (sent.token for sent, outcome in outcomes if outcome == "confirmed")
-        return confirmed
+                found.update((sent.token, outcome) for sent, outcome in outcomes)
+        return found
 
     def close(self) -> None:
         self._lines.close()

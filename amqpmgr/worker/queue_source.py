@@ -3,6 +3,9 @@
 A quorum queue counts each time that it gets a message back, and at its delivery limit it drops the
 message, or dead-letters it. That befalls every prefetched message at each stop or crash, and no
 AMQP request tells the limit. So a message that has come back is replaced by a copy, with no count.
+
+A worker that is about to crash cannot copy what another's crash sends it. So while it has a
+redelivered message of such a queue in hand, it unsubscribes.
 """
 
 import re
@@ -44,13 +47,14 @@ class QueueSource(Source[Received]):
         super().__init__()
         self._connection = connection
         self._outlet = outlet
-        self._queues, prefetch, self._is_serial, keeps_order = subscription
+        self._queues, prefetch, self._is_serial, self._keeps_order = subscription
         self._acks_at_once = max(prefetch // 2, 1)  # the broker refills while the rest runs
         self._owed: deque[int] = deque()
         self._last_ack_time = self._republish_after = float("-inf")
         self._is_cancelled = False
         self._counted: dict[Delivery[Received], int] = {}  # unsettled, with their delivery counts
-        self._tolerated_count = 1 if keeps_order else 0
+        self._is_withdrawn = False  # unsubscribed for the sake of a suspect
+        self._suspect: Delivery[Received] | None = None
         self._channel = channel = connection.channel()
         # Without this, a worker whose queue was deleted would live on and consume nothing.
         channel.raw.add_on_cancel_callback(self._note_cancel)
@@ -58,6 +62,9 @@ class QueueSource(Source[Received]):
         self._tags: list[str] = []
 
     def resume(self) -> None:
+        if self._is_withdrawn and (self._suspect or self.waiting):
+            return
+        self._is_withdrawn = False
         channel = self._channel
         for queue in self._queues[len(self._tags) :]:
             keep = partial(self._keep, queue)
@@ -70,6 +77,7 @@ class QueueSource(Source[Received]):
                     raise RefusedError(stream_refusal(queue), refusal.code) from None
                 raise
             self._tags.append(reply.consumer_tag)
+        self._republish_waiting()
 
     def pause(self) -> None:
         self._channel.raise_if_closed()
@@ -82,6 +90,10 @@ class QueueSource(Source[Received]):
 
     def fetch(self) -> None:
         self._ack()
+        if self._is_withdrawn:
+            self.resume()
+            if not self._is_withdrawn:  # messages may have come with the answer
+                return
         self._connection.poll()
         self._republish_waiting()
 
@@ -92,6 +104,9 @@ class QueueSource(Source[Received]):
 
     def take(self) -> Delivery[Received]:
         delivery = self.waiting.popleft()
+        if delivery.is_suspect and not self._keeps_order and _is_from_quorum_queue(delivery):
+            self._suspect = delivery
+            self._withdraw()
         if len(self._owed) >= self._acks_at_once:
             self.tend()
         return delivery
@@ -126,23 +141,25 @@ class QueueSource(Source[Received]):
     def settle(self, delivery: Delivery[Received]) -> None:
         if self._counted:
             self._counted.pop(delivery, None)
+        if delivery is self._suspect:
+            self._suspect = None
         self._owed.append(delivery.receipt.tag)
 
     def reply(self, delivery: Delivery[Received], body: bytes, content_type: str | None) -> None:
-        self._outlet.reply(delivery.receipt, body, content_type)
+        self._outlet.reply(_receipt(delivery), body, content_type)
 
     def retry(self, delivery: Delivery[Received], failure: Failure, delay: float) -> None:
-        self._outlet.retry(delivery.receipt, failure, delay)
+        self._outlet.retry(_receipt(delivery), failure, delay)
 
     def postpone(self, delivery: Delivery[Received], delay: float) -> None:
-        self._outlet.postpone(delivery.receipt, delay)
+        self._outlet.postpone(_receipt(delivery), delay)
 
     def label(self, delivery: Delivery[Received], job_id: str) -> None:
         properties = delivery.receipt.properties
         properties.headers = {**(properties.headers or {}), headers.JOB: job_id}
 
     def bury(self, delivery: Delivery[Received], failure: Failure) -> str:
-        return self._outlet.bury(delivery.receipt, failure, bool(delivery.message.reply_to))
+        return self._outlet.bury(_receipt(delivery), failure, bool(delivery.message.reply_to))
 
     def _ack(self) -> None:
         if not self._owed or not self._channel.raw.is_open:
@@ -150,6 +167,14 @@ class QueueSource(Source[Received]):
         tags = [self._owed.popleft() for _ in range(len(self._owed))]
         self._channel.ack(tags[-1:] if self._is_serial else tags, multiple=self._is_serial)
         self._last_ack_time = time.monotonic()
+
+    def _withdraw(self) -> None:
+        self._is_withdrawn = True
+        if self._tags:
+            self._channel.cancel(self._tags)
+            self._channel.round_trip()
+            while self._tags:  # nothing more is on its way, so pika may forget them
+                self._channel.raw.basic_cancel(self._tags.pop())
 
     def _unsubscribe(self) -> None:
         self.raise_if_ended()
@@ -165,7 +190,7 @@ class QueueSource(Source[Received]):
     def _republish_waiting(self) -> None:
         """No handler starts beside these, since a crash would raise their counts."""
         while self._counted and time.monotonic() > self._republish_after:
-            counts, tolerated = self._counted, self._tolerated_count
+            counts, tolerated = self._counted, 1 if self._keeps_order else 0
             if not (worn := [one for one in self.waiting if counts.get(one, 0) > tolerated]):
                 return
             if self._republish(worn):
@@ -180,8 +205,10 @@ class QueueSource(Source[Received]):
             for start in range(0, len(deliveries), ACKS_AT_ONCE):
                 self._channel.raise_if_closed()
                 some = {one.receipt.tag: one for one in deliveries[start : start + ACKS_AT_ONCE]}
-                copied = self._outlet.republish([one.receipt for one in some.values()])
-                if not (tags := [received.tag for received in copied]):
+                outcomes = self._outlet.republish([one.receipt for one in some.values()])
+                for tag in (tag for tag, outcome in outcomes.items() if outcome == "unknown"):
+                    self._counted.pop(some[tag], None)  # that copy may come, so it gets no other
+                if not (tags := [tag for tag, result in outcomes.items() if result == "confirmed"]):
                     break
                 replaced.update(some[tag] for tag in tags)
                 self._channel.ack(tags, multiple=False)
@@ -192,7 +219,7 @@ class QueueSource(Source[Received]):
             self.waiting.clear()
             self.waiting.extend(kept)
             for delivery in replaced:
-                del self._counted[delivery]
+                self._counted.pop(delivery, None)
         return len(replaced) == len(deliveries)
 
     def _keep(
@@ -236,3 +263,15 @@ class QueueSource(Source[Received]):
 
     def _note_cancel(self, _frame: object) -> None:
         self._is_cancelled = True
+
+
+def _is_from_quorum_queue(delivery: Delivery[Received]) -> bool:
+    table = delivery.receipt.properties.headers or {}
+    return headers.REDELIVERED in table or headers.DELIVERY_COUNT in table
+
+
+def _receipt(delivery: Delivery[Received]) -> Received:
+    """Under `no_ack`, the broker never gets the message back."""
+    if delivery.is_settled:
+        return delivery.receipt._replace(raise_if_returned=lambda: None)
+    return delivery.receipt

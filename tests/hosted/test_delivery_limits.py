@@ -72,7 +72,7 @@ def test_a_lone_consumer_keeps_the_order(mgr, broker, queue, start_worker, prefe
         assert not any(line.endswith("True") for line in ran(mgr))
 
 
-@pytest.mark.parametrize(("limit", "processes"), [(2, 1), (3, 2)])
+@pytest.mark.parametrize(("limit", "processes"), [(2, 1), (3, 3)])
 def test_crashing_messages_take_no_others_with_them(
     mgr, broker, queue, start_worker, limit, processes
 ):
@@ -190,6 +190,18 @@ def test_in_an_alarm_only_a_look_that_is_safe_goes_ahead(mgr, broker, queue, ala
     assert (broker.ready(f"{queue}.dead"), broker.ready("classic")) == (2, 2)
 
 
+def test_a_worker_takes_nothing_more_while_it_runs_a_suspect(mgr, broker, queue, start_worker):
+    broker.declare(queue, **QUORUM)
+    broker.publish(queue, "a")
+    broker.channel.basic_reject(broker.channel.basic_get(queue)[0].delivery_tag)
+    start_worker(GATED, "qos = 10\nthreads = 2")
+    wait_for(lambda: ran(mgr) == ["a True"])
+    broker.publish(queue, "b")
+    wait_for(lambda: (broker.consumers(queue), broker.ready(queue)) == (0, 1), 10)
+    mgr.write("release", "")
+    wait_for(lambda: ran(mgr) == ["a True", "b False"] and broker.consumers(queue) == 1)
+
+
 def test_check_warns_where_amqpmgr_cannot_protect_a_queue(mgr, broker, queue):
     broker.declare(queue, **QUORUM, **{"x-delivery-limit": 5})
     consumer = f"{broker.section}[consumer:w]\nqueueName = {queue}\n"
@@ -197,6 +209,8 @@ def test_check_warns_where_amqpmgr_cannot_protect_a_queue(mgr, broker, queue):
     assert "has come back more than 5 times" in str(mgr.check()["warnings"])
     mgr.configure(f"{consumer}exec = true")
     assert mgr.check()["warnings"] == []
+    mgr.configure(f"{consumer}exec = true\nnumprocs = 6")
+    assert "has come back more than 5 times" in str(mgr.check()["warnings"])
 
 
 def test_the_printed_command_ends_the_warning(mgr, broker, queue, start_worker):
@@ -212,3 +226,25 @@ def test_the_printed_command_ends_the_warning(mgr, broker, queue, start_worker):
     wait_for(lambda: not said(mgr, "warnings"))
     exempt = broker.api("GET", "policies", broker.vhost, "amqpmgr-not-plan")
     assert exempt["definition"] == {"queue-leader-locator": "balanced"}
+
+
+def test_a_retry_into_a_full_queue_keeps_the_dead_letters(mgr, broker, queue):
+    broker.declare(queue, **{"x-max-length": 0, "x-overflow": "reject-publish"})
+    broker.declare(f"{queue}.dead", **QUORUM, **{"x-delivery-limit": 1})
+    broker.publish(f"{queue}.dead", "abcde")
+    mgr.configure(broker.section)
+    for _ in range(4):
+        assert "0 were moved" in mgr.cli("dead", "retry", queue, code=1).stderr
+        wait_for(lambda: broker.ready(f"{queue}.dead") == 5, 10)
+
+
+def test_a_look_at_a_queue_that_is_far_over_its_length_loses_nothing(mgr, broker, queue):
+    broker.declare(queue, **QUORUM, **{"x-delivery-limit": 1, "x-overflow": "reject-publish"})
+    broker.publish(queue, map(str, range(60)))
+    broker.set_policy("late", f"^{queue}", {"max-length": 5})
+    mgr.configure(broker.section)
+    errors = ""
+    for _ in range(4):
+        errors += mgr.cli("queues", "peek", queue, code=None).stderr
+        wait_for(lambda: broker.ready(queue) + (broker.ready("amqpmgr.undelivered") or 0) == 60, 10)
+    assert "now in amqpmgr.undelivered" in errors

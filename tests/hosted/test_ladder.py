@@ -2,9 +2,12 @@
 
 import time
 
+import pika
 import pytest
 
 from amqpmgr import Client, PublishError
+from amqpmgr.messaging import ladder
+from amqpmgr.messaging.publisher import Envelope
 from tests.hosted.conftest import QUORUM, ran, said
 from tests.support.waiting import wait_for
 
@@ -115,7 +118,7 @@ def test_a_full_queue_that_holds_up_the_ladder_is_named(mgr, client, broker, que
     broker.declare("full", **{"x-max-length": 2, "x-overflow": "reject-publish"})
     client.publish_many("full", range(40), delay=0.08)
     problem = wait_for(lambda: said(mgr, "problems"), 60)
-    assert f"held up in {STEP(3)}: full is full, with 2 messages" in problem
+    assert f"held up in {STEP(3)}: full is full at 2" in problem
     wait_for(lambda: "full is full" in mgr.read("notices"))
 
 
@@ -153,3 +156,22 @@ def test_a_full_dead_letter_queue_keeps_its_oldest(mgr, broker, queue, start_wor
     mgr.cli("shutdown")
     kept = broker.take(f"{queue}.dead") + broker.take(queue)
     assert sorted(body.decode() for _, body in kept) == list("abcdefgh")
+
+
+def test_renewing_a_fixed_delay_queue_does_not_start_its_delay_again(mgr, broker, queue):
+    mgr.write("state/queues-expire", "")
+    later = f"[queue:later]\ntype = quorum\ndelay = 12s\ndeliver_to = {queue}"
+    mgr.start(f"{broker.section}[queue:{queue}]\n{later}")
+    broker.publish("later", "x")
+    wait_for(lambda: broker.ready(queue))
+    assert "amqpmgr-redelivered" not in broker.take(queue)[0][0].headers
+
+
+def test_a_message_of_the_first_release_gets_a_due_time_when_it_is_copied():
+    step = ladder.first_step(81.92, None)
+    table = {"amqpmgr-delay-13": True, "amqpmgr-delay-to": "mail"}
+    waiting = Envelope(step.name, "mail", b"", pika.BasicProperties(headers=table))
+    before = time.time()
+    copy = ladder.for_rest_of_wait(waiting, step).properties.headers
+    assert before + 81.92 <= copy["amqpmgr-delay-due"] / 1000 <= time.time() + 82
+    assert {name: copy[name] for name in table} == table

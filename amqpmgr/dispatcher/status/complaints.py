@@ -74,8 +74,8 @@ def worker_warnings(reports: Iterable[tuple[str, Mapping[str, Any]]]) -> list[st
         if isinstance(limit := stats.get("consumer_timeout"), int | float):
             found[program, "consumer_timeout"] = (
                 f"{program}: the broker has taken messages back that were not acknowledged within "
-                f"its consumer_timeout of {limit:g} s, and they ran again; raise that setting, or "
-                "lower qos and set a timeout below it"
+                f"its consumer_timeout of {limit:g} s, and they ran again even if they had "
+                "succeeded; raise that setting, or lower qos and set a timeout below it"
             )
         if isinstance(early := stats.get("early"), int | float):
             found[program, "early"] = (
@@ -96,7 +96,7 @@ def queue_warnings(rounds: Rounds, figures: QueueFigures) -> Iterator[Complaint]
             text = f"{name} has {_count(dead, 'dead letter')}{_try('dead list', name)}"
             yield Complaint(text, "dead_letters", name)
     for name, count, exchange in figures.strays():
-        why = "whose destination was deleted during a delay"
+        why = "whose queue was deleted during a delay, or was too full to take them back"
         why = f"that {exchange} could not route" if exchange else why
         yield Complaint(f"{name} holds {_count(count, 'message')} {why}{_try('queues peek', name)}")
 

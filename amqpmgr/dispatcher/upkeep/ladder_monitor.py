@@ -7,7 +7,6 @@ is stuck while its tracer is overdue. All daemons hear all tracers, and so share
 
 import json
 import math
-import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -197,9 +196,9 @@ class LadderMonitor:
         resume = "the broker tries again within three minutes of there being room"
         for ready, name in backlogs[:20]:
             if self._is_full(name, ready, policies):
-                peek = f"\n  try: amqpmgr queues peek {shlex.quote(name)}"
-                return f"{name} is full, with {ready:,} messages, and refuses more; {resume}{peek}"
-        fullest = f", such as {backlogs[0][1]} with {backlogs[0][0]:,} messages" if backlogs else ""
+                advice = f"\n  try: consume {name}, or raise its max-length"
+                return f"{name} is full at {ready:,}, and refuses more; {resume}{advice}"
+        fullest = f", such as {backlogs[0][1]} at {backlogs[0][0]:,}" if backlogs else ""
         return (
             f"either a queue is full{fullest}, or the broker is overloaded, or it has restarted or "
             "lacked a step within the last three minutes"

@@ -8,8 +8,8 @@ Only the management API tells the time that a policy allows. Without it, a probe
 renews shows whether queues expire. While the probe lives, its age is a time that is safe to wait.
 """
 
+import logging
 import math
-import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
@@ -27,24 +27,31 @@ from amqpmgr.messaging.lender import Lender
 from amqpmgr.messaging.line import Line
 from amqpmgr.messaging.policies import Policies
 from amqpmgr.messaging.publisher import Envelope
-from amqpmgr.messaging.queues import Queues
+from amqpmgr.messaging.queues import Arguments, Queues
 
-_SHORTEST_WAIT, _LONGEST_WAIT = 1.0, 3600.0
+_SHORTEST_WAIT = 1.0
+_SHORTEST_WAIT_IN_CASE, _LONGEST_WAIT = 3600.0, 86400.0  # while no queue is known to expire
 _PROBE = {"x-queue-type": "classic"}
 # A message that does not say when it is due can only start its step again, and so be late.
 _MOST_RETURNS_IF_UNDATED = 10
 
+log = logging.getLogger(__name__)
+
 
 class LeaseRenewer:
     def __init__(self, queues: Queues, lines: Lender[Line], marker: str) -> None:
-        """The file `marker` tells the next daemon that queues expire on this broker."""
+        """The file `marker` tells the next daemon how long a probe lived on this broker."""
         self._queues = queues
         self._lines = lines
-        self._marker = marker
-        self._do_queues_expire = os.path.exists(marker)
-        self._types: dict[str, str | None] = {}
+        self._marker = Path(marker)
+        self._do_queues_expire, self._probe_life = self._marker.exists(), math.inf
+        with suppress(OSError, ValueError):
+            self._probe_life = float(self._marker.read_text())
+        self._arguments: dict[str, Arguments] = {}
+        self._undated_until: dict[Step, float] = {}
         self._new_probe()
         self._renewed_at = -math.inf if self._do_queues_expire else time.monotonic()
+        self._put_off_since: dict[str, float] = {}
 
     def note_expiry(self) -> None:
         """A queue has gone, and an `expires` policy may be the cause."""
@@ -56,45 +63,67 @@ class LeaseRenewer:
     ) -> None:
         """Renews every lease if that is due. Call it often."""
         if not self._queues.if_found("queue_purge", self._probe):  # that renews nothing
+            self._probe_life = time.monotonic() - self._probe_made_at
             self.note_expiry()
             self._new_probe()
             with suppress(OSError):
-                Path(self._marker).touch()
-        stated = _shortest_lease(policies)
-        if time.monotonic() - self._renewed_at < self._wait(stated):
+                self._marker.write_text(f"{self._probe_life:.1f}\n")
+        stated, now = _shortest_lease(policies), time.monotonic()
+        if now - self._renewed_at < self._wait(stated):
             return
-        self._renewed_at = time.monotonic()
-        for step in steps:
-            with suppress(RefusedError):  # the monitor finds a missing one
-                self._renew_step(step)
+        self._renewed_at = now
         # Looking at a live queue can change its order, so that is not done just in case.
         is_known = self._do_queues_expire or stated < math.inf
+        for step in steps:
+            if is_known or now > self._undated_until.get(step, 0):
+                with suppress(RefusedError):  # the monitor finds a missing one
+                    self._renew_step(step)
         for name in _kept(destinations, has_ladder=bool(steps), with_live=is_known):
             try:
-                self._renew(name)
-            except Error:  # one queue's trouble must not cost the others their lease
+                self._renew(name, min(stated, self._probe_life))
+            except Error as error:  # one queue's trouble must not cost the others their lease
                 self._queues.connection.raise_if_lost()
+                log.warning("cannot renew the lease of %s: %s", name, error)
 
     def _wait(self, stated: float) -> float:
-        measured = (time.monotonic() - self._safe_since) / 3 if self._do_queues_expire else math.inf
-        return max(min(measured, stated / 3, _LONGEST_WAIT), _SHORTEST_WAIT)
+        safe = (time.monotonic() - self._safe_since) / 3
+        if not self._do_queues_expire:
+            safe = max(safe, _SHORTEST_WAIT_IN_CASE)
+        return max(min(safe, stated / 3, _LONGEST_WAIT), _SHORTEST_WAIT)
 
     def _new_probe(self) -> None:
         self._probe = f"amqpmgr.expiry-probe.{random_hex(8)}"
         self._queues.request("queue_declare", self._probe, exclusive=True, arguments=_PROBE)
-        self._safe_since = time.monotonic()
+        self._safe_since = self._probe_made_at = time.monotonic()
 
-    def _renew(self, name: str) -> None:
-        if not (depth := self._queues.depth(name)):
-            self._types.pop(name, None)
+    def _renew(self, name: str, lease: float) -> None:
+        if not (depth := self._queues.depth(name)) or depth.consumers:
+            self._arguments.pop(name, None)
             return
-        if depth.consumers:
+        if name not in self._arguments:
+            self._arguments[name] = self._queues.arguments(name) or {}
+        arguments = self._arguments[name]
+        if arguments.get("x-queue-type", "quorum") != "quorum":
             return
-        if name not in self._types:
-            self._types[name] = (self._queues.arguments(name) or {}).get("x-queue-type")
-        if self._types[name] == "quorum":
-            with self._lines.borrow() as line:
-                QueueStore(self._queues, name, lambda: line, {}).renew_lease()
+        if "x-single-active-consumer" in arguments:  # such a queue allows no get
+            return
+        if {"x-message-ttl", "x-dead-letter-exchange"} <= arguments.keys():
+            self._get(name)  # a copy would start its delay again, and a limit cannot drop it
+            return
+        with self._lines.borrow() as line:
+            if not depth.ready or not line.obstacle():
+                self._put_off_since.pop(name, None)
+                QueueStore(self._queues, name, lambda: line, arguments).look_at_head()
+                return
+        # With no copy a get risks the first message, which is better only than losing them all.
+        now = time.monotonic()
+        if now - self._put_off_since.setdefault(name, now) > lease / 4:
+            del self._put_off_since[name]
+            self._get(name)
+
+    def _get(self, name: str) -> None:
+        with closing(self._queues.connection.channel()) as channel:
+            channel.get(name)
 
     def _renew_step(self, step: Step) -> None:
         """At its delivery limit, a step would let its first message go early."""
@@ -102,10 +131,11 @@ class LeaseRenewer:
             if not (got := channel.get(step.name)):
                 return
             method, properties, body = got
-            is_dated = headers.due(properties.headers or {}) is not None
-            if headers.delivery_count(method, properties) < (
-                1 if is_dated else _MOST_RETURNS_IF_UNDATED
-            ):
+            most_returns = 1
+            if headers.due(properties.headers or {}) is None:
+                most_returns = _MOST_RETURNS_IF_UNDATED
+                self._undated_until[step] = time.monotonic() + step.seconds
+            if headers.delivery_count(method, properties) < most_returns:
                 return
             with suppress(ServerError), self._lines.borrow() as line:
                 if not line.obstacle():
@@ -129,5 +159,5 @@ def _kept(destinations: Destinations, has_ladder: bool, with_live: bool) -> Iter
             yield from map(dead_queue, names)
             if has_alternate(queue):
                 yield alternate(queue.name)
-            if with_live or queue.delay:
+            if with_live:
                 yield from names

@@ -1,6 +1,8 @@
 """Runs the ladder monitor and the lease renewer in a thread, and hands on what they find."""
 
 import logging
+import math
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 _TIMEOUT = 10.0
 _INTERVAL = 0.5
 _RETRY_DELAY = 2.0
+_PAUSE_IF_REFUSED = 60.0
 
 
 class Upkeep:
@@ -27,19 +30,21 @@ class Upkeep:
         self._expiry_marker = expiry_marker
         self._link: Link[tuple[LadderMonitor, LeaseRenewer]] | None = None
         self._events: deque[str] = deque(maxlen=100)
+        self._refused_at = -math.inf
+        self.refusal: str | None = None
         self.problems: list[str] = []
-
-    @property
-    def refusal(self) -> str | None:
-        """Any other trouble is an outage, which is told of elsewhere."""
-        trouble = (self._link and self._link.trouble) or ""
-        return (
-            f"the delay ladder is not watched: {trouble}" if "ACCESS_REFUSED" in trouble else None
-        )
 
     def follow(self) -> None:
         """Call it in each round. It starts once the config has a queue on RabbitMQ."""
-        if not self._link and "amqp" in self._table.config.brokers:
+        config, now = self._table.config, time.monotonic()
+        if self._link and "ACCESS_REFUSED" in (trouble := self._link.trouble or ""):
+            # Any other trouble is an outage, which is told of elsewhere. The broker logs each try.
+            self._link.stop()
+            self._link, self._refused_at = None, now
+            if any(program.is_worker for program in config.programs.values()):
+                self.refusal = f"the delay ladder is not watched: {trouble}"
+        is_due = now - self._refused_at > _PAUSE_IF_REFUSED
+        if not self._link and is_due and "amqp" in config.brokers:
             self._link = Link("upkeep", self._connect, self._step, _RETRY_DELAY, self._forget)
             self._link.start()
         while self._events:
@@ -74,7 +79,7 @@ class Upkeep:
         if monitor.look():
             renewer.note_expiry()
         renewer.renew(destinations, monitor.steps, policies)
-        self.problems = monitor.problems(destinations, policies)
+        self.problems, self.refusal = monitor.problems(destinations, policies), None
 
     def _forget(self) -> None:
         self.problems = []
