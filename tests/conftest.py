@@ -44,7 +44,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "rabbitmq" in item.fixturenames and item.nodeid.startswith(_ABOUT_THE_BROKER):
             item.add_marker("rabbitmq4")
-            if not item.nodeid.startswith("tests/hosted/"):  # those set their own policies
+            sets_own_policies = item.nodeid.startswith("tests/hosted/")
+            if not sets_own_policies and not item.get_closest_marker("needs_defaults"):
                 item.add_marker("hostile")
 
 

@@ -166,6 +166,7 @@ class _Pass:
         self._name = name
         self._line = line
         self._channel = queues.connection.channel()
+        self._publisher: Publisher | None = None
         self._copies: list[Envelope] = []  # not yet sent, each with its original
         self._may_go_round, self._goes_round = keeps_order, False
 
@@ -202,13 +203,14 @@ class _Pass:
         """Sends the copies, and removes each original whose copy is safe. The others stay."""
         if not self._copies:
             return
-        # A quorum queue that was full refuses a channel until it is a fifth emptier.
-        publisher = Publisher(self._line().connection)
+        publisher, self._publisher = self._publisher or Publisher(self._line().connection), None
         for envelope in self._copies:
             publisher.publish(envelope)
         self._copies = []  # one whose outcome is unknown must not be sent again
         publisher.flush()
-        publisher.channel.close()
+        # A quorum queue that was full refuses the same channel until it is a fifth emptier.
+        if not publisher.was_refused:
+            self._publisher = publisher
         outcomes, publisher.outcomes = publisher.outcomes, []  # or the bodies wait for gc
         failed = [(envelope, outcome) for envelope, outcome in outcomes if outcome != "confirmed"]
         for envelope, outcome in outcomes:
@@ -225,6 +227,8 @@ class _Pass:
         if self._channel.raw.is_open:
             with closing(self._channel):
                 self._keep_what_is_left()
+        if self._publisher:
+            self._publisher.channel.close()
 
     def _keep_what_is_left(self) -> None:
         """A message that has come back before must not go back again, whatever was refused."""

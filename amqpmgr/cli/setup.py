@@ -58,7 +58,7 @@ def check(as_json: bool) -> None:
     """Show what would run, and try paths, users and servers.
 
     It starts nothing. Exits 2 for a config that it cannot understand, and 1 for trouble with this
-    machine.
+    machine. With --json it prints each command in full, secrets included.
     """
     require_linux()
     from amqpmgr.dispatcher.preflight import examine

@@ -178,6 +178,9 @@ class QueueSource(Source[Received]):
 
     def _unsubscribe(self) -> None:
         self.raise_if_ended()
+        if self._keeps_order and self.waiting and not self._counted:
+            # A cancel would let the messages that are on their way overtake those that wait here.
+            return
         if not self._is_serial:
             self._ack()  # there may be many, and a cancel waits until the queue has committed them
         self._channel.cancel(self._tags)

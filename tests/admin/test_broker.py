@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from amqpmgr.demo.servers import free_port
 from tests.support.scripts import PRINTER, yii
 from tests.support.waiting import wait_for
@@ -16,6 +18,7 @@ def test_health_shows_an_alarm(mgr, broker, alarm):
     assert "is short of memory" in ask(mgr, "health", code=3)["problems"][0]
 
 
+@pytest.mark.needs_defaults
 def test_each_consumer_is_shown_with_its_process(mgr, broker, queue, start_worker):
     php = f"[consumer:php]\nqueueName = {queue}\n{yii(broker.port)}"
     start_worker(PRINTER, php, amqp=broker.managed)
@@ -35,12 +38,15 @@ def test_each_consumer_is_shown_with_its_process(mgr, broker, queue, start_worke
 def test_policies(mgr, broker, queue):
     name = f"{queue}/a b?"
     mgr.configure(broker.managed)
+
+    def policies():
+        return {p["name"]: p["definition"] for p in ask(mgr, "policies")["policies"]}
+
+    before = policies()
     mgr.cli("broker", "set-policy", name, f"^{queue}$", '{"max-length": 5}')
-    assert {p["name"]: p["definition"] for p in ask(mgr, "policies")["policies"]} == {
-        name: {"max-length": 5}
-    }
+    assert policies() == before | {name: {"max-length": 5}}
     mgr.cli("broker", "clear-policy", name)
-    assert ask(mgr, "policies")["policies"] == []
+    assert policies() == before
     assert "nonsense" in mgr.cli("broker", "set-policy", "p", "x", '{"nonsense": 1}', code=1).stderr
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.broker import refusing_beyond
 from tests.support.waiting import wait_for
 
 FRAGILE = "def handle(message): open('fixed'); print('ran', message.data, message.attempt)"
@@ -85,7 +86,7 @@ def test_an_interrupted_replay_loses_nothing(mgr, client, broker, queue):
 
 def test_a_move_to_a_full_queue_keeps_the_rest(mgr, broker, queue):
     broker.declare(queue)
-    broker.declare(f"{queue}b", **{"x-max-length": 2, "x-overflow": "reject-publish"})
+    broker.declare(f"{queue}b", **refusing_beyond(2))
     broker.publish(queue, "abcde")
     mgr.configure(broker.section)
     assert "2 were moved" in mgr.cli("queues", "move", queue, f"{queue}b", code=1).stderr

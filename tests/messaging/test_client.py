@@ -7,6 +7,7 @@ import pytest
 
 from amqpmgr import Client, Hooks, PublishError, Queue
 from amqpmgr.demo.servers import free_port
+from tests.support.broker import refusing_beyond
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
 
@@ -38,7 +39,7 @@ def test_each_confirm_of_several_batches_is_matched_to_its_message(client, broke
     broker.declare(queue)
     client.declare(Queue(f"{queue}x", duplicate=3))
     broker.channel.queue_delete(f"{queue}x_2")
-    broker.declare(f"{queue}x_2", **{"x-max-length": 0, "x-overflow": "reject-publish"})
+    broker.declare(f"{queue}x_2", **refusing_beyond(0))
     for size in (1500, 1, 700):
         assert client.publish_many(queue, range(size)) == size
         items = range(1000, 1000 + size + 9)

@@ -8,14 +8,14 @@ from tests.support.waiting import wait_for
 PRELUDE = """<?php
     require 'PhpAmqpLib/autoload.php';
     use PhpAmqpLib\\Message\\AMQPMessage;
-    [, $port, $queue] = $argv;
-    $connection = new PhpAmqpLib\\Connection\\AMQPStreamConnection('127.0.0.1', $port, 'guest', 'guest');
+    [, $port, $queue, $user, $password] = $argv;
+    $connection = new PhpAmqpLib\\Connection\\AMQPStreamConnection('127.0.0.1', $port, $user, $password);
     $channel = $connection->channel();
 """
 
 
 def php(source, broker, queue):
-    argv = ["php", "--", str(broker.port), queue]
+    argv = ["php", "--", str(broker.port), queue, *broker.login]
     program = f"{PRELUDE}{source}\n$connection->close();"
     return subprocess.run(argv, input=program, capture_output=True, text=True, check=True).stdout
 

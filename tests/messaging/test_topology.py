@@ -3,6 +3,7 @@ import zlib
 import pytest
 
 from amqpmgr import Client, Error, Queue
+from tests.support.broker import CLASSIC, QUORUM
 from tests.support.waiting import wait_for
 
 
@@ -58,9 +59,11 @@ def test_messages_with_one_key_stay_together_and_in_order(client, broker, queue)
 @pytest.mark.parametrize(
     ("arguments", "keys", "difference"),
     [
-        ({}, "type = quorum", "x-queue-type"),
-        ({"x-queue-type": "quorum"}, "", "x-queue-type = quorum"),
-        ({"x-max-priority": 3}, "max_priority = 9", "x-max-priority = 3, but is defined with 9"),
+        pytest.param({}, "type = quorum", "x-queue-type", marks=pytest.mark.needs_defaults),
+        pytest.param(QUORUM, "", "x-queue-type = quorum", marks=pytest.mark.needs_defaults),
+        (CLASSIC, "type = quorum", "x-queue-type = classic"),
+        (QUORUM, "type = classic", "x-queue-type = quorum"),
+        (CLASSIC | {"x-max-priority": 3}, "max_priority = 9", "= 3, but is defined with 9"),
     ],
 )
 def test_a_mismatch_is_explained_and_changes_nothing(

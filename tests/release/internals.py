@@ -1,5 +1,8 @@
-"""The private parts of amqpmgr that these tests need. When a module moves, only this file changes."""
+"""The private parts of amqpmgr that these tests need."""
 
+from typing import get_args, get_overloads
+
+from amqpmgr import App, Client
 from amqpmgr.cli.app import app as command_line
 from amqpmgr.config.alert import Alert
 from amqpmgr.config.cron import Cron
@@ -10,15 +13,19 @@ from amqpmgr.config.queue import Queue
 from amqpmgr.config.supervisor.http_servers import HttpServer
 from amqpmgr.config.supervisor.sections import Group, Naming, Supervisord
 from amqpmgr.demo.servers import Beanstalkd, RabbitMQ, RedisServer, free_port
-from amqpmgr.jobs.task import TaskOptions
-from amqpmgr.messaging.options import PublishOptions
 
 __all__ = ["Beanstalkd", "RabbitMQ", "RedisServer", "command_line", "free_port"]
 
-# The names that `**options` stands for.
+
+def _keywords(method):
+    """The names that `**options: Unpack[...]` stands for."""
+    (options,) = get_args(method.__annotations__["options"])
+    return list(options.__annotations__)
+
+
 KEYWORD_OPTIONS = {
-    "App.task": list(TaskOptions.__annotations__),
-    "Client.publish": list(PublishOptions.__annotations__),
+    "App.task": _keywords(get_overloads(App.task)[-1]),
+    "Client.publish": _keywords(Client.publish),
 }
 
 _SECTIONS = SECTIONS | {

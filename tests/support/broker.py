@@ -9,6 +9,13 @@ import pika
 
 from amqpmgr.demo.servers import HOST
 
+CLASSIC, QUORUM = {"x-queue-type": "classic"}, {"x-queue-type": "quorum"}
+
+
+def refusing_beyond(length):
+    """The arguments of a full queue. It is classic, since a quorum queue overshoots its limit."""
+    return CLASSIC | {"x-max-length": length, "x-overflow": "reject-publish"}
+
 
 class Broker:
     """The tests' own view of RabbitMQ, through pika alone."""
@@ -17,14 +24,14 @@ class Broker:
         self.port, self.vhost = server.port, vhost or "/"
         self.url = f"amqp://{HOST}:{server.port}" + (vhost and f"/{vhost}")
         self.section = f"[amqp]\nport = {server.port}\n" + (vhost and f"vhost = {vhost}\n")
-        self._login = getattr(server, "administrator", ("guest", "guest"))
+        self.login = getattr(server, "administrator", ("guest", "guest"))
         self._management_port = server.management_port
         self.managed = f"{self.section}management_url = http://{HOST}:{server.management_port}\n"
 
     def __enter__(self):
         self._connection = pika.Connection(
             pika.ConnectionParameters(
-                HOST, self.port, self.vhost, pika.PlainCredentials(*self._login)
+                HOST, self.port, self.vhost, pika.PlainCredentials(*self.login)
             )
         )
         self.channel = self._connection.channel()
@@ -38,7 +45,7 @@ class Broker:
 
     def api(self, method, *path, body=None):
         connection = http.client.HTTPConnection(HOST, self._management_port, timeout=60)
-        login = base64.b64encode(":".join(self._login).encode()).decode()
+        login = base64.b64encode(":".join(self.login).encode()).decode()
         fields = {"Authorization": f"Basic {login}", "Content-Type": "application/json"}
         with closing(connection):
             target = "/".join(("/api", *(quote(part, safe="") for part in path)))

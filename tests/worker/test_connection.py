@@ -53,7 +53,10 @@ def test_a_stop_finishes_the_message_and_repeats_nothing(mgr, broker, queue, sta
     assert [body for _, body in broker.take(queue)] == [b"c", b"d"]
 
 
-def test_a_stop_in_full_flow_sends_every_ack(mgr, broker, queue, start_worker):
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+def test_a_stop_in_full_flow_sends_every_ack_and_keeps_the_order(
+    mgr, broker, queue, start_worker, kind
+):
     source = """
         import os, signal
 
@@ -62,7 +65,7 @@ def test_a_stop_in_full_flow_sends_every_ack(mgr, broker, queue, start_worker):
             if message.body == b"333":
                 os.kill(os.getpid(), signal.SIGTERM)
     """
-    broker.declare(queue)
+    broker.declare(queue, **{"x-queue-type": kind})
     broker.publish(queue, map(str, range(1000)))
     start_worker(source, "qos = 200\nautorestart = no")
     wait_for(lambda: mgr.states() == {"w:0": "exited"})
