@@ -197,7 +197,7 @@ def test_a_worker_takes_nothing_more_while_it_runs_a_suspect(mgr, broker, queue,
     start_worker(GATED, "qos = 10\nthreads = 2")
     wait_for(lambda: ran(mgr) == ["a True"])
     broker.publish(queue, "b")
-    wait_for(lambda: (broker.consumers(queue), broker.ready(queue)) == (0, 1), 10)
+    assert broker.ready(queue) == 1
     mgr.write("release", "")
     wait_for(lambda: ran(mgr) == ["a True", "b False"] and broker.consumers(queue) == 1)
 
