@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 import pika
-from pika import exceptions
+from pika import exceptions, spec
 from pika.adapters.select_connection import IOLoop
 from pika.frame import Method
 from pika.spec import Basic
@@ -147,6 +147,20 @@ class Connection:
             with suppress(ServerError, exceptions.AMQPError):
                 self._raw.close()
                 self.wait(lambda: self._raw.is_closed, timeout)
+        self._drop()
+        self._loop.close()
+
+    def close_without_cancel(self, timeout: float = _CLOSE_TIMEOUT) -> None:
+        """Like `close`, but the broker takes back all messages at once, and so in their order.
+
+        pika would first cancel each consumer, and reject the messages that are still on their way.
+        """
+        if self._raw.is_open:
+            replies: list[object] = []
+            self._raw.callbacks.add(0, spec.Connection.CloseOk, replies.append)
+            self.send_frames(Method(0, spec.Connection.Close(200, "Goodbye", 0, 0)).marshal())
+            with suppress(ServerError):
+                self.wait(lambda: replies, timeout)
         self._drop()
         self._loop.close()
 

@@ -188,9 +188,10 @@ class Ladder:
         empty = []
         for number in range(self._heights.get(lane, 0), height):
             step = Step(lane, number)
-            self._exchange(step.name, "headers")
             if not self._queues.declare(step.name, step.arguments).ready:
                 empty.append(step.name)
+            # After the queue, since a daemon takes an exchange without one for a lost step.
+            self._exchange(step.name, "headers")
             request("queue_bind", step.name, step.name, "", arguments={_bit(number): True})
             request("exchange_bind", step.below, step.name, "", arguments={_bit(number): False})
             self._heights[lane] = number + 1

@@ -117,13 +117,17 @@ class QueueSource(Source[Received]):
         self._republish_waiting()
 
     def close(self) -> None:
-        with suppress(ServerError):
-            self._unsubscribe()
+        # A cancel would let the messages that are on their way overtake those that wait here.
+        cancels = not (self._keeps_order and self.waiting) or bool(self._counted)
+        if cancels:
+            with suppress(ServerError):
+                self._unsubscribe()
         self._ack()
+        close = self._connection.close if cancels else self._connection.close_without_cancel
         if time.monotonic() - self._last_ack_time < _RECENT:
-            self._connection.close(_LAST_ACKS_TIMEOUT)  # leaving early could repeat those messages
+            close(_LAST_ACKS_TIMEOUT)  # leaving early could repeat those messages
         else:
-            self._connection.close()
+            close()
 
     @property
     def consumer_timeout(self) -> float | None:
@@ -178,9 +182,6 @@ class QueueSource(Source[Received]):
 
     def _unsubscribe(self) -> None:
         self.raise_if_ended()
-        if self._keeps_order and self.waiting and not self._counted:
-            # A cancel would let the messages that are on their way overtake those that wait here.
-            return
         if not self._is_serial:
             self._ack()  # there may be many, and a cancel waits until the queue has committed them
         self._channel.cancel(self._tags)
