@@ -38,4 +38,8 @@ def test_an_example(mgr, broker, beanstalkd, name):
     producer = mgr.run([sys.executable, "shop.py"], cwd=mgr.folder)
     printed, messages = EXPECTED[name]
     assert (producer.stdout, producer.stderr) == (printed, "")
-    wait_for(lambda: received() == messages)
+    wait_for(lambda: sum(map(len, received().values())) >= sum(map(len, messages.values())))
+    if name == "delay":  # on a busy machine, building the ladder can take longer than they differ
+        assert sorted(received()["reminders"]) == messages["reminders"]
+    else:
+        assert received() == messages
