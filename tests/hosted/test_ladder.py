@@ -9,6 +9,7 @@ from amqpmgr import Client, PublishError
 from amqpmgr.messaging import ladder
 from amqpmgr.messaging.publisher import Envelope
 from tests.hosted.conftest import QUORUM, ran, said
+from tests.support.instance import SLEEPER
 from tests.support.waiting import wait_for
 
 CLOCK = "import time\ndef handle(m): print('ran', time.time(), m.routing_key, m.attempt)"
@@ -34,6 +35,26 @@ def test_queues_that_expire_are_kept_alive_without_the_api(
     assert float(ran(mgr)[1].split()[0]) >= sent + 20.48
     wait_for(lambda: broker.ready(f"{queue}.dead") == broker.ready("idle") == 1, 10)
     assert "early" not in said(mgr, "warnings")
+
+
+def test_dead_letters_are_kept_alive_by_daemons_that_each_end_before_a_queue_could_expire(
+    mgr, broker, queue
+):
+    broker.set_policy("plan", ".*", {"expires": 15_000})
+    mgr.configure(f"{broker.section}[queue:{queue}]\ntype = quorum\n[consumer:w]\n{SLEEPER}")
+    for name in (f"{queue}.dead", "unknown"):
+        broker.declare(name, **QUORUM)
+    broker.publish(f"{queue}.dead", ["precious"])
+
+    def names():  # a look over AMQP could renew the lease
+        return [found["name"] for found in broker.api("GET", "queues", broker.vhost)]
+
+    while "unknown" in names():
+        mgr.start()
+        wait_for(lambda: mgr.processes()["w:0"]["uptime"] > 3)
+        mgr.cli("shutdown")
+    mgr.start()
+    wait_for(lambda: broker.ready(f"{queue}.dead") == 1, 10)
 
 
 def test_renewing_a_step_lets_no_message_out_early(mgr, client, broker, queue):

@@ -31,6 +31,7 @@ from amqpmgr.messaging.queues import Arguments, Queues
 
 _SHORTEST_WAIT = 1.0
 _SHORTEST_WAIT_IN_CASE, _LONGEST_WAIT = 3600.0, 86400.0  # while no queue is known to expire
+_HEAD_START = 30.0  # the probe must expire this long before any other queue
 _PROBE = {"x-queue-type": "classic"}
 # A message that does not say when it is due can only start its step again, and so be late.
 _MOST_RETURNS_IF_UNDATED = 10
@@ -50,7 +51,8 @@ class LeaseRenewer:
         self._arguments: dict[str, Arguments] = {}
         self._undated_until: dict[Step, float] = {}
         self._new_probe()
-        self._renewed_at = -math.inf if self._do_queues_expire else time.monotonic()
+        # At once, since a probe ends with its connection, and may never live long enough to expire.
+        self._renewed_at = -math.inf
         self._put_off_since: dict[str, float] = {}
 
     def note_expiry(self) -> None:
@@ -88,7 +90,8 @@ class LeaseRenewer:
     def _wait(self, stated: float) -> float:
         safe = (time.monotonic() - self._safe_since) / 3
         if not self._do_queues_expire:
-            safe = max(safe, _SHORTEST_WAIT_IN_CASE)
+            is_as_old_as_probe = self._renewed_at - self._safe_since < _HEAD_START
+            safe = _HEAD_START if is_as_old_as_probe else max(safe, _SHORTEST_WAIT_IN_CASE)
         return max(min(safe, stated / 3, _LONGEST_WAIT), _SHORTEST_WAIT)
 
     def _new_probe(self) -> None:
