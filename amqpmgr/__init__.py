@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from amqpmgr.config.queue import Queue
-    from amqpmgr.errors import Error
     from amqpmgr.jobs.app import App
     from amqpmgr.jobs.client import Client
     from amqpmgr.jobs.handle import JobHandle
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from amqpmgr.messaging.message import Message
     from amqpmgr.messaging.rpc import RemoteError
     from amqpmgr.messaging.verdicts import Reject, Retry
+    from amqpmgr.util.errors import Error
 
 __version__ = "0.1.0"
 
@@ -41,7 +41,7 @@ __all__ = [
 _HOMES = {
     "App": "jobs.app",
     "Client": "jobs.client",
-    "Error": "errors",
+    "Error": "util.errors",
     "Hooks": "messaging.hooks",
     "JobHandle": "jobs.handle",
     "Message": "messaging.message",

@@ -6,9 +6,9 @@ import pytest
 
 from amqpmgr.config.servers import Amqp, Beanstalk, Redis
 from amqpmgr.demo.servers import free_port
-from amqpmgr.errors import ServerError
 from amqpmgr.transports.address import Address
 from amqpmgr.transports.base import MAX_WAITING
+from amqpmgr.util.errors import ServerError
 from tests.support.waiting import wait_for
 
 SETTINGS = {"amqp": Amqp, "redis": Redis, "beanstalk": Beanstalk}

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from amqpmgr.control.protocol import Json
-from amqpmgr.errors import Error, NoStatisticsError, suggest
 from amqpmgr.messaging.management import (
     DeniedError,
     Management,
     alarm_text,
     connection_owners,
 )
+from amqpmgr.util.errors import Error, NoStatisticsError, suggest
 
 _WORKER = "amqpmgr worker "
 _NO_MIRRORS = (

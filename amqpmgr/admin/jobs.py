@@ -8,10 +8,10 @@ from contextlib import suppress
 from amqpmgr.admin.stored import MOST_LISTED
 from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.protocol import Json
-from amqpmgr.errors import Error, ServerError, UsageError
 from amqpmgr.jobs.client import Client
 from amqpmgr.jobs.job import FAILURE, REVOKED, STARTED, STATES, SUCCESS, WAITING, Job
 from amqpmgr.jobs.ledger import Ledger, entering
+from amqpmgr.util.errors import Error, ServerError, UsageError
 
 _USUALLY_LISTED = 50
 _NOT_IN_A_LIST = ("result", "traceback")

@@ -11,12 +11,12 @@ from amqpmgr.config import kinds
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import alternate, dead_queue, has_alternate
 from amqpmgr.control.protocol import Json
-from amqpmgr.errors import Error, ServerError, UsageError, suggest
 from amqpmgr.messaging.connection import Connection
 from amqpmgr.messaging.line import Line
 from amqpmgr.messaging.queues import Queues
 from amqpmgr.messaging.topology import dead_letter_arguments, queue_arguments
 from amqpmgr.messaging.tubes import Tubes
+from amqpmgr.util.errors import Error, ServerError, UsageError, suggest
 
 _TIMEOUT = 10.0
 _RATES = ("rate_in", "rate_out", "time_to_clear")  # a daemon measures them

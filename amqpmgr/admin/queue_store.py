@@ -16,14 +16,14 @@ from pika import BasicProperties
 from amqpmgr.admin.stored import Choice, OnJob, shown
 from amqpmgr.config.queue import UNDELIVERED
 from amqpmgr.control.protocol import Json
-from amqpmgr.digests import digest
-from amqpmgr.errors import Error, ServerError
 from amqpmgr.messaging import headers
 from amqpmgr.messaging.connection import ACKS_AT_ONCE
 from amqpmgr.messaging.line import Line
 from amqpmgr.messaging.publisher import Envelope, NotTakenError, Publisher
 from amqpmgr.messaging.queues import Arguments, Depth, Queues
 from amqpmgr.messaging.topology import UNLIMITED_QUORUM
+from amqpmgr.util.digests import digest
+from amqpmgr.util.errors import Error, ServerError
 
 _MOST_HELD_BYTES = 4 * 1024 * 1024
 _MOST_KEPT_IN_ORDER = 1000  # up to this many, all go round when one has to

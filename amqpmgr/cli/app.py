@@ -7,7 +7,7 @@ import click
 
 from amqpmgr import __version__
 from amqpmgr.cli.common import config_option, show_error
-from amqpmgr.errors import Error, cause, suggest
+from amqpmgr.util.errors import Error, cause, suggest
 
 # Under each heading of --help: the commands, and the module of each.
 _COMMANDS = {

@@ -16,7 +16,7 @@ from amqpmgr.cli.common import (
 )
 from amqpmgr.control.protocol import printable
 from amqpmgr.control.status_text import problem_text, table
-from amqpmgr.errors import EXIT_PROBLEM
+from amqpmgr.util.errors import EXIT_PROBLEM
 
 
 @click.group()

@@ -9,13 +9,14 @@ from typing import Any
 
 import click
 
-from amqpmgr import admin, files
+from amqpmgr import admin
 from amqpmgr.config.findings import ConfigError
 from amqpmgr.config.locations import FIFO_FOLDER, find_config, load_common, locks, socket_path
 from amqpmgr.control import client
 from amqpmgr.control.protocol import QUESTIONS, Request
 from amqpmgr.control.status_text import process_table
-from amqpmgr.errors import AlreadyRunningError, Error, NoDaemonError
+from amqpmgr.util import files
+from amqpmgr.util.errors import AlreadyRunningError, Error, NoDaemonError
 
 
 def _remember_config(context: click.Context, _option: click.Parameter, path: str | None) -> None:

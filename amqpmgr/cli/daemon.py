@@ -27,7 +27,7 @@ from amqpmgr.cli.fleet import perform, where, where_options
 from amqpmgr.config.loader import load
 from amqpmgr.config.model import Config
 from amqpmgr.control.status_text import problem_text, status_text
-from amqpmgr.errors import AlreadyRunningError, Error, NoDaemonError
+from amqpmgr.util.errors import AlreadyRunningError, Error, NoDaemonError
 
 _RIVAL_TIMEOUT = 5.0  # for a daemon that has the lock to open its socket, or to finish exiting
 _SUPERVISORD_TIMEOUT = 60.0

@@ -8,7 +8,7 @@ import click
 from amqpmgr.cli.common import call, config_option, json_option, paint, show_error, show_json
 from amqpmgr.control.protocol import Json
 from amqpmgr.control.status_text import nodes_text
-from amqpmgr.errors import EXIT_PROBLEM, Error, FleetError
+from amqpmgr.util.errors import EXIT_PROBLEM, Error, FleetError
 
 
 def _remember(context: click.Context, option: click.Parameter, value: object) -> None:

@@ -13,8 +13,8 @@ from amqpmgr.config.loader import load
 from amqpmgr.control.log_labels import label_logs
 from amqpmgr.control.tail import Tail
 from amqpmgr.control.targets import select
-from amqpmgr.digests import random_hex
-from amqpmgr.errors import Error, NoDaemonError
+from amqpmgr.util.digests import random_hex
+from amqpmgr.util.errors import Error, NoDaemonError
 
 _FOLLOW_INTERVAL = 0.1
 _LOOKUP_INTERVAL = 1.0

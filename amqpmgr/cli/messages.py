@@ -17,7 +17,7 @@ from amqpmgr.cli.common import (
 )
 from amqpmgr.control.protocol import printable
 from amqpmgr.control.status_text import queue_table, table
-from amqpmgr.errors import Error
+from amqpmgr.util.errors import Error
 
 _SHOWN_OF_A_BODY = 500
 

@@ -20,8 +20,8 @@ from amqpmgr.cli.common import (
     show_json,
 )
 from amqpmgr.config.loader import load_destinations
-from amqpmgr.errors import Error, UsageError
 from amqpmgr.messaging.serializers import content_type_of_text
+from amqpmgr.util.errors import Error, UsageError
 
 MAX_BODY_SIZE = 128 * 1024 * 1024
 

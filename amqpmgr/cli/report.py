@@ -7,7 +7,7 @@ import click
 from amqpmgr.cli.common import config_option
 from amqpmgr.comm.report import EVENTS, Report
 from amqpmgr.comm.reporter import report_once
-from amqpmgr.errors import UsageError
+from amqpmgr.util.errors import UsageError
 
 
 @click.command()

@@ -26,7 +26,7 @@ from amqpmgr.config.loader import load
 from amqpmgr.config.masking import masked_command
 from amqpmgr.config.model import Config
 from amqpmgr.control.status_text import table
-from amqpmgr.errors import Error, UsageError, cause, suggest
+from amqpmgr.util.errors import Error, UsageError, cause, suggest
 
 _STARTER = Path(__file__).parent.parent / "config" / "starter"
 

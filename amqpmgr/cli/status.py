@@ -9,7 +9,7 @@ import click
 from amqpmgr.cli.common import call, config_option, json_option, paint, show_json, targets_argument
 from amqpmgr.cli.fleet import answers, where, where_options
 from amqpmgr.control.status_text import moment, nodes_text, queue_table, status_text
-from amqpmgr.errors import EXIT_PROBLEM, Error
+from amqpmgr.util.errors import EXIT_PROBLEM, Error
 
 _FOLLOW_INTERVAL = 0.25
 

@@ -6,7 +6,7 @@ from amqpmgr.cli.common import config_option, config_path, require_linux
 from amqpmgr.config.loader import load, load_web
 from amqpmgr.config.locations import load_common
 from amqpmgr.control.web_files import WebFiles
-from amqpmgr.errors import Error, NoDaemonError
+from amqpmgr.util.errors import Error, NoDaemonError
 
 
 @click.command()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from amqpmgr.comm.report import Report, sender_name, signature, split_word
-from amqpmgr.digests import is_same_secret
+from amqpmgr.util.digests import is_same_secret
 
 _MOST_COMPLAINTS = 20  # in each second, so that a babbling child cannot fill the log
 _LATE_SENDERS = 1000

@@ -8,11 +8,11 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from amqpmgr import files
 from amqpmgr.comm.report import MAX_REPORT_SIZE
 from amqpmgr.transports.address import Address
 from amqpmgr.transports.base import Transport
 from amqpmgr.transports.link import Link
+from amqpmgr.util import files
 
 _CHUNK = 16 * 1024
 _LINE_TIMEOUT = 0.2

@@ -7,7 +7,7 @@ secret and signs the report: `SENDER SIGNATURE STAMP EVENT [JSON]`.
 import json
 from typing import Any, NamedTuple
 
-from amqpmgr.digests import digest
+from amqpmgr.util.digests import digest
 
 EVENTS = ("ready", "busy", "idle", "stats")
 # A write to a FIFO of up to 4,096 bytes never interleaves with another.

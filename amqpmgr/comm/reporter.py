@@ -7,10 +7,10 @@ import time
 from contextlib import suppress
 
 from amqpmgr.comm.report import Report, sign
-from amqpmgr.errors import ServerError
 from amqpmgr.transports.address import Address
 from amqpmgr.transports.base import Transport
 from amqpmgr.transports.link import Link, Outbox
+from amqpmgr.util.errors import ServerError
 
 # Names a private file with the server's address, since an environment ends up in crash dumps.
 ADDRESS_VARIABLE = "AMQPMGR_REPORTS"

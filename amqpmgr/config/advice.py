@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from amqpmgr.config.model import Config
 from amqpmgr.config.program import Program
-from amqpmgr.errors import suggest
+from amqpmgr.util.errors import suggest
 
 NEEDS_REDIS = (
     "this fleet has jobs in SQLite, so each node has its own records, unique keys and limits"

@@ -9,7 +9,7 @@ from amqpmgr.config.findings import Findings
 from amqpmgr.config.ini import Section
 from amqpmgr.config.keys import Settings, key, read_named
 from amqpmgr.config.value import Value
-from amqpmgr.errors import suggest
+from amqpmgr.util.errors import suggest
 
 KINDS = (
     "crash_loop",

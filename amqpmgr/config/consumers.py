@@ -14,7 +14,7 @@ from amqpmgr.config.keys import Reading
 from amqpmgr.config.program import ARGUMENT_KEYS, SCALING_KEYS, WORKER_KEYS, Program
 from amqpmgr.config.typos import likely_typos
 from amqpmgr.config.value import literal
-from amqpmgr.errors import suggest
+from amqpmgr.util.errors import suggest
 
 _YII_COMMAND = ("{php}", "{script}", "{request}", "{queueName}", "{qos}")
 _SHELL_OPERATORS = frozenset(("|", "||", "&&", "&", ">", ">>", "<", "2>", "2>&1", "&>"))

@@ -13,7 +13,7 @@ from amqpmgr.config.keys import Settings, key, read_named
 from amqpmgr.config.kinds import Kind
 from amqpmgr.config.schedule import crontab
 from amqpmgr.config.value import Value
-from amqpmgr.errors import suggest
+from amqpmgr.util.errors import suggest
 
 DEFAULT_QUEUE = "default"
 

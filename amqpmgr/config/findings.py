@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from amqpmgr.errors import UsageError
+from amqpmgr.util.errors import UsageError
 
 MOST_SHOWN = 100
 

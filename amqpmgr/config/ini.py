@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from amqpmgr.config.findings import Findings, Place
-from amqpmgr.errors import cause
+from amqpmgr.util.errors import cause
 
 MAX_FILE_SIZE = 4 * 1024 * 1024
 

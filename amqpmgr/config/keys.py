@@ -10,7 +10,7 @@ from amqpmgr.config.findings import Findings, Place
 from amqpmgr.config.ini import Entry, Section
 from amqpmgr.config.kinds import Kind, checked_name
 from amqpmgr.config.value import Value
-from amqpmgr.errors import Error, cause, suggest
+from amqpmgr.util.errors import Error, cause, suggest
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Settings")

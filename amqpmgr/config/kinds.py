@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from amqpmgr.config.value import Value, literal
-from amqpmgr.errors import suggest
+from amqpmgr.util.errors import suggest
 
 T = TypeVar("T")
 Kind = Callable[[Value], T]

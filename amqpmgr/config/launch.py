@@ -9,7 +9,7 @@ from amqpmgr.config.kinds import strftime_literal
 from amqpmgr.config.program import WORKER_KEYS, Program, Queues
 from amqpmgr.config.sections import Common
 from amqpmgr.config.servers import Amqp, Beanstalk
-from amqpmgr.digests import digest
+from amqpmgr.util.digests import digest
 
 
 class LogSpec(NamedTuple):

@@ -24,7 +24,7 @@ from amqpmgr.config.sections import Common, Communication, Handler, Include, Pip
 from amqpmgr.config.servers import Amqp, Beanstalk, Redis, Server
 from amqpmgr.config.supervisor.programs import SupervisorSections
 from amqpmgr.config.web import Web
-from amqpmgr.errors import suggest
+from amqpmgr.util.errors import suggest
 
 S = TypeVar("S", bound=Settings)
 

@@ -12,8 +12,8 @@ from amqpmgr.config.ini import read_file
 from amqpmgr.config.keys import Reading
 from amqpmgr.config.kinds import absolute, strftime_literal
 from amqpmgr.config.sections import Common
-from amqpmgr.digests import digest
-from amqpmgr.errors import UsageError
+from amqpmgr.util.digests import digest
+from amqpmgr.util.errors import UsageError
 
 SEARCHED = ("./amqp.ini", "./conf/amqp.ini", "/etc/amqpmgr/amqp.ini")
 # Links in the state folder: to the config that it belongs to, and to the socket that is in use.

@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from amqpmgr.config.value import Value
-from amqpmgr.errors import suggest
+from amqpmgr.util.errors import suggest
 
 _SHORTHANDS = {
     "@hourly": "0 * * * *",

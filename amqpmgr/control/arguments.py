@@ -3,7 +3,7 @@
 from typing import Any
 
 from amqpmgr.control.protocol import Request
-from amqpmgr.errors import UsageError, suggest
+from amqpmgr.util.errors import UsageError, suggest
 
 
 class Arguments:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from amqpmgr.control.protocol import QUESTIONS, encode, result_of
-from amqpmgr.errors import Error, NoDaemonError, cause
+from amqpmgr.util.errors import Error, NoDaemonError, cause
 
 _ANSWER_TIMEOUT = 10.0
 

@@ -4,7 +4,7 @@ import os
 import socket
 import stat
 
-from amqpmgr import files
+from amqpmgr.util import files
 
 MAX_PATH_SIZE = 107
 

@@ -6,7 +6,7 @@ from amqpmgr.config.sections import Common
 from amqpmgr.control.log_labels import label_logs
 from amqpmgr.control.protocol import printable
 from amqpmgr.control.tail import Tail
-from amqpmgr.errors import UsageError
+from amqpmgr.util.errors import UsageError
 
 MAX_LINES = 2000
 MAX_FILES = 100

@@ -5,7 +5,7 @@ import re
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from amqpmgr.errors import Error, FleetError, UsageError, suggest
+from amqpmgr.util.errors import Error, FleetError, UsageError, suggest
 
 Json = dict[str, Any]
 

@@ -15,12 +15,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from amqpmgr import files
 from amqpmgr.control import protocol
 from amqpmgr.control.listening import listen
 from amqpmgr.control.protocol import MAX_REQUEST_SIZE, Request
 from amqpmgr.control.status_text import status_text
-from amqpmgr.errors import Error, UsageError
+from amqpmgr.util import files
+from amqpmgr.util.errors import Error, UsageError
 
 MAX_CLIENTS = 128
 _SEND_TIMEOUT = 30.0

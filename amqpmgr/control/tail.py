@@ -5,7 +5,7 @@ import os
 import time
 from typing import BinaryIO
 
-from amqpmgr.errors import Error, cause
+from amqpmgr.util.errors import Error, cause
 
 _BLOCK = 256 * 1024
 _MAX_LOOKED_BACK = 64 * 1024 * 1024

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 from amqpmgr.config.program import Program, Queues
-from amqpmgr.errors import Error, suggest
+from amqpmgr.util.errors import Error, suggest
 
 
 class Targetable(Protocol):

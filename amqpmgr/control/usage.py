@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from amqpmgr import procfs
+from amqpmgr.util import procfs
 
 _INTERVAL = 2.0
 _PROCESSES_PER_SECOND = 100  # with more than that, each is read less often

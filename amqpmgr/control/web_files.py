@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import NamedTuple
 
-from amqpmgr import files
+from amqpmgr.util import files
 
 STARTED_BY_VARIABLE = "AMQPMGR_STARTED_BY"  # who asked the web process to start the dispatcher
 

@@ -16,8 +16,8 @@ import click
 from amqpmgr.control.client import call
 from amqpmgr.control.status_text import Paint, status_text
 from amqpmgr.demo.servers import RabbitMQ
-from amqpmgr.errors import Error, NoDaemonError
 from amqpmgr.jobs.client import Client
+from amqpmgr.util.errors import Error, NoDaemonError
 
 _QUEUES = ("payments", "receipts")
 _ORDERS_PER_TICK = 10

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Self
 
 from amqpmgr.config.servers import Amqp
-from amqpmgr.errors import Error, ServerError
 from amqpmgr.messaging.connection import Connection
+from amqpmgr.util.errors import Error, ServerError
 
 HOST = "127.0.0.1"
 _START_TIMEOUT = 120

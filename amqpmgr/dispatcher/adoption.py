@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from amqpmgr import procfs
 from amqpmgr.config.launch import LogSpec
 from amqpmgr.config.program import Program
 from amqpmgr.control.protocol import State
@@ -19,6 +18,7 @@ from amqpmgr.dispatcher.journal import Journal, Saved
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.table import Table
+from amqpmgr.util import procfs
 
 
 def keep_saved(table: Table, journal: Journal) -> None:

@@ -16,7 +16,7 @@ from daemon import DaemonContext
 
 from amqpmgr.config.model import Config
 from amqpmgr.dispatcher.serve import serve
-from amqpmgr.errors import AlreadyRunningError, Error
+from amqpmgr.util.errors import AlreadyRunningError, Error
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,6 @@ from amqpmgr.control import client
 from amqpmgr.control.status_text import span
 from amqpmgr.dispatcher.status.complaints import worker_warnings
 from amqpmgr.dispatcher.watch.survey import policy_warnings_of
-from amqpmgr.errors import Error
 from amqpmgr.messaging import ladder, permissions
 from amqpmgr.messaging.connection import Connection, RefusedError
 from amqpmgr.messaging.management import Management
@@ -19,6 +18,7 @@ from amqpmgr.messaging.permissions import Permission
 from amqpmgr.messaging.policies import Policies
 from amqpmgr.messaging.queues import Arguments, Queues, stream_refusal
 from amqpmgr.messaging.topology import Topology, queue_arguments
+from amqpmgr.util.errors import Error
 
 _DEFAULT_CONSUMER_TIMEOUT = 1800.0
 _DEFAULT_DELIVERY_LIMIT = 20

@@ -28,7 +28,7 @@ from amqpmgr.dispatcher.scaling import add_running, pinned_size, scale
 from amqpmgr.dispatcher.selection import Selection, choose
 from amqpmgr.dispatcher.status.describe import describe
 from amqpmgr.dispatcher.table import Table, has_stopped
-from amqpmgr.errors import Error, UsageError, cause, suggest
+from amqpmgr.util.errors import Error, UsageError, cause, suggest
 
 _ERRANDS = (*admin.QUESTIONS, *admin.CHANGES)
 

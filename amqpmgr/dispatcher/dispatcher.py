@@ -8,7 +8,6 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from amqpmgr import files
 from amqpmgr.comm.inbox import Inbox
 from amqpmgr.comm.listeners import server_listener
 from amqpmgr.config.ini import LineError
@@ -59,11 +58,12 @@ from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.dispatcher.watch.queue_watcher import QueueWatcher, TubeWatcher, Watchers
 from amqpmgr.dispatcher.watch.rounds import Rounds
 from amqpmgr.dispatcher.web_process import WebProcess
-from amqpmgr.errors import AlreadyRunningError, Error
 from amqpmgr.handlers.merge import Edit
 from amqpmgr.handlers.process_file import ProcessFile
 from amqpmgr.handlers.write_queue import WriteQueue
 from amqpmgr.transports.address import Address
+from amqpmgr.util import files
+from amqpmgr.util.errors import AlreadyRunningError, Error
 
 log = logging.getLogger(__name__)
 

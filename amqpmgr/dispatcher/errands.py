@@ -9,9 +9,9 @@ from amqpmgr.control.protocol import Request
 from amqpmgr.control.server import Caller
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
 from amqpmgr.dispatcher.table import Table
-from amqpmgr.dispatcher.threads import in_thread
 from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.dispatcher.watch.watched import traffic
+from amqpmgr.util.threads import in_thread
 
 if TYPE_CHECKING:
     from amqpmgr.admin.commands import Admin

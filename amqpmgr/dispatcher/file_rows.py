@@ -12,9 +12,9 @@ from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.scaling import add_running
 from amqpmgr.dispatcher.table import Table
-from amqpmgr.errors import Error, suggest
 from amqpmgr.handlers.format import Line, Row, queue_label
 from amqpmgr.handlers.merge import Edit
+from amqpmgr.util.errors import Error, suggest
 
 _BY = "an edit of the process file"
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from amqpmgr.dispatcher.errands import Errands
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.table import Table
-from amqpmgr.errors import Error
+from amqpmgr.util.errors import Error
 
 if TYPE_CHECKING:
     from amqpmgr.admin.commands import Admin

@@ -12,8 +12,8 @@ import os
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from amqpmgr import files, procfs
-from amqpmgr.errors import Error, cause
+from amqpmgr.util import files, procfs
+from amqpmgr.util.errors import Error, cause
 
 FORMAT = 1
 _SLACK = 2000  # entries beyond twice the live ones, before it is written afresh

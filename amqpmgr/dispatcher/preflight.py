@@ -27,9 +27,9 @@ from amqpmgr.dispatcher.children.session import kill_session
 from amqpmgr.dispatcher.cron.warnings import cron_warnings
 from amqpmgr.dispatcher.logs.log_files import standard_stream
 from amqpmgr.dispatcher.state_dir import StateDir
-from amqpmgr.errors import Error, cause
-from amqpmgr.files import refuse_unless_pid_file
 from amqpmgr.transports.address import Address
+from amqpmgr.util.errors import Error, cause
+from amqpmgr.util.files import refuse_unless_pid_file
 from amqpmgr.worker import SETTINGS_VARIABLE
 from amqpmgr.worker.loading import TASKS_PREFIX
 from amqpmgr.worker.settings import settings_text

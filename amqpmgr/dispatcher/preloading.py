@@ -10,7 +10,7 @@ from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.children.fork_server import ForkServer
 from amqpmgr.dispatcher.children.spawner import Spawner
 from amqpmgr.dispatcher.process import Process
-from amqpmgr.errors import Error
+from amqpmgr.util.errors import Error
 
 
 @dataclass(eq=False)

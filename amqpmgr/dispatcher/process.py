@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from amqpmgr import procfs
 from amqpmgr.comm.inbox import Inbox
 from amqpmgr.comm.report import Report
 from amqpmgr.config.launch import Launch
@@ -23,7 +22,8 @@ from amqpmgr.dispatcher.children.spawner import Spawner
 from amqpmgr.dispatcher.logs.events import Events
 from amqpmgr.dispatcher.tally import Tally
 from amqpmgr.dispatcher.vitals import Vitals
-from amqpmgr.errors import Error
+from amqpmgr.util import procfs
+from amqpmgr.util.errors import Error
 
 T = TypeVar("T")
 

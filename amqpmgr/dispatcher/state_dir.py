@@ -5,9 +5,9 @@ import os
 import stat
 from contextlib import suppress
 
-from amqpmgr import files
 from amqpmgr.config.locations import CONFIG_LINK, FIFO_FOLDER, SOCKET_LINK, STATE_LOCK, state_root
-from amqpmgr.digests import random_hex
+from amqpmgr.util import files
+from amqpmgr.util.digests import random_hex
 
 
 class StateDir:

@@ -19,7 +19,7 @@ from amqpmgr.dispatcher.preloading import Preloading
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.tally import Tally
 from amqpmgr.dispatcher.watch.declaring import Declaring
-from amqpmgr.errors import Error
+from amqpmgr.util.errors import Error
 
 Gate = Callable[[Process], "asyncio.Future[None] | None"]  # gives what a start must wait for
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from amqpmgr import procfs
 from amqpmgr.config.model import Config
-from amqpmgr.errors import Error
+from amqpmgr.util import procfs
+from amqpmgr.util.errors import Error
 
 
 def live_supervisord(config: Config) -> int | None:

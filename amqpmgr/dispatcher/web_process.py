@@ -9,11 +9,11 @@ import sys
 import time
 from contextlib import suppress
 
-from amqpmgr import files
 from amqpmgr.config.model import Config
 from amqpmgr.control.protocol import printable
 from amqpmgr.control.web_files import Announcement, WebFiles
 from amqpmgr.dispatcher.children.limits import OpenFileLimit
+from amqpmgr.util import files
 
 _STOP_TIMEOUT = 3.0
 _START_TIMEOUT = 15.0

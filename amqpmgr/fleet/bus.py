@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from amqpmgr.config.servers import Amqp
-from amqpmgr.digests import random_hex
-from amqpmgr.errors import ServerError
 from amqpmgr.transports.link import Link
+from amqpmgr.util.digests import random_hex
+from amqpmgr.util.errors import ServerError
 
 if TYPE_CHECKING:
     from amqpmgr.messaging.connection import Channel, Connection

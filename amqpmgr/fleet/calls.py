@@ -14,9 +14,9 @@ from typing import Any
 
 from amqpmgr.control.protocol import Json, Request, failure, result_of
 from amqpmgr.control.server import Caller, Execute
-from amqpmgr.digests import random_hex
-from amqpmgr.errors import Error
 from amqpmgr.fleet.roster import Peer
+from amqpmgr.util.digests import random_hex
+from amqpmgr.util.errors import Error
 
 Send = Callable[[str, Json], None]  # to a run
 

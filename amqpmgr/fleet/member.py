@@ -10,11 +10,11 @@ from amqpmgr.config.servers import Amqp
 from amqpmgr.control.protocol import Json
 from amqpmgr.control.server import Execute
 from amqpmgr.control.status_text import span
-from amqpmgr.digests import random_hex
 from amqpmgr.fleet.bus import EVERYONE, Bus
 from amqpmgr.fleet.calls import Answering, Calling
 from amqpmgr.fleet.roster import SHORTEST_INTERVAL, Roster
 from amqpmgr.fleet.seal import ForgedError, Seal, StaleError
+from amqpmgr.util.digests import random_hex
 
 _TICK = 0.1
 _HURRIED = 8  # news goes out up to this many times as often as a plain beat

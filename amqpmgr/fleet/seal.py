@@ -11,7 +11,7 @@ import zlib
 
 from amqpmgr.config.fleet import Fleet
 from amqpmgr.control.protocol import Json
-from amqpmgr.digests import digest, is_same_secret
+from amqpmgr.util.digests import digest, is_same_secret
 
 MAX_AGE = 300.0  # by the wall clocks of two machines, so it is generous
 _SIGNATURE_SIZE = 32

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from amqpmgr import files
 from amqpmgr.config.ini import LineError
-from amqpmgr.errors import cause
 from amqpmgr.handlers.format import Row, line_of, parse, render
 from amqpmgr.handlers.merge import Edit, Revisions
 from amqpmgr.handlers.shared_file import SETTLING_TIME, SharedFile
+from amqpmgr.util import files
+from amqpmgr.util.errors import cause
 
 _LOOK_INTERVAL = 0.5
 _BURST = 0.05  # changes this close together become one write

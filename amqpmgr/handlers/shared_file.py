@@ -17,8 +17,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from amqpmgr import files
 from amqpmgr.config.ini import MAX_FILE_SIZE
+from amqpmgr.util import files
 
 SETTLING_TIME = 0.2  # some editors save in several steps
 _MAX_DISPLACED = 32

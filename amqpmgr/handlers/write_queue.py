@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from amqpmgr.digests import random_hex
-from amqpmgr.errors import ServerError
 from amqpmgr.handlers.format import Row
 from amqpmgr.transports.address import Address
 from amqpmgr.transports.base import TIMEOUT, Transport
 from amqpmgr.transports.link import Link, Outbox
+from amqpmgr.util.digests import random_hex
+from amqpmgr.util.errors import ServerError
 
 # The file must be true within a second, so a slower server is bypassed.
 _OVERDUE_AFTER = 0.4

@@ -7,12 +7,12 @@ from functools import cache, partial
 from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 from uuid import UUID
 
-from amqpmgr.errors import suggest
 from amqpmgr.jobs.client import Client
 from amqpmgr.jobs.handle import JobHandle
 from amqpmgr.jobs.protocol import read_call
 from amqpmgr.jobs.task import Request, Task, TaskOptions
 from amqpmgr.messaging.message import Message
+from amqpmgr.util.errors import suggest
 
 P = ParamSpec("P")
 R = TypeVar("R")

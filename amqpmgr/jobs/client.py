@@ -10,7 +10,6 @@ from uuid import UUID
 
 from amqpmgr.config.destinations import Destinations, Service
 from amqpmgr.config.jobs import StoreAddress
-from amqpmgr.errors import Error, ServerError
 from amqpmgr.jobs.job import WAITING, Job, preview
 from amqpmgr.jobs.ledger import Ledger
 from amqpmgr.jobs.parcel import Parcel
@@ -23,6 +22,7 @@ from amqpmgr.messaging.client import Sender
 from amqpmgr.messaging.hooks import Hooks
 from amqpmgr.messaging.options import PublishOptions
 from amqpmgr.messaging.serializers import encode
+from amqpmgr.util.errors import Error, ServerError
 
 
 class Client(Sender):

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from amqpmgr.config.kinds import MAX_DELAY
-from amqpmgr.digests import digest
 from amqpmgr.jobs.job import ENDED, FAILURE, RETRY, REVOKED, STARTED, STATES, SUCCESS, WAITING, Job
 from amqpmgr.jobs.store import Group, Store
+from amqpmgr.util.digests import digest
 
 PROCESSES = "processes"  # the name under which each live worker holds a lease
 

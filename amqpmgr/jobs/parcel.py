@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from amqpmgr.digests import digest
 from amqpmgr.jobs import typed_json
 from amqpmgr.jobs.job import MAX_KEPT_SIZE
+from amqpmgr.util.digests import digest
 
 
 class Parcel(NamedTuple):

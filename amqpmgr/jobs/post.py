@@ -6,8 +6,6 @@ from typing import Any
 
 import greenstalk
 
-from amqpmgr.digests import random_hex
-from amqpmgr.errors import ServerError
 from amqpmgr.jobs.job import PENDING, STATES, Job
 from amqpmgr.jobs.ledger import is_just_sent
 from amqpmgr.jobs.parcel import Parcel, alias_of
@@ -15,6 +13,8 @@ from amqpmgr.jobs.store import Store
 from amqpmgr.messaging import headers
 from amqpmgr.messaging.batch import Batch, PublishError
 from amqpmgr.messaging.client import Sender
+from amqpmgr.util.digests import random_hex
+from amqpmgr.util.errors import ServerError
 
 _WHILE_IT_IS_RECORDED = 10  # seconds of delay, which a kick ends
 _WHILE_IT_IS_BURIED = 2.0  # a worker records a failure first, and then buries the job

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from amqpmgr.errors import cause
 from amqpmgr.jobs import typed_json
 from amqpmgr.jobs.job import preview
 from amqpmgr.messaging.message import Message
 from amqpmgr.messaging.serializers import JSON, format_of
 from amqpmgr.messaging.verdicts import Reject
+from amqpmgr.util.errors import cause
 
 _WORKFLOWS = ("callbacks", "errbacks", "chain", "chord")
 

@@ -12,10 +12,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from amqpmgr import files, procfs
-from amqpmgr.errors import ServerError, cause
 from amqpmgr.jobs.job import ACTIVE, SUMMARY_FIELDS, Job
 from amqpmgr.jobs.store import FORMAT, Expected, Group, Store, Total, refuse_newer
+from amqpmgr.util import files, procfs
+from amqpmgr.util.errors import ServerError, cause
 
 _BUSY_TIMEOUT = 5.0
 # Before 3.35, SQLite needs each ON CONFLICT to name its columns.

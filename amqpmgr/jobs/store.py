@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from amqpmgr.config.jobs import StoreAddress
-from amqpmgr.errors import ServerError
 from amqpmgr.jobs.job import Job
+from amqpmgr.util.errors import ServerError
 
 FORMAT = 1
 

@@ -8,11 +8,11 @@ from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from amqpmgr.config.kinds import MAX_DELAY
-from amqpmgr.errors import Error, ServerError
 from amqpmgr.jobs.job import FAILURE, MAX_KEPT_SIZE, PENDING, REVOKED, WAITING, Job
 from amqpmgr.jobs.ledger import Fields, Ledger, entering, is_just_sent
 from amqpmgr.jobs.parcel import Parcel
 from amqpmgr.jobs.store import Expected
+from amqpmgr.util.errors import Error, ServerError
 
 _MAX_KEY_SIZE = 1000
 _MAY_BE_LOST_AFTER = 10.0

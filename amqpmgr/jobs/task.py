@@ -13,10 +13,10 @@ from uuid import UUID
 
 from amqpmgr.config import kinds
 from amqpmgr.config.cron import DEFAULT_QUEUE
-from amqpmgr.errors import suggest
 from amqpmgr.jobs.client import Client
 from amqpmgr.jobs.handle import JobHandle
 from amqpmgr.messaging.verdicts import Retry, checked_delay
+from amqpmgr.util.errors import suggest
 
 P = ParamSpec("P")
 R = TypeVar("R")

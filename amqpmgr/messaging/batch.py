@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from amqpmgr.errors import ServerError
 from amqpmgr.messaging.hooks import Hooks, notify
 from amqpmgr.messaging.message import Message
 from amqpmgr.messaging.options import Options, check_headers
 from amqpmgr.messaging.publisher import Outcome
 from amqpmgr.messaging.serializers import encode
+from amqpmgr.util.errors import ServerError
 
 _MOST_FAILURES = 10_000  # then the rest stays unsent, so that an endless stream ends
 _POSITIONS_SHOWN = 5

@@ -14,7 +14,6 @@ from amqpmgr.config import kinds
 from amqpmgr.config.destinations import Destinations, clashes
 from amqpmgr.config.queue import Queue, copies, queue_mistakes, routing_keys
 from amqpmgr.config.servers import Amqp, Beanstalk, amqp_url_keys, beanstalk_url_keys
-from amqpmgr.errors import Error, ServerError
 from amqpmgr.messaging.batch import Batch, PublishError, Spread
 from amqpmgr.messaging.hooks import Hooks
 from amqpmgr.messaging.lender import Lender
@@ -25,6 +24,7 @@ from amqpmgr.messaging.sending import send_to_queue, send_to_tube
 from amqpmgr.messaging.serializers import Decoding, checked_serializer
 from amqpmgr.messaging.topology import Topology
 from amqpmgr.messaging.tubes import Tubes
+from amqpmgr.util.errors import Error, ServerError
 
 if TYPE_CHECKING:
     from amqpmgr.messaging.delay_policies import DelayPolicies

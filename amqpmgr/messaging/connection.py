@@ -17,7 +17,7 @@ from pika.frame import Method
 from pika.spec import Basic
 
 from amqpmgr.config.servers import Amqp
-from amqpmgr.errors import ServerError, ServerTimeoutError, cause
+from amqpmgr.util.errors import ServerError, ServerTimeoutError, cause
 
 TIMEOUT = 5.0
 _CLOSE_TIMEOUT = 0.5

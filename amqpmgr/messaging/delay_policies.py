@@ -5,11 +5,11 @@ import math
 import time
 
 from amqpmgr.config.destinations import Destinations, Service
-from amqpmgr.errors import Error, ServerError
 from amqpmgr.messaging import ladder
 from amqpmgr.messaging.batch import Batch
 from amqpmgr.messaging.management import Management
 from amqpmgr.messaging.policies import Policies
+from amqpmgr.util.errors import Error, ServerError
 
 _TIMEOUT = 2.0
 _FRESH_FOR, _RETRY_AFTER = 5.0, 60.0

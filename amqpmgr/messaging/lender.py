@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Generic, Protocol, TypeVar
 
-from amqpmgr.errors import ServerError
 from amqpmgr.messaging.connection import RefusedError
+from amqpmgr.util.errors import ServerError
 
 _MOST_IDLE = 32
 _RECONNECT_DELAY = 0.2

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pika import BasicProperties
 
 from amqpmgr.config.servers import Amqp
-from amqpmgr.digests import random_hex
-from amqpmgr.errors import ServerError
 from amqpmgr.messaging.connection import FORBIDDEN, TIMEOUT, Channel, Connection, RefusedError
 from amqpmgr.messaging.ladder import Ladder
 from amqpmgr.messaging.publisher import Publisher
 from amqpmgr.messaging.queues import Queues
+from amqpmgr.util.digests import random_hex
+from amqpmgr.util.errors import ServerError
 
 _TRUSTED_FOR = 1.0
 _PING_TIMEOUT = 2.0

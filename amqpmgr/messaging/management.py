@@ -10,10 +10,10 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from amqpmgr import procfs
 from amqpmgr.config.servers import Amqp
-from amqpmgr.errors import Error, NoStatisticsError, ServerError, UsageError, cause
 from amqpmgr.messaging.connection import tls_context
+from amqpmgr.util import procfs
+from amqpmgr.util.errors import Error, NoStatisticsError, ServerError, UsageError, cause
 
 _TIMEOUT = 10.0
 _MAX_ANSWER_SIZE = 64 * 1024 * 1024

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import Queue, alternate, copies, dead_queue, has_alternate
-from amqpmgr.digests import random_hex
 from amqpmgr.messaging.connection import FORBIDDEN, RefusedError
 from amqpmgr.messaging.queues import Queues
+from amqpmgr.util.digests import random_hex
 
 DEFAULT_EXCHANGE = "amq.default"  # its name in a permission
 

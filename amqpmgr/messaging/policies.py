@@ -3,8 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
-from amqpmgr.errors import ServerError
 from amqpmgr.messaging.management import Management
+from amqpmgr.util.errors import ServerError
 
 EXCHANGE = "exchange"  # beside the types of queue
 

@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from pika import BasicProperties, spec
 
-from amqpmgr.errors import ServerError
 from amqpmgr.messaging.connection import Connection
+from amqpmgr.util.errors import ServerError
 
 Outcome = Literal["confirmed", "refused", "unroutable", "unknown"]
 

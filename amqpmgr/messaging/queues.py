@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from pika import frame, spec
 
-from amqpmgr.digests import digest
 from amqpmgr.messaging.connection import Channel, Connection, RefusedError
+from amqpmgr.util.digests import digest
 
 _NOT_FOUND = 404
 _LOCKED = 405

@@ -7,7 +7,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from amqpmgr.config.servers import Redis
-from amqpmgr.errors import ServerError, cause
+from amqpmgr.util.errors import ServerError, cause
 
 _TRUSTED_FOR = 0.01
 _IS_A_CLUSTER = "Redis Cluster is not supported; use a Redis without cluster mode"

@@ -7,11 +7,11 @@ from typing import Any
 
 from pika import BasicProperties
 
-from amqpmgr.errors import Error, ServerTimeoutError
 from amqpmgr.messaging import headers
 from amqpmgr.messaging.line import Line
 from amqpmgr.messaging.serializers import Decoding
 from amqpmgr.messaging.verdicts import UndecodableError
+from amqpmgr.util.errors import Error, ServerTimeoutError
 
 _DIRECT_REPLY_TO = "amq.rabbitmq.reply-to"
 

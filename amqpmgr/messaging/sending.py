@@ -6,13 +6,13 @@ from collections.abc import Callable
 import greenstalk
 from pika import BasicProperties
 
-from amqpmgr.errors import ServerError
 from amqpmgr.messaging.batch import Batch, Outgoing
 from amqpmgr.messaging.connection import RefusedError
 from amqpmgr.messaging.ladder import NoDestinationError
 from amqpmgr.messaging.line import Line
 from amqpmgr.messaging.publisher import Envelope
 from amqpmgr.messaging.tubes import DEFAULT_TTR, MAX_JOB_SIZE, Tubes, tube_priority, whole_seconds
+from amqpmgr.util.errors import ServerError
 
 _WRONG_EXCHANGE = (403, 404)
 _TUBE_REFUSALS = {

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from amqpmgr.errors import cause
 from amqpmgr.messaging.encodings import charset_of, decompressed
 from amqpmgr.messaging.verdicts import UndecodableError
+from amqpmgr.util.errors import cause
 
 JSON = "application/json"
 TEXT = "text/plain"

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self, cast
 import greenstalk
 
 from amqpmgr.config.servers import Beanstalk
-from amqpmgr.errors import ServerError, ServerTimeoutError, cause
+from amqpmgr.util.errors import ServerError, ServerTimeoutError, cause
 
 # beanstalkd accepts two bytes more, and then cannot replay its binlog past that job.
 MAX_JOB_SIZE = 65_533

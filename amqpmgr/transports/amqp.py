@@ -7,10 +7,10 @@ from dataclasses import replace
 from pika import BasicProperties
 
 from amqpmgr.config.servers import Amqp
-from amqpmgr.errors import ServerError
 from amqpmgr.messaging.connection import Connection
 from amqpmgr.messaging.publisher import Envelope, Publisher
 from amqpmgr.transports.base import EXPIRY_SECONDS, MAX_WAITING, TIMEOUT, Transport
+from amqpmgr.util.errors import ServerError
 
 _ARGUMENTS = {
     "x-queue-type": "classic",

@@ -6,9 +6,9 @@ from contextlib import suppress
 import greenstalk
 
 from amqpmgr.config.servers import Beanstalk
-from amqpmgr.errors import ServerError
 from amqpmgr.messaging.tubes import MAX_JOB_SIZE, Tubes
 from amqpmgr.transports.base import MAX_BATCH, MAX_WAITING, TIMEOUT, Transport
+from amqpmgr.util.errors import ServerError
 
 
 class BeanstalkTransport(Transport):

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Generic, TypeVar
 
-from amqpmgr.errors import ServerError, cause
 from amqpmgr.transports.base import MAX_BATCH, MAX_WAITING
+from amqpmgr.util.errors import ServerError, cause
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import sys
 
 from amqpmgr.config.loader import load
-from amqpmgr.errors import Error
+from amqpmgr.util.errors import Error
 from amqpmgr.web.serve import serve
 
 if __name__ == "__main__":

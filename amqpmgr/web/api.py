@@ -13,7 +13,7 @@ from amqpmgr.config.kinds import checked_integer
 from amqpmgr.config.shown import without_arguments
 from amqpmgr.control.log_reader import MAX_LINES
 from amqpmgr.control.protocol import encode, failure
-from amqpmgr.errors import Error, UsageError
+from amqpmgr.util.errors import Error, UsageError
 from amqpmgr.web.guard import USER, asker, has_session_ended
 from amqpmgr.web.history import SPANS
 from amqpmgr.web.live import stream

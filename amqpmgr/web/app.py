@@ -7,7 +7,7 @@ from aiohttp import web
 
 from amqpmgr.config.supervisor.http_servers import HttpServer
 from amqpmgr.control.protocol import failure
-from amqpmgr.errors import Error, NoDaemonError, UsageError
+from amqpmgr.util.errors import Error, NoDaemonError, UsageError
 from amqpmgr.web import api, job_pages, login, metrics, pages
 from amqpmgr.web.guard import Handler, add_headers, guard
 from amqpmgr.web.rpc import routes as rpc

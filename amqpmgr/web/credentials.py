@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote
 
-from amqpmgr import files
 from amqpmgr.config.web import Web
 from amqpmgr.control.web_files import WebFiles
-from amqpmgr.digests import digest, is_same_secret
+from amqpmgr.util import files
+from amqpmgr.util.digests import digest, is_same_secret
 from amqpmgr.web.ended_sessions import EndedSessions
 
 SESSION_SECONDS = 7 * 86400

@@ -14,7 +14,7 @@ from amqpmgr.config.locations import socket_path
 from amqpmgr.config.model import Config
 from amqpmgr.control.protocol import encode, result_of
 from amqpmgr.control.web_files import STARTED_BY_VARIABLE
-from amqpmgr.errors import Error, NoDaemonError
+from amqpmgr.util.errors import Error, NoDaemonError
 
 _QUESTION_TIMEOUT = 3.0
 _MAX_ANSWER_SIZE = 256 * 1024 * 1024

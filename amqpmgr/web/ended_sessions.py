@@ -8,8 +8,8 @@ import os
 import time
 from contextlib import suppress
 
-from amqpmgr import files
-from amqpmgr.errors import Error, cause
+from amqpmgr.util import files
+from amqpmgr.util.errors import Error, cause
 
 
 class EndedSessions:

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from amqpmgr import files
 from amqpmgr.config.supervisor.http_servers import HttpServer
 from amqpmgr.config.web import Web
 from amqpmgr.control.listening import listen
-from amqpmgr.errors import cause
+from amqpmgr.util import files
+from amqpmgr.util.errors import cause
 
 
 class Endpoint:

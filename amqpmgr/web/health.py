@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from amqpmgr.errors import Error
+from amqpmgr.util.errors import Error
 from amqpmgr.web.daemon import Daemon
 
 _FRESH_FOR = 2.0  # `check` imports every function, so viewers share a run

@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from amqpmgr import files
-from amqpmgr.errors import Error
+from amqpmgr.util import files
+from amqpmgr.util.errors import Error
 from amqpmgr.web.daemon import Daemon
 
 FORMAT = 1

@@ -11,7 +11,7 @@ from typing import Any
 from aiohttp import web
 
 from amqpmgr.control.usage import UsageMeter
-from amqpmgr.errors import Error
+from amqpmgr.util.errors import Error
 from amqpmgr.web.daemon import Daemon
 from amqpmgr.web.overview import Overview, Picture
 

@@ -5,7 +5,7 @@ import re
 
 from aiohttp import web
 
-from amqpmgr.errors import Error
+from amqpmgr.util.errors import Error
 from amqpmgr.web.credentials import SESSION_SECONDS
 from amqpmgr.web.guard import SESSION, try_password, try_token
 from amqpmgr.web.rendering import templates

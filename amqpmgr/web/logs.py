@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 
 from amqpmgr.control.log_reader import Line, LogReader, own_log
-from amqpmgr.digests import random_hex
-from amqpmgr.errors import Error, UsageError
+from amqpmgr.util.digests import random_hex
+from amqpmgr.util.errors import Error, UsageError
 from amqpmgr.web.daemon import Daemon
 from amqpmgr.web.live import event
 from amqpmgr.web.site import Site

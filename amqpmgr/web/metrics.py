@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from amqpmgr.control.protocol import State
-from amqpmgr.errors import Error
+from amqpmgr.util.errors import Error
 from amqpmgr.web.site import SITE
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

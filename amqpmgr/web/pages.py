@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 
 from amqpmgr.config.shown import without_arguments
-from amqpmgr.errors import Error, NoDaemonError
+from amqpmgr.util.errors import Error, NoDaemonError
 from amqpmgr.web.charts import charts, marks
 from amqpmgr.web.guard import SESSION, USER
 from amqpmgr.web.history import SPANS

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from amqpmgr.config.loader import load
 from amqpmgr.config.model import Config
-from amqpmgr.errors import Error
+from amqpmgr.util.errors import Error
 
 _FRESH_FOR = 1.0  # a client that polls a log must not have the files read for each request
 

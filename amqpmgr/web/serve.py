@@ -7,10 +7,10 @@ import signal
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 
-from amqpmgr import files
 from amqpmgr.config.model import Config
 from amqpmgr.control.web_files import Announcement
-from amqpmgr.errors import Error
+from amqpmgr.util import files
+from amqpmgr.util.errors import Error
 from amqpmgr.web.app import console_app, rpc_app
 from amqpmgr.web.endpoints import Endpoint, console_endpoint, rpc_endpoint
 from amqpmgr.web.site import Site

@@ -13,10 +13,10 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from amqpmgr.config.servers import Amqp, Beanstalk, server_from_json
-from amqpmgr.errors import Error, ServerError
 from amqpmgr.messaging.connection import Connection
 from amqpmgr.messaging.queues import Queues
 from amqpmgr.messaging.topology import Topology
+from amqpmgr.util.errors import Error, ServerError
 from amqpmgr.worker import BROKER_VARIABLE, EXIT_CANNOT_LOAD
 from amqpmgr.worker.attempts import Attempt, Attempts
 from amqpmgr.worker.command import CommandHandler

@@ -10,9 +10,9 @@ import os
 import time
 from contextlib import suppress
 
-from amqpmgr import files
-from amqpmgr.digests import digest
 from amqpmgr.messaging.message import Message
+from amqpmgr.util import files
+from amqpmgr.util.digests import digest
 
 _KEPT_FOR = 7 * 86400  # its message may have been dealt with on another machine
 _CRASHED, _TIMED_OUT = 1, 2

@@ -11,8 +11,8 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
-from amqpmgr import procfs
-from amqpmgr.procfs import Stat
+from amqpmgr.util import procfs
+from amqpmgr.util.procfs import Stat
 from amqpmgr.worker.handler import Call
 
 # What the current coroutine's attempt has started, on an event loop that attempts share.

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from amqpmgr.messaging.message import Message
-from amqpmgr.procfs import Stat
+from amqpmgr.util.procfs import Stat
 from amqpmgr.worker.descendants import Descendants, started_here, track_subprocesses
 from amqpmgr.worker.handler import Call, Handler
 from amqpmgr.worker.logs import set_default_logging

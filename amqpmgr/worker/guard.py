@@ -4,9 +4,9 @@ import os
 import threading
 import time
 
-from amqpmgr import procfs
 from amqpmgr.config.program import Program
-from amqpmgr.errors import cause
+from amqpmgr.util import procfs
+from amqpmgr.util.errors import cause
 
 _INTERVAL = 0.5
 _HUNG_AFTER = 5.0

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from amqpmgr.errors import Error, suggest
 from amqpmgr.messaging.hooks import Hooks
 from amqpmgr.messaging.message import Message
+from amqpmgr.util.errors import Error, suggest
 
 if TYPE_CHECKING:
     from amqpmgr.jobs.app import App

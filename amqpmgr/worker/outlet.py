@@ -14,12 +14,12 @@ from pika import BasicProperties, DeliveryMode
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import dead_queue
 from amqpmgr.config.servers import Amqp
-from amqpmgr.errors import ServerError, ServerTimeoutError
 from amqpmgr.messaging import headers, ladder
 from amqpmgr.messaging.lender import Lender
 from amqpmgr.messaging.line import Line
 from amqpmgr.messaging.publisher import Envelope, Outcome
 from amqpmgr.messaging.topology import dead_letter_arguments
+from amqpmgr.util.errors import ServerError, ServerTimeoutError
 from amqpmgr.worker.failure import Crashed, Failure
 
 _TIMEOUT = 10.0

@@ -5,8 +5,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from amqpmgr.errors import ServerError
 from amqpmgr.messaging.message import Message
+from amqpmgr.util.errors import ServerError
 from amqpmgr.worker.failure import Failure
 
 R = TypeVar("R")

@@ -20,8 +20,8 @@ from types import TracebackType
 from amqpmgr.comm.report import Report
 from amqpmgr.comm.reporter import Reporter
 from amqpmgr.config.program import Program
-from amqpmgr.errors import ServerError
 from amqpmgr.messaging.connection import RefusedError
+from amqpmgr.util.errors import ServerError
 from amqpmgr.worker import EXIT_HUNG
 from amqpmgr.worker.attempts import Attempt, Attempts, say
 from amqpmgr.worker.descendants import kill_rest_of_session

@@ -4,7 +4,7 @@ import pytest
 
 from amqpmgr.config.program import Program
 from amqpmgr.control.targets import select
-from amqpmgr.errors import Error
+from amqpmgr.util.errors import Error
 
 
 class Candidate(NamedTuple):

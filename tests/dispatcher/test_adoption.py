@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from amqpmgr import procfs
 from amqpmgr.config.loader import load
+from amqpmgr.util import procfs
 from tests.support.instance import SAMPLES, SLEEPER, is_alive
 from tests.support.scripts import PRINTER, READY_AT_ONCE, SLOW_TO_STOP
 from tests.support.waiting import wait_for

@@ -8,7 +8,7 @@ import pytest
 from amqpmgr.config.alert import Alert
 from amqpmgr.demo.servers import free_port
 from amqpmgr.dispatcher.alerts import notice
-from amqpmgr.errors import Error
+from amqpmgr.util.errors import Error
 from tests.support.instance import is_alive
 from tests.support.waiting import wait_for
 

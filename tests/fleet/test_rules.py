@@ -10,10 +10,10 @@ from amqpmgr.control.protocol import Request
 from amqpmgr.control.server import Caller
 from amqpmgr.dispatcher.autoscale.split import Part, own_share
 from amqpmgr.dispatcher.watch.census import SharedCensus
-from amqpmgr.errors import Error
 from amqpmgr.fleet.calls import Answering, Calling
 from amqpmgr.fleet.roster import Peer, Roster
 from amqpmgr.fleet.seal import MAX_AGE, ForgedError, Seal, StaleError
+from amqpmgr.util.errors import Error
 
 FLEET = Fleet(name="shop", secret="s" * 70)
 

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from amqpmgr.config.jobs import StoreAddress
 from amqpmgr.config.servers import Redis
-from amqpmgr.errors import ServerError
 from amqpmgr.jobs.job import STATES
 from amqpmgr.jobs.ledger import PROCESSES, Ledger
 from amqpmgr.jobs.store import Group, Total, open_store
 from amqpmgr.jobs.submitter import new_id
+from amqpmgr.util.errors import ServerError
 from tests.support.waiting import wait_for
 
 NEW = {"state": [None]}

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from amqpmgr import Client, Queue
-from amqpmgr.digests import digest
+from amqpmgr.util.digests import digest
 from tests.support.waiting import wait_for
 
 CLIENTS, ROUNDS = 8, 30

@@ -21,7 +21,7 @@ from amqpmgr.config.supervisor.sections import (
     variables,
 )
 from amqpmgr.config.value import literal
-from amqpmgr.errors import suggest
+from amqpmgr.util.errors import suggest
 
 _DEFAULTS: dict[str, Any] = {
     "autorestart": "unexpected",

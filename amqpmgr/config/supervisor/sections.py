@@ -14,7 +14,7 @@ from amqpmgr.config.keys import Reading, Settings, key
 from amqpmgr.config.sections import Common
 from amqpmgr.config.supervisor.value import SupervisorValue
 from amqpmgr.config.value import Value, literal
-from amqpmgr.errors import suggest
+from amqpmgr.util.errors import suggest
 
 _LOWEST_LEVEL = {"critical": "CRITICAL", "error": "ERROR", "warn": "WARNING", "info": "INFO"}
 # Supervisor expands these twice, so its users write %%%% in them for one %.

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from amqpmgr.config.ini import unquote
 from amqpmgr.config.value import Value, literal, split_pairs, split_words
-from amqpmgr.errors import suggest
+from amqpmgr.util.errors import suggest
 
 _SPECIAL = re.compile(
     r"""%% | %\( (?P<name> [^)]* ) \) (?P<form> [-+\#0]* \d{0,3} (?:\.\d{1,3})? [sdixXofr] ) | %

@@ -14,8 +14,8 @@ from amqpmgr.config.alert import Alert
 from amqpmgr.dispatcher.alerts.notice import Notice, deliver
 from amqpmgr.dispatcher.deploy.replacements import InBackground
 from amqpmgr.dispatcher.table import Table
-from amqpmgr.dispatcher.threads import in_thread
-from amqpmgr.errors import Error
+from amqpmgr.util.errors import Error
+from amqpmgr.util.threads import in_thread
 
 _MOST_WAITING = 1000
 _LONGEST_PAUSE = 60.0

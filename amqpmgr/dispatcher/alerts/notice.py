@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from amqpmgr import procfs
 from amqpmgr.config.alert import Alert
 from amqpmgr.control.protocol import printable
 from amqpmgr.dispatcher.children.session import kill_session
-from amqpmgr.errors import Error, cause
+from amqpmgr.util import procfs
+from amqpmgr.util.errors import Error, cause
 
 _TIMEOUT = 20.0
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from amqpmgr import procfs
 from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.autoscale.gauge import Gauge
 from amqpmgr.dispatcher.autoscale.scaler import Scaler, Wish
@@ -19,7 +18,8 @@ from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.scaling import add_running, keeping_order
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.watch.watched import Watched
-from amqpmgr.errors import Error
+from amqpmgr.util import procfs
+from amqpmgr.util.errors import Error
 
 _BY = "the autoscaler"
 _GUESSED_MEMORY = 64 * 2**20

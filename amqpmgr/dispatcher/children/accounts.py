@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from amqpmgr.config.program import Program
 from amqpmgr.config.sections import Common
-from amqpmgr.errors import Error
+from amqpmgr.util.errors import Error
 
 
 class Account(NamedTuple):

@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from amqpmgr import procfs
 from amqpmgr.config.launch import Launch, LogSpec
 from amqpmgr.dispatcher.children.session import Session
 from amqpmgr.dispatcher.logs.output import Output
+from amqpmgr.util import procfs
 
 _LONGEST_PAUSE = 0.25
 

@@ -4,9 +4,9 @@ import asyncio
 import logging
 import os
 
-from amqpmgr import procfs
 from amqpmgr.control.protocol import printable
-from amqpmgr.dispatcher.threads import in_thread
+from amqpmgr.util import procfs
+from amqpmgr.util.threads import in_thread
 
 _INTERVAL = 1.0  # one search serves all the children that end within it
 _LAST_SEARCH_TIMEOUT = 2.0

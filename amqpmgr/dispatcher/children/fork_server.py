@@ -7,7 +7,6 @@ import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from amqpmgr import procfs
 from amqpmgr.config.launch import Launch
 from amqpmgr.dispatcher.children.accounts import Account
 from amqpmgr.dispatcher.children.execute import execute
@@ -15,6 +14,7 @@ from amqpmgr.dispatcher.children.limits import OpenFileLimit
 from amqpmgr.dispatcher.children.session import kill_session
 from amqpmgr.dispatcher.logs.log_files import Log
 from amqpmgr.dispatcher.logs.output import Output
+from amqpmgr.util import procfs
 
 _FORK_TIMEOUT = 2.0
 _PER_PROCESS = ("AMQPMGR_ID", "AMQPMGR_PROCESS", "AMQPMGR_QUEUE", "SUPERVISOR_PROCESS_NAME")

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from amqpmgr.config.launch import Launch
-from amqpmgr.errors import Error
+from amqpmgr.util.errors import Error
 
 _RESERVE = 200  # for clients, servers, logs and the spawn in progress
 

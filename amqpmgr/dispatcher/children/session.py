@@ -6,7 +6,7 @@ import signal
 import time
 from contextlib import suppress
 
-from amqpmgr import procfs
+from amqpmgr.util import procfs
 
 _MAX_AGE = 0.1  # in seconds of our CPU, or a loaded machine would have us list for every child
 

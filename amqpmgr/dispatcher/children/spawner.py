@@ -6,9 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from amqpmgr import files, procfs
 from amqpmgr.config.launch import Launch
-from amqpmgr.digests import random_hex
 from amqpmgr.dispatcher.children.accounts import Account, account_for
 from amqpmgr.dispatcher.children.child import Child, ChildRecord, Ending
 from amqpmgr.dispatcher.children.detached import DetachedProcesses
@@ -20,7 +18,9 @@ from amqpmgr.dispatcher.children.session import kill_session
 from amqpmgr.dispatcher.journal import Journal
 from amqpmgr.dispatcher.logs.log_files import Log, Logs
 from amqpmgr.dispatcher.logs.output import Output
-from amqpmgr.errors import Error, cause
+from amqpmgr.util import files, procfs
+from amqpmgr.util.digests import random_hex
+from amqpmgr.util.errors import Error, cause
 
 _NOT_A_PROCESS = (errno.ESRCH, errno.EINVAL, errno.ENOENT)  # the last two: it is now a thread's id
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from amqpmgr.config.cron import Cron
 from amqpmgr.control.status_text import span
-from amqpmgr.digests import random_hex
 from amqpmgr.dispatcher.cron.ticks import due_tick, next_tick
 from amqpmgr.dispatcher.errands import Errands
 from amqpmgr.dispatcher.fleet.colleagues import Colleagues
@@ -19,7 +18,8 @@ from amqpmgr.dispatcher.journal import Journal, Saved
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.watch.queue_watcher import Watchers
-from amqpmgr.errors import Error, suggest
+from amqpmgr.util.digests import random_hex
+from amqpmgr.util.errors import Error, suggest
 
 _TOPIC = "crons"
 _LONGEST_HANDOVER = 120.0  # ticks that were missed for longer become one, as after any downtime

@@ -7,7 +7,7 @@ from amqpmgr.config.cron import Cron
 from amqpmgr.config.locations import socket_path
 from amqpmgr.config.model import Config
 from amqpmgr.control import client
-from amqpmgr.errors import Error, suggest
+from amqpmgr.util.errors import Error, suggest
 
 Tasks = Mapping[str, list[str]]  # by program, for each whose function is an App
 

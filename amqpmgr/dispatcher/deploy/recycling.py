@@ -2,12 +2,12 @@
 
 import zlib
 
-from amqpmgr import procfs
 from amqpmgr.dispatcher.children.child import Child
 from amqpmgr.dispatcher.deploy.replacements import Replacements
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.table import Table
+from amqpmgr.util import procfs
 
 _LOOKS_PER_SECOND = 250  # beyond this many processes with limits, each is looked at less often
 # A limit below what a program needs to start must not keep it from ever working.

@@ -16,7 +16,7 @@ from amqpmgr.dispatcher.logs.own_logs import NOTICE
 from amqpmgr.dispatcher.pool import Pool
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.table import Table, has_stopped
-from amqpmgr.errors import Error
+from amqpmgr.util.errors import Error
 
 
 class Scope(NamedTuple):

@@ -9,8 +9,8 @@ from amqpmgr.dispatcher.fleet.colleagues import Colleagues
 from amqpmgr.dispatcher.fleet.nodes import Nodes
 from amqpmgr.dispatcher.fleet.routing import Router
 from amqpmgr.dispatcher.table import Table
-from amqpmgr.errors import UsageError
 from amqpmgr.fleet.member import Member
+from amqpmgr.util.errors import UsageError
 
 _WHERE = ("node", "fleet")
 

@@ -7,15 +7,16 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 
-from amqpmgr import __version__, procfs
+from amqpmgr import __version__
 from amqpmgr.config.advice import NEEDS_REDIS, uses_jobs
 from amqpmgr.control.protocol import Json, State
 from amqpmgr.control.status_text import moment, span
 from amqpmgr.dispatcher.health import health
 from amqpmgr.dispatcher.table import Table
-from amqpmgr.errors import Error, suggest
 from amqpmgr.fleet.member import Member
 from amqpmgr.fleet.roster import Peer
+from amqpmgr.util import procfs
+from amqpmgr.util.errors import Error, suggest
 
 _JOINING_TAKES = 7.0
 _SKEW_WORTH_TELLING = 10.0

@@ -10,9 +10,9 @@ from amqpmgr.control.protocol import QUESTIONS, Json, Request
 from amqpmgr.control.server import Caller, Execute
 from amqpmgr.dispatcher.fleet.nodes import Nodes, absence
 from amqpmgr.dispatcher.table import Table
-from amqpmgr.errors import Error, FleetError, UsageError
 from amqpmgr.fleet.member import Member
 from amqpmgr.fleet.roster import Peer
+from amqpmgr.util.errors import Error, FleetError, UsageError
 
 _ROLLING = ("restart", "reload")
 _FOR_EVERY_NODE = (*QUESTIONS, *_ROLLING, "start", "stop", "copy", "scale", "signal", "shutdown")

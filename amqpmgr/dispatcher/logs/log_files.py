@@ -12,9 +12,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
-from amqpmgr import files
 from amqpmgr.config.launch import LogSpec
-from amqpmgr.errors import cause
+from amqpmgr.util import files
+from amqpmgr.util.errors import cause
 
 _STANDARD_STREAMS = {
     name: number

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from amqpmgr.control.log_reader import Line, LogReader
-from amqpmgr.dispatcher.threads import in_thread
+from amqpmgr.util.threads import in_thread
 
 _KEPT_FOR = 30.0
 _MOST_KEPT = 32

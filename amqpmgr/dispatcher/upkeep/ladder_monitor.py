@@ -13,8 +13,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from amqpmgr.config.destinations import Destinations
-from amqpmgr.digests import random_hex
-from amqpmgr.errors import ServerError
 from amqpmgr.messaging import ladder
 from amqpmgr.messaging.connection import RefusedError
 from amqpmgr.messaging.ladder import Ladder, Step
@@ -22,6 +20,8 @@ from amqpmgr.messaging.lender import Lender
 from amqpmgr.messaging.line import Line
 from amqpmgr.messaging.policies import Policies
 from amqpmgr.messaging.queues import DepthReader, Queues
+from amqpmgr.util.digests import random_hex
+from amqpmgr.util.errors import ServerError
 
 _LOOK_INTERVAL = 2.0
 _REPAIR_INTERVAL = 30.0  # a missing binding or exchange shows in no look

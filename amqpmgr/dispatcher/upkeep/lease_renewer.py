@@ -18,8 +18,6 @@ from pathlib import Path
 from amqpmgr.admin.queue_store import QueueStore
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import UNDELIVERED, alternate, dead_queue, has_alternate
-from amqpmgr.digests import random_hex
-from amqpmgr.errors import Error, ServerError
 from amqpmgr.messaging import headers, ladder
 from amqpmgr.messaging.connection import RefusedError
 from amqpmgr.messaging.ladder import Step
@@ -28,6 +26,8 @@ from amqpmgr.messaging.line import Line
 from amqpmgr.messaging.policies import Policies
 from amqpmgr.messaging.publisher import Envelope
 from amqpmgr.messaging.queues import Arguments, Queues
+from amqpmgr.util.digests import random_hex
+from amqpmgr.util.errors import Error, ServerError
 
 _SHORTEST_WAIT = 1.0
 _SHORTEST_WAIT_IN_CASE, _LONGEST_WAIT = 3600.0, 86400.0  # while no queue is known to expire

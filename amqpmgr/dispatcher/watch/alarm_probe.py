@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from amqpmgr.config.servers import Amqp
-from amqpmgr.digests import random_hex
 from amqpmgr.transports.link import Link
+from amqpmgr.util.digests import random_hex
 
 if TYPE_CHECKING:
     from amqpmgr.messaging.connection import Channel

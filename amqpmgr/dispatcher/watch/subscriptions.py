@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
-from amqpmgr import procfs
 from amqpmgr.config.model import Config
 from amqpmgr.dispatcher.children.child import Child
 from amqpmgr.dispatcher.process import Process
 from amqpmgr.dispatcher.table import Table
 from amqpmgr.dispatcher.watch.survey import Survey
 from amqpmgr.dispatcher.watch.watched import Watched
+from amqpmgr.util import procfs
 
 _LINGERING = 0.3  # how long the broker may still count the process that came before
 

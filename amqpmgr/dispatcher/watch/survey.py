@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.servers import Amqp
-from amqpmgr.errors import ServerError
+from amqpmgr.util.errors import ServerError
 
 if TYPE_CHECKING:
     from amqpmgr.messaging.management import Management

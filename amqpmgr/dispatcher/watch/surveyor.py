@@ -7,7 +7,6 @@ from functools import partial
 
 from amqpmgr.dispatcher.children.child import Child
 from amqpmgr.dispatcher.table import Table
-from amqpmgr.dispatcher.threads import in_thread
 from amqpmgr.dispatcher.watch.survey import (
     LAG,
     BrokerFacts,
@@ -16,7 +15,8 @@ from amqpmgr.dispatcher.watch.survey import (
     gather_facts,
     take_survey,
 )
-from amqpmgr.errors import Error, NoStatisticsError
+from amqpmgr.util.errors import Error, NoStatisticsError
+from amqpmgr.util.threads import in_thread
 
 _INTERVAL = 2.5
 _QUEUES_PER_SECOND = 70  # with more, it asks less often

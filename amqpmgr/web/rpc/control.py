@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from amqpmgr.config.kinds import checked_signal
-from amqpmgr.errors import Error, NoDaemonError, UsageError
+from amqpmgr.util.errors import Error, NoDaemonError, UsageError
 from amqpmgr.web.daemon import Daemon
 from amqpmgr.web.rpc.faults import Code
 from amqpmgr.web.rpc.processes import Entry, Snapshot, whole_group

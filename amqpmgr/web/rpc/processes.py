@@ -4,7 +4,7 @@ import datetime
 import time
 from typing import Any, NamedTuple
 
-from amqpmgr.errors import NoDaemonError
+from amqpmgr.util.errors import NoDaemonError
 from amqpmgr.web.daemon import Daemon
 from amqpmgr.web.rpc.faults import Code
 

@@ -6,9 +6,9 @@ import threading
 import time
 from contextlib import suppress
 
-from amqpmgr.errors import ServerError
 from amqpmgr.jobs.job import RETRY, STARTED
 from amqpmgr.jobs.ledger import PROCESSES, Ledger, entering
+from amqpmgr.util.errors import ServerError
 from amqpmgr.worker.attempts import Attempt
 from amqpmgr.worker.handler import LeaseLost, Revoked
 from amqpmgr.worker.jobs.ticket import Ticket

@@ -191,21 +191,23 @@ def exit_status(pid: int) -> int | None:
     return os.waitstatus_to_exitcode(int(fields[49])) if fields else None
 
 
-class Connection(NamedTuple):
+class TcpConnection(NamedTuple):
     pid: int
     host: str
     port: int
     server_port: int
 
 
-def connections(pids: Iterable[int]) -> Iterator[Connection]:
+def connections(pids: Iterable[int]) -> Iterator[TcpConnection]:
     """Their TCP connections, and those of their descendants."""
     owners = {path: pid for pid in pids for member in family(pid) for path in _open_files(member)}
     for table in ("tcp", "tcp6"):
         with suppress(OSError), open(f"/proc/net/{table}") as file:
             for _, local, remote, *rest in map(str.split, list(file)[1:]):
                 if rest[0] == _ESTABLISHED and (pid := owners.get(f"socket:[{rest[6]}]")):
-                    yield Connection(pid, _host(local), int(local[-4:], 16), int(remote[-4:], 16))
+                    yield TcpConnection(
+                        pid, _host(local), int(local[-4:], 16), int(remote[-4:], 16)
+                    )
 
 
 def _host(address: str) -> str:

@@ -1,0 +1,1 @@
+"""Errors, files, hashes and /proc. Every other package may use these."""
