@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from amqpmgr.jobs.client import Client
     from amqpmgr.jobs.handle import JobHandle
     from amqpmgr.jobs.task import RunningTask, Task
-    from amqpmgr.messaging.batch import PublishError
-    from amqpmgr.messaging.hooks import Hooks
-    from amqpmgr.messaging.message import Message
+    from amqpmgr.message.batch import PublishError
+    from amqpmgr.message.exceptions import Reject, Retry
+    from amqpmgr.message.hooks import Hooks
+    from amqpmgr.message.message import Message
     from amqpmgr.messaging.rpc import RemoteError
-    from amqpmgr.messaging.verdicts import Reject, Retry
     from amqpmgr.util.errors import Error
 
 __version__ = "0.1.0"
@@ -42,14 +42,14 @@ _HOMES = {
     "App": "jobs.app",
     "Client": "jobs.client",
     "Error": "util.errors",
-    "Hooks": "messaging.hooks",
+    "Hooks": "message.hooks",
     "JobHandle": "jobs.handle",
-    "Message": "messaging.message",
-    "PublishError": "messaging.batch",
+    "Message": "message.message",
+    "PublishError": "message.batch",
     "Queue": "config.queue",
-    "Reject": "messaging.verdicts",
+    "Reject": "message.exceptions",
     "RemoteError": "messaging.rpc",
-    "Retry": "messaging.verdicts",
+    "Retry": "message.exceptions",
     "RunningTask": "jobs.task",
     "Task": "jobs.task",
 }

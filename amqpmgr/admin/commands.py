@@ -16,9 +16,9 @@ from amqpmgr.config.destinations import Destinations
 from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.protocol import Json, Request
 from amqpmgr.jobs.client import client_for
+from amqpmgr.message.options import PublishOptions
+from amqpmgr.message.serializers import content_type_of_text
 from amqpmgr.messaging.management import Management
-from amqpmgr.messaging.options import PublishOptions
-from amqpmgr.messaging.serializers import content_type_of_text
 from amqpmgr.util.errors import Error, UsageError
 
 _USUALLY_LISTED = 20

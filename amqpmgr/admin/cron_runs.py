@@ -4,11 +4,11 @@ import weakref
 
 from amqpmgr.config.cron import Cron
 from amqpmgr.jobs.client import Client, client_for
-from amqpmgr.messaging import headers
+from amqpmgr.message import headers
+from amqpmgr.message.serializers import content_type_of_text
 from amqpmgr.messaging.connection import TIMEOUT
 from amqpmgr.messaging.lender import Lender
 from amqpmgr.messaging.line import Line
-from amqpmgr.messaging.serializers import content_type_of_text
 from amqpmgr.util.errors import ServerError
 
 # A run that is given up on is published again, though it may still arrive. So it is waited for.

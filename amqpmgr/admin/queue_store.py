@@ -16,7 +16,7 @@ from pika import BasicProperties
 from amqpmgr.admin.stored import Choice, OnJob, shown
 from amqpmgr.config.queue import UNDELIVERED
 from amqpmgr.control.protocol import Json
-from amqpmgr.messaging import headers
+from amqpmgr.message import headers
 from amqpmgr.messaging.connection import ACKS_AT_ONCE
 from amqpmgr.messaging.line import Line
 from amqpmgr.messaging.publisher import Envelope, NotTakenError, Publisher

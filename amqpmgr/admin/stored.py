@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from amqpmgr.control.protocol import Json
-from amqpmgr.messaging import headers
-from amqpmgr.messaging.encodings import charset_of, decompressed
-from amqpmgr.messaging.serializers import Decoding, format_of
+from amqpmgr.message import headers
+from amqpmgr.message.encodings import charset_of, decompressed
+from amqpmgr.message.serializers import Decoding, format_of
 
 OnJob = Callable[[str], None]  # is told the id or the alias of each that may be a job
 

@@ -20,7 +20,7 @@ from amqpmgr.cli.common import (
     show_json,
 )
 from amqpmgr.config.loader import load_destinations
-from amqpmgr.messaging.serializers import content_type_of_text
+from amqpmgr.message.serializers import content_type_of_text
 from amqpmgr.util.errors import Error, UsageError
 
 MAX_BODY_SIZE = 128 * 1024 * 1024
@@ -49,7 +49,7 @@ def publish(
     A JSON object or array is sent as application/json, and other text as text/plain.
     """
     from amqpmgr.jobs.client import client_for
-    from amqpmgr.messaging.batch import PublishError
+    from amqpmgr.message.batch import PublishError
 
     if body is None and not sys.stdin:
         raise UsageError("there is no BODY, and stdin is closed")

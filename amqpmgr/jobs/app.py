@@ -11,7 +11,7 @@ from amqpmgr.jobs.client import Client
 from amqpmgr.jobs.handle import JobHandle
 from amqpmgr.jobs.protocol import read_call
 from amqpmgr.jobs.task import Request, Task, TaskOptions
-from amqpmgr.messaging.message import Message
+from amqpmgr.message.message import Message
 from amqpmgr.util.errors import suggest
 
 P = ParamSpec("P")

@@ -17,11 +17,11 @@ from amqpmgr.jobs.post import BrokerPost
 from amqpmgr.jobs.protocol import arguments_text, task_message
 from amqpmgr.jobs.store import open_store
 from amqpmgr.jobs.submitter import Submission, Submitter, new_id
-from amqpmgr.messaging.batch import PublishError
+from amqpmgr.message.batch import PublishError
+from amqpmgr.message.hooks import Hooks
+from amqpmgr.message.options import PublishOptions
+from amqpmgr.message.serializers import encode
 from amqpmgr.messaging.client import Sender
-from amqpmgr.messaging.hooks import Hooks
-from amqpmgr.messaging.options import PublishOptions
-from amqpmgr.messaging.serializers import encode
 from amqpmgr.util.errors import Error, ServerError
 
 

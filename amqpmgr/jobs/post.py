@@ -10,8 +10,8 @@ from amqpmgr.jobs.job import PENDING, STATES, Job
 from amqpmgr.jobs.ledger import is_just_sent
 from amqpmgr.jobs.parcel import Parcel, alias_of
 from amqpmgr.jobs.store import Store
-from amqpmgr.messaging import headers
-from amqpmgr.messaging.batch import Batch, PublishError
+from amqpmgr.message import headers
+from amqpmgr.message.batch import PublishBatch, PublishError
 from amqpmgr.messaging.client import Sender
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import ServerError
@@ -92,7 +92,7 @@ class BrokerPost:
         alias = alias_of(str(found.id), stats["tube"], found.body)
         return stats["state"] if alias == job.alias and self._store.find(alias) == job.id else None
 
-    def _publish(self, queue: str, body: bytes, options: dict[str, Any]) -> Batch:
+    def _publish(self, queue: str, body: bytes, options: dict[str, Any]) -> PublishBatch:
         batch = self._sender._batch(queue, [body], options)
         batch.options.serializer = None  # the body has been through it
         return self._sender._send(batch)

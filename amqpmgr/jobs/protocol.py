@@ -6,9 +6,9 @@ from typing import Any
 
 from amqpmgr.jobs import typed_json
 from amqpmgr.jobs.job import preview
-from amqpmgr.messaging.message import Message
-from amqpmgr.messaging.serializers import JSON, format_of
-from amqpmgr.messaging.verdicts import Reject
+from amqpmgr.message.exceptions import Reject
+from amqpmgr.message.message import Message
+from amqpmgr.message.serializers import JSON, format_of
 from amqpmgr.util.errors import cause
 
 _WORKFLOWS = ("callbacks", "errbacks", "chain", "chord")

@@ -15,7 +15,7 @@ from amqpmgr.config import kinds
 from amqpmgr.config.cron import DEFAULT_QUEUE
 from amqpmgr.jobs.client import Client
 from amqpmgr.jobs.handle import JobHandle
-from amqpmgr.messaging.verdicts import Retry, checked_delay
+from amqpmgr.message.exceptions import Retry, checked_delay
 from amqpmgr.util.errors import suggest
 
 P = ParamSpec("P")

@@ -14,14 +14,14 @@ from amqpmgr.config import kinds
 from amqpmgr.config.destinations import Destinations, clashes
 from amqpmgr.config.queue import Queue, copies, queue_mistakes, routing_keys
 from amqpmgr.config.servers import Amqp, Beanstalk, amqp_url_keys, beanstalk_url_keys
-from amqpmgr.messaging.batch import Batch, PublishError, Spread
-from amqpmgr.messaging.hooks import Hooks
+from amqpmgr.message.batch import PublishBatch, PublishError, Spread
+from amqpmgr.message.hooks import Hooks
+from amqpmgr.message.options import PublishOptions, checked_options
+from amqpmgr.message.serializers import Decoding, checked_serializer
 from amqpmgr.messaging.lender import Lender
 from amqpmgr.messaging.line import Line
-from amqpmgr.messaging.options import PublishOptions, checked_options
 from amqpmgr.messaging.rpc import Calls
 from amqpmgr.messaging.sending import send_to_queue, send_to_tube
-from amqpmgr.messaging.serializers import Decoding, checked_serializer
 from amqpmgr.messaging.topology import Topology
 from amqpmgr.messaging.tubes import Tubes
 from amqpmgr.util.errors import Error, ServerError
@@ -163,16 +163,16 @@ class Sender:
         is_routing_key = options.get("exchange") and not self._destinations.has_only_tubes
         return self._destinations.is_tube(queue) and not is_routing_key
 
-    def _batch(self, queue: str, bodies: Iterable[Any], given: Mapping[str, Any]) -> Batch:
+    def _batch(self, queue: str, bodies: Iterable[Any], given: Mapping[str, Any]) -> PublishBatch:
         if isinstance(bodies, str | bytes | Mapping):
             raise TypeError("expected several bodies; for one, use publish or call")
         is_tube = self._is_for_tube(queue, given)
         options = checked_options(kinds.checked_tube(queue) if is_tube else queue, given, is_tube)
         options.serializer = options.serializer or self._serializer
         spread = self._spreads.get((options.exchange, queue))
-        return Batch(queue, bodies, options, spread, self._hooks)
+        return PublishBatch(queue, bodies, options, spread, self._hooks)
 
-    def _send(self, batch: Batch) -> Batch:
+    def _send(self, batch: PublishBatch) -> PublishBatch:
         with _accounting(batch):
             if self._is_for_tube(batch.queue, vars(batch.options)):
                 with self._tubes.borrow() as tubes:
@@ -185,7 +185,7 @@ class Sender:
         return batch
 
     @contextmanager
-    def _line_for(self, batch: Batch) -> Iterator[Line]:
+    def _line_for(self, batch: PublishBatch) -> Iterator[Line]:
         """One on which the queues that the batch can reach have been declared."""
         destinations = self._destinations
         if exchange := batch.options.exchange:
@@ -209,7 +209,7 @@ def _checked_timeout(timeout: float) -> float:
 
 
 @contextmanager
-def _accounting(batch: Batch) -> Iterator[None]:
+def _accounting(batch: PublishBatch) -> Iterator[None]:
     """However the batch ends, the caller learns what became of its messages."""
     try:
         yield

@@ -5,8 +5,8 @@ import math
 import time
 
 from amqpmgr.config.destinations import Destinations, Service
+from amqpmgr.message.batch import PublishBatch
 from amqpmgr.messaging import ladder
-from amqpmgr.messaging.batch import Batch
 from amqpmgr.messaging.management import Management
 from amqpmgr.messaging.policies import Policies
 from amqpmgr.util.errors import Error, ServerError
@@ -25,7 +25,7 @@ class DelayPolicies:
         self._policies = Policies([])
         self._stale_at = -math.inf
 
-    def refuse_unsafe(self, destinations: Destinations, batch: Batch) -> None:
+    def refuse_unsafe(self, destinations: Destinations, batch: PublishBatch) -> None:
         delay, policies = batch.options.delay, self._current(destinations)
         step = ladder.first_step(delay, batch.options.priority)
         if (found := policies.lowest("expires", step.name, "quorum")) and found[0] <= delay * 1000:

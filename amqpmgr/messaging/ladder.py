@@ -20,7 +20,7 @@ from pika import BasicProperties
 
 from amqpmgr.config.kinds import MAX_DELAY
 from amqpmgr.config.queue import UNDELIVERED
-from amqpmgr.messaging import headers
+from amqpmgr.message import headers
 from amqpmgr.messaging.publisher import Envelope, NotTakenError
 from amqpmgr.messaging.queues import Arguments, DepthReader, Queues
 from amqpmgr.messaging.topology import SAFE_QUORUM, UNLIMITED_QUORUM

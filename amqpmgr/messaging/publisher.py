@@ -1,14 +1,13 @@
 """Publishes with many messages in flight, and learns what became of each."""
 
 from itertools import takewhile
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from pika import BasicProperties, spec
 
+from amqpmgr.message.batch import PublishOutcome
 from amqpmgr.messaging.connection import Connection
 from amqpmgr.util.errors import ServerError
-
-Outcome = Literal["confirmed", "refused", "unroutable", "unknown"]
 
 _MOST_IN_FLIGHT = 1000
 _MOST_UNSENT_BYTES = 256 * 1024
@@ -34,7 +33,7 @@ class Publisher:
         self, connection: Connection, timeout: float = _CONFIRM_TIMEOUT, confirm: bool = True
     ) -> None:
         self.channel = channel = connection.channel()
-        self.outcomes: list[tuple[Envelope, Outcome]] = []
+        self.outcomes: list[tuple[Envelope, PublishOutcome]] = []
         # By tag. Tags count from the one confirm.select, so they run on across batches.
         self.unconfirmed: dict[int, Envelope] = {}
         self._timeout = timeout
@@ -77,7 +76,7 @@ class Publisher:
             if outcome != "confirmed":
                 raise NotTakenError(self.explain(envelope, outcome))
 
-    def explain(self, envelope: Envelope, outcome: Outcome) -> str:
+    def explain(self, envelope: Envelope, outcome: PublishOutcome) -> str:
         if outcome == "refused":
             to = f"exchange {envelope.exchange}" if envelope.exchange else envelope.key
             return f"{self.channel.connection} refused a message for {to}; is a queue full or down?"
@@ -87,7 +86,7 @@ class Publisher:
 
     def _note_confirm(self, frame: Any) -> None:
         method, last = frame.method, frame.method.delivery_tag
-        outcome: Outcome = "confirmed" if isinstance(method, spec.Basic.Ack) else "refused"
+        outcome: PublishOutcome = "confirmed" if isinstance(method, spec.Basic.Ack) else "refused"
         self.was_refused |= outcome == "refused"
         tags = list(takewhile(last.__ge__, self.unconfirmed)) if method.multiple else [last]
         for tag in tags:

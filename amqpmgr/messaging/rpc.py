@@ -7,10 +7,10 @@ from typing import Any
 
 from pika import BasicProperties
 
-from amqpmgr.messaging import headers
+from amqpmgr.message import headers
+from amqpmgr.message.exceptions import UndecodableError
+from amqpmgr.message.serializers import Decoding
 from amqpmgr.messaging.line import Line
-from amqpmgr.messaging.serializers import Decoding
-from amqpmgr.messaging.verdicts import UndecodableError
 from amqpmgr.util.errors import Error, ServerTimeoutError
 
 _DIRECT_REPLY_TO = "amq.rabbitmq.reply-to"

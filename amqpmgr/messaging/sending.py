@@ -6,7 +6,7 @@ from collections.abc import Callable
 import greenstalk
 from pika import BasicProperties
 
-from amqpmgr.messaging.batch import Batch, Outgoing
+from amqpmgr.message.batch import Outgoing, PublishBatch
 from amqpmgr.messaging.connection import RefusedError
 from amqpmgr.messaging.ladder import NoDestinationError
 from amqpmgr.messaging.line import Line
@@ -24,7 +24,9 @@ _TUBE_REFUSALS = {
 Finish = Callable[[BasicProperties], None]
 
 
-def send_to_queue(batch: Batch, line: Line, persistent: bool, finish: Finish | None = None) -> None:
+def send_to_queue(
+    batch: PublishBatch, line: Line, persistent: bool, finish: Finish | None = None
+) -> None:
     """`finish` may add to the properties of each message."""
     try:
         try:
@@ -49,7 +51,7 @@ def send_to_queue(batch: Batch, line: Line, persistent: bool, finish: Finish | N
         _enter_outcomes(batch, line)
 
 
-def _publish_each(batch: Batch, line: Line, persistent: bool, finish: Finish | None) -> None:
+def _publish_each(batch: PublishBatch, line: Line, persistent: bool, finish: Finish | None) -> None:
     options, publisher = batch.options, line.publisher
     if options.delay:
         line.ladder.recheck()
@@ -82,7 +84,7 @@ def _publish_each(batch: Batch, line: Line, persistent: bool, finish: Finish | N
             _enter_outcomes(batch, line)
 
 
-def _enter_outcomes(batch: Batch, line: Line) -> None:
+def _enter_outcomes(batch: PublishBatch, line: Line) -> None:
     outcomes, line.publisher.outcomes = line.publisher.outcomes, []
     for envelope, outcome in outcomes:
         reason = "" if outcome == "confirmed" else line.publisher.explain(envelope, outcome)
@@ -91,7 +93,7 @@ def _enter_outcomes(batch: Batch, line: Line) -> None:
             line.forget_declarations()
 
 
-def send_to_tube(batch: Batch, tubes: Tubes) -> None:
+def send_to_tube(batch: PublishBatch, tubes: Tubes) -> None:
     for outgoing in batch.messages(itertools.repeat(None)):
         try:
             reason = _put(batch, outgoing, tubes)
@@ -105,7 +107,7 @@ def send_to_tube(batch: Batch, tubes: Tubes) -> None:
             batch.settle(outgoing, "confirmed")
 
 
-def _put(batch: Batch, outgoing: Outgoing, tubes: Tubes) -> str | None:
+def _put(batch: PublishBatch, outgoing: Outgoing, tubes: Tubes) -> str | None:
     """Returns why it was refused, if it was."""
     if len(outgoing.body) > MAX_JOB_SIZE:
         return f"a job may have {MAX_JOB_SIZE} bytes at most"

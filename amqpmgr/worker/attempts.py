@@ -11,14 +11,14 @@ from functools import partial
 from typing import Protocol
 
 from amqpmgr.config.program import Program
+from amqpmgr.message.exceptions import Reject, Retry
+from amqpmgr.message.failure import ConsumerTimeout, Crashed, Failure, retry_delay
+from amqpmgr.message.hooks import Hooks, notify
+from amqpmgr.message.serializers import Decoding, content_type_of_text, encode, format_of
 from amqpmgr.messaging.connection import RefusedError
-from amqpmgr.messaging.hooks import Hooks, notify
 from amqpmgr.messaging.publisher import NotTakenError
-from amqpmgr.messaging.serializers import Decoding, content_type_of_text, encode, format_of
-from amqpmgr.messaging.verdicts import Reject, Retry
 from amqpmgr.util.errors import ServerError, cause
 from amqpmgr.worker.crash_notes import Note
-from amqpmgr.worker.failure import ConsumerTimeout, Crashed, Failure, retry_delay
 from amqpmgr.worker.handler import Handler, Interruption, LeaseLost, Revoked
 from amqpmgr.worker.outlet import TooLargeError
 from amqpmgr.worker.source import AnyDelivery, AnySource

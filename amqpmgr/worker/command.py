@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import IO
 
-from amqpmgr.messaging.message import Message
-from amqpmgr.messaging.verdicts import Reject
+from amqpmgr.message.exceptions import Reject
+from amqpmgr.message.message import Message
 from amqpmgr.util import procfs
 from amqpmgr.worker import BROKER_VARIABLE, SETTINGS_VARIABLE
 from amqpmgr.worker.error_line import error_line

@@ -10,7 +10,7 @@ import os
 import time
 from contextlib import suppress
 
-from amqpmgr.messaging.message import Message
+from amqpmgr.message.message import Message
 from amqpmgr.util import files
 from amqpmgr.util.digests import digest
 

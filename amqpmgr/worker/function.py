@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from amqpmgr.messaging.message import Message
+from amqpmgr.message.message import Message
 from amqpmgr.util.procfs import Stat
 from amqpmgr.worker.descendants import Descendants, started_here, track_subprocesses
 from amqpmgr.worker.handler import Call, Handler

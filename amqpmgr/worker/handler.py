@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from amqpmgr.config.program import Program
-from amqpmgr.messaging.message import Message
+from amqpmgr.message.message import Message
 from amqpmgr.worker.watchdog import Watchdog
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from amqpmgr.messaging.hooks import Hooks
-from amqpmgr.messaging.message import Message
+from amqpmgr.message.hooks import Hooks
+from amqpmgr.message.message import Message
 from amqpmgr.util.errors import Error, suggest
 
 if TYPE_CHECKING:

@@ -14,13 +14,15 @@ from pika import BasicProperties, DeliveryMode
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import dead_queue
 from amqpmgr.config.servers import Amqp
-from amqpmgr.messaging import headers, ladder
+from amqpmgr.message import headers
+from amqpmgr.message.batch import PublishOutcome
+from amqpmgr.message.failure import Crashed, Failure
+from amqpmgr.messaging import ladder
 from amqpmgr.messaging.lender import Lender
 from amqpmgr.messaging.line import Line
-from amqpmgr.messaging.publisher import Envelope, Outcome
+from amqpmgr.messaging.publisher import Envelope
 from amqpmgr.messaging.topology import dead_letter_arguments
 from amqpmgr.util.errors import ServerError, ServerTimeoutError
-from amqpmgr.worker.failure import Crashed, Failure
 
 _TIMEOUT = 10.0
 _SLOW_CONFIRM = 2.0
@@ -109,9 +111,9 @@ class Outlet:
             # A direct reply that is mandatory is returned even when it has arrived.
             self._send(line, received, envelope, mandatory=False)
 
-    def republish(self, messages: Sequence[Received]) -> dict[int, Outcome]:
+    def republish(self, messages: Sequence[Received]) -> dict[int, PublishOutcome]:
         """Puts a copy of each at the end of its queue. Returns each sent one's outcome, by tag."""
-        found: dict[int, Outcome] = {}
+        found: dict[int, PublishOutcome] = {}
         with suppress(ServerError), self._clear_line() as line:
             publisher = line.publisher
             try:

@@ -16,13 +16,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from amqpmgr.messaging import headers, ladder
+from amqpmgr.message import headers
+from amqpmgr.message.failure import Failure
+from amqpmgr.message.headers import text
+from amqpmgr.message.message import Message
+from amqpmgr.messaging import ladder
 from amqpmgr.messaging.connection import ACKS_AT_ONCE, Connection, RefusedError
-from amqpmgr.messaging.headers import text
-from amqpmgr.messaging.message import Message
 from amqpmgr.messaging.queues import stream_refusal
 from amqpmgr.util.errors import ServerError
-from amqpmgr.worker.failure import Failure
 from amqpmgr.worker.outlet import Outlet, Received
 from amqpmgr.worker.source import Delivery, Source
 

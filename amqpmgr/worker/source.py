@@ -5,9 +5,9 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from amqpmgr.messaging.message import Message
+from amqpmgr.message.failure import Failure
+from amqpmgr.message.message import Message
 from amqpmgr.util.errors import ServerError
-from amqpmgr.worker.failure import Failure
 
 R = TypeVar("R")
 

@@ -12,11 +12,11 @@ import greenstalk
 
 from amqpmgr.config.queue import dead_queue
 from amqpmgr.config.servers import Beanstalk
-from amqpmgr.messaging.message import Message
-from amqpmgr.messaging.serializers import content_type_of_text
+from amqpmgr.message.failure import Failure
+from amqpmgr.message.message import Message
+from amqpmgr.message.serializers import content_type_of_text
 from amqpmgr.messaging.tubes import Tubes, message_priority, whole_seconds
 from amqpmgr.util.errors import ServerError
-from amqpmgr.worker.failure import Failure
 from amqpmgr.worker.source import Delivery, Source
 
 _TIMEOUT = 10.0

@@ -5,7 +5,7 @@ import math
 import re
 from typing import NamedTuple
 
-from amqpmgr.messaging.message import Message
+from amqpmgr.message.message import Message
 
 # Linux refuses to run a command with a longer variable, or with about 2 MiB of them in all.
 _MAX_VARIABLE = 128 * 1024 - 1

@@ -13,8 +13,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from amqpmgr.messaging import headers
-from amqpmgr.messaging.serializers import SERIALIZERS
+from amqpmgr.message import headers
+from amqpmgr.message.serializers import SERIALIZERS
 from tests.fuzz.values import JSON, TEXTS
 from tests.support.waiting import wait_for
 

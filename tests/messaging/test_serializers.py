@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from amqpmgr import Message, Reject
-from amqpmgr.messaging.serializers import SERIALIZERS, Decoding, encode
+from amqpmgr.message.serializers import SERIALIZERS, Decoding, encode
 from tests.support.waiting import wait_for
 
 # PHP cannot tell an empty list from an empty dict.

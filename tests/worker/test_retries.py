@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from amqpmgr import Queue
 from amqpmgr.config.program import Program
-from amqpmgr.worker.failure import Failure, retry_delay
+from amqpmgr.message.failure import Failure, retry_delay
 from tests.support.scripts import PRINTER
 from tests.support.waiting import wait_for
 

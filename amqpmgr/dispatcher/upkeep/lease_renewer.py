@@ -18,7 +18,8 @@ from pathlib import Path
 from amqpmgr.admin.queue_store import QueueStore
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import UNDELIVERED, alternate, dead_queue, has_alternate
-from amqpmgr.messaging import headers, ladder
+from amqpmgr.message import headers
+from amqpmgr.messaging import ladder
 from amqpmgr.messaging.connection import RefusedError
 from amqpmgr.messaging.ladder import Step
 from amqpmgr.messaging.lender import Lender

@@ -11,7 +11,7 @@ from amqpmgr.jobs.app import App
 from amqpmgr.jobs.ledger import Ledger, lease_of
 from amqpmgr.jobs.protocol import header_time
 from amqpmgr.jobs.store import open_store
-from amqpmgr.messaging import headers
+from amqpmgr.message import headers
 from amqpmgr.worker.attempts import Attempt, Attempts, say
 from amqpmgr.worker.jobs.claims import Claim
 from amqpmgr.worker.jobs.leases import Leases

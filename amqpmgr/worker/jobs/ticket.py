@@ -6,9 +6,9 @@ from collections.abc import Callable
 from amqpmgr.jobs import typed_json
 from amqpmgr.jobs.job import FAILURE, MAX_KEPT_SIZE, RETRY, REVOKED, STATES, SUCCESS
 from amqpmgr.jobs.ledger import Fields, Ledger, entering
+from amqpmgr.message.failure import Failure
 from amqpmgr.util.errors import cause
 from amqpmgr.worker.attempts import Attempt
-from amqpmgr.worker.failure import Failure
 from amqpmgr.worker.handler import Revoked
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from amqpmgr.messaging.encodings import charset_of, decompressed
-from amqpmgr.messaging.verdicts import UndecodableError
+from amqpmgr.message.encodings import charset_of, decompressed
+from amqpmgr.message.exceptions import UndecodableError
 from amqpmgr.util.errors import cause
 
 JSON = "application/json"

@@ -8,9 +8,9 @@ from typing import Any, TypedDict
 
 from pika import BasicProperties, exceptions
 
-from amqpmgr.messaging.headers import size_of
-from amqpmgr.messaging.serializers import checked_serializer
-from amqpmgr.messaging.verdicts import checked_delay
+from amqpmgr.message.exceptions import checked_delay
+from amqpmgr.message.headers import size_of
+from amqpmgr.message.serializers import checked_serializer
 from amqpmgr.util.errors import suggest
 
 MAX_HEADERS_SIZE = 100 * 1024  # they share one frame of 128 KiB with those of a dead letter

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from amqpmgr.config.program import Program
-from amqpmgr.messaging import headers
-from amqpmgr.messaging.verdicts import Reject, Retry
+from amqpmgr.message import headers
+from amqpmgr.message.exceptions import Reject, Retry
 
 MAX_RETRY_DELAY = 3600.0
 _JITTER = 1.25

@@ -5,14 +5,15 @@ import random
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from amqpmgr.messaging.hooks import Hooks, notify
-from amqpmgr.messaging.message import Message
-from amqpmgr.messaging.options import Options, check_headers
-from amqpmgr.messaging.publisher import Outcome
-from amqpmgr.messaging.serializers import encode
+from amqpmgr.message.hooks import Hooks, notify
+from amqpmgr.message.message import Message
+from amqpmgr.message.options import Options, check_headers
+from amqpmgr.message.serializers import encode
 from amqpmgr.util.errors import ServerError
+
+PublishOutcome = Literal["confirmed", "refused", "unroutable", "unknown"]
 
 _MOST_FAILURES = 10_000  # then the rest stays unsent, so that an endless stream ends
 _POSITIONS_SHOWN = 5
@@ -75,7 +76,7 @@ class Spread:
         return self._keys[number % len(self._keys)]
 
 
-class Batch:
+class PublishBatch:
     def __init__(
         self,
         queue: str,
@@ -125,11 +126,11 @@ class Batch:
             outgoing.shown.message_id = outgoing.id
             notify(self._hooks, "after_publish", outgoing.shown)
 
-    def note_failed_send(self, outgoing: Outgoing, outcome: Outcome, reason: str) -> None:
+    def note_failed_send(self, outgoing: Outgoing, outcome: PublishOutcome, reason: str) -> None:
         self._in_hand = []
         self.settle(outgoing, outcome, reason)
 
-    def settle(self, outgoing: Outgoing, outcome: Outcome, reason: str = "") -> None:
+    def settle(self, outgoing: Outgoing, outcome: PublishOutcome, reason: str = "") -> None:
         if outcome == "confirmed":
             self.confirmed += 1
             if outgoing.shown:

@@ -6,7 +6,7 @@ import zlib
 from contextlib import suppress
 from functools import lru_cache
 
-from amqpmgr.messaging.verdicts import UndecodableError
+from amqpmgr.message.exceptions import UndecodableError
 
 MAX_EXPANDED_SIZE = 128 * 1024 * 1024  # the largest message that RabbitMQ takes by default
 

@@ -1,6 +1,6 @@
 """The points at which users' code can watch publishing and handling."""
 
-from amqpmgr.messaging.message import Message
+from amqpmgr.message.message import Message
 
 
 class Hooks:

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from amqpmgr.messaging.serializers import Decoding
+from amqpmgr.message.serializers import Decoding
 
 _NOT_DECODED = object()
 

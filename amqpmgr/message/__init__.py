@@ -1,0 +1,1 @@
+"""Messages, their options, serializers and headers. Nothing here does any I/O."""
