@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from amqpmgr.brokers.rabbitmq.rpc import RemoteError
     from amqpmgr.config.queue import Queue
     from amqpmgr.jobs.app import App
     from amqpmgr.jobs.client import Client
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from amqpmgr.message.exceptions import Reject, Retry
     from amqpmgr.message.hooks import Hooks
     from amqpmgr.message.message import Message
-    from amqpmgr.messaging.rpc import RemoteError
     from amqpmgr.util.errors import Error
 
 __version__ = "0.1.0"
@@ -48,7 +48,7 @@ _HOMES = {
     "PublishError": "message.batch",
     "Queue": "config.queue",
     "Reject": "message.exceptions",
-    "RemoteError": "messaging.rpc",
+    "RemoteError": "brokers.rabbitmq.rpc",
     "Retry": "message.exceptions",
     "RunningTask": "jobs.task",
     "Task": "jobs.task",

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import pika
 
+from amqpmgr.brokers.rabbitmq.connection import Connection
+from amqpmgr.brokers.rabbitmq.queues import Queues
 from amqpmgr.demo.servers import HOST, RabbitMQ
-from amqpmgr.messaging.connection import Connection
-from amqpmgr.messaging.queues import Queues
 
 BODY = b'{"id":1}'
 PERSISTENT = pika.BasicProperties(delivery_mode=2)

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from amqpmgr.control.protocol import Json
-from amqpmgr.messaging.management import (
+from amqpmgr.brokers.rabbitmq.management import (
     DeniedError,
     Management,
     alarm_text,
     connection_owners,
 )
+from amqpmgr.control.protocol import Json
 from amqpmgr.util.errors import Error, NoStatisticsError, suggest
 
 _WORKER = "amqpmgr worker "

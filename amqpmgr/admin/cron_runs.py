@@ -2,13 +2,13 @@
 
 import weakref
 
+from amqpmgr.brokers.pool import ConnectionPool
+from amqpmgr.brokers.rabbitmq.connection import TIMEOUT
+from amqpmgr.brokers.rabbitmq.session import PublishSession
 from amqpmgr.config.cron import Cron
 from amqpmgr.jobs.client import Client, client_for
 from amqpmgr.message import headers
 from amqpmgr.message.serializers import content_type_of_text
-from amqpmgr.messaging.connection import TIMEOUT
-from amqpmgr.messaging.lender import Lender
-from amqpmgr.messaging.line import Line
 from amqpmgr.util.errors import ServerError
 
 # A run that is given up on is published again, though it may still arrive. So it is waited for.
@@ -21,7 +21,9 @@ class CronRuns:
         self._destinations = client._destinations
         self._amqp_client = client_for(self._destinations, timeout=_CONFIRM_TIMEOUT)
         amqp = self._destinations.amqp
-        self._probes = Lender(lambda: Line(amqp, "amqpmgr alarm check", TIMEOUT), patience=0)
+        self._probes = ConnectionPool(
+            lambda: PublishSession(amqp, "amqpmgr alarm check", TIMEOUT), patience=0
+        )
         # Not when a reload replaces this object, but once the last run on it has its confirm.
         for connections in (self._amqp_client, self._probes):
             weakref.finalize(self, connections.close).atexit = False
@@ -31,8 +33,8 @@ class CronRuns:
         client, queue = self._client, cron.queue_on(node)
         destinations, body = self._destinations, (cron.body or "").encode()
         if not destinations.is_tube(queue):
-            with self._probes.borrow() as line:
-                obstacle = line.obstacle()
+            with self._probes.borrow() as session:
+                obstacle = session.obstacle()
             if obstacle:
                 raise ServerError(f"{obstacle}, so nothing was published")
             client = self._amqp_client
@@ -62,5 +64,5 @@ class CronRuns:
         if client._destinations.is_tube(queue):
             with client._tubes.borrow() as tubes:
                 return any(depth.ready + depth.reserved for depth in map(tubes.depth, names))
-        with client._lines.borrow() as line:
-            return any(depth and depth.ready for depth in map(line.queues.depth, names))
+        with client._sessions.borrow() as session:
+            return any(depth and depth.ready for depth in map(session.queues.depth, names))

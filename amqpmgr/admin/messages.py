@@ -7,15 +7,15 @@ from functools import cached_property
 from amqpmgr.admin.queue_store import QueueStore
 from amqpmgr.admin.stored import Choice, OnJob, Store
 from amqpmgr.admin.tube_store import BuriedJobs, ReadyJobs
+from amqpmgr.brokers.beanstalk.connection import BeanstalkConnection
+from amqpmgr.brokers.rabbitmq.connection import Connection
+from amqpmgr.brokers.rabbitmq.queues import Queues
+from amqpmgr.brokers.rabbitmq.session import PublishSession
+from amqpmgr.brokers.rabbitmq.topology import dead_letter_arguments, queue_arguments
 from amqpmgr.config import kinds
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import alternate, dead_queue, has_alternate
 from amqpmgr.control.protocol import Json
-from amqpmgr.messaging.connection import Connection
-from amqpmgr.messaging.line import Line
-from amqpmgr.messaging.queues import Queues
-from amqpmgr.messaging.topology import dead_letter_arguments, queue_arguments
-from amqpmgr.messaging.tubes import Tubes
 from amqpmgr.util.errors import Error, ServerError, UsageError, suggest
 
 _TIMEOUT = 10.0
@@ -86,13 +86,13 @@ class Messages(ExitStack):
         return Queues(self.enter_context(Connection(self._destinations.amqp, "amqpmgr admin")))
 
     @cached_property
-    def _line(self) -> Line:
-        line = Line(self._destinations.amqp, "amqpmgr admin (publishing)", _TIMEOUT)
-        return self.enter_context(closing(line))
+    def _session(self) -> PublishSession:
+        session = PublishSession(self._destinations.amqp, "amqpmgr admin (publishing)", _TIMEOUT)
+        return self.enter_context(closing(session))
 
     @cached_property
-    def _tubes(self) -> Tubes:
-        return self.enter_context(Tubes(self._destinations.beanstalk, _TIMEOUT))
+    def _tubes(self) -> BeanstalkConnection:
+        return self.enter_context(BeanstalkConnection(self._destinations.beanstalk, _TIMEOUT))
 
     def _all_names(self) -> Iterator[str]:
         for name in sorted(self._destinations.known):
@@ -130,7 +130,7 @@ class Messages(ExitStack):
         else:
             likely = queue_arguments(self._destinations, name)
         name = dead_queue(name) if is_dead else name
-        return QueueStore(self._queues, name, lambda: self._line, likely)
+        return QueueStore(self._queues, name, lambda: self._session, likely)
 
 
 def _outcome(done: str, count: int, choice: Choice) -> Json:

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 from pika import BasicProperties
 
 from amqpmgr.admin.stored import Choice, OnJob, shown
+from amqpmgr.brokers.rabbitmq.connection import ACKS_AT_ONCE
+from amqpmgr.brokers.rabbitmq.publisher import Envelope, NotTakenError, Publisher
+from amqpmgr.brokers.rabbitmq.queues import Arguments, Depth, Queues
+from amqpmgr.brokers.rabbitmq.session import PublishSession
+from amqpmgr.brokers.rabbitmq.topology import UNLIMITED_QUORUM
 from amqpmgr.config.queue import UNDELIVERED
 from amqpmgr.control.protocol import Json
 from amqpmgr.message import headers
-from amqpmgr.messaging.connection import ACKS_AT_ONCE
-from amqpmgr.messaging.line import Line
-from amqpmgr.messaging.publisher import Envelope, NotTakenError, Publisher
-from amqpmgr.messaging.queues import Arguments, Depth, Queues
-from amqpmgr.messaging.topology import UNLIMITED_QUORUM
 from amqpmgr.util.digests import digest
 from amqpmgr.util.errors import Error, ServerError
 
@@ -62,12 +62,16 @@ class _Got(NamedTuple):
 
 class QueueStore:
     def __init__(
-        self, queues: Queues, name: str, line: Callable[[], Line], likely_arguments: Arguments
+        self,
+        queues: Queues,
+        name: str,
+        session: Callable[[], PublishSession],
+        likely_arguments: Arguments,
     ) -> None:
         """Copies go over the `line`, since an alarm would also block the acks on `queues`."""
         self._queues = queues
         self._name = name
-        self._line = line
+        self._session = session
         self._likely_arguments = likely_arguments
 
     def count(self) -> int | None:
@@ -103,7 +107,7 @@ class QueueStore:
         """They start afresh there, with all of their attempts."""
         if self._queues.depth(to) is None:
             raise Error(f"there is no queue named {to}")
-        if obstacle := self._line().obstacle():
+        if obstacle := self._session().obstacle():
             raise Error(f"cannot move to {to}: {obstacle}; nothing was moved")
         with self._visit() as visit:
             try:
@@ -135,7 +139,9 @@ class QueueStore:
         depth = self._queues.depth(self._name) or Depth(0, 0)
         if leaves_some and depth.ready and not choice.is_met:
             arguments = self._queues.arguments(self._name, self._likely_arguments) or {}
-            if arguments.get("x-queue-type") != "classic" and (obstacle := self._line().obstacle()):
+            if arguments.get("x-queue-type") != "classic" and (
+                obstacle := self._session().obstacle()
+            ):
                 raise Error(
                     f"cannot look at {self._name} now: a quorum queue may drop a message that is "
                     f"looked at, unless a copy replaces it, and {obstacle}"
@@ -146,7 +152,7 @@ class QueueStore:
     def _visit(self) -> Iterator["_Pass"]:
         # A copy starts its queue's TTL again, so there only those that need one get one.
         keeps_order = "x-message-ttl" not in self._likely_arguments
-        visit = _Pass(self._queues, self._name, self._line, keeps_order)
+        visit = _Pass(self._queues, self._name, self._session, keeps_order)
         try:
             yield visit
         except BaseException:
@@ -160,11 +166,11 @@ class _Pass:
     """One pass over a queue, on a channel of its own."""
 
     def __init__(
-        self, queues: Queues, name: str, line: Callable[[], Line], keeps_order: bool
+        self, queues: Queues, name: str, session: Callable[[], PublishSession], keeps_order: bool
     ) -> None:
         self.moved = 0
         self._name = name
-        self._line = line
+        self._session = session
         self._channel = queues.connection.channel()
         self._publisher: Publisher | None = None
         self._copies: list[Envelope] = []  # not yet sent, each with its original
@@ -203,7 +209,7 @@ class _Pass:
         """Sends the copies, and removes each original whose copy is safe. The others stay."""
         if not self._copies:
             return
-        publisher, self._publisher = self._publisher or Publisher(self._line().connection), None
+        publisher, self._publisher = self._publisher or Publisher(self._session().connection), None
         for envelope in self._copies:
             publisher.publish(envelope)
         self._copies = []  # one whose outcome is unknown must not be sent again
@@ -241,7 +247,7 @@ class _Pass:
         except NotTakenError:
             if not (at_risk := [copy.token for copy in self._copies if copy.token.delivery_count]):
                 return
-            self._line().queues.ensure(UNDELIVERED, UNLIMITED_QUORUM)
+            self._session().queues.ensure(UNDELIVERED, UNLIMITED_QUORUM)
             self._copies = [got.copy_for(UNDELIVERED) for got in at_risk]
             self.settle()
             raise Error(

@@ -12,11 +12,11 @@ from typing import Any
 import greenstalk
 
 from amqpmgr.admin.stored import Choice, OnJob, shown
+from amqpmgr.brokers.beanstalk.connection import BeanstalkConnection
 from amqpmgr.config.queue import dead_queue
 from amqpmgr.control.protocol import Json
 from amqpmgr.jobs.parcel import alias_of
 from amqpmgr.message.serializers import content_type_of_text
-from amqpmgr.messaging.tubes import Tubes
 
 _TIMEOUT = 10.0
 _NO_MORE = (greenstalk.TimedOutError, greenstalk.DeadlineSoonError)
@@ -26,12 +26,12 @@ Job = greenstalk.Job[bytes]
 
 
 class _Jobs:
-    def __init__(self, tubes: Tubes, name: str) -> None:
+    def __init__(self, tubes: BeanstalkConnection, name: str) -> None:
         self._tubes = tubes
         self._name = name
 
     def _reserved(self, tube: str) -> Iterator[tuple[Client, Job]]:
-        with Tubes(self._tubes.server, _TIMEOUT) as holder:
+        with BeanstalkConnection(self._tubes.server, _TIMEOUT) as holder:
             holder.watch([tube])
             count = holder.depth(tube).ready
             with holder.talking() as client, suppress(*_NO_MORE):

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from amqpmgr.brokers.rabbitmq.connection import Connection
 from amqpmgr.config.servers import Amqp
-from amqpmgr.messaging.connection import Connection
 from amqpmgr.util.errors import Error, ServerError
 
 HOST = "127.0.0.1"

@@ -3,6 +3,13 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
+from amqpmgr.brokers.rabbitmq import ladder, permissions
+from amqpmgr.brokers.rabbitmq.connection import Connection, RefusedError
+from amqpmgr.brokers.rabbitmq.management import Management
+from amqpmgr.brokers.rabbitmq.permissions import Permission
+from amqpmgr.brokers.rabbitmq.policies import Policies
+from amqpmgr.brokers.rabbitmq.queues import Arguments, Queues, stream_refusal
+from amqpmgr.brokers.rabbitmq.topology import Topology, queue_arguments
 from amqpmgr.config.locations import socket_path
 from amqpmgr.config.model import Config
 from amqpmgr.config.program import Program
@@ -11,13 +18,6 @@ from amqpmgr.control import client
 from amqpmgr.control.status_text import span
 from amqpmgr.dispatcher.status.complaints import worker_warnings
 from amqpmgr.dispatcher.watch.survey import policy_warnings_of
-from amqpmgr.messaging import ladder, permissions
-from amqpmgr.messaging.connection import Connection, RefusedError
-from amqpmgr.messaging.management import Management
-from amqpmgr.messaging.permissions import Permission
-from amqpmgr.messaging.policies import Policies
-from amqpmgr.messaging.queues import Arguments, Queues, stream_refusal
-from amqpmgr.messaging.topology import Topology, queue_arguments
 from amqpmgr.util.errors import Error
 
 _DEFAULT_CONSUMER_TIMEOUT = 1800.0

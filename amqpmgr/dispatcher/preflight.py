@@ -131,7 +131,7 @@ def _needed_servers(config: Config) -> list[Server]:
 
 def _reach(server: Server) -> None:
     if isinstance(server, Amqp):  # its transport would declare a queue
-        from amqpmgr.messaging.connection import Connection
+        from amqpmgr.brokers.rabbitmq.connection import Connection
 
         Connection(server, "amqpmgr check").close()
     else:

@@ -14,7 +14,7 @@ from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import ServerError
 
 if TYPE_CHECKING:
-    from amqpmgr.messaging.connection import Channel, Connection
+    from amqpmgr.brokers.rabbitmq.connection import Channel, Connection
 
 EVERYONE = "all"
 
@@ -59,7 +59,7 @@ class Bus:
 
     @contextmanager
     def _connect(self) -> Iterator["Channel"]:
-        from amqpmgr.messaging.connection import Connection
+        from amqpmgr.brokers.rabbitmq.connection import Connection
 
         with Connection(self._amqp, "amqpmgr fleet", _TIMEOUT) as connection:
             channel = connection.channel()

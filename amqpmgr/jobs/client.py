@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Self, Unpack
 from uuid import UUID
 
+from amqpmgr.brokers.producer import Producer
 from amqpmgr.config.destinations import Destinations, Service
 from amqpmgr.config.jobs import StoreAddress
 from amqpmgr.jobs.job import WAITING, Job, preview
@@ -21,11 +22,10 @@ from amqpmgr.message.batch import PublishError
 from amqpmgr.message.hooks import Hooks
 from amqpmgr.message.options import PublishOptions
 from amqpmgr.message.serializers import encode
-from amqpmgr.messaging.client import Sender
 from amqpmgr.util.errors import Error, ServerError
 
 
-class Client(Sender):
+class Client(Producer):
     """It connects on first use, and again whenever it has to. It never repeats a message."""
 
     def __init__(

@@ -3,11 +3,11 @@
 import time
 from typing import Generic, TypeVar, cast
 
+from amqpmgr.brokers.rabbitmq.rpc import RemoteError
 from amqpmgr.jobs import typed_json
 from amqpmgr.jobs.client import Client
 from amqpmgr.jobs.job import PENDING, REVOKED, STARTED, SUCCESS, WAITING, Job
 from amqpmgr.jobs.ledger import entering
-from amqpmgr.messaging.rpc import RemoteError
 from amqpmgr.util.errors import Error, ServerError, ServerTimeoutError
 
 R = TypeVar("R")

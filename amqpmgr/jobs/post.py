@@ -6,13 +6,13 @@ from typing import Any
 
 import greenstalk
 
+from amqpmgr.brokers.producer import Producer
 from amqpmgr.jobs.job import PENDING, STATES, Job
 from amqpmgr.jobs.ledger import is_just_sent
 from amqpmgr.jobs.parcel import Parcel, alias_of
 from amqpmgr.jobs.store import Store
 from amqpmgr.message import headers
 from amqpmgr.message.batch import PublishBatch, PublishError
-from amqpmgr.messaging.client import Sender
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import ServerError
 
@@ -22,12 +22,12 @@ _POLL = 0.02
 
 
 class BrokerPost:
-    def __init__(self, sender: Sender, store: Store) -> None:
-        self._sender = sender
+    def __init__(self, producer: Producer, store: Store) -> None:
+        self._producer = producer
         self._store = store
 
     def send(self, job_id: str, parcel: Parcel, delay: float) -> None:
-        if self._sender._destinations.is_tube(parcel.queue):
+        if self._producer._destinations.is_tube(parcel.queue):
             self._put(job_id, parcel, delay)
             return
         queue, body, given = parcel
@@ -39,9 +39,11 @@ class BrokerPost:
         except PublishError as error:
             if not error.unroutable or "task" not in options["headers"]:
                 raise
-            with self._sender._lines.borrow() as line:  # a task's queue is made on first use
-                for name in self._sender._destinations.copies(queue):
-                    line.queues.ensure(name)
+            with (
+                self._producer._sessions.borrow() as session
+            ):  # a task's queue is made on first use
+                for name in self._producer._destinations.copies(queue):
+                    session.queues.ensure(name)
             self._publish(queue, body, options)
 
     def send_again(self, job: Job, parcel: Parcel, delay: float) -> None:
@@ -68,8 +70,8 @@ class BrokerPost:
         """RabbitMQ cannot say whether it has one message, only whether the queue is empty."""
         if (is_lost := self.has_lost(job)) or self._is_for_tube(job):
             return is_lost
-        with self._sender._lines.borrow() as line:
-            depths = map(line.queues.depth, self._sender._destinations.copies(str(job.queue)))
+        with self._producer._sessions.borrow() as session:
+            depths = map(session.queues.depth, self._producer._destinations.copies(str(job.queue)))
             return not any(depth and depth.ready for depth in depths)
 
     def is_in_tube(self, job: Job) -> bool:
@@ -77,13 +79,13 @@ class BrokerPost:
         return self._state_in_tube(job) not in (None, "buried")
 
     def _is_for_tube(self, job: Job) -> bool:
-        return self._sender._destinations.is_tube(str(job.queue))
+        return self._producer._destinations.is_tube(str(job.queue))
 
     def _state_in_tube(self, job: Job) -> str | None:
         """A server that has lost its jobs gives their numbers to others."""
         if not job.tube_id or not self._is_for_tube(job):
             return None
-        with self._sender._tubes.borrow() as tubes, tubes.talking() as client:
+        with self._producer._tubes.borrow() as tubes, tubes.talking() as client:
             try:
                 found = client.peek(job.tube_id)
                 stats = client.stats_job(found)
@@ -93,9 +95,9 @@ class BrokerPost:
         return stats["state"] if alias == job.alias and self._store.find(alias) == job.id else None
 
     def _publish(self, queue: str, body: bytes, options: dict[str, Any]) -> PublishBatch:
-        batch = self._sender._batch(queue, [body], options)
+        batch = self._producer._batch(queue, [body], options)
         batch.options.serializer = None  # the body has been through it
-        return self._sender._send(batch)
+        return self._producer._send(batch)
 
     def _put(self, job_id: str, parcel: Parcel, delay: float) -> None:
         """Held back at first, or a worker could take it before the record has its number."""
@@ -111,7 +113,7 @@ class BrokerPost:
 
     def _kick(self, number: int) -> None:
         with (
-            self._sender._tubes.borrow() as tubes,
+            self._producer._tubes.borrow() as tubes,
             tubes.talking() as client,
             suppress(greenstalk.NotFoundError),  # somebody else has just kicked it
         ):

@@ -8,11 +8,11 @@ from typing import Any
 
 import redis
 
+from amqpmgr.brokers.pool import ConnectionPool
 from amqpmgr.config.servers import Redis
 from amqpmgr.jobs.job import SUMMARY_FIELDS, Job
 from amqpmgr.jobs.store import FORMAT, Expected, Group, Store, Total, refuse_newer
-from amqpmgr.messaging.lender import Lender
-from amqpmgr.messaging.redis_client import Wire, explained, redis_client, refuse_cluster
+from amqpmgr.transports.redis_client import Wire, explained, redis_client, refuse_cluster
 
 _TIMEOUT = 3.0
 _GROUPS_AT_ONCE = 20
@@ -26,7 +26,7 @@ class RedisStore(Store):
         self._server = server
         self._prefix = f"{prefix}:"
         self._client = redis_client(server, _TIMEOUT)
-        self._wires = Lender(lambda: Wire(self._client), patience=0)
+        self._wires = ConnectionPool(lambda: Wire(self._client), patience=0)
         self._script: bytes | None = None  # its hash, once the server is known to be usable
 
     def put(self, job_id: str, fields: Mapping[str, Any], expected: Expected) -> bool:

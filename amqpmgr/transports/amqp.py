@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from pika import BasicProperties
 
+from amqpmgr.brokers.rabbitmq.connection import Connection
+from amqpmgr.brokers.rabbitmq.publisher import Envelope, Publisher
 from amqpmgr.config.servers import Amqp
-from amqpmgr.messaging.connection import Connection
-from amqpmgr.messaging.publisher import Envelope, Publisher
 from amqpmgr.transports.base import EXPIRY_SECONDS, MAX_WAITING, TIMEOUT, Transport
 from amqpmgr.util.errors import ServerError
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import greenstalk
 
+from amqpmgr.brokers.beanstalk.connection import MAX_JOB_SIZE, BeanstalkConnection
 from amqpmgr.config.servers import Beanstalk
-from amqpmgr.messaging.tubes import MAX_JOB_SIZE, Tubes
 from amqpmgr.transports.base import MAX_BATCH, MAX_WAITING, TIMEOUT, Transport
 from amqpmgr.util.errors import ServerError
 
@@ -14,7 +14,7 @@ from amqpmgr.util.errors import ServerError
 class BeanstalkTransport(Transport):
     def __init__(self, server: Beanstalk, queue: str) -> None:
         self._tube = queue
-        self._tubes = Tubes(server, TIMEOUT)
+        self._tubes = BeanstalkConnection(server, TIMEOUT)
         try:
             self._tubes.watch([queue])
         except ServerError:

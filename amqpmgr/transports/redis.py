@@ -7,8 +7,8 @@ from typing import cast
 import redis
 
 from amqpmgr.config.servers import Redis
-from amqpmgr.messaging.redis_client import explained, redis_client, refuse_cluster
 from amqpmgr.transports.base import EXPIRY_SECONDS, MAX_BATCH, MAX_WAITING, TIMEOUT, Transport
+from amqpmgr.transports.redis_client import explained, redis_client, refuse_cluster
 
 
 class RedisTransport(Transport):

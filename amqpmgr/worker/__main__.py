@@ -12,10 +12,13 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING
 
+from amqpmgr.brokers.base import AnyConsumer
+from amqpmgr.brokers.rabbitmq.connection import Connection
+from amqpmgr.brokers.rabbitmq.consumer import QueueConsumer, Subscription
+from amqpmgr.brokers.rabbitmq.queues import Queues
+from amqpmgr.brokers.rabbitmq.republisher import Republisher
+from amqpmgr.brokers.rabbitmq.topology import Topology
 from amqpmgr.config.servers import Amqp, Beanstalk, server_from_json
-from amqpmgr.messaging.connection import Connection
-from amqpmgr.messaging.queues import Queues
-from amqpmgr.messaging.topology import Topology
 from amqpmgr.util.errors import Error, ServerError
 from amqpmgr.worker import BROKER_VARIABLE, EXIT_CANNOT_LOAD
 from amqpmgr.worker.attempts import Attempt, Attempts
@@ -25,10 +28,7 @@ from amqpmgr.worker.fork_server import serve_forks
 from amqpmgr.worker.function import FunctionHandler
 from amqpmgr.worker.handler import Handler
 from amqpmgr.worker.loading import load_function, load_hooks, print_tasks
-from amqpmgr.worker.outlet import Outlet
-from amqpmgr.worker.queue_source import QueueSource, Subscription
 from amqpmgr.worker.settings import Settings, read_settings
-from amqpmgr.worker.source import AnySource
 from amqpmgr.worker.stopping import Stopping, stop_on
 from amqpmgr.worker.worker import Worker
 
@@ -103,19 +103,19 @@ def _runner(settings: Settings, attempts: Attempts, app: "App | None") -> Callab
 
 def _connector(
     settings: Settings, attempts: Attempts, stopping: Stopping, runs_tasks: bool
-) -> Callable[[], AnySource]:
+) -> Callable[[], AnyConsumer]:
     program, destinations, *_ = settings
     queues = os.environ["AMQPMGR_QUEUE"].split(",")
     with open(os.environ[BROKER_VARIABLE]) as file:
         broker = server_from_json(json.load(file))
     if isinstance(broker, Beanstalk):
-        from amqpmgr.worker.tube_source import TubeSource
+        from amqpmgr.brokers.beanstalk.consumer import TubeConsumer
 
-        return lambda: TubeSource(broker, queues, program.retries, not program.serializer)
+        return lambda: TubeConsumer(broker, queues, program.retries, not program.serializer)
     assert isinstance(broker, Amqp)
     name = f"amqpmgr worker {os.environ['AMQPMGR_NODE']}/{os.environ['AMQPMGR_PROCESS']}"
-    outlet = Outlet(broker, name, destinations, attempts.hold_on)
-    atexit.register(outlet.close)
+    republisher = Republisher(broker, name, destinations, attempts.hold_on)
+    atexit.register(republisher.close)
     qos = int(os.environ["AMQPMGR_QOS"])
     definitions = map(destinations.definition, queues)
     is_alone = settings.is_alone or all(q and q.single_active_consumer for q in definitions)
@@ -126,11 +126,11 @@ def _connector(
         keeps_order=program.threads == 1 and is_alone,
     )
 
-    def connect() -> AnySource:
+    def connect() -> AnyConsumer:
         connection = Connection(broker, name, give_up=lambda: stopping.is_asked)
         try:
             Topology(Queues(connection), destinations, runs_tasks).create_missing(queues)
-            return QueueSource(connection, outlet, subscription)
+            return QueueConsumer(connection, republisher, subscription)
         except ServerError:
             connection.close()
             raise

@@ -10,18 +10,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from amqpmgr.brokers.base import AnyConsumer, AnyDelivery
+from amqpmgr.brokers.rabbitmq.connection import RefusedError
+from amqpmgr.brokers.rabbitmq.publisher import NotTakenError
+from amqpmgr.brokers.rabbitmq.republisher import TooLargeError
 from amqpmgr.config.program import Program
 from amqpmgr.message.exceptions import Reject, Retry
 from amqpmgr.message.failure import ConsumerTimeout, Crashed, Failure, retry_delay
 from amqpmgr.message.hooks import Hooks, notify
 from amqpmgr.message.serializers import Decoding, content_type_of_text, encode, format_of
-from amqpmgr.messaging.connection import RefusedError
-from amqpmgr.messaging.publisher import NotTakenError
 from amqpmgr.util.errors import ServerError, cause
 from amqpmgr.worker.crash_notes import Note
 from amqpmgr.worker.handler import Handler, Interruption, LeaseLost, Revoked
-from amqpmgr.worker.outlet import TooLargeError
-from amqpmgr.worker.source import AnyDelivery, AnySource
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _AFTER_A_LOST_LEASE = 1.0
@@ -41,7 +41,7 @@ class Recorder(Protocol):
 
 @dataclass(slots=True, eq=False)
 class Attempt:
-    source: AnySource
+    consumer: AnyConsumer
     delivery: AnyDelivery
     number: int
     thread: int
@@ -97,7 +97,7 @@ class Attempts:
         self.last_early = time.monotonic(), early
 
         def postpone() -> str:
-            attempt.source.postpone(attempt.delivery, max(due - time.time(), 0))
+            attempt.consumer.postpone(attempt.delivery, max(due - time.time(), 0))
             return "done"
 
         self.finish(attempt, is_safe=bool(self.insist(attempt, postpone)))
@@ -180,18 +180,18 @@ class Attempts:
         if delay is not None:
             try:
                 if isinstance(failure.error, LeaseLost):
-                    attempt.source.postpone(attempt.delivery, delay)
+                    attempt.consumer.postpone(attempt.delivery, delay)
                 else:
-                    attempt.source.retry(attempt.delivery, failure, delay)
+                    attempt.consumer.retry(attempt.delivery, failure, delay)
                 return f"so it runs again in {delay:.3g} s"
             except TooLargeError as error:  # any other refusal is no fault of this message
                 say(f"cannot retry a message: {error}")
-        return f"so it is now in {attempt.source.bury(attempt.delivery, failure)}"
+        return f"so it is now in {attempt.consumer.dead_letter(attempt.delivery, failure)}"
 
     def _reply(self, attempt: Attempt, body: bytes, content_type: str | None) -> bool:
         def send() -> str:
             try:
-                attempt.source.reply(attempt.delivery, body, content_type)
+                attempt.consumer.reply(attempt.delivery, body, content_type)
             except _REFUSALS as error:  # the work is done, and must not be done again for this
                 say(f"cannot reply: {error}")
             return "done"
@@ -202,7 +202,7 @@ class Attempts:
         """Repeats the action, never the handler. None if the server gets the message back."""
         pause = _FIRST_PAUSE
         try:
-            while attempt.delivery.is_settled or not attempt.source.trouble:
+            while attempt.delivery.is_acked or not attempt.consumer.trouble:
                 try:
                     return action()
                 except ServerError as error:
@@ -214,10 +214,10 @@ class Attempts:
             self.held_up.pop(threading.get_ident(), None)
 
     def finish(self, attempt: Attempt, is_safe: bool) -> None:
-        if is_safe and not attempt.delivery.is_settled:
-            attempt.source.settle(attempt.delivery)
-        limit = attempt.source.consumer_timeout
-        if limit and attempt.seconds >= limit and not attempt.delivery.is_settled:
+        if is_safe and not attempt.delivery.is_acked:
+            attempt.consumer.ack(attempt.delivery)
+        limit = attempt.consumer.consumer_timeout
+        if limit and attempt.seconds >= limit and not attempt.delivery.is_acked:
             # It comes again as the same attempt, and would run as long each time.
             note = attempt.note or Note(self._crash_folder, attempt.delivery.message)
             note.leave_as_timed_out()

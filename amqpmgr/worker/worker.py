@@ -17,17 +17,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
 
+from amqpmgr.brokers.base import AnyConsumer
+from amqpmgr.brokers.rabbitmq.connection import RefusedError
 from amqpmgr.comm.report import Report
 from amqpmgr.comm.reporter import Reporter
 from amqpmgr.config.program import Program
-from amqpmgr.messaging.connection import RefusedError
 from amqpmgr.util.errors import ServerError
 from amqpmgr.worker import EXIT_HUNG
 from amqpmgr.worker.attempts import Attempt, Attempts, say
 from amqpmgr.worker.descendants import kill_rest_of_session
 from amqpmgr.worker.guard import Guard
 from amqpmgr.worker.handler import HandlerTimeout, Interruption, LeaseLost
-from amqpmgr.worker.source import AnySource
 from amqpmgr.worker.stopping import Stopping
 from amqpmgr.worker.threads import start_thread
 from amqpmgr.worker.watchdog import GRACE, Watchdog
@@ -42,7 +42,7 @@ _STEADY_AFTER = 10.0  # a connection that lasted this long starts the delays afr
 class Worker:
     def __init__(
         self,
-        connect: Callable[[], AnySource],
+        connect: Callable[[], AnyConsumer],
         attempts: Attempts,
         program: Program,
         stopping: Stopping,
@@ -58,7 +58,7 @@ class Worker:
         self._stopping = stopping
         self._reporter = Reporter()
         self._lock = threading.Lock()
-        self._source: AnySource | None = None
+        self._consumer: AnyConsumer | None = None
         self._running: set[Attempt] = set()
         self._watchdog = Watchdog(self._longest_timeout)
         self._last_suspect: Attempt | None = None
@@ -82,8 +82,8 @@ class Worker:
     def stop(self) -> None:
         """Safe from any thread, and from a signal handler."""
         self._stopping.is_asked = True
-        if source := self._source:
-            source.wake(for_good=True)
+        if consumer := self._consumer:
+            consumer.wake(for_good=True)
 
     def _work(self) -> None:
         lock, is_plain = self._lock, True
@@ -94,8 +94,8 @@ class Worker:
             is_plain = (not due or self._attempts.await_due(attempt, due)) and self._run(attempt)
             self._running.discard(attempt)
             if not lock.acquire(blocking=False):
-                if source := self._source:
-                    source.wake()
+                if consumer := self._consumer:
+                    consumer.wake()
                 lock.acquire()
         lock.release()
 
@@ -105,74 +105,74 @@ class Worker:
             try:
                 if self._guard and self._stands_by(self._guard):
                     continue
-                source = self._source or self._subscribe()
-                source.raise_if_ended()
+                consumer = self._consumer or self._subscribe()
+                consumer.raise_if_ended()
                 if must_flush:  # or a crash could give one message two retries
-                    source.flush()
+                    consumer.flush()
                     must_flush = False
-                if not source.waiting or (self._running and self._must_wait(source)):
-                    source.fetch()
+                if not consumer.waiting or (self._running and self._must_wait(consumer)):
+                    consumer.fetch()
                     continue
-                delivery = source.take()
+                delivery = consumer.take()
                 if self._program.no_ack:
-                    source.settle(delivery)
-                    delivery.is_settled, delivery.is_suspect = True, False
-                    source.tend()
+                    consumer.ack(delivery)
+                    delivery.is_acked, delivery.is_suspect = True, False
+                    consumer.keep_alive()
                 elif delivery.is_suspect:
-                    source.flush()
+                    consumer.flush()
             except ServerError as error:
                 self._recover(error)
                 continue
             number = delivery.message.attempt
-            attempt = Attempt(source, delivery, number, threading.get_ident(), self._program)
+            attempt = Attempt(consumer, delivery, number, threading.get_ident(), self._program)
             self._running.add(attempt)
             self._last_suspect = attempt if delivery.is_suspect else None
             return attempt
         return None
 
     def _stands_by(self, guard: Guard) -> bool:
-        source = self._source
+        consumer = self._consumer
         if not guard.objection:
-            if source:
-                source.resume()
+            if consumer:
+                consumer.resume()
             return False
         if not self._connected_at:  # producers need its queues meanwhile
             self._connect().close()
             self._connected_at = time.monotonic()
-        if source and self._running:
-            source.pause()
-            source.tend()
-        elif source:
-            self._source = None
-            source.close()
+        if consumer and self._running:
+            consumer.pause()
+            consumer.keep_alive()
+        elif consumer:
+            self._consumer = None
+            consumer.close()
         self._lock.release()
         self._stopping.pause(_KEEPER_INTERVAL)
         self._lock.acquire()
         return True
 
-    def _must_wait(self, source: AnySource) -> bool:
+    def _must_wait(self, consumer: AnyConsumer) -> bool:
         """A suspect runs alone, so that a crash can only be its own."""
-        return source.waiting[0].is_suspect or self._last_suspect in self._running
+        return consumer.waiting[0].is_suspect or self._last_suspect in self._running
 
-    def _subscribe(self) -> AnySource:
-        source = self._connect()
+    def _subscribe(self) -> AnyConsumer:
+        consumer = self._connect()
         try:
-            source.resume()
+            consumer.resume()
         except ServerError:
-            source.close()
+            consumer.close()
             raise
-        self._source = source
+        self._consumer = consumer
         self._connected_at = time.monotonic()
         self._note_trouble(None)
         if self._stopping.is_asked:
             self.stop()  # it came too early to wake this source
-        return source
+        return consumer
 
     def _recover(self, error: ServerError) -> None:
-        source, self._source = self._source, None
-        if source:
-            self._consumer_timeout = source.consumer_timeout or self._consumer_timeout
-            source.close()
+        consumer, self._consumer = self._consumer, None
+        if consumer:
+            self._consumer_timeout = consumer.consumer_timeout or self._consumer_timeout
+            consumer.close()
             if time.monotonic() - self._connected_at > _STEADY_AFTER:
                 self._reconnect_delay = 0
         self._is_refused = isinstance(error, RefusedError)
@@ -182,9 +182,9 @@ class Worker:
 
     def _finish(self) -> None:
         with self._lock:
-            source, self._source = self._source, None
-            if source:
-                source.close()
+            consumer, self._consumer = self._consumer, None
+            if consumer:
+                consumer.close()
         self._reporter.send(self._report())
         if self._has_hung:
             kill_rest_of_session()  # there may be no dispatcher to do it before the retry runs
@@ -201,14 +201,14 @@ class Worker:
             if self._lock.acquire(blocking=False):
                 try:
                     with suppress(ServerError):  # a working thread finds it when its handler ends
-                        if source := self._source:
+                        if consumer := self._consumer:
                             if objection:
-                                source.pause()
-                            source.tend()
+                                consumer.pause()
+                            consumer.keep_alive()
                 finally:
                     self._lock.release()
-            elif objection and (source := self._source):
-                source.wake()
+            elif objection and (consumer := self._consumer):
+                consumer.wake()
             self._watchdog.reset()
             self._end_overdue()
             report = self._report()
@@ -253,19 +253,19 @@ class Worker:
         self._finish()
 
     def _report(self) -> Report:
-        source, attempts = self._source, self._attempts
-        trouble = source.trouble if source else self._trouble
+        consumer, attempts = self._consumer, self._attempts
+        trouble = consumer.trouble if consumer else self._trouble
         stats = {
-            "subscribed": bool(source and not trouble),
+            "subscribed": bool(consumer and not trouble),
             "trouble": trouble and trouble[:300],
-            "unacked": len(self._running) + (len(source.waiting) if source else 0),
+            "unacked": len(self._running) + (len(consumer.waiting) if consumer else 0),
             "handled": attempts.handled,
             "failed": attempts.failed,
             "handling_seconds": round(attempts.seconds, 6),
         }
         for why in list(attempts.held_up.values())[:1]:
             stats["held"] = why[:300]
-        if limit := (source and source.consumer_timeout) or self._consumer_timeout:
+        if limit := (consumer and consumer.consumer_timeout) or self._consumer_timeout:
             stats["consumer_timeout"] = limit
         if (early := attempts.last_early) and time.monotonic() - early[0] < _EARLY_SHOWN_FOR:
             stats["early"] = round(early[1], 1)
@@ -274,9 +274,9 @@ class Worker:
         if objection := self._objection:
             stats |= {"subscribed": False, "trouble": None, "held": objection[:300], "paused": True}
             return Report("busy" if self._running else "idle", stats)
-        if not source:
+        if not consumer:
             return Report("stats", stats | {"refused": self._is_refused})
-        return Report("busy" if self._running or source.waiting else "idle", stats)
+        return Report("busy" if self._running or consumer.waiting else "idle", stats)
 
     def _note_trouble(self, trouble: str | None) -> None:
         if trouble != self._trouble and not self._stopping.is_asked:

@@ -6,8 +6,8 @@ import pika
 import pytest
 
 from amqpmgr import Client, PublishError
-from amqpmgr.messaging import ladder
-from amqpmgr.messaging.publisher import Envelope
+from amqpmgr.brokers.rabbitmq import ladder
+from amqpmgr.brokers.rabbitmq.publisher import Envelope
 from tests.hosted.conftest import QUORUM, ran, said
 from tests.support.instance import SLEEPER
 from tests.support.waiting import wait_for

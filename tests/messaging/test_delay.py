@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from amqpmgr import PublishError, Queue
-from amqpmgr.messaging import ladder
+from amqpmgr.brokers.rabbitmq import ladder
 from tests.support.waiting import wait_for
 
 

@@ -16,17 +16,17 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from amqpmgr.admin.queue_store import QueueStore
+from amqpmgr.brokers.pool import ConnectionPool
+from amqpmgr.brokers.rabbitmq import ladder
+from amqpmgr.brokers.rabbitmq.connection import RefusedError
+from amqpmgr.brokers.rabbitmq.ladder import Step
+from amqpmgr.brokers.rabbitmq.policies import Policies
+from amqpmgr.brokers.rabbitmq.publisher import Envelope
+from amqpmgr.brokers.rabbitmq.queues import Arguments, Queues
+from amqpmgr.brokers.rabbitmq.session import PublishSession
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import UNDELIVERED, alternate, dead_queue, has_alternate
 from amqpmgr.message import headers
-from amqpmgr.messaging import ladder
-from amqpmgr.messaging.connection import RefusedError
-from amqpmgr.messaging.ladder import Step
-from amqpmgr.messaging.lender import Lender
-from amqpmgr.messaging.line import Line
-from amqpmgr.messaging.policies import Policies
-from amqpmgr.messaging.publisher import Envelope
-from amqpmgr.messaging.queues import Arguments, Queues
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import Error, ServerError
 
@@ -41,10 +41,12 @@ log = logging.getLogger(__name__)
 
 
 class LeaseRenewer:
-    def __init__(self, queues: Queues, lines: Lender[Line], marker: str) -> None:
+    def __init__(
+        self, queues: Queues, sessions: ConnectionPool[PublishSession], marker: str
+    ) -> None:
         """The file `marker` tells the next daemon how long a probe lived on this broker."""
         self._queues = queues
-        self._lines = lines
+        self._sessions = sessions
         self._marker = Path(marker)
         self._do_queues_expire, self._probe_life = self._marker.exists(), math.inf
         with suppress(OSError, ValueError):
@@ -114,10 +116,10 @@ class LeaseRenewer:
         if {"x-message-ttl", "x-dead-letter-exchange"} <= arguments.keys():
             self._get(name)  # a copy would start its delay again, and a limit cannot drop it
             return
-        with self._lines.borrow() as line:
-            if not depth.ready or not line.obstacle():
+        with self._sessions.borrow() as session:
+            if not depth.ready or not session.obstacle():
                 self._put_off_since.pop(name, None)
-                QueueStore(self._queues, name, lambda: line, arguments).look_at_head()
+                QueueStore(self._queues, name, lambda: session, arguments).look_at_head()
                 return
         # With no copy a get risks the first message, which is better only than losing them all.
         now = time.monotonic()
@@ -141,11 +143,11 @@ class LeaseRenewer:
                 self._undated_until[step] = time.monotonic() + step.seconds
             if headers.delivery_count(method, properties) < most_returns:
                 return
-            with suppress(ServerError), self._lines.borrow() as line:
-                if not line.obstacle():
+            with suppress(ServerError), self._sessions.borrow() as session:
+                if not session.obstacle():
                     waiting = Envelope(step.name, method.routing_key, body, properties)
-                    line.publisher.publish(ladder.for_rest_of_wait(waiting, step))
-                    line.publisher.confirm_all()
+                    session.publisher.publish(ladder.for_rest_of_wait(waiting, step))
+                    session.publisher.confirm_all()
                     channel.ack([method.delivery_tag], multiple=False)
 
 

@@ -14,7 +14,7 @@ from amqpmgr.dispatcher.watch.surveyor import Surveyor
 from amqpmgr.transports.link import Link
 
 if TYPE_CHECKING:
-    from amqpmgr.dispatcher.upkeep.ladder_monitor import LadderMonitor
+    from amqpmgr.brokers.rabbitmq.ladder_monitor import LadderMonitor
     from amqpmgr.dispatcher.upkeep.lease_renewer import LeaseRenewer
 
 _TIMEOUT = 10.0
@@ -57,20 +57,22 @@ class Upkeep:
 
     @contextmanager
     def _connect(self) -> Iterator[tuple["LadderMonitor", "LeaseRenewer"]]:
-        from amqpmgr.dispatcher.upkeep.ladder_monitor import LadderMonitor
+        from amqpmgr.brokers.pool import ConnectionPool
+        from amqpmgr.brokers.rabbitmq.connection import Connection
+        from amqpmgr.brokers.rabbitmq.ladder_monitor import LadderMonitor
+        from amqpmgr.brokers.rabbitmq.queues import Queues
+        from amqpmgr.brokers.rabbitmq.session import PublishSession
         from amqpmgr.dispatcher.upkeep.lease_renewer import LeaseRenewer
-        from amqpmgr.messaging.connection import Connection
-        from amqpmgr.messaging.lender import Lender
-        from amqpmgr.messaging.line import Line
-        from amqpmgr.messaging.queues import Queues
 
         amqp = replace(self._table.config.amqp, heartbeat=30)
         # Publishing has a connection of its own, as an alarm would block it.
-        lines = Lender(lambda: Line(amqp, "amqpmgr upkeep (publishing)", _TIMEOUT), patience=0)
-        with closing(lines), Connection(amqp, "amqpmgr upkeep", _TIMEOUT) as connection:
+        sessions = ConnectionPool(
+            lambda: PublishSession(amqp, "amqpmgr upkeep (publishing)", _TIMEOUT), patience=0
+        )
+        with closing(sessions), Connection(amqp, "amqpmgr upkeep", _TIMEOUT) as connection:
             queues = Queues(connection)
-            renewer = LeaseRenewer(queues, lines, self._expiry_marker)
-            yield LadderMonitor(queues, lines, self._events.append), renewer
+            renewer = LeaseRenewer(queues, sessions, self._expiry_marker)
+            yield LadderMonitor(queues, sessions, self._events.append), renewer
 
     def _step(self, parts: tuple["LadderMonitor", "LeaseRenewer"]) -> None:
         (monitor, renewer), destinations = parts, self._table.config.destinations

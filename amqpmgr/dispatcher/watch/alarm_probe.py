@@ -10,7 +10,7 @@ from amqpmgr.transports.link import Link
 from amqpmgr.util.digests import random_hex
 
 if TYPE_CHECKING:
-    from amqpmgr.messaging.connection import Channel
+    from amqpmgr.brokers.rabbitmq.connection import Channel
 
 _INTERVAL = 2.0
 _RETRY_DELAY = 5.0
@@ -35,7 +35,7 @@ class AlarmProbe:
 
     @contextmanager
     def _connect(self) -> Iterator["Channel"]:
-        from amqpmgr.messaging.connection import Connection
+        from amqpmgr.brokers.rabbitmq.connection import Connection
 
         self.is_blocked = False
         with Connection(self._settings, "amqpmgr alarm probe") as connection:

@@ -14,8 +14,8 @@ from amqpmgr.config.servers import Beanstalk
 from amqpmgr.transports.link import Link, Outbox
 
 if TYPE_CHECKING:
-    from amqpmgr.messaging.queues import Depth, Queues
-    from amqpmgr.messaging.tubes import TubeDepth, Tubes
+    from amqpmgr.brokers.beanstalk.connection import BeanstalkConnection, TubeDepth
+    from amqpmgr.brokers.rabbitmq.queues import Depth, Queues
 
 T = TypeVar("T")
 
@@ -137,8 +137,8 @@ class QueueWatcher(Watcher["Queues"]):
 
     @contextmanager
     def _connect(self) -> Iterator["Queues"]:
-        from amqpmgr.messaging.connection import Connection
-        from amqpmgr.messaging.queues import DepthReader, Queues
+        from amqpmgr.brokers.rabbitmq.connection import Connection
+        from amqpmgr.brokers.rabbitmq.queues import DepthReader, Queues
 
         self._depths, self._declared = {}, None
         with Connection(self._broker, "amqpmgr queue figures", _TIMEOUT) as connection:
@@ -146,7 +146,7 @@ class QueueWatcher(Watcher["Queues"]):
             yield Queues(connection)
 
     def _look(self, connection: "Queues", names: set[str]) -> None:
-        from amqpmgr.messaging.connection import RefusedError
+        from amqpmgr.brokers.rabbitmq.connection import RefusedError
 
         connection.connection.poll(0)
         now = time.monotonic()
@@ -167,8 +167,8 @@ class QueueWatcher(Watcher["Queues"]):
                 self._depths.pop(name, None)
 
     def _declare(self, queues: "Queues", destinations: Destinations) -> None:
-        from amqpmgr.messaging.connection import RefusedError
-        from amqpmgr.messaging.topology import Topology
+        from amqpmgr.brokers.rabbitmq.connection import RefusedError
+        from amqpmgr.brokers.rabbitmq.topology import Topology
 
         def is_left_to_worker(queue: Queue) -> bool:
             is_early = time.monotonic() < self._workers_have_until
@@ -187,18 +187,18 @@ class QueueWatcher(Watcher["Queues"]):
         return bool(self.failures) or any(map(self.is_missing, names))
 
 
-class TubeWatcher(Watcher["Tubes"]):
+class TubeWatcher(Watcher["BeanstalkConnection"]):
     def __init__(self, server: Beanstalk) -> None:
         super().__init__()
         self._server = server
 
-    def _connect(self) -> "Tubes":
-        from amqpmgr.messaging.tubes import Tubes
+    def _connect(self) -> "BeanstalkConnection":
+        from amqpmgr.brokers.beanstalk.connection import BeanstalkConnection
 
         self._depths = {}
-        return Tubes(self._server, _TIMEOUT)
+        return BeanstalkConnection(self._server, _TIMEOUT)
 
-    def _look(self, connection: "Tubes", names: set[str]) -> None:
+    def _look(self, connection: "BeanstalkConnection", names: set[str]) -> None:
         connection.check(0)
         self._depths.update({name: connection.depth(name) for name in names})
 

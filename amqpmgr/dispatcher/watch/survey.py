@@ -10,8 +10,8 @@ from amqpmgr.config.servers import Amqp
 from amqpmgr.util.errors import ServerError
 
 if TYPE_CHECKING:
-    from amqpmgr.messaging.management import Management
-    from amqpmgr.messaging.policies import Policies
+    from amqpmgr.brokers.rabbitmq.management import Management
+    from amqpmgr.brokers.rabbitmq.policies import Policies
 
 LAG = 10.0  # the API's figures are 4 to 9 s old
 
@@ -64,8 +64,8 @@ class BrokerFacts(NamedTuple):
 
 def gather_facts(destinations: Destinations) -> BrokerFacts:
     """Blocks."""
-    from amqpmgr.messaging.management import DeniedError, Management, alarm_text
-    from amqpmgr.messaging.policies import Policies
+    from amqpmgr.brokers.rabbitmq.management import DeniedError, Management, alarm_text
+    from amqpmgr.brokers.rabbitmq.policies import Policies
 
     api, alarms = Management(destinations.amqp), None
     try:
@@ -83,7 +83,7 @@ def gather_facts(destinations: Destinations) -> BrokerFacts:
 def policy_warnings_of(
     api: "Management", policies: "Policies", destinations: Destinations
 ) -> list[str]:
-    from amqpmgr.messaging.hazards import policy_warnings
+    from amqpmgr.brokers.rabbitmq.hazards import policy_warnings
 
     if not policies.listed:
         return []
@@ -94,7 +94,7 @@ def policy_warnings_of(
 
 def take_survey(settings: Amqp, pids: Collection[int]) -> Survey:
     """Blocks. `pids` are the processes that do not report for themselves."""
-    from amqpmgr.messaging.management import Management
+    from amqpmgr.brokers.rabbitmq.management import Management
 
     api = Management(settings)
     try:
@@ -125,7 +125,7 @@ def _listed(queue: dict[str, Any]) -> Listed:
 def _sightings(
     settings: Amqp, pids: Collection[int], consumers: list[Any], channels: list[Any]
 ) -> dict[int, Sighting]:
-    from amqpmgr.messaging.management import connection_owners
+    from amqpmgr.brokers.rabbitmq.management import connection_owners
 
     channels = [channel for channel in channels if channel.get("connection_details")]
     owners = connection_owners(settings, pids, (c["connection_details"] for c in channels))

@@ -12,8 +12,8 @@ from amqpmgr.dispatcher.watch.queue_watcher import TubeWatcher, Watcher
 from amqpmgr.dispatcher.watch.survey import Listed, Survey
 
 if TYPE_CHECKING:
-    from amqpmgr.messaging.queues import Depth
-    from amqpmgr.messaging.tubes import TubeDepth
+    from amqpmgr.brokers.beanstalk.connection import TubeDepth
+    from amqpmgr.brokers.rabbitmq.queues import Depth
 
 
 class Traffic(NamedTuple):

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from amqpmgr.brokers.base import AnyDelivery
 from amqpmgr.jobs.job import PENDING, REVOKED, STARTED, SUCCESS, WAITING, Job, preview
 from amqpmgr.jobs.ledger import Fields, Ledger, entering
 from amqpmgr.jobs.parcel import Parcel, alias_of
 from amqpmgr.jobs.protocol import arguments_text
 from amqpmgr.jobs.submitter import new_id
 from amqpmgr.worker.jobs.ticket import Ticket
-from amqpmgr.worker.source import AnyDelivery
 
 _POLL = 0.2
 
@@ -51,7 +51,7 @@ class Claim:
             ticket.job_id = self.job_id
             fields = entering(STARTED, owner=ticket.token, copy=mark, seconds=None, **where)
             fields |= {"started": fields["updated"], "attempts": ticket.attempt.number}
-            fields["is_acked"] = self._delivery.is_settled
+            fields["is_acked"] = self._delivery.is_acked
             ticket.new_record = partial(self._new_with, fields)
             if self._delivery.job_id:
                 if store.put(self.job_id, fields, {"state": WAITING, "copy": (None, mark)}):

@@ -79,13 +79,13 @@ class Desk:
             delay = self._limits.pass_through(ticket, self._limit, task_limit, wait)
         if claim and delay:
             claim.postpone(delay)
-            attempt.source.postpone(delivery, delay)
+            attempt.consumer.postpone(delivery, delay)
             return _SETTLED
         if claim:
             self._leases.show_life()
             if refusal := claim.start(ticket, self._where, wait):
                 return _dropped(claim, refusal)
-            attempt.source.label(delivery, claim.job_id)
+            attempt.consumer.set_job_id(delivery, claim.job_id)
         self._attempts.limited.discard(attempt)
         return _RUN
 
@@ -118,7 +118,7 @@ class Desk:
         if seconds > 0:
             self._attempts.held_up.pop(attempt.thread, None)
             self._attempts.limited.add(attempt)
-            if not self._attempts.pause(seconds) or attempt.source.trouble:
+            if not self._attempts.pause(seconds) or attempt.consumer.trouble:
                 raise _GivenBack
 
 

@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 
 from pika import BasicProperties
 
+from amqpmgr.brokers.rabbitmq.publisher import Envelope, NotTakenError
+from amqpmgr.brokers.rabbitmq.queues import Arguments, DepthReader, Queues
+from amqpmgr.brokers.rabbitmq.topology import SAFE_QUORUM, UNLIMITED_QUORUM
 from amqpmgr.config.kinds import MAX_DELAY
 from amqpmgr.config.queue import UNDELIVERED
 from amqpmgr.message import headers
-from amqpmgr.messaging.publisher import Envelope, NotTakenError
-from amqpmgr.messaging.queues import Arguments, DepthReader, Queues
-from amqpmgr.messaging.topology import SAFE_QUORUM, UNLIMITED_QUORUM
 
 _PREFIX = "amqpmgr.delay.v1"
 _DUE = f"{_PREFIX}.due"

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from amqpmgr.messaging.management import Management
+from amqpmgr.brokers.rabbitmq.management import Management
 from amqpmgr.util.errors import ServerError
 
 EXCHANGE = "exchange"  # beside the types of queue

@@ -6,12 +6,18 @@ from collections.abc import Callable
 import greenstalk
 from pika import BasicProperties
 
+from amqpmgr.brokers.beanstalk.connection import (
+    DEFAULT_TTR,
+    MAX_JOB_SIZE,
+    BeanstalkConnection,
+    tube_priority,
+    whole_seconds,
+)
+from amqpmgr.brokers.rabbitmq.connection import RefusedError
+from amqpmgr.brokers.rabbitmq.ladder import NoDestinationError
+from amqpmgr.brokers.rabbitmq.publisher import Envelope
+from amqpmgr.brokers.rabbitmq.session import PublishSession
 from amqpmgr.message.batch import Outgoing, PublishBatch
-from amqpmgr.messaging.connection import RefusedError
-from amqpmgr.messaging.ladder import NoDestinationError
-from amqpmgr.messaging.line import Line
-from amqpmgr.messaging.publisher import Envelope
-from amqpmgr.messaging.tubes import DEFAULT_TTR, MAX_JOB_SIZE, Tubes, tube_priority, whole_seconds
 from amqpmgr.util.errors import ServerError
 
 _WRONG_EXCHANGE = (403, 404)
@@ -25,21 +31,21 @@ Finish = Callable[[BasicProperties], None]
 
 
 def send_to_queue(
-    batch: PublishBatch, line: Line, persistent: bool, finish: Finish | None = None
+    batch: PublishBatch, session: PublishSession, persistent: bool, finish: Finish | None = None
 ) -> None:
     """`finish` may add to the properties of each message."""
     try:
         try:
-            _publish_each(batch, line, persistent, finish)
+            _publish_each(batch, session, persistent, finish)
         except ServerError:
             raise
         except Exception:  # a bad body or iterable; what is in flight still gets its outcome
-            line.publisher.flush()
+            session.publisher.flush()
             raise
-        line.publisher.flush()
+        session.publisher.flush()
     except ServerError as error:
-        _enter_outcomes(batch, line)
-        in_flight = line.publisher.unconfirmed.values()
+        _enter_outcomes(batch, session)
+        in_flight = session.publisher.unconfirmed.values()
         # The broker drops all that follows the message which it closed the channel for.
         is_all_refused = isinstance(error, RefusedError) and (
             len(in_flight) == 1 or (error.code in _WRONG_EXCHANGE and not batch.confirmed)
@@ -48,14 +54,16 @@ def send_to_queue(
             batch.settle(envelope.token, "refused" if is_all_refused else "unknown", str(error))
         raise
     finally:
-        _enter_outcomes(batch, line)
+        _enter_outcomes(batch, session)
 
 
-def _publish_each(batch: PublishBatch, line: Line, persistent: bool, finish: Finish | None) -> None:
-    options, publisher = batch.options, line.publisher
+def _publish_each(
+    batch: PublishBatch, session: PublishSession, persistent: bool, finish: Finish | None
+) -> None:
+    options, publisher = batch.options, session.publisher
     if options.delay:
-        line.ladder.recheck()
-    for outgoing in batch.messages(line.ids):
+        session.ladder.recheck()
+    for outgoing in batch.messages(session.ids):
         properties = BasicProperties(
             content_type=outgoing.content_type,
             content_encoding=options.content_encoding,
@@ -69,31 +77,31 @@ def _publish_each(batch: PublishBatch, line: Line, persistent: bool, finish: Fin
         envelope = Envelope(options.exchange, outgoing.key, outgoing.body, properties, outgoing)
         if options.delay:
             try:
-                envelope = line.ladder.delayed(envelope, options.delay)
+                envelope = session.ladder.delayed(envelope, options.delay)
             except NoDestinationError as error:
                 batch.note_failed_send(outgoing, "unroutable", str(error))
                 continue
         publisher.publish(envelope)
         batch.note_sent(outgoing)
         if batch.may_stall:  # nothing is sent while we wait for the next item
-            line.connection.write_now()
+            session.connection.write_now()
             publisher.push()
         if not publisher.confirms:
             batch.unconfirmed += 1
         elif publisher.outcomes:
-            _enter_outcomes(batch, line)
+            _enter_outcomes(batch, session)
 
 
-def _enter_outcomes(batch: PublishBatch, line: Line) -> None:
-    outcomes, line.publisher.outcomes = line.publisher.outcomes, []
+def _enter_outcomes(batch: PublishBatch, session: PublishSession) -> None:
+    outcomes, session.publisher.outcomes = session.publisher.outcomes, []
     for envelope, outcome in outcomes:
-        reason = "" if outcome == "confirmed" else line.publisher.explain(envelope, outcome)
+        reason = "" if outcome == "confirmed" else session.publisher.explain(envelope, outcome)
         batch.settle(envelope.token, outcome, reason)
         if outcome == "unroutable":  # something may have been deleted
-            line.forget_declarations()
+            session.forget_declarations()
 
 
-def send_to_tube(batch: PublishBatch, tubes: Tubes) -> None:
+def send_to_tube(batch: PublishBatch, tubes: BeanstalkConnection) -> None:
     for outgoing in batch.messages(itertools.repeat(None)):
         try:
             reason = _put(batch, outgoing, tubes)
@@ -107,7 +115,7 @@ def send_to_tube(batch: PublishBatch, tubes: Tubes) -> None:
             batch.settle(outgoing, "confirmed")
 
 
-def _put(batch: PublishBatch, outgoing: Outgoing, tubes: Tubes) -> str | None:
+def _put(batch: PublishBatch, outgoing: Outgoing, tubes: BeanstalkConnection) -> str | None:
     """Returns why it was refused, if it was."""
     if len(outgoing.body) > MAX_JOB_SIZE:
         return f"a job may have {MAX_JOB_SIZE} bytes at most"

@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from amqpmgr.brokers.pool import ConnectionPool
+from amqpmgr.brokers.rabbitmq import ladder
+from amqpmgr.brokers.rabbitmq.connection import RefusedError
+from amqpmgr.brokers.rabbitmq.ladder import Ladder, Step
+from amqpmgr.brokers.rabbitmq.policies import Policies
+from amqpmgr.brokers.rabbitmq.queues import DepthReader, Queues
+from amqpmgr.brokers.rabbitmq.session import PublishSession
 from amqpmgr.config.destinations import Destinations
-from amqpmgr.messaging import ladder
-from amqpmgr.messaging.connection import RefusedError
-from amqpmgr.messaging.ladder import Ladder, Step
-from amqpmgr.messaging.lender import Lender
-from amqpmgr.messaging.line import Line
-from amqpmgr.messaging.policies import Policies
-from amqpmgr.messaging.queues import DepthReader, Queues
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import ServerError
 
@@ -43,10 +43,12 @@ class _Watch:
 
 
 class LadderMonitor:
-    def __init__(self, queues: Queues, lines: Lender[Line], tell: Callable[[str], None]) -> None:
+    def __init__(
+        self, queues: Queues, sessions: ConnectionPool[PublishSession], tell: Callable[[str], None]
+    ) -> None:
         """`tell` is given each repair, in words."""
         self._queues = queues
-        self._lines = lines
+        self._sessions = sessions
         self._tell = tell
         self._depths = DepthReader(queues.connection)
         self._watches: dict[Step, _Watch] = {}
@@ -167,10 +169,10 @@ class LadderMonitor:
         now = time.monotonic()
         if not (due := [step for step, watch in self._watches.items() if now >= watch.next_tracer]):
             return
-        with suppress(ServerError), self._lines.borrow() as line:
-            if line.obstacle():  # an alarm is told of elsewhere
+        with suppress(ServerError), self._sessions.borrow() as session:
+            if session.obstacle():  # an alarm is told of elsewhere
                 return
-            publisher = line.publisher
+            publisher = session.publisher
             for step in due:
                 self._watches[step].is_answered = False
                 publisher.publish(ladder.tracer(step)._replace(token=step))

@@ -7,10 +7,10 @@ from typing import Any
 
 from pika import BasicProperties
 
+from amqpmgr.brokers.rabbitmq.session import PublishSession
 from amqpmgr.message import headers
 from amqpmgr.message.exceptions import UndecodableError
 from amqpmgr.message.serializers import Decoding
-from amqpmgr.messaging.line import Line
 from amqpmgr.util.errors import Error, ServerTimeoutError
 
 _DIRECT_REPLY_TO = "amq.rabbitmq.reply-to"
@@ -23,26 +23,26 @@ class RemoteError(Error):
 
 
 class Calls:
-    def __init__(self, line: Line, queue: str, timeout: float) -> None:
-        self._line = line
+    def __init__(self, session: PublishSession, queue: str, timeout: float) -> None:
+        self._session = session
         self._queue = queue
         self._timeout = timeout
         self._deadline = time.monotonic() + timeout
         self._ids: list[str] = []
-        if line.replies is None:
+        if session.replies is None:
             # It works only with auto-ack, on the publishing channel, and before the publish.
-            channel, replies = line.publisher.channel, {}
+            channel, replies = session.publisher.channel, {}
 
             def keep(_channel: object, _method: object, properties: Any, body: bytes) -> None:
                 replies[properties.correlation_id] = properties, body
 
             channel.call(channel.raw.basic_consume, _DIRECT_REPLY_TO, keep, auto_ack=True)
-            line.replies = replies
-        self._replies = line.replies
+            session.replies = replies
+        self._replies = session.replies
         self._replies.clear()  # those that came too late for an earlier call
 
     def ask_for_reply(self, properties: BasicProperties) -> None:
-        self._ids.append(next(self._line.ids))
+        self._ids.append(next(self._session.ids))
         properties.reply_to, properties.correlation_id = _DIRECT_REPLY_TO, self._ids[-1]
         # A request that nobody waits for any more must not be carried out.
         properties.expiration = str(math.ceil(self._timeout * 1000))
@@ -54,7 +54,7 @@ class Calls:
     def _result(self, correlation_id: str, decoding: Decoding) -> Any:
         if (left := self._deadline - time.monotonic()) > 0:
             with suppress(TimeoutError):
-                self._line.publisher.channel.wait(lambda: correlation_id in self._replies, left)
+                self._session.publisher.channel.wait(lambda: correlation_id in self._replies, left)
         if correlation_id not in self._replies:
             return ServerTimeoutError(f"no reply from {self._queue} in {self._timeout:g} s")
         properties, body = self._replies.pop(correlation_id)

@@ -6,11 +6,17 @@ from dataclasses import replace
 
 from pika import BasicProperties
 
+from amqpmgr.brokers.rabbitmq.connection import (
+    FORBIDDEN,
+    TIMEOUT,
+    Channel,
+    Connection,
+    RefusedError,
+)
+from amqpmgr.brokers.rabbitmq.ladder import Ladder
+from amqpmgr.brokers.rabbitmq.publisher import Publisher
+from amqpmgr.brokers.rabbitmq.queues import Queues
 from amqpmgr.config.servers import Amqp
-from amqpmgr.messaging.connection import FORBIDDEN, TIMEOUT, Channel, Connection, RefusedError
-from amqpmgr.messaging.ladder import Ladder
-from amqpmgr.messaging.publisher import Publisher
-from amqpmgr.messaging.queues import Queues
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import ServerError
 
@@ -19,7 +25,7 @@ _PING_TIMEOUT = 2.0
 _BLOCKED_TRUSTED_FOR = 60.0  # it cannot be pinged, and may have died unnoticed
 
 
-class Line:
+class PublishSession:
     def __init__(self, settings: Amqp, name: str, timeout: float, confirm: bool = True) -> None:
         # Nobody polls it between uses, so it could not keep heartbeats. It is pinged instead.
         self.connection = Connection(replace(settings, heartbeat=0), name, min(timeout, TIMEOUT))

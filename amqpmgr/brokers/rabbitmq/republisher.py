@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 
 from pika import BasicProperties, DeliveryMode
 
+from amqpmgr.brokers.pool import ConnectionPool
+from amqpmgr.brokers.rabbitmq import ladder
+from amqpmgr.brokers.rabbitmq.publisher import Envelope
+from amqpmgr.brokers.rabbitmq.session import PublishSession
+from amqpmgr.brokers.rabbitmq.topology import dead_letter_arguments
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import dead_queue
 from amqpmgr.config.servers import Amqp
 from amqpmgr.message import headers
 from amqpmgr.message.batch import PublishOutcome
 from amqpmgr.message.failure import Crashed, Failure
-from amqpmgr.messaging import ladder
-from amqpmgr.messaging.lender import Lender
-from amqpmgr.messaging.line import Line
-from amqpmgr.messaging.publisher import Envelope
-from amqpmgr.messaging.topology import dead_letter_arguments
 from amqpmgr.util.errors import ServerError, ServerTimeoutError
 
 _TIMEOUT = 10.0
@@ -43,14 +43,16 @@ class Received(NamedTuple):
     raise_if_returned: Callable[[], None]  # once the broker has the message back
 
 
-class Outlet:
+class Republisher:
     def __init__(
         self, broker: Amqp, name: str, destinations: Destinations, hold_on: Callable[[str], bool]
     ) -> None:
         """`hold_on` is told why a publish is held up, and says whether to go on waiting."""
         self._destinations = destinations
         self._hold_on = hold_on
-        self._lines = Lender(lambda: Line(broker, f"{name} (publishing)", _TIMEOUT), patience=0)
+        self._sessions = ConnectionPool(
+            lambda: PublishSession(broker, f"{name} (publishing)", _TIMEOUT), patience=0
+        )
 
     def retry(self, received: Received, failure: Failure, delay: float) -> None:
         """By the queue's name, so that no other queue on its exchange gets it again."""
@@ -64,27 +66,27 @@ class Outlet:
 
     def _send_round(self, received: Received, added: dict[str, Any], delay: float) -> None:
         envelope = Envelope("", received.queue, received.body, _passed_on(received, added))
-        with self._clear_line() as line:
-            room = line.connection.max_header_size
+        with self._unblocked_session() as session:
+            room = session.connection.max_header_size
             if delay:
-                line.ladder.recheck()
-                envelope = line.ladder.delayed(envelope, delay)
+                session.ladder.recheck()
+                envelope = session.ladder.delayed(envelope, delay)
                 room -= ladder.growth(delay, received.queue)
             if headers.size_of(envelope.properties) > room:
                 raise TooLargeError("its headers are too large for a retry")
             received.raise_if_returned()  # declaring takes time, and it would now come twice
-            self._send(line, received, envelope)
+            self._send(session, received, envelope)
 
-    def bury(self, received: Received, failure: Failure, tells_caller: bool) -> str:
+    def dead_letter(self, received: Received, failure: Failure, tells_caller: bool) -> str:
         dead, details = dead_queue(received.queue), failure.as_headers()
         properties = _passed_on(received, details)
         properties.delivery_mode = DeliveryMode.Persistent.value
-        with self._clear_line() as line:
-            _make_fit(properties, line.connection.max_header_size)
+        with self._unblocked_session() as session:
+            _make_fit(properties, session.connection.max_header_size)
             definition = self._destinations.definition(received.queue)
-            line.queues.ensure(dead, dead_letter_arguments(definition))
+            session.queues.ensure(dead, dead_letter_arguments(definition))
             received.raise_if_returned()
-            self._send(line, received, Envelope("", dead, received.body, properties))
+            self._send(session, received, Envelope("", dead, received.body, properties))
         if tells_caller:
             told = {name: details[name] for name in (headers.ERROR, headers.TRACEBACK)}
             with suppress(ServerError):  # another try would repeat the dead letter
@@ -105,21 +107,21 @@ class Outlet:
             delivery_mode=request.delivery_mode,
             headers=table,
         )
-        with self._lines.borrow() as line:
-            _make_fit(properties, line.connection.max_header_size)
+        with self._sessions.borrow() as session:
+            _make_fit(properties, session.connection.max_header_size)
             envelope = Envelope("", str(request.reply_to), body, properties)
             # A direct reply that is mandatory is returned even when it has arrived.
-            self._send(line, received, envelope, mandatory=False)
+            self._send(session, received, envelope, mandatory=False)
 
     def republish(self, messages: Sequence[Received]) -> dict[int, PublishOutcome]:
         """Puts a copy of each at the end of its queue. Returns each sent one's outcome, by tag."""
         found: dict[int, PublishOutcome] = {}
-        with suppress(ServerError), self._clear_line() as line:
-            publisher = line.publisher
+        with suppress(ServerError), self._unblocked_session() as session:
+            publisher = session.publisher
             try:
                 for one in messages:
                     properties = headers.for_same_queue(one.properties, *one[2:4])
-                    if headers.size_of(properties) <= line.connection.max_header_size:
+                    if headers.size_of(properties) <= session.connection.max_header_size:
                         publisher.publish(Envelope("", one.queue, one.body, properties, one.tag))
                         found[one.tag] = "unknown"
                 publisher.flush()
@@ -129,22 +131,26 @@ class Outlet:
         return found
 
     def close(self) -> None:
-        self._lines.close()
+        self._sessions.close()
 
     @contextmanager
-    def _clear_line(self) -> Iterator[Line]:
+    def _unblocked_session(self) -> Iterator[PublishSession]:
         """Raises rather than give one on which a message would wait, and outlive this process."""
-        with self._lines.borrow() as line:
-            if not (obstacle := line.obstacle()):
-                yield line
+        with self._sessions.borrow() as session:
+            if not (obstacle := session.obstacle()):
+                yield session
                 return
         raise ServerError(obstacle)  # outside the block, which would close a good connection
 
     def _send(
-        self, line: Line, received: Received, envelope: Envelope, mandatory: bool = True
+        self,
+        session: PublishSession,
+        received: Received,
+        envelope: Envelope,
+        mandatory: bool = True,
     ) -> None:
         """Waits for the outcome as long as it may still come, as sending anew would make copies."""
-        publisher, connection = line.publisher, line.connection
+        publisher, connection = session.publisher, session.connection
         publisher.publish(envelope, mandatory)
         deadline = time.monotonic() + _LONGEST_CONFIRM
         with suppress(TimeoutError):

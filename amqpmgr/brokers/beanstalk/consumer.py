@@ -10,14 +10,18 @@ from dataclasses import dataclass
 
 import greenstalk
 
+from amqpmgr.brokers.base import Consumer, Delivery
+from amqpmgr.brokers.beanstalk.connection import (
+    BeanstalkConnection,
+    message_priority,
+    whole_seconds,
+)
 from amqpmgr.config.queue import dead_queue
 from amqpmgr.config.servers import Beanstalk
 from amqpmgr.message.failure import Failure
 from amqpmgr.message.message import Message
 from amqpmgr.message.serializers import content_type_of_text
-from amqpmgr.messaging.tubes import Tubes, message_priority, whole_seconds
 from amqpmgr.util.errors import ServerError
-from amqpmgr.worker.source import Delivery, Source
 
 _TIMEOUT = 10.0
 _IDLE_WAIT = 5
@@ -35,7 +39,7 @@ class Reserved:
     ending: Callable[["greenstalk.Client[bytes]"], object] | None = None  # if not a delete
 
 
-class TubeSource(Source[Reserved]):
+class TubeConsumer(Consumer[Reserved]):
     def __init__(
         self, server: Beanstalk, tubes: Sequence[str], retries: int, guess_types: bool
     ) -> None:
@@ -47,7 +51,7 @@ class TubeSource(Source[Reserved]):
         self._wakings: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
         self._failure: str | None = None
         self._is_in_long_wait = self._is_ending = False
-        self._tubes = Tubes(server, _TIMEOUT)
+        self._tubes = BeanstalkConnection(server, _TIMEOUT)
         try:
             self._tubes.watch(list(tubes))
         except ServerError:
@@ -55,7 +59,7 @@ class TubeSource(Source[Reserved]):
             raise
 
     def fetch(self) -> None:
-        self.tend()
+        self.keep_alive()
         if not self._wakings.empty():
             self._wakings.get()
             return
@@ -67,7 +71,7 @@ class TubeSource(Source[Reserved]):
             with suppress(queue.Empty):
                 self._wakings.get(timeout=_BUSY_WAIT)
 
-    def tend(self) -> None:
+    def keep_alive(self) -> None:
         while self._owed:
             self._ask(self._owed.popleft())
         now = time.monotonic()
@@ -76,7 +80,7 @@ class TubeSource(Source[Reserved]):
                 reserved.touched = now
                 self._ask(lambda client: client.touch(reserved.job))  # noqa: B023
 
-    flush = tend
+    flush = keep_alive
 
     def pause(self) -> None:
         """It has taken nothing ahead."""
@@ -88,7 +92,7 @@ class TubeSource(Source[Reserved]):
 
     def close(self) -> None:
         with suppress(ServerError):
-            self.tend()
+            self.keep_alive()
         self._tubes.close()
 
     def raise_if_ended(self) -> None:
@@ -101,7 +105,7 @@ class TubeSource(Source[Reserved]):
         if for_good and self._is_in_long_wait:
             self._tubes.break_off()
 
-    def settle(self, delivery: Delivery[Reserved]) -> None:
+    def ack(self, delivery: Delivery[Reserved]) -> None:
         reserved = delivery.receipt
 
         def end(client: "greenstalk.Client[bytes]") -> None:
@@ -116,7 +120,7 @@ class TubeSource(Source[Reserved]):
     def retry(self, delivery: Delivery[Reserved], failure: Failure, delay: float) -> None:
         self.postpone(delivery, delay)
 
-    def label(self, delivery: Delivery[Reserved], job_id: str) -> None:
+    def set_job_id(self, delivery: Delivery[Reserved], job_id: str) -> None:
         """A job has no headers."""
 
     def postpone(self, delivery: Delivery[Reserved], delay: float) -> None:
@@ -126,7 +130,7 @@ class TubeSource(Source[Reserved]):
             reserved.job, reserved.priority, whole_seconds(delay)
         )
 
-    def bury(self, delivery: Delivery[Reserved], failure: Failure) -> str:
+    def dead_letter(self, delivery: Delivery[Reserved], failure: Failure) -> str:
         reserved = delivery.receipt
         note = {"job": reserved.job.id, "burial": reserved.burials + 1, **failure.as_headers()}
 

@@ -44,7 +44,7 @@ def whole_seconds(seconds: float) -> int:
     return math.ceil(seconds)
 
 
-class _Client(greenstalk.Client[bytes]):
+class _GreenstalkClient(greenstalk.Client[bytes]):
     """greenstalk's client, on a socket that has a timeout, and with tube names kept as text."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -64,14 +64,14 @@ class _Client(greenstalk.Client[bytes]):
         return cast(greenstalk.StatsJob, stats)
 
 
-class Tubes:
+class BeanstalkConnection:
     def __init__(self, server: Beanstalk, timeout: float) -> None:
         self.server = server
         # Even `default` is asked for first, so that no job is sent to a server that is frozen.
         self._used: str | None = None
         with self._explained():
             self._socket = socket.create_connection(server.address, timeout)
-            self._client = _Client(self._socket)
+            self._client = _GreenstalkClient(self._socket)
 
     def __enter__(self) -> Self:
         return self

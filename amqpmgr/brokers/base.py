@@ -18,14 +18,14 @@ class Delivery(Generic[R]):
     receipt: R  # what the source needs to settle it, and to pass it on as it came
     is_suspect: bool  # it may have killed a process
     has_crashed: bool = False  # that is known, and was counted
-    is_settled: bool = False
+    is_acked: bool = False
     job_id: str | None = None
     job_copy: str | None = None
     due: float | None = None  # the Unix time, if it was delayed and has come early
     put_at: float | None = None  # in a tube; never later than the truth
 
 
-class Source(ABC, Generic[R]):
+class Consumer(ABC, Generic[R]):
     def __init__(self) -> None:
         self.waiting: deque[Delivery[R]] = deque()
 
@@ -36,7 +36,7 @@ class Source(ABC, Generic[R]):
         """Sends what is owed, then waits for a delivery or for `wake`."""
 
     @abstractmethod
-    def tend(self) -> None:
+    def keep_alive(self) -> None:
         """Sends what is owed, and keeps the connection and the running messages alive."""
 
     @abstractmethod
@@ -70,7 +70,7 @@ class Source(ABC, Generic[R]):
         """Ends a `fetch`. Safe from a signal handler."""
 
     @abstractmethod
-    def settle(self, delivery: Delivery[R]) -> None:
+    def ack(self, delivery: Delivery[R]) -> None:
         """Owes the server an ack. Call it only once the outcome is safe."""
 
     @abstractmethod
@@ -78,18 +78,18 @@ class Source(ABC, Generic[R]):
 
     @abstractmethod
     def retry(self, delivery: Delivery[R], failure: Failure, delay: float) -> None:
-        """Like `bury`, it raises ServerError unless the message is safe."""
+        """Like `dead_letter`, it raises ServerError unless the message is safe."""
 
     @abstractmethod
     def postpone(self, delivery: Delivery[R], delay: float) -> None:
         """A retry that, where the server allows it, spends no attempt."""
 
     @abstractmethod
-    def label(self, delivery: Delivery[R], job_id: str) -> None:
+    def set_job_id(self, delivery: Delivery[R], job_id: str) -> None:
         """Has its retries and its dead letter carry that id, if they can."""
 
     @abstractmethod
-    def bury(self, delivery: Delivery[R], failure: Failure) -> str:
+    def dead_letter(self, delivery: Delivery[R], failure: Failure) -> str:
         """Returns where the message now is."""
 
     @property
@@ -106,5 +106,5 @@ class Source(ABC, Generic[R]):
         return None
 
 
-AnySource = Source[Any]
+AnyConsumer = Consumer[Any]
 AnyDelivery = Delivery[Any]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pika import frame, spec
 
-from amqpmgr.messaging.connection import Channel, Connection, RefusedError
+from amqpmgr.brokers.rabbitmq.connection import Channel, Connection, RefusedError
 from amqpmgr.util.digests import digest
 
 _NOT_FOUND = 404

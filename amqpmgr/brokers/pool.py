@@ -7,24 +7,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Generic, Protocol, TypeVar
 
-from amqpmgr.messaging.connection import RefusedError
+from amqpmgr.brokers.rabbitmq.connection import RefusedError
 from amqpmgr.util.errors import ServerError
 
 _MOST_IDLE = 32
 _RECONNECT_DELAY = 0.2
 
 
-class Lendable(Protocol):
+class Poolable(Protocol):
     def check(self, idle_seconds: float) -> None:
         """Raises ServerError if it is no longer usable."""
 
     def close(self) -> None: ...
 
 
-T = TypeVar("T", bound=Lendable)
+T = TypeVar("T", bound=Poolable)
 
 
-class Lender(Generic[T]):
+class ConnectionPool(Generic[T]):
     """It takes no lock, so a fork at any moment finds it usable."""
 
     def __init__(self, connect: Callable[[], T], patience: float) -> None:

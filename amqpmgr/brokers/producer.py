@@ -10,6 +10,12 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import greenstalk
 
+from amqpmgr.brokers.beanstalk.connection import BeanstalkConnection
+from amqpmgr.brokers.pool import ConnectionPool
+from amqpmgr.brokers.rabbitmq.rpc import Calls
+from amqpmgr.brokers.rabbitmq.session import PublishSession
+from amqpmgr.brokers.rabbitmq.topology import Topology
+from amqpmgr.brokers.sending import send_to_queue, send_to_tube
 from amqpmgr.config import kinds
 from amqpmgr.config.destinations import Destinations, clashes
 from amqpmgr.config.queue import Queue, copies, queue_mistakes, routing_keys
@@ -18,21 +24,15 @@ from amqpmgr.message.batch import PublishBatch, PublishError, Spread
 from amqpmgr.message.hooks import Hooks
 from amqpmgr.message.options import PublishOptions, checked_options
 from amqpmgr.message.serializers import Decoding, checked_serializer
-from amqpmgr.messaging.lender import Lender
-from amqpmgr.messaging.line import Line
-from amqpmgr.messaging.rpc import Calls
-from amqpmgr.messaging.sending import send_to_queue, send_to_tube
-from amqpmgr.messaging.topology import Topology
-from amqpmgr.messaging.tubes import Tubes
 from amqpmgr.util.errors import Error, ServerError
 
 if TYPE_CHECKING:
-    from amqpmgr.messaging.delay_policies import DelayPolicies
+    from amqpmgr.brokers.rabbitmq.delay_policies import DelayPolicies
 
 log = logging.getLogger("amqpmgr")
 
 
-class Sender:
+class Producer:
     """`Client`, without what needs the job store."""
 
     def __init__(
@@ -53,11 +53,13 @@ class Sender:
         self._serializer = checked_serializer(serializer)
         self._hooks = tuple(hook() if isinstance(hook, type) else hook for hook in hooks)
         self._spreads: dict[tuple[str, str], Spread] = {}
-        self._lines = Lender(
-            lambda: Line(self._destinations.amqp, "amqpmgr client", timeout, confirm),
+        self._sessions = ConnectionPool(
+            lambda: PublishSession(self._destinations.amqp, "amqpmgr client", timeout, confirm),
             _checked_timeout(timeout),
         )
-        self._tubes = Lender(lambda: Tubes(self._destinations.beanstalk, timeout), timeout)
+        self._tubes = ConnectionPool(
+            lambda: BeanstalkConnection(self._destinations.beanstalk, timeout), timeout
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -66,7 +68,7 @@ class Sender:
         self.close()
 
     def close(self) -> None:
-        self._lines.close()
+        self._sessions.close()
         self._tubes.close()
 
     def declare(self, *queues: Queue) -> None:
@@ -80,9 +82,9 @@ class Sender:
                 raise ValueError(f"queue {queue.name}: {mistake}")
         self._use(destinations)
         if wanted := [queue for queue in queues or defined.values() if queue.broker == "amqp"]:
-            with self._lines.borrow() as line:
-                mismatches, failures = Topology(line.queues, destinations).declare(wanted)
-                line.declared.update(queue.name for queue in wanted if not failures)
+            with self._sessions.borrow() as session:
+                mismatches, failures = Topology(session.queues, destinations).declare(wanted)
+                session.declared.update(queue.name for queue in wanted if not failures)
             if mismatches or failures:
                 raise Error("\n".join((*failures, *mismatches)))
 
@@ -117,9 +119,9 @@ class Sender:
         if self._is_for_tube(queue, options):
             raise ValueError(f"{queue} is a tube, and a job there cannot ask for a reply")
         _checked_timeout(timeout)
-        with _accounting(batch), self._line_for(batch) as line:
-            calls = Calls(line, queue, timeout)
-            send_to_queue(batch, line, persistent=False, finish=calls.ask_for_reply)
+        with _accounting(batch), self._session_for(batch) as session:
+            calls = Calls(session, queue, timeout)
+            send_to_queue(batch, session, persistent=False, finish=calls.ask_for_reply)
             batch.raise_if_failed()
             results = calls.results(Decoding(batch.options.serializer))
         for result in () if return_exceptions else results:
@@ -155,7 +157,7 @@ class Sender:
 
     @cached_property
     def _delay_policies(self) -> "DelayPolicies":
-        from amqpmgr.messaging.delay_policies import DelayPolicies
+        from amqpmgr.brokers.rabbitmq.delay_policies import DelayPolicies
 
         return DelayPolicies()
 
@@ -180,26 +182,26 @@ class Sender:
             else:
                 if batch.options.delay and self._destinations.amqp.management_url:
                     self._delay_policies.refuse_unsafe(self._destinations, batch)
-                with self._line_for(batch) as line:
-                    send_to_queue(batch, line, self._persistent)
+                with self._session_for(batch) as session:
+                    send_to_queue(batch, session, self._persistent)
         return batch
 
     @contextmanager
-    def _line_for(self, batch: PublishBatch) -> Iterator[Line]:
+    def _session_for(self, batch: PublishBatch) -> Iterator[PublishSession]:
         """One on which the queues that the batch can reach have been declared."""
         destinations = self._destinations
         if exchange := batch.options.exchange:
             reached = [q for q in destinations.defined.values() if q.exchange == exchange]
         else:
             reached = list(filter(None, [destinations.definition(batch.queue)]))
-        with self._lines.borrow() as line:
-            if new := [queue for queue in reached if queue.name not in line.declared]:
+        with self._sessions.borrow() as session:
+            if new := [queue for queue in reached if queue.name not in session.declared]:
                 is_task = "task" in (batch.options.headers or ())
-                mismatches, failures = Topology(line.queues, destinations, is_task).declare(new)
+                mismatches, failures = Topology(session.queues, destinations, is_task).declare(new)
                 for text in (*failures, *mismatches):
                     log.warning("%s", text)
-                line.declared.update(queue.name for queue in new if not failures)
-            yield line
+                session.declared.update(queue.name for queue in new if not failures)
+            yield session
 
 
 def _checked_timeout(timeout: float) -> float:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from pika import BasicProperties, spec
 
+from amqpmgr.brokers.rabbitmq.connection import Connection
 from amqpmgr.message.batch import PublishOutcome
-from amqpmgr.messaging.connection import Connection
 from amqpmgr.util.errors import ServerError
 
 _MOST_IN_FLIGHT = 1000

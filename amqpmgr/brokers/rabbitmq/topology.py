@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from amqpmgr.brokers.rabbitmq import permissions
+from amqpmgr.brokers.rabbitmq.connection import FORBIDDEN, RefusedError
+from amqpmgr.brokers.rabbitmq.queues import Arguments, Difference, Queues
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import (
     Queue,
@@ -15,9 +18,6 @@ from amqpmgr.config.queue import (
     routing_keys,
     stated_type,
 )
-from amqpmgr.messaging import permissions
-from amqpmgr.messaging.connection import FORBIDDEN, RefusedError
-from amqpmgr.messaging.queues import Arguments, Difference, Queues
 
 # Under a policy's max-length, a queue that lacks this drops its oldest message.
 _REFUSE_WHEN_FULL = {"x-overflow": "reject-publish"}

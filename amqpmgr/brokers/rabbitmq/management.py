@@ -10,8 +10,8 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from amqpmgr.brokers.rabbitmq.connection import tls_context
 from amqpmgr.config.servers import Amqp
-from amqpmgr.messaging.connection import tls_context
 from amqpmgr.util import procfs
 from amqpmgr.util.errors import Error, NoStatisticsError, ServerError, UsageError, cause
 

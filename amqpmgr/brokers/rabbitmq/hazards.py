@@ -8,6 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
+from amqpmgr.brokers.rabbitmq import ladder
+from amqpmgr.brokers.rabbitmq.policies import EXCHANGE, Policies, Policy
+from amqpmgr.brokers.rabbitmq.queues import Arguments
+from amqpmgr.brokers.rabbitmq.topology import (
+    UNLIMITED_QUORUM,
+    dead_letter_arguments,
+    queue_arguments,
+)
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import (
     UNDELIVERED,
@@ -15,10 +23,6 @@ from amqpmgr.config.queue import (
     dead_queue,
     has_alternate,
 )
-from amqpmgr.messaging import ladder
-from amqpmgr.messaging.policies import EXCHANGE, Policies, Policy
-from amqpmgr.messaging.queues import Arguments
-from amqpmgr.messaging.topology import UNLIMITED_QUORUM, dead_letter_arguments, queue_arguments
 
 _LADDER = "the delay ladder"
 _NO_LIMIT = 10**12

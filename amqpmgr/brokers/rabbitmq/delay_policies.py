@@ -4,11 +4,11 @@ import logging
 import math
 import time
 
+from amqpmgr.brokers.rabbitmq import ladder
+from amqpmgr.brokers.rabbitmq.management import Management
+from amqpmgr.brokers.rabbitmq.policies import Policies
 from amqpmgr.config.destinations import Destinations, Service
 from amqpmgr.message.batch import PublishBatch
-from amqpmgr.messaging import ladder
-from amqpmgr.messaging.management import Management
-from amqpmgr.messaging.policies import Policies
 from amqpmgr.util.errors import Error, ServerError
 
 _TIMEOUT = 2.0

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from amqpmgr.brokers.rabbitmq.connection import FORBIDDEN, RefusedError
+from amqpmgr.brokers.rabbitmq.queues import Queues
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import Queue, alternate, copies, dead_queue, has_alternate
-from amqpmgr.messaging.connection import FORBIDDEN, RefusedError
-from amqpmgr.messaging.queues import Queues
 from amqpmgr.util.digests import random_hex
 
 DEFAULT_EXCHANGE = "amq.default"  # its name in a permission

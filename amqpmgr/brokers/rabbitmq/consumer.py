@@ -16,16 +16,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from amqpmgr.brokers.base import Consumer, Delivery
+from amqpmgr.brokers.rabbitmq import ladder
+from amqpmgr.brokers.rabbitmq.connection import ACKS_AT_ONCE, Connection, RefusedError
+from amqpmgr.brokers.rabbitmq.queues import stream_refusal
+from amqpmgr.brokers.rabbitmq.republisher import Received, Republisher
 from amqpmgr.message import headers
 from amqpmgr.message.failure import Failure
 from amqpmgr.message.headers import text
 from amqpmgr.message.message import Message
-from amqpmgr.messaging import ladder
-from amqpmgr.messaging.connection import ACKS_AT_ONCE, Connection, RefusedError
-from amqpmgr.messaging.queues import stream_refusal
 from amqpmgr.util.errors import ServerError
-from amqpmgr.worker.outlet import Outlet, Received
-from amqpmgr.worker.source import Delivery, Source
 
 _RECENT = 5.0
 _LAST_ACKS_TIMEOUT = 10.0
@@ -43,11 +43,13 @@ class Subscription(NamedTuple):
     keeps_order: bool  # it is also the only consumer, so a copy at the end would break the order
 
 
-class QueueSource(Source[Received]):
-    def __init__(self, connection: Connection, outlet: Outlet, subscription: Subscription) -> None:
+class QueueConsumer(Consumer[Received]):
+    def __init__(
+        self, connection: Connection, republisher: Republisher, subscription: Subscription
+    ) -> None:
         super().__init__()
         self._connection = connection
-        self._outlet = outlet
+        self._republisher = republisher
         self._queues, prefetch, self._is_serial, self._keeps_order = subscription
         self._acks_at_once = max(prefetch // 2, 1)  # the broker refills while the rest runs
         self._owed: deque[int] = deque()
@@ -90,7 +92,7 @@ class QueueSource(Source[Received]):
             self._channel.raw.basic_reject(delivery.receipt.tag)
 
     def fetch(self) -> None:
-        self._ack()
+        self._send_acks()
         if self._is_withdrawn:
             self.resume()
             if not self._is_withdrawn:  # messages may have come with the answer
@@ -98,8 +100,8 @@ class QueueSource(Source[Received]):
         self._connection.poll()
         self._republish_waiting()
 
-    def tend(self) -> None:
-        self._ack()
+    def keep_alive(self) -> None:
+        self._send_acks()
         self._connection.poll(0)
         self._republish_waiting()
 
@@ -109,11 +111,11 @@ class QueueSource(Source[Received]):
             self._suspect = delivery
             self._withdraw()
         if len(self._owed) >= self._acks_at_once:
-            self.tend()
+            self.keep_alive()
         return delivery
 
     def flush(self) -> None:
-        self._ack()
+        self._send_acks()
         self._channel.round_trip()
         self._republish_waiting()
 
@@ -123,7 +125,7 @@ class QueueSource(Source[Received]):
         if cancels:
             with suppress(ServerError):
                 self._unsubscribe()
-        self._ack()
+        self._send_acks()
         close = self._connection.close if cancels else self._connection.close_without_cancel
         if time.monotonic() - self._last_ack_time < _RECENT:
             close(_LAST_ACKS_TIMEOUT)  # leaving early could repeat those messages
@@ -143,7 +145,7 @@ class QueueSource(Source[Received]):
     def wake(self, for_good: bool = False) -> None:
         self._connection.wake()
 
-    def settle(self, delivery: Delivery[Received]) -> None:
+    def ack(self, delivery: Delivery[Received]) -> None:
         if self._counted:
             self._counted.pop(delivery, None)
         if delivery is self._suspect:
@@ -151,22 +153,24 @@ class QueueSource(Source[Received]):
         self._owed.append(delivery.receipt.tag)
 
     def reply(self, delivery: Delivery[Received], body: bytes, content_type: str | None) -> None:
-        self._outlet.reply(_receipt(delivery), body, content_type)
+        self._republisher.reply(_receipt(delivery), body, content_type)
 
     def retry(self, delivery: Delivery[Received], failure: Failure, delay: float) -> None:
-        self._outlet.retry(_receipt(delivery), failure, delay)
+        self._republisher.retry(_receipt(delivery), failure, delay)
 
     def postpone(self, delivery: Delivery[Received], delay: float) -> None:
-        self._outlet.postpone(_receipt(delivery), delay)
+        self._republisher.postpone(_receipt(delivery), delay)
 
-    def label(self, delivery: Delivery[Received], job_id: str) -> None:
+    def set_job_id(self, delivery: Delivery[Received], job_id: str) -> None:
         properties = delivery.receipt.properties
         properties.headers = {**(properties.headers or {}), headers.JOB: job_id}
 
-    def bury(self, delivery: Delivery[Received], failure: Failure) -> str:
-        return self._outlet.bury(_receipt(delivery), failure, bool(delivery.message.reply_to))
+    def dead_letter(self, delivery: Delivery[Received], failure: Failure) -> str:
+        return self._republisher.dead_letter(
+            _receipt(delivery), failure, bool(delivery.message.reply_to)
+        )
 
-    def _ack(self) -> None:
+    def _send_acks(self) -> None:
         if not self._owed or not self._channel.raw.is_open:
             return
         tags = [self._owed.popleft() for _ in range(len(self._owed))]
@@ -184,9 +188,11 @@ class QueueSource(Source[Received]):
     def _unsubscribe(self) -> None:
         self.raise_if_ended()
         if not self._is_serial:
-            self._ack()  # there may be many, and a cancel waits until the queue has committed them
+            # There may be many, and a cancel waits until the queue has committed them.
+            self._send_acks()
         self._channel.cancel(self._tags)
-        self._ack()  # after the cancel, or it would bring a message only to have it handed back
+        # After the cancel, or an ack would bring a message only to have it handed back.
+        self._send_acks()
         self._connection.poll(0)
         self._republish(list(self._counted.copy()))
         if not self._is_serial and time.monotonic() - self._last_ack_time < _RECENT:
@@ -210,7 +216,7 @@ class QueueSource(Source[Received]):
             for start in range(0, len(deliveries), ACKS_AT_ONCE):
                 self._channel.raise_if_closed()
                 some = {one.receipt.tag: one for one in deliveries[start : start + ACKS_AT_ONCE]}
-                outcomes = self._outlet.republish([one.receipt for one in some.values()])
+                outcomes = self._republisher.republish([one.receipt for one in some.values()])
                 for tag in (tag for tag, outcome in outcomes.items() if outcome == "unknown"):
                     self._counted.pop(some[tag], None)  # that copy may come, so it gets no other
                 if not (tags := [tag for tag, result in outcomes.items() if result == "confirmed"]):
@@ -277,6 +283,6 @@ def _is_from_quorum_queue(delivery: Delivery[Received]) -> bool:
 
 def _receipt(delivery: Delivery[Received]) -> Received:
     """Under `no_ack`, the broker never gets the message back."""
-    if delivery.is_settled:
+    if delivery.is_acked:
         return delivery.receipt._replace(raise_if_returned=lambda: None)
     return delivery.receipt

@@ -1,0 +1,1 @@
+"""Talks to RabbitMQ and beanstalkd, behind the interfaces in `base`."""

@@ -1,0 +1,1 @@
+"""beanstalkd. No other package imports greenstalk."""

@@ -1,0 +1,1 @@
+"""RabbitMQ. No other package imports pika."""

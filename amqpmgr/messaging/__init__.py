@@ -1,1 +1,0 @@
-"""Talks to RabbitMQ and beanstalkd: connections, topology, publishing, delay and RPC."""
