@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from amqpmgr.brokers.rabbitmq.rpc import RemoteError
+    from amqpmgr.client.app import App
+    from amqpmgr.client.client import Client
+    from amqpmgr.client.handle import JobHandle
+    from amqpmgr.client.task import RunningTask, Task
     from amqpmgr.config.queue import Queue
-    from amqpmgr.jobs.app import App
-    from amqpmgr.jobs.client import Client
-    from amqpmgr.jobs.handle import JobHandle
-    from amqpmgr.jobs.task import RunningTask, Task
     from amqpmgr.message.batch import PublishError
     from amqpmgr.message.exceptions import Reject, Retry
     from amqpmgr.message.hooks import Hooks
@@ -39,19 +39,19 @@ __all__ = [
 
 # Loaded on first use, so that the command line pays only for what it runs.
 _HOMES = {
-    "App": "jobs.app",
-    "Client": "jobs.client",
+    "App": "client.app",
+    "Client": "client.client",
     "Error": "util.errors",
     "Hooks": "message.hooks",
-    "JobHandle": "jobs.handle",
+    "JobHandle": "client.handle",
     "Message": "message.message",
     "PublishError": "message.batch",
     "Queue": "config.queue",
     "Reject": "message.exceptions",
     "RemoteError": "brokers.rabbitmq.rpc",
     "Retry": "message.exceptions",
-    "RunningTask": "jobs.task",
-    "Task": "jobs.task",
+    "RunningTask": "client.task",
+    "Task": "client.task",
 }
 
 

@@ -11,8 +11,8 @@ from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 
 from amqpmgr.config.loader import load
 from amqpmgr.demo.servers import RedisServer
-from amqpmgr.jobs.store import open_store
-from amqpmgr.jobs.submitter import new_id
+from amqpmgr.jobs.enqueuer import new_id
+from amqpmgr.jobs.stores.base import open_store
 from benchmarks.managers import AMQPMGR, running
 
 RECORDS, TASKS = 1_000_000, 50

@@ -13,10 +13,10 @@ from amqpmgr.admin.jobs import Jobs
 from amqpmgr.admin.messages import Messages
 from amqpmgr.admin.stored import MOST_LISTED, Choice
 from amqpmgr.brokers.rabbitmq.management import Management
+from amqpmgr.client.client import client_for
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.protocol import Json, Request
-from amqpmgr.jobs.client import client_for
 from amqpmgr.message.options import PublishOptions
 from amqpmgr.message.serializers import content_type_of_text
 from amqpmgr.util.errors import Error, UsageError

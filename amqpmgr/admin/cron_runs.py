@@ -5,8 +5,8 @@ import weakref
 from amqpmgr.brokers.pool import ConnectionPool
 from amqpmgr.brokers.rabbitmq.connection import TIMEOUT
 from amqpmgr.brokers.rabbitmq.session import PublishSession
+from amqpmgr.client.client import Client, client_for
 from amqpmgr.config.cron import Cron
-from amqpmgr.jobs.client import Client, client_for
 from amqpmgr.message import headers
 from amqpmgr.message.serializers import content_type_of_text
 from amqpmgr.util.errors import ServerError

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from amqpmgr.admin.stored import MOST_LISTED
+from amqpmgr.client.client import Client
 from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.protocol import Json
-from amqpmgr.jobs.client import Client
-from amqpmgr.jobs.job import FAILURE, REVOKED, STARTED, STATES, SUCCESS, WAITING, Job
-from amqpmgr.jobs.ledger import Ledger, entering
+from amqpmgr.jobs.model import FAILURE, REVOKED, STARTED, STATES, SUCCESS, WAITING, Job
+from amqpmgr.jobs.repository import JobRepository, entering
 from amqpmgr.util.errors import Error, ServerError, UsageError
 
 _USUALLY_LISTED = 50
@@ -22,8 +22,8 @@ class Jobs:
         self._client = client
 
     @property
-    def ledger(self) -> Ledger:
-        return self._client._ledger
+    def repository(self) -> JobRepository:
+        return self._client._repository
 
     def run(self, action: str, arguments: Arguments, given: Json) -> Json:
         if action == "list":
@@ -47,7 +47,7 @@ class Jobs:
         return self._retry(ids)
 
     def states(self, ids: Sequence[str]) -> dict[str | None, str]:
-        return {job.id: job.state for job in self.ledger.store.summaries(ids)}
+        return {job.id: job.state for job in self.repository.store.summaries(ids)}
 
     def unused_id(self, job_id: str) -> str:
         """That id, or another like it if a job that has ended has that one."""
@@ -64,13 +64,13 @@ class Jobs:
             return False
         wanted = destinations.find(queue) or queue
         with suppress(ServerError):
-            queues = (str(job.queue) for page in self.ledger.pages(WAITING) for job in page)
+            queues = (str(job.queue) for page in self.repository.pages(WAITING) for job in page)
             return any((destinations.find(name) or name) == wanted for name in queues)
         return False
 
     def note_gone(self, how: str, id_or_alias: str) -> None:
         gone = entering(REVOKED, error=f"its message was {how}")
-        store = self.ledger.store
+        store = self.repository.store
         store.put(store.find(id_or_alias) or id_or_alias, gone, {"state": WAITING})
 
     def _list(self, arguments: Arguments, given: Json) -> Json:
@@ -80,23 +80,23 @@ class Jobs:
         if state and state not in STATES:
             raise UsageError(f"state must be one of {', '.join(STATES)}")
         times = {name: arguments.time(name) for name in ("since", "before") if name in given}
-        self.ledger.disown_dead()
+        self.repository.disown_dead()
         name = arguments.word("name") if "name" in given else ""
-        jobs = self.ledger.search(name, [state] if state else STATES, limit=limit, **times)
+        jobs = self.repository.search(name, [state] if state else STATES, limit=limit, **times)
         shown = (job.shown().items() for job in jobs)
         return {"jobs": [{k: v for k, v in job if k not in _NOT_IN_A_LIST} for job in shown]}
 
     def _stats(self) -> Json:
-        self.ledger.disown_dead()
+        self.repository.disown_dead()
         tasks: dict[str, Json] = defaultdict(lambda: dict.fromkeys(STATES, 0) | {"seconds": None})
-        for (name, state), total in sorted(self.ledger.store.totals().items()):
+        for (name, state), total in sorted(self.repository.store.totals().items()):
             tasks[name][state] = total.jobs
             if state == SUCCESS:
                 tasks[name]["seconds"] = round(max(total.seconds, 0) / total.jobs, 6)
         return {"tasks": [{"name": name, **figures} for name, figures in tasks.items()]}
 
     def _find(self, job_id: str) -> Job:
-        if not job_id.isprintable() or not (job := self.ledger.get(job_id)):
+        if not job_id.isprintable() or not (job := self.repository.get(job_id)):
             raise Error(f"there is no job {job_id[:100]!r}")
         return job
 
@@ -113,7 +113,7 @@ class Jobs:
     def _retry(self, ids: list[str]) -> Json:
         for count, job_id in enumerate(ids):
             try:
-                self._client._submitter.retry(self._find(job_id))
+                self._client._enqueuer.retry(self._find(job_id))
             except Error as error:
                 if count:
                     raise Error(
@@ -125,7 +125,7 @@ class Jobs:
     def _retry_lost(self) -> Json:
         count = 0
         try:
-            for _ in self._client._submitter.retry_lost():
+            for _ in self._client._enqueuer.retry_lost():
                 count += 1
         except Error as error:
             if count:

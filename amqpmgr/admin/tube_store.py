@@ -15,7 +15,7 @@ from amqpmgr.admin.stored import Choice, OnJob, shown
 from amqpmgr.brokers.beanstalk.connection import BeanstalkConnection
 from amqpmgr.config.queue import dead_queue
 from amqpmgr.control.protocol import Json
-from amqpmgr.jobs.parcel import alias_of
+from amqpmgr.jobs.model import alias_of
 from amqpmgr.message.serializers import content_type_of_text
 
 _TIMEOUT = 10.0

@@ -17,7 +17,7 @@ from amqpmgr.cli.common import (
 )
 from amqpmgr.control.protocol import printable
 from amqpmgr.control.status_text import moment, table
-from amqpmgr.jobs.job import STATES
+from amqpmgr.jobs.model import STATES
 
 _TIMES = ("created", "due", "started", "finished", "updated")
 _SHOWN_OF_ARGUMENTS = 50

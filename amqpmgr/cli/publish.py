@@ -48,7 +48,7 @@ def publish(
     Messages are persistent, and it succeeds only when the broker has confirmed every one.
     A JSON object or array is sent as application/json, and other text as text/plain.
     """
-    from amqpmgr.jobs.client import client_for
+    from amqpmgr.client.client import client_for
     from amqpmgr.message.batch import PublishError
 
     if body is None and not sys.stdin:

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import click
 
+from amqpmgr.client.client import Client
 from amqpmgr.control.client import call
 from amqpmgr.control.status_text import Paint, status_text
 from amqpmgr.demo.servers import RabbitMQ
-from amqpmgr.jobs.client import Client
 from amqpmgr.util.errors import Error, NoDaemonError
 
 _QUEUES = ("payments", "receipts")

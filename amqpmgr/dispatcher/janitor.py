@@ -73,14 +73,14 @@ class Janitor:
 
 
 def _tidy(dead: list[str], keep: float, now: float, admin: "Admin") -> None:
-    from amqpmgr.jobs.ledger import lease_of
+    from amqpmgr.jobs.repository import lease_of
 
-    ledger = admin.jobs.ledger
+    repository = admin.jobs.repository
     for process_id in dead:
-        ledger.store.release_all(lease_of(process_id))
-    ledger.disown_dead()
+        repository.store.release_all(lease_of(process_id))
+    repository.disown_dead()
     deadline = time.monotonic() + 1  # the next worker to die must not wait for long
-    for _ in ledger.forget_old(keep, now):
+    for _ in repository.forget_old(keep, now):
         if time.monotonic() > deadline:
             break
         time.sleep(0.01)

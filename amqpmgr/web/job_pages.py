@@ -7,7 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
-from amqpmgr.jobs.job import STARTED, STATES
+from amqpmgr.jobs.model import STARTED, STATES
 from amqpmgr.util.errors import Error, NoDaemonError
 from amqpmgr.web.pages import render_page
 from amqpmgr.web.site import SITE, daemon_for

@@ -33,7 +33,7 @@ from amqpmgr.worker.stopping import Stopping, stop_on
 from amqpmgr.worker.worker import Worker
 
 if TYPE_CHECKING:
-    from amqpmgr.jobs.app import App
+    from amqpmgr.client.app import App
     from amqpmgr.worker.jobs.desk import Desk
 
 

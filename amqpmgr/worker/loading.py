@@ -14,16 +14,16 @@ from amqpmgr.message.message import Message
 from amqpmgr.util.errors import Error, suggest
 
 if TYPE_CHECKING:
-    from amqpmgr.jobs.app import App
+    from amqpmgr.client.app import App
 
 TASKS_PREFIX = "amqpmgr tasks: "
 
 
 def load_function(reference: str, retries: int) -> tuple[Callable[[Message], object], "App | None"]:
     found = _load(reference)
-    if "amqpmgr.jobs.app" in sys.modules:  # a plain consumer does not load it
-        from amqpmgr.jobs.app import App
-        from amqpmgr.jobs.task import Task
+    if "amqpmgr.client.app" in sys.modules:  # a plain consumer does not load it
+        from amqpmgr.client.app import App
+        from amqpmgr.client.task import Task
 
         if isinstance(found, App):
             return partial(found._handle, retries), found

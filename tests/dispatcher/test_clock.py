@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from amqpmgr.config.jobs import StoreAddress
-from amqpmgr.jobs.store import open_store
+from amqpmgr.jobs.stores.base import open_store
 from tests.support.instance import SLEEPER
 from tests.support.scripts import NAPPER, SLOW_TO_STOP
 from tests.support.waiting import wait_for

@@ -11,7 +11,7 @@ from amqpmgr.admin.commands import Admin
 from amqpmgr.config.loader import load_destinations
 from amqpmgr.control.protocol import Request
 from amqpmgr.demo.servers import HOST
-from amqpmgr.jobs.ledger import PROCESSES
+from amqpmgr.jobs.repository import PROCESSES
 
 MB = 1_000_000
 COUNT = 30
@@ -39,7 +39,7 @@ def run(admin, command, **arguments):
 
 
 def test_large_messages_and_results_stay_in_the_store(admin):
-    store = admin.jobs.ledger.store
+    store = admin.jobs.repository.store
     store.hold(PROCESSES, "alive", 600, 1)
     for state, large in (("PENDING", "parcel"), ("STARTED", "parcel"), ("SUCCESS", "result")):
         for number in range(COUNT):
@@ -50,7 +50,7 @@ def test_large_messages_and_results_stay_in_the_store(admin):
         "list": lambda: run(admin, "jobs list", limit=1000),
         "stats": lambda: run(admin, "jobs stats"),
         "retry --lost": lambda: run(admin, "jobs retry", lost=True),
-        "the janitor": admin.jobs.ledger.disown_dead,
+        "the janitor": admin.jobs.repository.disown_dead,
         "a purge": lambda: admin.jobs.are_waiting_in("another"),
         "cron list": lambda: admin.jobs.states(waiting),
         "revoke": lambda: run(admin, "jobs revoke", ids=waiting),
@@ -61,7 +61,7 @@ def test_large_messages_and_results_stay_in_the_store(admin):
 
 
 def test_every_running_job_is_looked_at_a_page_at_a_time(admin):
-    store = admin.jobs.ledger.store
+    store = admin.jobs.repository.store
     for number in range(1100):
         store.put(str(number), {"name": "n", "state": "STARTED", "updated": number}, {})
     (figures,) = run(admin, "jobs stats")["tasks"]

@@ -92,7 +92,7 @@ def test_twenty_processes_racing_on_one_key_make_one_job(
     start_worker(NAPPER, f"autostart = no\n{either_store}")
     broker.declare(queue)
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["amqpmgr.jobs.client", __name__])
+    context.set_forkserver_preload(["amqpmgr.client.client", __name__])
     barrier, ids = context.Barrier(20), context.Queue()
     racers = [
         context.Process(target=race, args=(mgr.config, queue, barrier, ids)) for _ in range(20)
@@ -140,7 +140,7 @@ def test_a_purged_message_or_a_failed_publish_leaves_no_key_stuck(
     broker.declare(queue)
     job_id = client.publish(queue, "0", unique="k")
     broker.channel.queue_purge(queue)
-    client._ledger.store.put(job_id, {"sent": 1, "due": 1}, {})  # as if long ago
+    client._repository.store.put(job_id, {"sent": 1, "due": 1}, {})  # as if long ago
     assert client.publish(queue, "0", unique="k") == job_id
     mgr.cli("start", "w")
     wait_for(lambda: states(mgr) == ["REVOKED", "SUCCESS"])
@@ -180,7 +180,7 @@ def test_a_revoked_job_outlasts_keep(mgr, start_worker, broker, queue):
     revoked, lost = (mgr.call("publish", queue=queue, body=body)["id"] for body in ("0.01", "0"))
     mgr.call("jobs revoke", ids=[revoked])
     with Client.from_config(mgr.config) as client:
-        client._ledger.store.put(lost, {"state": "FAILURE"}, {})
+        client._repository.store.put(lost, {"state": "FAILURE"}, {})
     wait_for(lambda: "FAILURE" not in states(mgr))
     mgr.cli("start", "w")
     wait_for(lambda: "ended" in mgr.log("w:0"))

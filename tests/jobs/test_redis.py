@@ -10,7 +10,7 @@ from amqpmgr import RemoteError
 from amqpmgr.config.jobs import StoreAddress
 from amqpmgr.config.servers import Redis
 from amqpmgr.demo.servers import HOST, RedisServer, free_port
-from amqpmgr.jobs.store import open_store
+from amqpmgr.jobs.stores.base import open_store
 from amqpmgr.transports.address import Address
 from amqpmgr.util.errors import ServerError
 from tests.support.waiting import wait_for

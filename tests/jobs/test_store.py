@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from amqpmgr.config.jobs import StoreAddress
 from amqpmgr.config.servers import Redis
-from amqpmgr.jobs.job import STATES
-from amqpmgr.jobs.ledger import PROCESSES, Ledger
-from amqpmgr.jobs.store import Group, Total, open_store
-from amqpmgr.jobs.submitter import new_id
+from amqpmgr.jobs.enqueuer import new_id
+from amqpmgr.jobs.model import STATES
+from amqpmgr.jobs.repository import PROCESSES, JobRepository
+from amqpmgr.jobs.stores.base import JobGroup, Total, open_store
 from amqpmgr.util.errors import ServerError
 from tests.support.waiting import wait_for
 
@@ -58,9 +58,9 @@ def test_a_key_is_held_while_its_job_is_active(store):
     store.put("a", {"state": "FAILURE"}, {})
     assert store.put("b", job(key="k", alias="first"), NEW)
     store.put("b", {"alias": "second"}, {})
-    store.delete(Group("n", "FAILURE"), 2, 10)
+    store.delete(JobGroup("n", "FAILURE"), 2, 10)
     assert list(map(store.find, ["k", "first", "second"])) == ["b", None, "b"]
-    store.delete(Group("n", "PENDING"), 2, 10)
+    store.delete(JobGroup("n", "PENDING"), 2, 10)
     assert list(map(store.find, ["k", "second"])) == [None, None]
 
 
@@ -75,14 +75,14 @@ def test_totals_and_searches_follow_any_changes(new_address, changes):
         model = {}
         for moment, (job_id, name, state) in enumerate(changes):
             store.put(job_id, job(name, state, moment, seconds=moment), {})
-            model[job_id] = Group(name, state), moment
+            model[job_id] = JobGroup(name, state), moment
         expected = {}
         for group, seconds in model.values():
             jobs, total = expected.get(group, (0, 0))
             expected[group] = Total(jobs + 1, total + seconds)
         assert store.totals() == expected
         matching = [(at, i) for i, (group, at) in model.items() if group.name == "x" and at >= 2]
-        found = Ledger(store).search("X", since=2, limit=3)
+        found = JobRepository(store).search("X", since=2, limit=3)
         assert [each.id for each in found] == [i for _, i in sorted(matching, reverse=True)[:3]]
 
 
@@ -104,14 +104,17 @@ def test_the_job_of_a_silent_worker_is_not_started(store):
     store.hold(PROCESSES, "alive", 60, 9)
     for owner in ("alive", "dead"):
         store.put(owner, job(state="STARTED", owner=f"{owner}.1"), NEW)
-    assert [Ledger(store).get(owner).state for owner in ("alive", "dead")] == ["STARTED", "RETRY"]
+    assert [JobRepository(store).get(owner).state for owner in ("alive", "dead")] == [
+        "STARTED",
+        "RETRY",
+    ]
 
 
 def test_only_old_records_of_ended_jobs_are_forgotten(store):
     for state, age in [("SUCCESS", 100), ("FAILURE", 1), ("PENDING", 100)]:
         store.put(state, job(state=state, updated=time.time() - age), NEW)
-    assert sum(Ledger(store).forget_old(50)) == 1
-    assert {each.id for each in Ledger(store).search()} == {"FAILURE", "PENDING"}
+    assert sum(JobRepository(store).forget_old(50)) == 1
+    assert {each.id for each in JobRepository(store).search()} == {"FAILURE", "PENDING"}
 
 
 def test_a_newer_format_is_left_alone(new_address):

@@ -6,11 +6,20 @@ from collections.abc import Callable
 from functools import partial
 
 from amqpmgr.brokers.base import AnyDelivery
-from amqpmgr.jobs.job import PENDING, REVOKED, STARTED, SUCCESS, WAITING, Job, preview
-from amqpmgr.jobs.ledger import Fields, Ledger, entering
-from amqpmgr.jobs.parcel import Parcel, alias_of
-from amqpmgr.jobs.protocol import arguments_text
-from amqpmgr.jobs.submitter import new_id
+from amqpmgr.jobs.enqueuer import new_id
+from amqpmgr.jobs.model import (
+    PENDING,
+    REVOKED,
+    STARTED,
+    SUCCESS,
+    WAITING,
+    Job,
+    StoredMessage,
+    alias_of,
+    preview,
+)
+from amqpmgr.jobs.repository import Fields, JobRepository, entering
+from amqpmgr.jobs.task_message import arguments_text
 from amqpmgr.worker.jobs.ticket import Ticket
 
 _POLL = 0.2
@@ -19,8 +28,10 @@ _POLL = 0.2
 class Claim:
     """`task` is the name and id from a task's headers."""
 
-    def __init__(self, ledger: Ledger, delivery: AnyDelivery, task: tuple[str, str] | None) -> None:
-        self._ledger = ledger
+    def __init__(
+        self, repository: JobRepository, delivery: AnyDelivery, task: tuple[str, str] | None
+    ) -> None:
+        self._repository = repository
         self._delivery = delivery
         self._message = copy.copy(delivery.message)  # as it came: the handler may change it
         self._message.headers = dict(delivery.message.headers)
@@ -31,22 +42,22 @@ class Claim:
 
     def refusal(self) -> str | None:
         """Why it will never run. It saves such a message from waiting under a limit."""
-        job = None if self._is_fresh else self._ledger.get(self.job_id)
+        job = None if self._is_fresh else self._repository.get(self.job_id)
         return self._refusal(job) if job else None
 
     def postpone(self, delay: float) -> None:
-        store, due = self._ledger.store, {"due": time.time() + delay}
+        store, due = self._repository.store, {"due": time.time() + delay}
         if not store.put(self.job_id, due, {"state": WAITING}):
             store.put(self.job_id, self._new() | entering(PENDING) | due, {"state": [None]})
 
     def expire(self) -> None:
         revoked = entering(REVOKED, error="it expired")
-        if not self._ledger.store.put(self.job_id, revoked, {"state": WAITING}):
-            self._ledger.store.put(self.job_id, self._new() | revoked, {"state": [None]})
+        if not self._repository.store.put(self.job_id, revoked, {"state": WAITING}):
+            self._repository.store.put(self.job_id, self._new() | revoked, {"state": [None]})
 
     def start(self, ticket: Ticket, where: Fields, wait: Callable[[float], None]) -> str | None:
         """Returns why it must not run, if so."""
-        store, mark = self._ledger.store, self._delivery.job_copy
+        store, mark = self._repository.store, self._delivery.job_copy
         while True:
             ticket.job_id = self.job_id
             fields = entering(STARTED, owner=ticket.token, copy=mark, seconds=None, **where)
@@ -58,7 +69,7 @@ class Claim:
                     return None
             elif store.put(self.job_id, self._new() | fields, {"state": [None]}):
                 return None
-            if not (job := self._ledger.get(self.job_id)):
+            if not (job := self._repository.get(self.job_id)):
                 if store.put(self.job_id, self._new() | fields, {"state": [None]}):
                     return None
             elif job.state == STARTED and job.owner == ticket.token:
@@ -70,7 +81,7 @@ class Claim:
                 self.job_id = new_id()
             elif job.state == STARTED:  # its worker has lost the broker, or may have died
                 wait(_POLL)
-            elif self._ledger.replace(job, fields | {"revoked": None}):
+            elif self._repository.replace(job, fields | {"revoked": None}):
                 return None
 
     def _refusal(self, job: Job) -> str | None:
@@ -88,7 +99,7 @@ class Claim:
         """The id for a message that carries none. A likeness never keeps it from running."""
         message, put_at = self._message, self._delivery.put_at
         self._alias = alias_of(message.message_id, message.queue, message.body)
-        job = self._ledger.holder(self._alias) if put_at or message.redelivered else None
+        job = self._repository.holder(self._alias) if put_at or message.redelivered else None
         # A server that has lost its jobs gives their numbers to later ones.
         if job and job.state != SUCCESS and not (put_at and job.finished and put_at > job.finished):
             return job.id
@@ -113,5 +124,5 @@ class Claim:
         return fields | {
             "name": task[0] if task else message.queue,
             "arguments": arguments_text(message.body) if task else preview(message.body),
-            "parcel": Parcel(message.queue, message.body, options).packed(),
+            "parcel": StoredMessage(message.queue, message.body, options).packed(),
         }

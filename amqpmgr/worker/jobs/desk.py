@@ -5,12 +5,12 @@ import time
 from dataclasses import replace
 from functools import partial
 
+from amqpmgr.client.app import App
 from amqpmgr.config.kinds import MAX_DELAY
 from amqpmgr.config.program import Program
-from amqpmgr.jobs.app import App
-from amqpmgr.jobs.ledger import Ledger, lease_of
-from amqpmgr.jobs.protocol import header_time
-from amqpmgr.jobs.store import open_store
+from amqpmgr.jobs.repository import JobRepository, lease_of
+from amqpmgr.jobs.stores.base import open_store
+from amqpmgr.jobs.task_message import header_time
 from amqpmgr.message import headers
 from amqpmgr.worker.attempts import Attempt, Attempts, say
 from amqpmgr.worker.jobs.claims import Claim
@@ -34,9 +34,9 @@ class Desk:
         self._program = program = settings.program
         self._app = app
         address, lease = read_store(settings)
-        self._ledger = Ledger(open_store(address))
-        self._leases = Leases(self._ledger, lease_of(os.environ["AMQPMGR_ID"]), lease)
-        self._limits = Limits(self._ledger.store, self._leases)
+        self._repository = JobRepository(open_store(address))
+        self._leases = Leases(self._repository, lease_of(os.environ["AMQPMGR_ID"]), lease)
+        self._limits = Limits(self._repository.store, self._leases)
         self._where = {"node": os.environ["AMQPMGR_NODE"], "process": os.environ["AMQPMGR_PROCESS"]}
         name = f"program {os.environ['AMQPMGR_PROGRAM']}"
         self._limit = Limit.of(name, program.max_concurrent, program.rate_limit)
@@ -68,7 +68,7 @@ class Desk:
             attempt.policy, task_limit = self._terms(task[0])
         claim = None
         if task or delivery.job_id or self._program.record:
-            claim = Claim(self._ledger, delivery, task)
+            claim = Claim(self._repository, delivery, task)
         delay = _time_to_eta(attempt) if task else 0
         expires = header_time(delivery.message.headers, "expires") if task else None
         if claim and expires and expires < time.time():

@@ -6,8 +6,8 @@ import threading
 import time
 from contextlib import suppress
 
-from amqpmgr.jobs.job import RETRY, STARTED
-from amqpmgr.jobs.ledger import PROCESSES, Ledger, entering
+from amqpmgr.jobs.model import RETRY, STARTED
+from amqpmgr.jobs.repository import PROCESSES, JobRepository, entering
 from amqpmgr.util.errors import ServerError
 from amqpmgr.worker.attempts import Attempt
 from amqpmgr.worker.handler import LeaseLost, Revoked
@@ -21,8 +21,8 @@ _UNLIMITED = 10**9
 
 
 class Leases:
-    def __init__(self, ledger: Ledger, name: str, seconds: float) -> None:
-        self._ledger = ledger
+    def __init__(self, repository: JobRepository, name: str, seconds: float) -> None:
+        self._repository = repository
         self._name = name
         self._seconds = seconds
         self._numbers = itertools.count()
@@ -34,21 +34,21 @@ class Leases:
         start_thread(self._keep)
 
     def open(self, attempt: Attempt) -> Ticket:
-        ticket = Ticket(attempt, f"{self._name}.{next(self._numbers)}", self._ledger)
+        ticket = Ticket(attempt, f"{self._name}.{next(self._numbers)}", self._repository)
         self._tickets.add(ticket)
         return ticket
 
     def show_life(self) -> None:
         if (now := time.monotonic()) - self._alive_at > self._seconds * _RENEW:
-            self._ledger.store.hold(PROCESSES, self._name, self._seconds, _UNLIMITED)
+            self._repository.store.hold(PROCESSES, self._name, self._seconds, _UNLIMITED)
             self._alive_at = now
 
-    def take_place(self, ticket: Ticket, name: str, limit: int) -> int:
+    def take_slot(self, ticket: Ticket, name: str, limit: int) -> int:
         """Returns how many are then taken, or 0 if there is none."""
         with self._lock:
             now, was_first = time.monotonic(), ticket.places.keys() <= {name}
             ticket.places[name] = limit
-            if not (taken := self._ledger.store.hold(name, ticket.token, self._seconds, limit)):
+            if not (taken := self._repository.store.hold(name, ticket.token, self._seconds, limit)):
                 del ticket.places[name]
             elif was_first:
                 ticket.renewed_at = now
@@ -91,7 +91,7 @@ class Leases:
 
     def _renew(self, ticket: Ticket) -> None:
         with self._lock:
-            now, store = time.monotonic(), self._ledger.store
+            now, store = time.monotonic(), self._repository.store
             if not ticket.places or now - ticket.renewed_at < self._seconds * _RENEW:
                 return
             if ticket not in self._tickets:
@@ -105,12 +105,14 @@ class Leases:
 
     def _follow_records(self) -> None:
         running = {t.job_id: t for t in list(self._tickets) if t.job_id and t.is_running}
-        for job in self._ledger.store.summaries(list(running)):
+        for job in self._repository.store.summaries(list(running)):
             ticket = running[job.id]
             if job.revoked == "now":
                 ticket.attempt.end_with(Revoked())
             elif job.state == RETRY and job.owner == ticket.token and ticket.is_running:
-                self._ledger.replace(job, entering(STARTED, error=None))  # we were taken for dead
+                self._repository.replace(
+                    job, entering(STARTED, error=None)
+                )  # we were taken for dead
 
     def _set_fuse(self) -> None:
         """faulthandler's timer is the one that fires even while C code keeps the GIL."""

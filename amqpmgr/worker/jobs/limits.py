@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from amqpmgr.config import kinds
-from amqpmgr.jobs.store import Store
+from amqpmgr.jobs.stores.base import JobStore
 from amqpmgr.worker.jobs.leases import Leases
 from amqpmgr.worker.jobs.ticket import Ticket
 
@@ -38,7 +38,7 @@ class Limit(NamedTuple):
 
 
 class Limits:
-    def __init__(self, store: Store, leases: Leases) -> None:
+    def __init__(self, store: JobStore, leases: Leases) -> None:
         self._store = store
         self._leases = leases
         self._full_since: float | None = None  # of this worker's run of taking the last place
@@ -54,11 +54,11 @@ class Limits:
         """
         if program and program.places:
             self._give_way(wait)
-            is_full = self._await_place(ticket, program, _FOR_EVER, wait) == program.places
+            is_full = self._await_slot(ticket, program, _FOR_EVER, wait) == program.places
             self._full_since = (self._full_since or time.monotonic()) if is_full else None
         if task and task.places:
             is_slow = time.monotonic() - self._refused_at.get(task.name, -_FOR_EVER) < _SLOW_FOR
-            if not self._await_place(ticket, task, 0 if is_slow else _BRIEF, wait):
+            if not self._await_slot(ticket, task, 0 if is_slow else _BRIEF, wait):
                 if not is_slow:
                     self._refused_at[task.name] = time.monotonic()
                 return self._place_in_line(task, _BRIEF / task.places, 0)
@@ -79,9 +79,9 @@ class Limits:
             self._full_since = None
             wait(_LONGEST_POLL)
 
-    def _await_place(self, ticket: Ticket, limit: Limit, patience: float, wait: Wait) -> int:
+    def _await_slot(self, ticket: Ticket, limit: Limit, patience: float, wait: Wait) -> int:
         deadline, pause = time.monotonic() + patience, _FIRST_POLL
-        while not (taken := self._leases.take_place(ticket, limit.name, limit.places)):
+        while not (taken := self._leases.take_slot(ticket, limit.name, limit.places)):
             if time.monotonic() >= deadline:
                 break
             wait(pause * random.uniform(0.5, 1))

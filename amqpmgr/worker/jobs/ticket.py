@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 
 from amqpmgr.jobs import typed_json
-from amqpmgr.jobs.job import FAILURE, MAX_KEPT_SIZE, RETRY, REVOKED, STATES, SUCCESS
-from amqpmgr.jobs.ledger import Fields, Ledger, entering
+from amqpmgr.jobs.model import FAILURE, MAX_KEPT_SIZE, RETRY, REVOKED, STATES, SUCCESS
+from amqpmgr.jobs.repository import Fields, JobRepository, entering
 from amqpmgr.message.failure import Failure
 from amqpmgr.util.errors import cause
 from amqpmgr.worker.attempts import Attempt
@@ -13,7 +13,7 @@ from amqpmgr.worker.handler import Revoked
 
 
 class Ticket:
-    def __init__(self, attempt: Attempt, token: str, ledger: Ledger) -> None:
+    def __init__(self, attempt: Attempt, token: str, repository: JobRepository) -> None:
         self.attempt = attempt
         self.token = token
         self.job_id: str | None = None  # set before its record is written, as a reply may be lost
@@ -22,7 +22,7 @@ class Ticket:
         self.renewed_at = 0.0
         self.began: float | None = None
         self.is_running = False
-        self._ledger = ledger
+        self._repository = repository
         self._outcome: Fields | None = None
         self._is_recorded = False
 
@@ -44,7 +44,7 @@ class Ticket:
         if self.job_id and not self._is_recorded:
             self._write(self._outcome or entering(RETRY, due=time.time()))
         while self.places:
-            self._ledger.store.release(next(iter(self.places)), self.token)
+            self._repository.store.release(next(iter(self.places)), self.token)
             del self.places[next(iter(self.places))]
 
     def _end(self, state: str, fields: Fields) -> str:
@@ -55,7 +55,7 @@ class Ticket:
         return str(self._outcome["state"])
 
     def _write(self, outcome: Fields) -> None:
-        store, job_id, ours = self._ledger.store, str(self.job_id), {"owner": [self.token]}
+        store, job_id, ours = self._repository.store, str(self.job_id), {"owner": [self.token]}
         unrevoked = {"revoked": [None], "state": set(STATES) - {REVOKED}}
         if not store.put(job_id, outcome, ours | (unrevoked if outcome["state"] == RETRY else {})):
             if store.put(job_id, revoked := outcome | entering(REVOKED), ours):

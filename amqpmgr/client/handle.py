@@ -4,10 +4,10 @@ import time
 from typing import Generic, TypeVar, cast
 
 from amqpmgr.brokers.rabbitmq.rpc import RemoteError
+from amqpmgr.client.client import Client
 from amqpmgr.jobs import typed_json
-from amqpmgr.jobs.client import Client
-from amqpmgr.jobs.job import PENDING, REVOKED, STARTED, SUCCESS, WAITING, Job
-from amqpmgr.jobs.ledger import entering
+from amqpmgr.jobs.model import PENDING, REVOKED, STARTED, SUCCESS, WAITING, Job
+from amqpmgr.jobs.repository import entering
 from amqpmgr.util.errors import Error, ServerError, ServerTimeoutError
 
 R = TypeVar("R")
@@ -28,7 +28,7 @@ class JobHandle(Generic[R]):
     @property
     def state(self) -> str:
         """PENDING also if it has no record, yet or any more."""
-        job = self._client._ledger.get(self.id)
+        job = self._client._repository.get(self.id)
         return job.state if job else PENDING
 
     def get(self, timeout: float | None = None) -> R:
@@ -37,7 +37,7 @@ class JobHandle(Generic[R]):
         pause = _FIRST_PAUSE
         while True:
             try:
-                job = self._client._ledger.get(self.id)
+                job = self._client._repository.get(self.id)
                 if job and not job.is_active:
                     return cast(R, _outcome(job))
                 why = f"it is {job.state}" if job else "it has no record"
@@ -50,7 +50,7 @@ class JobHandle(Generic[R]):
 
     def revoke(self, terminate: bool = False) -> bool:
         """It will not start, or start again. False if it has ended, or is left to finish."""
-        store, tombstone = self._client._ledger.store, entering(REVOKED, name="unknown")
+        store, tombstone = self._client._repository.store, entering(REVOKED, name="unknown")
         while not (job := self._client._revoke(self.id, terminate)):
             if store.put(self.id, tombstone, {"state": [None]}):  # as for a job that Celery sent
                 return True

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, NoReturn, ParamSpec, TypedDict, TypeVar, overload
 from uuid import UUID
 
+from amqpmgr.client.client import Client
+from amqpmgr.client.handle import JobHandle
 from amqpmgr.config import kinds
 from amqpmgr.config.cron import DEFAULT_QUEUE
-from amqpmgr.jobs.client import Client
-from amqpmgr.jobs.handle import JobHandle
 from amqpmgr.message.exceptions import Retry, checked_delay
 from amqpmgr.util.errors import suggest
 
@@ -48,7 +48,7 @@ class TaskOptions(TypedDict, total=False):
     """Such as `100/m`."""
 
 
-class Request(NamedTuple):
+class TaskRequest(NamedTuple):
     id: str | None  # None if it was called directly
     retries: int  # so far
 
@@ -72,7 +72,7 @@ class Task(Generic[P, R]):
         self._signature = inspect.signature(function)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._run(Request(None, 0), 0, args, kwargs)
+        return self._run(TaskRequest(None, 0), 0, args, kwargs)
 
     @overload
     def delay(
@@ -111,7 +111,7 @@ class Task(Generic[P, R]):
         return JobHandle(client._submit_task(self.name, call, queue, options, unique).id, client)
 
     def _run(
-        self, request: Request, retries: int, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, request: TaskRequest, retries: int, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> R:
         if self._is_bound:
             args = (RunningTask(self, request, self._options.get("retries", retries)), *args)
@@ -123,7 +123,7 @@ class RunningTask:
     """What a task with `bind=True` gets as `self`. `request` has `id` and `retries`."""
 
     task: Task[..., Any]
-    request: Request
+    request: TaskRequest
     max_retries: int
 
     @property

@@ -8,10 +8,9 @@ from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from amqpmgr.config.kinds import MAX_DELAY
-from amqpmgr.jobs.job import FAILURE, MAX_KEPT_SIZE, PENDING, REVOKED, WAITING, Job
-from amqpmgr.jobs.ledger import Fields, Ledger, entering, is_just_sent
-from amqpmgr.jobs.parcel import Parcel
-from amqpmgr.jobs.store import Expected
+from amqpmgr.jobs.model import FAILURE, MAX_KEPT_SIZE, PENDING, REVOKED, WAITING, Job, StoredMessage
+from amqpmgr.jobs.repository import Fields, JobRepository, entering, is_just_sent
+from amqpmgr.jobs.stores.base import Expected
 from amqpmgr.util.errors import Error, ServerError
 
 _MAX_KEY_SIZE = 1000
@@ -23,9 +22,9 @@ log = logging.getLogger("amqpmgr")
 
 
 class Post(Protocol):
-    def send(self, job_id: str, parcel: Parcel, delay: float) -> None: ...
+    def send(self, job_id: str, parcel: StoredMessage, delay: float) -> None: ...
 
-    def send_again(self, job: Job, parcel: Parcel, delay: float) -> None: ...
+    def send_again(self, job: Job, parcel: StoredMessage, delay: float) -> None: ...
 
     def has_lost(self, job: Job) -> bool: ...
 
@@ -37,15 +36,21 @@ class Submission(NamedTuple):
     is_new: bool
 
 
-class Submitter:
+class Enqueuer:
     """A job may be published twice, since its worker runs only one of the copies."""
 
-    def __init__(self, ledger: Ledger, post: Post) -> None:
-        self._ledger = ledger
-        self._post = post
+    def __init__(self, repository: JobRepository, publisher: Post) -> None:
+        self._repository = repository
+        self._publisher = publisher
 
     def submit(
-        self, job_id: str, name: str, arguments: str, parcel: Parcel, delay: float, unique: object
+        self,
+        job_id: str,
+        name: str,
+        arguments: str,
+        parcel: StoredMessage,
+        delay: float,
+        unique: object,
     ) -> Submission:
         """Gives an earlier job instead if that has this id, or is active and has this key."""
         now, packed = time.time(), parcel.packed()
@@ -55,27 +60,29 @@ class Submitter:
             fields |= _unique_fields(name, unique, packed)
         while True:
             try:
-                if self._ledger.store.put(job_id, fields, {"state": [None]}):
+                if self._repository.store.put(job_id, fields, {"state": [None]}):
                     break
             except ServerError as error:
                 if unique is not None:
                     raise
                 log.warning("job %s has no record until it starts: %s", job_id, error)
                 break
-            earlier = self._ledger.get(job_id)
+            earlier = self._repository.get(job_id)
             if earlier and earlier.state == REVOKED and earlier.error == _NOT_PUBLISHED:
-                if self._ledger.replace(earlier, fields | {"error": None}):
+                if self._repository.replace(earlier, fields | {"error": None}):
                     break
                 earlier = None
-            earlier = earlier or (self._ledger.holder(fields["key"]) if "key" in fields else None)
+            earlier = earlier or (
+                self._repository.holder(fields["key"]) if "key" in fields else None
+            )
             if earlier and (earlier.is_active or earlier.id == job_id) and self._is_safe(earlier):
                 return Submission(earlier.id, False)
         try:
-            self._post.send(job_id, parcel, delay)
+            self._publisher.send(job_id, parcel, delay)
         except BaseException:
             with suppress(ServerError):  # if it has arrived after all, it must not run
                 given_up = entering(REVOKED, error=_NOT_PUBLISHED)
-                self._ledger.store.put(job_id, given_up, {"state": [PENDING], "sent": [now]})
+                self._repository.store.put(job_id, given_up, {"state": [PENDING], "sent": [now]})
             raise
         if unique is not None:
             self._note_queued(job_id)
@@ -87,7 +94,7 @@ class Submitter:
             hint = f"; try: amqpmgr dead list {job.queue}" if job.queue else ""
             raise Error(f"the message of job {job.id} was not kept{hint}")
         is_over = job.state in (FAILURE, REVOKED)
-        if not is_over and not (job.state in WAITING and self._post.may_have_lost(job)):
+        if not is_over and not (job.state in WAITING and self._publisher.may_have_lost(job)):
             raise Error(
                 f"job {job.id} is {job.state}; only a failed, revoked or lost one can rerun"
             )
@@ -96,9 +103,9 @@ class Submitter:
 
     def retry_lost(self) -> Iterator[str]:
         """Publishes each waiting job that is known to have no message, and yields its id."""
-        for page in self._ledger.pages(WAITING):
-            for job in filter(self._post.has_lost, page):
-                whole = self._ledger.get(job.id)
+        for page in self._repository.pages(WAITING):
+            for job in filter(self._publisher.has_lost, page):
+                whole = self._repository.get(job.id)
                 packed = whole.parcel if whole else None
                 if packed and self._send_again(job, packed, _pending_again(job)):
                     yield job.id
@@ -111,7 +118,7 @@ class Submitter:
             if is_just_sent(job):
                 time.sleep(_POLL)
                 return False
-        elif not _is_overdue(job) or not self._post.may_have_lost(job):
+        elif not _is_overdue(job) or not self._publisher.may_have_lost(job):
             return True
         return self._send_again(job, job.parcel, {})
 
@@ -121,22 +128,22 @@ class Submitter:
         delay = _delay_left(job, now) if job.state in WAITING else 0
         fields = {"state": job.state, "updated": min(job.updated, now)} | fields
         fields |= {"sent": now, "due": now + delay, "is_queued": False, "copy": None}
-        if not self._ledger.replace(job, fields):
+        if not self._repository.replace(job, fields):
             return False
         try:
-            self._post.send_again(job, Parcel.unpack(packed), delay)
+            self._publisher.send_again(job, StoredMessage.unpack(packed), delay)
         except BaseException:
             former = {name: getattr(job, name) for name in fields if name != "key"}
             untouched: Expected = {"state": [fields["state"]], "sent": [now], "owner": [job.owner]}
             with suppress(ServerError):  # it then counts as lost, since it is not queued
-                self._ledger.store.put(job.id, former, untouched)
+                self._repository.store.put(job.id, former, untouched)
             raise
         self._note_queued(job.id)
         return True
 
     def _note_queued(self, job_id: str) -> None:
         with suppress(ServerError):  # the next publisher then sends a copy
-            self._ledger.store.put(job_id, {"is_queued": True}, {"is_queued": [False]})
+            self._repository.store.put(job_id, {"is_queued": True}, {"is_queued": [False]})
 
 
 def new_id() -> str:

@@ -6,8 +6,18 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from amqpmgr.config.kinds import MAX_DELAY
-from amqpmgr.jobs.job import ENDED, FAILURE, RETRY, REVOKED, STARTED, STATES, SUCCESS, WAITING, Job
-from amqpmgr.jobs.store import Group, Store
+from amqpmgr.jobs.model import (
+    ENDED,
+    FAILURE,
+    RETRY,
+    REVOKED,
+    STARTED,
+    STATES,
+    SUCCESS,
+    WAITING,
+    Job,
+)
+from amqpmgr.jobs.stores.base import JobGroup, JobStore
 from amqpmgr.util.digests import digest
 
 PROCESSES = "processes"  # the name under which each live worker holds a lease
@@ -20,8 +30,8 @@ _PUBLISHER_IS_DEAD_AFTER = 5.0
 _FOREVER = 1e15
 
 
-class Ledger:
-    def __init__(self, store: Store) -> None:
+class JobRepository:
+    def __init__(self, store: JobStore) -> None:
         self.store = store
 
     def get(self, job_id: str) -> Job | None:
@@ -91,7 +101,7 @@ class Ledger:
             # Only its record keeps a revoked job's message from running.
             may_have_message = group.state not in (SUCCESS, FAILURE)
             before = now - keep - (MAX_DELAY if may_have_message else 0)
-            while count := self.store.delete(Group(*group), before, _DELETED_AT_ONCE):
+            while count := self.store.delete(JobGroup(*group), before, _DELETED_AT_ONCE):
                 yield count
 
     def _disown(self, running: list[Job]) -> bool:

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+from amqpmgr.jobs import typed_json
+from amqpmgr.util.digests import digest
 
 PENDING, STARTED, RETRY = ACTIVE = ("PENDING", "STARTED", "RETRY")
 SUCCESS, FAILURE, REVOKED = ENDED = ("SUCCESS", "FAILURE", "REVOKED")
@@ -66,3 +69,25 @@ _SHOWN = ("id", *_FIELDS[: _FIELDS.index("parcel")])
 def preview(body: bytes) -> str:
     text = body[:_SHOWN_OF_ARGUMENTS].decode(errors="replace")
     return text + "…" * (len(body) > _SHOWN_OF_ARGUMENTS)
+
+
+class StoredMessage(NamedTuple):
+    queue: str
+    body: bytes
+    options: Mapping[str, Any]  # for `publish`, without the delay
+
+    def packed(self) -> str | None:
+        """None if it cannot be kept."""
+        try:
+            return typed_json.dumps(list(self)) if len(self.body) <= MAX_KEPT_SIZE else None
+        except (TypeError, ValueError):  # a header of a foreign message can be anything
+            return None
+
+    @classmethod
+    def unpack(cls, text: str) -> "StoredMessage":
+        return cls(*typed_json.loads(text))
+
+
+def alias_of(message_id: str | None, queue: str, body: bytes) -> str:
+    """Recognises a message that does not carry its job's id, when it is delivered again."""
+    return f"message {digest(repr((queue, message_id)).encode() + body, 16)}"

@@ -7,10 +7,10 @@ from functools import cache, partial
 from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 from uuid import UUID
 
-from amqpmgr.jobs.client import Client
-from amqpmgr.jobs.handle import JobHandle
-from amqpmgr.jobs.protocol import read_call
-from amqpmgr.jobs.task import Request, Task, TaskOptions
+from amqpmgr.client.client import Client
+from amqpmgr.client.handle import JobHandle
+from amqpmgr.client.task import Task, TaskOptions, TaskRequest
+from amqpmgr.jobs.task_message import read_call
 from amqpmgr.message.message import Message
 from amqpmgr.util.errors import suggest
 
@@ -84,7 +84,7 @@ class App:
         name, args, kwargs = read_call(message)
         if not (task := self._tasks.get(name)):
             raise UnknownTask(f"this worker has no task {name!r}{suggest(name, self._tasks)}")
-        request = Request(str(message.headers.get("id")), message.attempt - 1)
+        request = TaskRequest(str(message.headers.get("id")), message.attempt - 1)
         return task._run(request, retries, args, kwargs)
 
 

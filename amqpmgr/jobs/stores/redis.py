@@ -1,4 +1,4 @@
-"""The job store in Redis, for several machines. Its layout is in redis_store.lua."""
+"""The job store in Redis, for several machines. Its layout is in redis.lua."""
 
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -10,18 +10,18 @@ import redis
 
 from amqpmgr.brokers.pool import ConnectionPool
 from amqpmgr.config.servers import Redis
-from amqpmgr.jobs.job import SUMMARY_FIELDS, Job
-from amqpmgr.jobs.store import FORMAT, Expected, Group, Store, Total, refuse_newer
+from amqpmgr.jobs.model import SUMMARY_FIELDS, Job
+from amqpmgr.jobs.stores.base import FORMAT, Expected, JobGroup, JobStore, Total, refuse_newer
 from amqpmgr.transports.redis_client import Wire, explained, redis_client, refuse_cluster
 
 _TIMEOUT = 3.0
 _GROUPS_AT_ONCE = 20
-_SCRIPT = files(__package__).joinpath("redis_store.lua").read_text()
+_SCRIPT = files(__package__).joinpath("redis.lua").read_text()
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
-class RedisStore(Store):
+class RedisStore(JobStore):
     def __init__(self, server: Redis, prefix: str) -> None:
         self._server = server
         self._prefix = f"{prefix}:"
@@ -57,7 +57,7 @@ class RedisStore(Store):
         (found,) = self._ask_all([("HGET", f"{self._prefix}keys", _encode(key))])
         return found.decode() if found else None
 
-    def totals(self) -> dict[Group, Total]:
+    def totals(self) -> dict[JobGroup, Total]:
         (seconds,) = self._ask_all([("HGETALL", f"{self._prefix}seconds")])
         labels = [label.decode() for label in seconds]
         counts = self._ask_all(("ZCARD", f"{self._prefix}group:{label}") for label in labels)
@@ -68,7 +68,7 @@ class RedisStore(Store):
         }
 
     def newest(
-        self, groups: Collection[Group], since: float, before: float, limit: int
+        self, groups: Collection[JobGroup], since: float, before: float, limit: int
     ) -> Iterator[tuple[float, str]]:
         keys = [f"{self._prefix}group:{_label(group)}" for group in groups]
         for start in range(0, len(keys), _GROUPS_AT_ONCE):
@@ -78,7 +78,7 @@ class RedisStore(Store):
             for rows in self._execute(commands):
                 yield from ((at, job_id.decode()) for job_id, at in rows)
 
-    def delete(self, group: Group, before: float, limit: int) -> int:
+    def delete(self, group: JobGroup, before: float, limit: int) -> int:
         return int(self._run("delete", _label(group), before, limit))
 
     def hold(self, name: str, token: str, seconds: float, limit: int) -> int:
@@ -148,10 +148,10 @@ def _encode(value: object) -> str:
     return "null" if value is None else _to_json(value)
 
 
-def _label(group: Group) -> str:
+def _label(group: JobGroup) -> str:
     return _encode(group.state) + _encode(group.name)
 
 
-def _group(label: str) -> Group:
+def _group(label: str) -> JobGroup:
     state, end = json.JSONDecoder().raw_decode(label)
-    return Group(json.loads(label[end:]), state)
+    return JobGroup(json.loads(label[end:]), state)

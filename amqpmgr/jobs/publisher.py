@@ -7,10 +7,9 @@ from typing import Any
 import greenstalk
 
 from amqpmgr.brokers.producer import Producer
-from amqpmgr.jobs.job import PENDING, STATES, Job
-from amqpmgr.jobs.ledger import is_just_sent
-from amqpmgr.jobs.parcel import Parcel, alias_of
-from amqpmgr.jobs.store import Store
+from amqpmgr.jobs.model import PENDING, STATES, Job, StoredMessage, alias_of
+from amqpmgr.jobs.repository import is_just_sent
+from amqpmgr.jobs.stores.base import JobStore
 from amqpmgr.message import headers
 from amqpmgr.message.batch import PublishBatch, PublishError
 from amqpmgr.util.digests import random_hex
@@ -21,12 +20,12 @@ _WHILE_IT_IS_BURIED = 2.0  # a worker records a failure first, and then buries t
 _POLL = 0.02
 
 
-class BrokerPost:
-    def __init__(self, producer: Producer, store: Store) -> None:
+class JobPublisher:
+    def __init__(self, producer: Producer, store: JobStore) -> None:
         self._producer = producer
         self._store = store
 
-    def send(self, job_id: str, parcel: Parcel, delay: float) -> None:
+    def send(self, job_id: str, parcel: StoredMessage, delay: float) -> None:
         if self._producer._destinations.is_tube(parcel.queue):
             self._put(job_id, parcel, delay)
             return
@@ -46,7 +45,7 @@ class BrokerPost:
                     session.queues.ensure(name)
             self._publish(queue, body, options)
 
-    def send_again(self, job: Job, parcel: Parcel, delay: float) -> None:
+    def send_again(self, job: Job, parcel: StoredMessage, delay: float) -> None:
         """Kicks a job that its tube still has, since a worker cannot tell two copies apart."""
         deadline = time.monotonic() + _WHILE_IT_IS_BURIED
         while (state := self._state_in_tube(job)) == "reserved" and time.monotonic() < deadline:
@@ -99,7 +98,7 @@ class BrokerPost:
         batch.options.serializer = None  # the body has been through it
         return self._producer._send(batch)
 
-    def _put(self, job_id: str, parcel: Parcel, delay: float) -> None:
+    def _put(self, job_id: str, parcel: StoredMessage, delay: float) -> None:
         """Held back at first, or a worker could take it before the record has its number."""
         options: Any = {**parcel.options, "delay": delay or _WHILE_IT_IS_RECORDED}
         batch = self._publish(parcel.queue, parcel.body, options)

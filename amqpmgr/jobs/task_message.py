@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from amqpmgr.jobs import typed_json
-from amqpmgr.jobs.job import preview
+from amqpmgr.jobs.model import preview
 from amqpmgr.message.exceptions import Reject
 from amqpmgr.message.message import Message
 from amqpmgr.message.serializers import JSON, format_of

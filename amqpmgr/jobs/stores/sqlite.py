@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from amqpmgr.jobs.job import ACTIVE, SUMMARY_FIELDS, Job
-from amqpmgr.jobs.store import FORMAT, Expected, Group, Store, Total, refuse_newer
+from amqpmgr.jobs.model import ACTIVE, SUMMARY_FIELDS, Job
+from amqpmgr.jobs.stores.base import FORMAT, Expected, JobGroup, JobStore, Total, refuse_newer
 from amqpmgr.util import files, procfs
 from amqpmgr.util.errors import ServerError, cause
 
@@ -60,7 +60,7 @@ def _close_all() -> None:
 os.register_at_fork(before=_close_all, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-class SqliteStore(Store):
+class SqliteStore(JobStore):
     """Its clock is the monotonic one, which all processes of a boot share."""
 
     def __init__(self, path: str) -> None:
@@ -102,13 +102,13 @@ class SqliteStore(Store):
     def find(self, key: str) -> str | None:
         return next(iter(self._column("SELECT id FROM keys WHERE key = ?", key)), None)
 
-    def totals(self) -> dict[Group, Total]:
+    def totals(self) -> dict[JobGroup, Total]:
         with self._using() as database:
             rows = database.execute("SELECT * FROM totals WHERE jobs > 0")
-            return {Group(*row[:2]): Total(*row[2:]) for row in rows}
+            return {JobGroup(*row[:2]): Total(*row[2:]) for row in rows}
 
     def newest(
-        self, groups: Collection[Group], since: float, before: float, limit: int
+        self, groups: Collection[JobGroup], since: float, before: float, limit: int
     ) -> Iterator[tuple[float, str]]:
         query = """SELECT updated, id FROM jobs WHERE name = ? AND state = ?
             AND updated >= ? AND updated < ? ORDER BY updated DESC LIMIT ?"""
@@ -117,7 +117,7 @@ class SqliteStore(Store):
                 rows = database.execute(query, (*group, since, before, limit)).fetchall()
             yield from rows
 
-    def delete(self, group: Group, before: float, limit: int) -> int:
+    def delete(self, group: JobGroup, before: float, limit: int) -> int:
         query = """DELETE FROM jobs WHERE rowid IN (
             SELECT rowid FROM jobs WHERE name = ? AND state = ? AND updated < ? LIMIT ?)"""
         with self._using(write=True) as database:

@@ -11,13 +11,12 @@ from uuid import UUID
 from amqpmgr.brokers.producer import Producer
 from amqpmgr.config.destinations import Destinations, Service
 from amqpmgr.config.jobs import StoreAddress
-from amqpmgr.jobs.job import WAITING, Job, preview
-from amqpmgr.jobs.ledger import Ledger
-from amqpmgr.jobs.parcel import Parcel
-from amqpmgr.jobs.post import BrokerPost
-from amqpmgr.jobs.protocol import arguments_text, task_message
-from amqpmgr.jobs.store import open_store
-from amqpmgr.jobs.submitter import Submission, Submitter, new_id
+from amqpmgr.jobs.enqueuer import Enqueuer, Submission, new_id
+from amqpmgr.jobs.model import WAITING, Job, StoredMessage, preview
+from amqpmgr.jobs.publisher import JobPublisher
+from amqpmgr.jobs.repository import JobRepository
+from amqpmgr.jobs.stores.base import open_store
+from amqpmgr.jobs.task_message import arguments_text, task_message
 from amqpmgr.message.batch import PublishError
 from amqpmgr.message.hooks import Hooks
 from amqpmgr.message.options import PublishOptions
@@ -90,28 +89,28 @@ class Client(Producer):
         """Deletes a job that is ready or delayed in a tube. False if it has started or is gone."""
         if str(job_id).isdecimal() or not self._is_recorded(queue, {}):
             return super().cancel(queue, job_id)
-        job = self._ledger.get(str(job_id))
+        job = self._repository.get(str(job_id))
         job = self._revoke(job.id, False) if job and job.state in WAITING else None
         return bool(job and job.state in WAITING)
 
     def close(self) -> None:
         super().close()
-        if "_ledger" in vars(self):
-            self._ledger.store.close()
+        if "_repository" in vars(self):
+            self._repository.store.close()
 
     @cached_property
-    def _ledger(self) -> Ledger:
+    def _repository(self) -> JobRepository:
         if not self._destinations.store:
             raise Error("this needs a job store: use from_config, or give store=")
-        return Ledger(open_store(self._destinations.store))
+        return JobRepository(open_store(self._destinations.store))
 
     @property
-    def _post(self) -> BrokerPost:
-        return BrokerPost(self, self._ledger.store)
+    def _publisher(self) -> JobPublisher:
+        return JobPublisher(self, self._repository.store)
 
     @property
-    def _submitter(self) -> Submitter:
-        return Submitter(self._ledger, self._post)
+    def _enqueuer(self) -> Enqueuer:
+        return Enqueuer(self._repository, self._publisher)
 
     def _is_recorded(self, queue: str, options: Mapping[str, Any]) -> bool:
         return self._destinations.is_recorded(queue) and not options.get("exchange")
@@ -138,9 +137,9 @@ class Client(Producer):
         kept["key"] = options.key(body) if callable(options.key) else options.key
         if not self._destinations.is_tube(queue):
             kept["content_type"] = options.content_type or content_type
-        parcel = Parcel(queue, content, {k: v for k, v in kept.items() if v is not None})
+        parcel = StoredMessage(queue, content, {k: v for k, v in kept.items() if v is not None})
         arguments = arguments_text(content) if task else preview(content)
-        return self._submitter.submit(
+        return self._enqueuer.submit(
             job_id or new_id(), task or queue, arguments, parcel, options.delay, unique
         )
 
@@ -161,12 +160,12 @@ class Client(Producer):
 
     def _revoke(self, job_id: str, terminate: bool) -> Job | None:
         """Returns the job as it was."""
-        job = self._ledger.get(job_id)
+        job = self._repository.get(job_id)
         if job and job.is_active and self._destinations.service(job.queue or "") == Service.COMMAND:
             raise Error(f"cannot revoke job {job_id}: the command on {job.queue} reads no records")
-        job = self._ledger.revoke(job_id, terminate)
+        job = self._repository.revoke(job_id, terminate)
         with suppress(ServerError):  # it is revoked all the same, so a worker will drop it
-            if job and job.state in WAITING and job.tube_id and self._post.is_in_tube(job):
+            if job and job.state in WAITING and job.tube_id and self._publisher.is_in_tube(job):
                 super().cancel(str(job.queue), job.tube_id)
         return job
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from amqpmgr.config.jobs import StoreAddress
-from amqpmgr.jobs.job import Job
+from amqpmgr.jobs.model import Job
 from amqpmgr.util.errors import ServerError
 
 FORMAT = 1
@@ -13,7 +13,7 @@ FORMAT = 1
 Expected = Mapping[str, Collection[object]]  # the values that each field may have; None if unset
 
 
-class Group(NamedTuple):
+class JobGroup(NamedTuple):
     name: str
     state: str
 
@@ -23,7 +23,7 @@ class Total(NamedTuple):
     seconds: float
 
 
-class Store(ABC):
+class JobStore(ABC):
     """Safe across threads and forks. Leases and turns go by the store's own clock."""
 
     @abstractmethod
@@ -46,17 +46,17 @@ class Store(ABC):
         """The id of the job that was last given that `key` or `alias`."""
 
     @abstractmethod
-    def totals(self) -> dict[Group, Total]:
+    def totals(self) -> dict[JobGroup, Total]:
         """Of each group that has jobs."""
 
     @abstractmethod
     def newest(
-        self, groups: Collection[Group], since: float, before: float, limit: int
+        self, groups: Collection[JobGroup], since: float, before: float, limit: int
     ) -> Iterator[tuple[float, str]]:
         """`updated` and the id of up to `limit` jobs of each group, a few groups at a time."""
 
     @abstractmethod
-    def delete(self, group: Group, before: float, limit: int) -> int:
+    def delete(self, group: JobGroup, before: float, limit: int) -> int:
         """Returns how many went."""
 
     @abstractmethod
@@ -82,13 +82,13 @@ class Store(ABC):
         """Other threads may still be using it."""
 
 
-def open_store(address: StoreAddress) -> Store:
+def open_store(address: StoreAddress) -> JobStore:
     """It connects on first use."""
     if address.redis:
-        from amqpmgr.jobs.redis_store import RedisStore
+        from amqpmgr.jobs.stores.redis import RedisStore
 
         return RedisStore(address.redis, address.prefix)
-    from amqpmgr.jobs.sqlite_store import SqliteStore
+    from amqpmgr.jobs.stores.sqlite import SqliteStore
 
     return SqliteStore(address.path)
 

@@ -1,0 +1,1 @@
+"""The public classes with which an application publishes messages and tasks."""
