@@ -21,20 +21,20 @@ from amqpmgr.brokers.rabbitmq.topology import Topology
 from amqpmgr.config.servers import Amqp, Beanstalk, server_from_json
 from amqpmgr.util.errors import Error, ServerError
 from amqpmgr.worker import BROKER_VARIABLE, EXIT_CANNOT_LOAD
-from amqpmgr.worker.attempts import Attempt, Attempts
-from amqpmgr.worker.command import CommandHandler
 from amqpmgr.worker.crash_notes import remove_old_notes
 from amqpmgr.worker.fork_server import serve_forks
-from amqpmgr.worker.function import FunctionHandler
-from amqpmgr.worker.handler import Handler
+from amqpmgr.worker.handlers.base import Handler
+from amqpmgr.worker.handlers.exec import ExecHandler
+from amqpmgr.worker.handlers.function import FunctionHandler
 from amqpmgr.worker.loading import load_function, load_hooks, print_tasks
-from amqpmgr.worker.settings import Settings, read_settings
+from amqpmgr.worker.processor import Attempt, Processor
+from amqpmgr.worker.settings import WorkerSettings, read_settings
 from amqpmgr.worker.stopping import Stopping, stop_on
 from amqpmgr.worker.worker import Worker
 
 if TYPE_CHECKING:
     from amqpmgr.client.app import App
-    from amqpmgr.worker.jobs.desk import Desk
+    from amqpmgr.worker.jobs.middleware import JobMiddleware
 
 
 def main() -> None:
@@ -52,7 +52,7 @@ def main() -> None:
             function, app = load_function(options.function, program.retries)
             handler = FunctionHandler(function, program.threads)
         elif shutil.which(program.exec[0]):
-            handler = CommandHandler(program.exec)
+            handler = ExecHandler(program.exec)
         else:
             raise Error(f"{program.exec[0]}: no such program, or it is not executable")
         hooks = tuple(map(load_hooks, program.hooks))
@@ -68,31 +68,33 @@ def main() -> None:
     settings, stopping = read_settings(), Stopping()
     remove_old_notes(settings.crash_folder)
     process = f"{os.environ['AMQPMGR_NODE']}/{os.environ['AMQPMGR_PROCESS']}"
-    attempts = Attempts(
+    processor = Processor(
         handler, hooks, settings.program, process, settings.crash_folder, stopping.pause
     )
-    connect = _connector(settings, attempts, stopping, runs_tasks=bool(app))
-    run = _runner(settings, attempts, app)
-    worker = Worker(connect, attempts, settings.program, stopping, run)
+    connect = _connector(settings, processor, stopping, runs_tasks=bool(app))
+    run = _runner(settings, processor, app)
+    worker = Worker(connect, processor, settings.program, stopping, run)
     # After the import, so that the application's own handlers cannot displace these.
     numbers = {signal.SIGTERM, signal.SIGINT, signal.Signals[options.stop_signal]}
     stop_on(numbers - {signal.SIGKILL, signal.SIGSTOP}, worker.stop)
     worker.run()
 
 
-def _runner(settings: Settings, attempts: Attempts, app: "App | None") -> Callable[[Attempt], bool]:
+def _runner(
+    settings: WorkerSettings, processor: Processor, app: "App | None"
+) -> Callable[[Attempt], bool]:
     """Nothing of jobs is loaded until a message is one."""
     lock, program = threading.Lock(), settings.program
 
     @cache
-    def desk() -> "Desk":
-        from amqpmgr.worker.jobs.desk import Desk
+    def desk() -> "JobMiddleware":
+        from amqpmgr.worker.jobs.middleware import JobMiddleware
 
-        return Desk(attempts, settings, app)
+        return JobMiddleware(processor, settings, app)
 
     def run(attempt: Attempt) -> bool:
         if not attempt.delivery.job_id:
-            return attempts.handle(attempt)
+            return processor.handle(attempt)
         with lock:
             opened = desk()
         return opened.run(attempt)
@@ -102,7 +104,7 @@ def _runner(settings: Settings, attempts: Attempts, app: "App | None") -> Callab
 
 
 def _connector(
-    settings: Settings, attempts: Attempts, stopping: Stopping, runs_tasks: bool
+    settings: WorkerSettings, processor: Processor, stopping: Stopping, runs_tasks: bool
 ) -> Callable[[], AnyConsumer]:
     program, destinations, *_ = settings
     queues = os.environ["AMQPMGR_QUEUE"].split(",")
@@ -114,7 +116,7 @@ def _connector(
         return lambda: TubeConsumer(broker, queues, program.retries, not program.serializer)
     assert isinstance(broker, Amqp)
     name = f"amqpmgr worker {os.environ['AMQPMGR_NODE']}/{os.environ['AMQPMGR_PROCESS']}"
-    republisher = Republisher(broker, name, destinations, attempts.hold_on)
+    republisher = Republisher(broker, name, destinations, processor.hold_on)
     atexit.register(republisher.close)
     qos = int(os.environ["AMQPMGR_QOS"])
     definitions = map(destinations.definition, queues)

@@ -12,7 +12,7 @@ import sys
 import threading
 from contextlib import suppress
 
-from amqpmgr.worker.attempts import say
+from amqpmgr.worker.processor import say
 
 _MAX_PACKET = 256 * 1024
 

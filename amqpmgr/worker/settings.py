@@ -14,7 +14,7 @@ from amqpmgr.config.queue import Queue, changed_keys, stated_type
 from amqpmgr.worker import SETTINGS_VARIABLE
 
 
-class Settings(NamedTuple):
+class WorkerSettings(NamedTuple):
     program: Program  # only its WORKER_KEYS are set
     destinations: Destinations  # only those that its queues need
     crash_folder: str
@@ -41,20 +41,20 @@ def _definition(queue: Queue) -> dict[str, Any]:
     return changed_keys(queue) | ({"type": queue.type} if stated_type(queue) else {})
 
 
-def read_settings() -> Settings:
+def read_settings() -> WorkerSettings:
     given = json.loads(os.environ[SETTINGS_VARIABLE])
     queue_keys = [field.name for field in fields(Queue)]
     defined = {name: Queue(name, **_known(v, queue_keys)) for name, v in given["queues"].items()}
     program = Program(**_known(given["keys"], WORKER_KEYS))
     paths = given["crashes"], given["store"]
-    return Settings(program, Destinations(defined=defined), *paths, given.get("alone", True))
+    return WorkerSettings(program, Destinations(defined=defined), *paths, given.get("alone", True))
 
 
 def store_values(address: StoreAddress, lease: float) -> dict[str, Any]:
     return {"address": address.as_json(), "lease": lease}
 
 
-def read_store(settings: Settings) -> tuple[StoreAddress, float]:
+def read_store(settings: WorkerSettings) -> tuple[StoreAddress, float]:
     with open(settings.store_file) as file:
         values = json.load(file)
     return StoreAddress.from_json(values["address"]), values["lease"]

@@ -24,10 +24,10 @@ from amqpmgr.comm.reporter import Reporter
 from amqpmgr.config.program import Program
 from amqpmgr.util.errors import ServerError
 from amqpmgr.worker import EXIT_HUNG
-from amqpmgr.worker.attempts import Attempt, Attempts, say
-from amqpmgr.worker.descendants import kill_rest_of_session
 from amqpmgr.worker.guard import Guard
-from amqpmgr.worker.handler import HandlerTimeout, Interruption, LeaseLost
+from amqpmgr.worker.handlers.base import HandlerTimeout, Interruption, LeaseLost
+from amqpmgr.worker.handlers.descendants import kill_rest_of_session
+from amqpmgr.worker.processor import Attempt, Processor, say
 from amqpmgr.worker.stopping import Stopping
 from amqpmgr.worker.threads import start_thread
 from amqpmgr.worker.watchdog import GRACE, Watchdog
@@ -43,7 +43,7 @@ class Worker:
     def __init__(
         self,
         connect: Callable[[], AnyConsumer],
-        attempts: Attempts,
+        processor: Processor,
         program: Program,
         stopping: Stopping,
         run: Callable[[Attempt], bool],
@@ -53,7 +53,7 @@ class Worker:
         self._guard = Guard(program) if Guard.is_needed(program) else None
         self._objection: str | None = None  # the guard's, as last logged
         self._connect = connect
-        self._attempts = attempts
+        self._processor = processor
         self._program = program
         self._stopping = stopping
         self._reporter = Reporter()
@@ -68,7 +68,7 @@ class Worker:
         self._reconnect_delay = self._connected_at = 0.0
 
     def run(self) -> None:
-        self._attempts.handler.start(self._watchdog)
+        self._processor.handler.start(self._watchdog)
         self._watchdog.reset()  # a hook may keep the GIL at the first message
         start_thread(self._keep)
         if self._program.threads == 1:
@@ -91,7 +91,7 @@ class Worker:
         while attempt := self._next(must_flush=not is_plain):
             lock.release()
             due = attempt.delivery.due
-            is_plain = (not due or self._attempts.await_due(attempt, due)) and self._run(attempt)
+            is_plain = (not due or self._processor.await_due(attempt, due)) and self._run(attempt)
             self._running.discard(attempt)
             if not lock.acquire(blocking=False):
                 if consumer := self._consumer:
@@ -231,7 +231,7 @@ class Worker:
             if attempt.lease_ends and now > attempt.lease_ends:
                 attempt.end_with(LeaseLost())
             if attempt.ending:
-                self._attempts.handler.interrupt(attempt)
+                self._processor.handler.interrupt(attempt)
                 if now - attempt.ending_since > GRACE:
                     stuck[attempt] = attempt.ending
         if stuck and not self._has_hung:
@@ -241,35 +241,37 @@ class Worker:
             self.stop()
         # The others finish first. Until then it still runs, so no retry may begin beside it.
         if stuck and len(stuck) == len(running):
-            start_thread(self._abandon, {a: e for a, e in stuck.items() if self._attempts.claim(a)})
+            start_thread(
+                self._abandon, {a: e for a, e in stuck.items() if self._processor.claim(a)}
+            )
 
     def _abandon(self, stuck: dict[Attempt, Interruption]) -> None:
         """Only the end of their process can stop these handlers."""
         for attempt, ending in stuck.items():
-            self._attempts.fail(attempt, ending.with_traceback(_stack_of(attempt.thread)))
+            self._processor.fail(attempt, ending.with_traceback(_stack_of(attempt.thread)))
             self._running.discard(attempt)
         while self._running:
             time.sleep(0.05)
         self._finish()
 
     def _report(self) -> Report:
-        consumer, attempts = self._consumer, self._attempts
+        consumer, processor = self._consumer, self._processor
         trouble = consumer.trouble if consumer else self._trouble
         stats = {
             "subscribed": bool(consumer and not trouble),
             "trouble": trouble and trouble[:300],
             "unacked": len(self._running) + (len(consumer.waiting) if consumer else 0),
-            "handled": attempts.handled,
-            "failed": attempts.failed,
-            "handling_seconds": round(attempts.seconds, 6),
+            "handled": processor.handled,
+            "failed": processor.failed,
+            "handling_seconds": round(processor.seconds, 6),
         }
-        for why in list(attempts.held_up.values())[:1]:
+        for why in list(processor.held_up.values())[:1]:
             stats["held"] = why[:300]
         if limit := (consumer and consumer.consumer_timeout) or self._consumer_timeout:
             stats["consumer_timeout"] = limit
-        if (early := attempts.last_early) and time.monotonic() - early[0] < _EARLY_SHOWN_FOR:
+        if (early := processor.last_early) and time.monotonic() - early[0] < _EARLY_SHOWN_FOR:
             stats["early"] = round(early[1], 1)
-        if attempts.limited:
+        if processor.limited:
             stats["limited"] = True
         if objection := self._objection:
             stats |= {"subscribed": False, "trouble": None, "held": objection[:300], "paused": True}

@@ -20,7 +20,7 @@ from amqpmgr.jobs.model import (
 )
 from amqpmgr.jobs.repository import Fields, JobRepository, entering
 from amqpmgr.jobs.task_message import arguments_text
-from amqpmgr.worker.jobs.ticket import Ticket
+from amqpmgr.worker.jobs.run import JobRun
 
 _POLL = 0.2
 
@@ -55,15 +55,15 @@ class Claim:
         if not self._repository.store.put(self.job_id, revoked, {"state": WAITING}):
             self._repository.store.put(self.job_id, self._new() | revoked, {"state": [None]})
 
-    def start(self, ticket: Ticket, where: Fields, wait: Callable[[float], None]) -> str | None:
+    def start(self, run: JobRun, where: Fields, wait: Callable[[float], None]) -> str | None:
         """Returns why it must not run, if so."""
         store, mark = self._repository.store, self._delivery.job_copy
         while True:
-            ticket.job_id = self.job_id
-            fields = entering(STARTED, owner=ticket.token, copy=mark, seconds=None, **where)
-            fields |= {"started": fields["updated"], "attempts": ticket.attempt.number}
+            run.job_id = self.job_id
+            fields = entering(STARTED, owner=run.token, copy=mark, seconds=None, **where)
+            fields |= {"started": fields["updated"], "attempts": run.attempt.number}
             fields["is_acked"] = self._delivery.is_acked
-            ticket.new_record = partial(self._new_with, fields)
+            run.new_record = partial(self._new_with, fields)
             if self._delivery.job_id:
                 if store.put(self.job_id, fields, {"state": WAITING, "copy": (None, mark)}):
                     return None
@@ -72,10 +72,10 @@ class Claim:
             if not (job := self._repository.get(self.job_id)):
                 if store.put(self.job_id, self._new() | fields, {"state": [None]}):
                     return None
-            elif job.state == STARTED and job.owner == ticket.token:
+            elif job.state == STARTED and job.owner == run.token:
                 return None
             elif refusal := self._refusal(job):
-                ticket.job_id = None
+                run.job_id = None
                 return refusal
             elif self._alias and job.state == SUCCESS:  # that may have been a twin
                 self.job_id = new_id()

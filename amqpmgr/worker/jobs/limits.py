@@ -8,7 +8,7 @@ from typing import NamedTuple
 from amqpmgr.config import kinds
 from amqpmgr.jobs.stores.base import JobStore
 from amqpmgr.worker.jobs.leases import Leases
-from amqpmgr.worker.jobs.ticket import Ticket
+from amqpmgr.worker.jobs.run import JobRun
 
 _FIRST_POLL, _LONGEST_POLL = 0.005, 0.1
 _FAIR_STINT = 2.0
@@ -23,7 +23,7 @@ Wait = Callable[[float], None]
 
 class Limit(NamedTuple):
     name: str
-    places: int
+    slots: int
     interval: float
 
     @classmethod
@@ -45,23 +45,23 @@ class Limits:
         self._refused_at: dict[str, float] = {}
 
     def pass_through(
-        self, ticket: Ticket, program: Limit | None, task: Limit | None, wait: Wait
+        self, run: JobRun, program: Limit | None, task: Limit | None, wait: Wait
     ) -> float:
         """Returns 0 if it may run, or how long it should wait in the broker.
 
         Under its program's limit nothing else could run either, so it waits here, in order.
         Turns come last, or the wait for a place would bunch the starts.
         """
-        if program and program.places:
+        if program and program.slots:
             self._give_way(wait)
-            is_full = self._await_slot(ticket, program, _FOR_EVER, wait) == program.places
+            is_full = self._await_slot(run, program, _FOR_EVER, wait) == program.slots
             self._full_since = (self._full_since or time.monotonic()) if is_full else None
-        if task and task.places:
+        if task and task.slots:
             is_slow = time.monotonic() - self._refused_at.get(task.name, -_FOR_EVER) < _SLOW_FOR
-            if not self._await_slot(ticket, task, 0 if is_slow else _BRIEF, wait):
+            if not self._await_slot(run, task, 0 if is_slow else _BRIEF, wait):
                 if not is_slow:
                     self._refused_at[task.name] = time.monotonic()
-                return self._place_in_line(task, _BRIEF / task.places, 0)
+                return self._place_in_line(task, _BRIEF / task.slots, 0)
         while program and program.interval:
             ahead = self._store.turn(program.rate, program.interval, _LONGEST_TURN_AHEAD)
             wait(ahead if ahead <= _LONGEST_TURN_AHEAD else ahead - _LONGEST_TURN_AHEAD / 2)
@@ -79,9 +79,9 @@ class Limits:
             self._full_since = None
             wait(_LONGEST_POLL)
 
-    def _await_slot(self, ticket: Ticket, limit: Limit, patience: float, wait: Wait) -> int:
+    def _await_slot(self, run: JobRun, limit: Limit, patience: float, wait: Wait) -> int:
         deadline, pause = time.monotonic() + patience, _FIRST_POLL
-        while not (taken := self._leases.take_slot(ticket, limit.name, limit.places)):
+        while not (taken := self._leases.take_slot(run, limit.name, limit.slots)):
             if time.monotonic() >= deadline:
                 break
             wait(pause * random.uniform(0.5, 1))

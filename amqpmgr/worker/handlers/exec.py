@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import select
 import signal
 import subprocess
@@ -15,10 +16,9 @@ from amqpmgr.message.exceptions import Reject
 from amqpmgr.message.message import Message
 from amqpmgr.util import procfs
 from amqpmgr.worker import BROKER_VARIABLE, SETTINGS_VARIABLE
-from amqpmgr.worker.error_line import error_line
-from amqpmgr.worker.handler import Call, Handler
+from amqpmgr.worker.handlers.base import Call, Handler
+from amqpmgr.worker.handlers.variables import variables
 from amqpmgr.worker.logs import set_default_logging
-from amqpmgr.worker.variables import variables
 from amqpmgr.worker.watchdog import Watchdog
 
 EXIT_REJECT = 65  # EX_DATAERR
@@ -36,7 +36,7 @@ class CommandFailed(Exception):
     pass
 
 
-class CommandHandler(Handler):
+class ExecHandler(Handler):
     """Each command has its own process group, in the worker's session, which ends as a whole."""
 
     def __init__(self, argv: Sequence[str]) -> None:
@@ -147,3 +147,21 @@ def _end_leftovers(command: int, mark: str, began: float) -> None:
         procfs.kill_all(lambda: _processes_of(command, mark))
     with suppress(OSError):  # one that forked and exited while we looked may have left another
         os.killpg(command, signal.SIGKILL)
+
+
+# What PHP, Node, Java, Ruby, Go and Rust print after the cause.
+_TRACE = re.compile(
+    r"\s+(at |from |thrown in |\.\.\. \d+ more|/\S+:\d+)"
+    r"|#\d+ |(PHP )?Stack trace:|PHP +\d+\. |Node\.js v\d|\}$|note: run with `RUST_BACKTRACE"
+)
+_HEADLINE = re.compile(r"(PHP )?(Fatal|Parse) error: |panic: |fatal error: ")
+
+
+def error_line(errors: str) -> str:
+    """The last line, or the cause above it if that line is part of a stack trace."""
+    lines = [line for line in errors.splitlines() if line.strip()][::-1]
+    if not lines or not _TRACE.match(lines[0]):
+        return lines[0] if lines else ""
+    headlines = (line for line in lines if _HEADLINE.match(line))
+    others = (line for line in lines if not line[0].isspace() and not _TRACE.match(line))
+    return next(headlines, None) or next(others, lines[0])

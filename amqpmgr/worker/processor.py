@@ -21,7 +21,7 @@ from amqpmgr.message.hooks import Hooks, notify
 from amqpmgr.message.serializers import Decoding, content_type_of_text, encode, format_of
 from amqpmgr.util.errors import ServerError, cause
 from amqpmgr.worker.crash_notes import Note
-from amqpmgr.worker.handler import Handler, Interruption, LeaseLost, Revoked
+from amqpmgr.worker.handlers.base import Handler, Interruption, LeaseLost, Revoked
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _AFTER_A_LOST_LEASE = 1.0
@@ -62,7 +62,7 @@ class Attempt:
             self.ending_since, self.ending = time.monotonic(), ending
 
 
-class Attempts:
+class Processor:
     """Its methods run without the worker's lock, on any thread."""
 
     def __init__(
@@ -100,7 +100,7 @@ class Attempts:
             attempt.consumer.postpone(attempt.delivery, max(due - time.time(), 0))
             return "done"
 
-        self.finish(attempt, is_safe=bool(self.insist(attempt, postpone)))
+        self.finish(attempt, is_safe=bool(self.retry_until_safe(attempt, postpone)))
         return False
 
     def handle(self, attempt: Attempt) -> bool:
@@ -132,7 +132,9 @@ class Attempts:
         if self._hooks:
             notify(self._hooks, "after_handle", message, result)
         recorder = attempt.recorder
-        is_recorded = not recorder or self.insist(attempt, partial(recorder.succeed, result))
+        is_recorded = not recorder or self.retry_until_safe(
+            attempt, partial(recorder.succeed, result)
+        )
         self.finish(attempt, bool(is_recorded) and (not reply or self._reply(attempt, *reply)))
         return not delivery.is_suspect
 
@@ -157,7 +159,7 @@ class Attempts:
         delay = retry_delay(failure, attempt.policy, is_awaited, _chance)
         if isinstance(error, LeaseLost):
             delay = _AFTER_A_LOST_LEASE
-        sequel = self.insist(attempt, lambda: self._pass_on(attempt, failure, delay))
+        sequel = self.retry_until_safe(attempt, lambda: self._pass_on(attempt, failure, delay))
         what = f"attempt {failure.attempt} at {message.message_id or 'a message'} failed"
         say(f"{what}, {sequel or 'so it stays in its queue'}: {failure.summary.splitlines()[0]}")
         self.finish(attempt, is_safe=bool(sequel))
@@ -196,9 +198,9 @@ class Attempts:
                 say(f"cannot reply: {error}")
             return "done"
 
-        return bool(self.insist(attempt, send))
+        return bool(self.retry_until_safe(attempt, send))
 
-    def insist(self, attempt: Attempt, action: Callable[[], str]) -> str | None:
+    def retry_until_safe(self, attempt: Attempt, action: Callable[[], str]) -> str | None:
         """Repeats the action, never the handler. None if the server gets the message back."""
         pause = _FIRST_PAUSE
         try:

@@ -9,8 +9,8 @@ from typing import Any
 
 from amqpmgr.message.message import Message
 from amqpmgr.util.procfs import Stat
-from amqpmgr.worker.descendants import Descendants, started_here, track_subprocesses
-from amqpmgr.worker.handler import Call, Handler
+from amqpmgr.worker.handlers.base import Call, Handler
+from amqpmgr.worker.handlers.descendants import Descendants, started_here, track_subprocesses
 from amqpmgr.worker.logs import set_default_logging
 from amqpmgr.worker.watchdog import Watchdog
 

@@ -8,17 +8,17 @@ from amqpmgr.jobs.model import FAILURE, MAX_KEPT_SIZE, RETRY, REVOKED, STATES, S
 from amqpmgr.jobs.repository import Fields, JobRepository, entering
 from amqpmgr.message.failure import Failure
 from amqpmgr.util.errors import cause
-from amqpmgr.worker.attempts import Attempt
-from amqpmgr.worker.handler import Revoked
+from amqpmgr.worker.handlers.base import Revoked
+from amqpmgr.worker.processor import Attempt
 
 
-class Ticket:
+class JobRun:
     def __init__(self, attempt: Attempt, token: str, repository: JobRepository) -> None:
         self.attempt = attempt
         self.token = token
         self.job_id: str | None = None  # set before its record is written, as a reply may be lost
         self.new_record: Callable[[], Fields] | None = None  # in case the store loses the first
-        self.places: dict[str, int] = {}  # the leases that it has asked for, each with its limit
+        self.slots: dict[str, int] = {}  # the leases that it has asked for, each with its limit
         self.renewed_at = 0.0
         self.began: float | None = None
         self.is_running = False
@@ -43,9 +43,9 @@ class Ticket:
         """Writes what is still unwritten, and frees its places. It can be called again."""
         if self.job_id and not self._is_recorded:
             self._write(self._outcome or entering(RETRY, due=time.time()))
-        while self.places:
-            self._repository.store.release(next(iter(self.places)), self.token)
-            del self.places[next(iter(self.places))]
+        while self.slots:
+            self._repository.store.release(next(iter(self.slots)), self.token)
+            del self.slots[next(iter(self.slots))]
 
     def _end(self, state: str, fields: Fields) -> str:
         seconds = self.began and round(time.monotonic() - self.began, 6)

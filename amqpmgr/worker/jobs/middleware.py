@@ -12,12 +12,12 @@ from amqpmgr.jobs.repository import JobRepository, lease_of
 from amqpmgr.jobs.stores.base import open_store
 from amqpmgr.jobs.task_message import header_time
 from amqpmgr.message import headers
-from amqpmgr.worker.attempts import Attempt, Attempts, say
 from amqpmgr.worker.jobs.claims import Claim
 from amqpmgr.worker.jobs.leases import Leases
 from amqpmgr.worker.jobs.limits import Limit, Limits
-from amqpmgr.worker.jobs.ticket import Ticket
-from amqpmgr.worker.settings import Settings, read_store
+from amqpmgr.worker.jobs.run import JobRun
+from amqpmgr.worker.processor import Attempt, Processor, say
+from amqpmgr.worker.settings import WorkerSettings, read_store
 
 _POLICY = ("retries", "retry_delay", "timeout")
 _MAX_NAME = 255
@@ -28,9 +28,9 @@ class _GivenBack(Exception):
     """The worker is stopping or has lost its connection, so the server has the message again."""
 
 
-class Desk:
-    def __init__(self, attempts: Attempts, settings: Settings, app: App | None) -> None:
-        self._attempts = attempts
+class JobMiddleware:
+    def __init__(self, processor: Processor, settings: WorkerSettings, app: App | None) -> None:
+        self._processor = processor
         self._program = program = settings.program
         self._app = app
         address, lease = read_store(settings)
@@ -43,26 +43,26 @@ class Desk:
         self._of_tasks: dict[str, tuple[Program, Limit | None]] = {}
 
     def run(self, attempt: Attempt) -> bool:
-        ticket = self._leases.open(attempt)
+        run = self._leases.open(attempt)
         try:
-            verdict = self._attempts.insist(attempt, partial(self._admit, ticket))
+            verdict = self._processor.retry_until_safe(attempt, partial(self._admit, run))
             if verdict == _SETTLED:
-                self._attempts.finish(attempt, is_safe=True)
+                self._processor.finish(attempt, is_safe=True)
             if verdict != _RUN:
                 return False
-            attempt.recorder = ticket
-            attempt.on_return = partial(self._leases.end, ticket)
-            self._leases.begin(ticket)
-            return self._attempts.handle(attempt)
+            attempt.recorder = run
+            attempt.on_return = partial(self._leases.end, run)
+            self._leases.begin(run)
+            return self._processor.handle(attempt)
         except _GivenBack:
             return False
         finally:
-            self._attempts.limited.discard(attempt)
-            self._leases.close(ticket)
+            self._processor.limited.discard(attempt)
+            self._leases.close(run)
 
-    def _admit(self, ticket: Ticket) -> str:
+    def _admit(self, run: JobRun) -> str:
         """It starts again from the top whenever a server fails."""
-        attempt, task_limit = ticket.attempt, None
+        attempt, task_limit = run.attempt, None
         delivery, wait = attempt.delivery, partial(self._wait, attempt)
         if task := self._task_of(attempt):
             attempt.policy, task_limit = self._terms(task[0])
@@ -76,17 +76,17 @@ class Desk:
         if claim and (self._limit or task_limit) and (refusal := claim.refusal()):
             return _dropped(claim, refusal)
         if not delay and (self._limit or task_limit):
-            delay = self._limits.pass_through(ticket, self._limit, task_limit, wait)
+            delay = self._limits.pass_through(run, self._limit, task_limit, wait)
         if claim and delay:
             claim.postpone(delay)
             attempt.consumer.postpone(delivery, delay)
             return _SETTLED
         if claim:
             self._leases.show_life()
-            if refusal := claim.start(ticket, self._where, wait):
+            if refusal := claim.start(run, self._where, wait):
                 return _dropped(claim, refusal)
             attempt.consumer.set_job_id(delivery, claim.job_id)
-        self._attempts.limited.discard(attempt)
+        self._processor.limited.discard(attempt)
         return _RUN
 
     def _task_of(self, attempt: Attempt) -> tuple[str, str] | None:
@@ -116,9 +116,9 @@ class Desk:
 
     def _wait(self, attempt: Attempt, seconds: float) -> None:
         if seconds > 0:
-            self._attempts.held_up.pop(attempt.thread, None)
-            self._attempts.limited.add(attempt)
-            if not self._attempts.pause(seconds) or attempt.consumer.trouble:
+            self._processor.held_up.pop(attempt.thread, None)
+            self._processor.limited.add(attempt)
+            if not self._processor.pause(seconds) or attempt.consumer.trouble:
                 raise _GivenBack
 
 

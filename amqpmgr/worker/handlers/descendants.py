@@ -13,7 +13,7 @@ from typing import Any
 
 from amqpmgr.util import procfs
 from amqpmgr.util.procfs import Stat
-from amqpmgr.worker.handler import Call
+from amqpmgr.worker.handlers.base import Call
 
 # What the current coroutine's attempt has started, on an event loop that attempts share.
 started_here: ContextVar[list[Stat] | None] = ContextVar("started_here", default=None)

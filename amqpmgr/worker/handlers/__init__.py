@@ -1,0 +1,1 @@
+"""The kinds of handler that a worker can run for a message."""
