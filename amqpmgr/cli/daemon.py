@@ -92,7 +92,7 @@ def _start_new_daemon(foreground: bool, as_json: bool) -> None:
         from amqpmgr.dispatcher.serve import serve
 
         raise SystemExit(serve(config))
-    from amqpmgr.dispatcher.background import start_daemon
+    from amqpmgr.dispatcher.daemonize import start_daemon
 
     outcome = start_daemon(config)
     from amqpmgr.web.credentials import Credentials  # after the fork, or the daemon would carry it
@@ -117,7 +117,7 @@ def _start_new_daemon(foreground: bool, as_json: bool) -> None:
 
 def _await_supervisord(config: Config) -> None:
     """`supervisorctl shutdown` returns while its processes are still draining."""
-    from amqpmgr.dispatcher.takeover import live_supervisord
+    from amqpmgr.dispatcher.check.supervisord import live_supervisord
 
     if pid := live_supervisord(config):
         longest = max((program.stopwaitsecs for program in config.programs.values()), default=0)

@@ -61,8 +61,8 @@ def check(as_json: bool) -> None:
     machine. With --json it prints each command in full, secrets included.
     """
     require_linux()
-    from amqpmgr.dispatcher.preflight import examine
-    from amqpmgr.dispatcher.takeover import supervisord_warnings
+    from amqpmgr.dispatcher.check.preflight import examine
+    from amqpmgr.dispatcher.check.supervisord import supervisord_warnings
 
     try:
         config = load(config_path())

@@ -50,7 +50,7 @@ class ControlServer:
     def serve(self, execute: Execute) -> None:
         self._loop.add_reader(self._listener, self._accept, execute)
 
-    def mend(self, execute: Execute) -> None:
+    def repair(self, execute: Execute) -> None:
         """Puts the socket back if it was deleted."""
         if not os.path.lexists(self._path):
             deleted, self._listener = self._listener, self._listen()

@@ -15,19 +15,19 @@ from amqpmgr.control.log_reader import own_log
 from amqpmgr.control.protocol import QUESTIONS, Json, Request
 from amqpmgr.control.server import Caller
 from amqpmgr.control.usage import UsageMeter
+from amqpmgr.dispatcher.admin_executor import AdminExecutor
 from amqpmgr.dispatcher.cron.scheduler import Scheduler
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures
 from amqpmgr.dispatcher.deploy.reload import Scope, reload
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
-from amqpmgr.dispatcher.errands import Errands
 from amqpmgr.dispatcher.logs.events import MAX_EVENTS
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
 from amqpmgr.dispatcher.logs.tails import Tails
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.scaling import add_running, pinned_size, scale
-from amqpmgr.dispatcher.selection import Selection, choose
 from amqpmgr.dispatcher.status.describe import describe
-from amqpmgr.dispatcher.table import Table, has_stopped
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.scaling import add_running, pinned_size, scale
+from amqpmgr.dispatcher.supervisor.selection import Selection, choose
+from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
 from amqpmgr.util.errors import Error, UsageError, cause, suggest
 
 _ERRANDS = (*admin.QUESTIONS, *admin.CHANGES)
@@ -36,7 +36,7 @@ _ERRANDS = (*admin.QUESTIONS, *admin.CHANGES)
 class Node(Protocol):
     table: Table
     restarter: Restarter
-    errands: Errands
+    admin_executor: AdminExecutor
     scheduler: Scheduler
     is_closing: bool
 
@@ -49,7 +49,7 @@ class Commands:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._table = node.table
-        self._errands = node.errands
+        self._admin_executor = node.admin_executor
         self._meter = UsageMeter()
         self.tails = Tails(lambda text: node.table.config.redact(text))  # a reload replaces config
         self._known: dict[
@@ -76,7 +76,7 @@ class Commands:
     async def execute(self, request: Request, caller: Caller) -> Json:
         name = request.command
         if name in _ERRANDS:
-            return await self._errands.run(request, caller)
+            return await self._admin_executor.run(request, caller)
         if name not in self._known:
             hint = suggest(name, (*self._known, *_ERRANDS))
             raise UsageError(f"unknown command {name[:40]!r}{hint}")

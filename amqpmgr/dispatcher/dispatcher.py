@@ -16,18 +16,11 @@ from amqpmgr.config.model import Config
 from amqpmgr.control.protocol import Request, State
 from amqpmgr.control.server import Caller, ControlServer
 from amqpmgr.control.web_files import STARTED_BY_VARIABLE
-from amqpmgr.dispatcher import adoption
+from amqpmgr.dispatcher.admin_executor import AdminExecutor
 from amqpmgr.dispatcher.alerts.alerts import Alerts
 from amqpmgr.dispatcher.alerts.conditions import Conditions
 from amqpmgr.dispatcher.autoscale.autoscaler import Autoscaler
-from amqpmgr.dispatcher.children.accounts import socket_gid
-from amqpmgr.dispatcher.children.environment import ChildEnvironment
-from amqpmgr.dispatcher.children.limits import (
-    OpenFileLimit,
-    descriptors_needed,
-    require_descriptors,
-)
-from amqpmgr.dispatcher.children.spawner import Spawner
+from amqpmgr.dispatcher.check.supervisord import refuse_live_supervisord, supervisord_warnings
 from amqpmgr.dispatcher.commands import Commands
 from amqpmgr.dispatcher.cron.scheduler import Scheduler
 from amqpmgr.dispatcher.deploy.plan import plan
@@ -36,22 +29,29 @@ from amqpmgr.dispatcher.deploy.recycling import Recycler
 from amqpmgr.dispatcher.deploy.reload import apply_plan
 from amqpmgr.dispatcher.deploy.replacements import Replacements
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
-from amqpmgr.dispatcher.errands import Errands
-from amqpmgr.dispatcher.file_rows import apply_edit, note_rejected, row_of
 from amqpmgr.dispatcher.fleet.colleagues import Colleagues
 from amqpmgr.dispatcher.fleet.membership import Membership, execute_alone
-from amqpmgr.dispatcher.janitor import Janitor
-from amqpmgr.dispatcher.journal import Journal
+from amqpmgr.dispatcher.job_reaper import JobReaper
 from amqpmgr.dispatcher.logs.events import Events
 from amqpmgr.dispatcher.logs.log_files import Logs
 from amqpmgr.dispatcher.logs.own_logs import NOTICE, OwnLogs
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.selection import Selection
+from amqpmgr.dispatcher.spawn.accounts import socket_gid
+from amqpmgr.dispatcher.spawn.environment import ChildEnvironment
+from amqpmgr.dispatcher.spawn.limits import (
+    OpenFileLimit,
+    descriptors_needed,
+    require_descriptors,
+)
+from amqpmgr.dispatcher.spawn.spawner import Spawner
 from amqpmgr.dispatcher.state_dir import StateDir
 from amqpmgr.dispatcher.status.complaints import TRY_CHECK, Complaint
 from amqpmgr.dispatcher.status.describe import describe_program, status
-from amqpmgr.dispatcher.table import Table, has_stopped
-from amqpmgr.dispatcher.takeover import refuse_live_supervisord, supervisord_warnings
+from amqpmgr.dispatcher.supervisor import adoption
+from amqpmgr.dispatcher.supervisor.file_rows import apply_edit, note_rejected, row_of
+from amqpmgr.dispatcher.supervisor.journal import Journal
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.selection import Selection
+from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
 from amqpmgr.dispatcher.upkeep.upkeep import Upkeep
 from amqpmgr.dispatcher.watch.declaring import Declaring
 from amqpmgr.dispatcher.watch.lookout import Lookout
@@ -75,7 +75,7 @@ class Dispatcher:
         self._first_config = config
         self._cleanup = cleanup
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._menders: list[Callable[[], None]] = []  # most put back a file that was deleted
+        self._repairs: list[Callable[[], None]] = []  # most put back a file that was deleted
         self._started_by = os.environ.pop(STARTED_BY_VARIABLE, None)
         self.is_closing = False
         self.exit_code = 0
@@ -130,9 +130,11 @@ class Dispatcher:
             conditions,
             Alerts(table, self._journal, self.in_background),
         )
-        self.errands = Errands(table, self.lookout)
-        self.scheduler = Scheduler(table, self.errands, self._watchers, self._journal, colleagues)
-        self._janitor = Janitor(table, self.errands)
+        self.admin_executor = AdminExecutor(table, self.lookout)
+        self.scheduler = Scheduler(
+            table, self.admin_executor, self._watchers, self._journal, colleagues
+        )
+        self._job_reaper = JobReaper(table, self.admin_executor)
 
     def start(self) -> Coroutine[Any, Any, Restart]:
         """Adopts what survived and starts the rest. The result waits for those first starts."""
@@ -163,8 +165,8 @@ class Dispatcher:
         table.start(dead, None)
         starts = await_starts(dead)
         self._server.serve(self._execute)
-        self._menders += self._journal.mend, lambda: self._server.mend(self._execute)
-        self._menders.append(self._commands.tails.close_unused)
+        self._repairs += self._journal.repair, lambda: self._server.repair(self._execute)
+        self._repairs.append(self._commands.tails.close_unused)
         if self._membership:
             self.in_background(self._membership.run())
         self.in_background(self._look_after())
@@ -172,7 +174,7 @@ class Dispatcher:
         if config.amqp.management_url:
             self.in_background(self.lookout.surveyor.run())
         self.in_background(self.scheduler.run(lambda: self.is_closing))
-        self.in_background(self._janitor.run())
+        self.in_background(self._job_reaper.run())
         self.in_background(self.web.keep_running())
 
         async def finish() -> Restart:
@@ -214,7 +216,7 @@ class Dispatcher:
         table = self.table
         if keep_running:
             try:
-                self._journal.mend()
+                self._journal.repair()
             except OSError:
                 raise Error(f"cannot leave consumers running: {self._journal.trouble}") from None
         was_closing, self.is_closing = self.is_closing, True
@@ -266,13 +268,13 @@ class Dispatcher:
         return (self.table.config if hasattr(self, "table") else self._first_config).redact(text)
 
     def _lock(self, path: str) -> None:
-        self._menders.append(self._cleanup.enter_context(files.PidLock(path)).mend)
+        self._repairs.append(self._cleanup.enter_context(files.PidLock(path)).repair)
 
     def _take_state_dir(self, config: Config) -> StateDir:
         state = StateDir(config.common.state_dir)
         with config.common.using("state_dir", state.path):
             state.create()
-            self._menders.append(state.mend)
+            self._repairs.append(state.repair)
             try:
                 self._lock(state.lock)
             except files.LockHeldError as error:
@@ -295,7 +297,7 @@ class Dispatcher:
         address = self._address(config, config.communication.back_end, "reports")
         environment = ChildEnvironment(config, self._state, address, inbox)
         self._cleanup.callback(environment.close)
-        self._menders.append(environment.mend)
+        self._repairs.append(environment.repair)
         environment.prepare_for(os.geteuid())
         self._reports = address and server_listener(address, inbox.take_signed)
         if self._reports:
@@ -331,7 +333,7 @@ class Dispatcher:
 
     def _troubles(self) -> Iterator[str | None]:
         yield from (self._process_file.trouble, self._journal.trouble, *self._logs.troubles)
-        yield from (self._janitor.trouble, *self.scheduler.troubles)
+        yield from (self._job_reaper.trouble, *self.scheduler.troubles)
         if trouble := self._write_queue.trouble:
             yield f"write queue: {trouble}; the process file is written directly"
         if self._reports and self._reports.trouble:
@@ -350,8 +352,8 @@ class Dispatcher:
     async def _look_after(self) -> None:
         recycler = Recycler(self.table, self._replacements)
         while not self.is_closing:
-            for mend in self._menders:
+            for repair in self._repairs:
                 with suppress(OSError, Error):  # it is tried again
-                    mend()
+                    repair()
             recycler.check()
             await asyncio.sleep(recycler.interval)

@@ -13,7 +13,7 @@ from amqpmgr.config.model import Config
 from amqpmgr.control.server import Caller
 from amqpmgr.dispatcher.deploy.reload import Scope, reload
 from amqpmgr.dispatcher.dispatcher import Dispatcher
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.table import Table
 
 FIRST_STARTS_TIMEOUT = 30.0
 

@@ -39,7 +39,7 @@ class StateDir:
         files.make_folder(self.fifos, 0o711)
         files.make_folder(f"{self.path}/logs", 0o750)
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         if not os.path.isdir(self.fifos):
             self.create()
 

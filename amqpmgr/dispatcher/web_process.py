@@ -12,7 +12,7 @@ from contextlib import suppress
 from amqpmgr.config.model import Config
 from amqpmgr.control.protocol import printable
 from amqpmgr.control.web_files import Announcement, WebFiles
-from amqpmgr.dispatcher.children.limits import OpenFileLimit
+from amqpmgr.dispatcher.spawn.limits import OpenFileLimit
 from amqpmgr.util import files
 
 _STOP_TIMEOUT = 3.0

@@ -100,7 +100,7 @@ class PidLock:
         os.write(self._descriptor, b"%d\n" % os.getpid())
         return self
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Puts the file back if it was deleted."""
         if not os.path.lexists(self._path):
             deleted = self._descriptor

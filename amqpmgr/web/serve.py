@@ -60,7 +60,7 @@ async def _serve(config: Config, on_listening: Callable[[str], None] | None) -> 
             except TimeoutError:
                 if os.getppid() != parent and not on_listening and not os.path.exists(path):
                     return  # its dispatcher has died and its files are gone: nobody would end it
-                lock.mend()
+                lock.repair()
                 await _open(endpoints, console, site)
 
 

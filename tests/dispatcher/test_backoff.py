@@ -5,15 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from amqpmgr.config.program import Program
-from amqpmgr.dispatcher.backoff import Streak, after_exit
-from amqpmgr.dispatcher.children.child import Ending
+from amqpmgr.dispatcher.spawn.child import ExitInfo
+from amqpmgr.dispatcher.supervisor.backoff import FailureCount, after_exit
 
 
 def run(endings, **settings):
-    program, streak, decisions = Program(**settings), Streak(), []
+    program, streak, decisions = Program(**settings), FailureCount(), []
     for status, lifetime in endings:
         had_started = lifetime >= program.startsecs
-        ending = Ending(status, lifetime)
+        ending = ExitInfo(status, lifetime)
         decisions.append(after_exit(program, ending, had_started, streak, random.Random(streak[0])))
         streak = decisions[-1].streak
     return decisions

@@ -11,8 +11,8 @@ from amqpmgr.dispatcher.alerts.conditions import Condition, Conditions
 from amqpmgr.dispatcher.alerts.courier import Courier
 from amqpmgr.dispatcher.alerts.notice import Notice
 from amqpmgr.dispatcher.deploy.replacements import InBackground
-from amqpmgr.dispatcher.journal import Journal, Saved
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.journal import Journal, Saved
+from amqpmgr.dispatcher.supervisor.table import Table
 
 Key = tuple[str, str, str]  # the alert, the kind and the subject
 

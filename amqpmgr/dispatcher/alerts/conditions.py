@@ -9,9 +9,9 @@ from amqpmgr.config.alert import Alert
 from amqpmgr.config.queue import dead_queue
 from amqpmgr.control.status_text import span
 from amqpmgr.dispatcher.fleet.nodes import Nodes
-from amqpmgr.dispatcher.health import health
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.health import health
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.dispatcher.upkeep.upkeep import Upkeep
 from amqpmgr.dispatcher.watch.alarm_probe import AlarmProbe
 from amqpmgr.dispatcher.watch.lookout import Lookout

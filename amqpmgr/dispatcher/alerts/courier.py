@@ -13,7 +13,7 @@ from functools import partial
 from amqpmgr.config.alert import Alert
 from amqpmgr.dispatcher.alerts.notice import Notice, deliver
 from amqpmgr.dispatcher.deploy.replacements import InBackground
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.util.errors import Error
 from amqpmgr.util.threads import in_thread
 

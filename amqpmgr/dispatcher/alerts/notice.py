@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from amqpmgr.config.alert import Alert
 from amqpmgr.control.protocol import printable
-from amqpmgr.dispatcher.children.session import kill_session
+from amqpmgr.dispatcher.spawn.session import kill_session
 from amqpmgr.util import procfs
 from amqpmgr.util.errors import Error, cause
 

@@ -12,11 +12,11 @@ from amqpmgr.dispatcher.autoscale.sharing import Sharing
 from amqpmgr.dispatcher.autoscale.split import Part, decide_together
 from amqpmgr.dispatcher.deploy.restart import Restarter
 from amqpmgr.dispatcher.fleet.colleagues import Colleagues
-from amqpmgr.dispatcher.health import health
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.scaling import add_running, keeping_order
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.health import health
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.scaling import add_running, keeping_order
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.dispatcher.watch.watched import Watched
 from amqpmgr.util import procfs
 from amqpmgr.util.errors import Error
@@ -75,7 +75,9 @@ class Autoscaler:
                 continue
             if not (scaled := self._scaled.get(pool)):
                 has_api = bool(self._table.config.amqp.management_url)
-                scaled = self._scaled[pool] = _Scaled(pool, Gauge(pool, self._table.tally, has_api))
+                scaled = self._scaled[pool] = _Scaled(
+                    pool, Gauge(pool, self._table.counters, has_api)
+                )
             wish = self._wish(scaled, queues, now)
             if wish.size > scaled.size:
                 growing[scaled] = wish
@@ -221,7 +223,7 @@ class Autoscaler:
     def _shrink(self, scaled: _Scaled, size: int, reason: str, now: float) -> int:
         """Returns how many go."""
         members = (m for m in scaled.pool.members.values() if m.state != State.EXITED)
-        free = (m for m in members if m.vitals.busy_for(now) < _LONG_MESSAGE)
+        free = (m for m in members if m.liveness.busy_for(now) < _LONG_MESSAGE)
         going = sorted(free, key=keeping_order, reverse=True)[: scaled.size - size]
         if going and not self._restarter.is_rolling(scaled.pool):
             self._tell(scaled, scaled.size - len(going), reason)

@@ -5,17 +5,17 @@ from math import ceil
 
 from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.autoscale.reading import Reading
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.tally import Tally
+from amqpmgr.dispatcher.supervisor.counters import ProgramCounters
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.watch.survey import LAG
 from amqpmgr.dispatcher.watch.watched import Watched
 
 
 class Gauge:
-    def __init__(self, pool: Pool, tally: Tally, has_api: bool) -> None:
+    def __init__(self, pool: Pool, counters: ProgramCounters, has_api: bool) -> None:
         self._pool = pool
-        self._tally = tally
+        self._counters = counters
         self._has_api = has_api and pool.program.broker == "amqp"
         self.counts_own = False  # `done` is of this node's processes, not of the queue
         self._last: Reading | None = None
@@ -34,7 +34,7 @@ class Gauge:
         if not last or serving > last.serving or bool(ready) != bool(last.ready):
             self._changed_at = now
         is_api_current = now - self._changed_at > LAG
-        total = self._tally.done(self._pool.program.name, self._pool.queues)
+        total = self._counters.done(self._pool.program.name, self._pool.queues)
         self.counts_own = total is not None
         if total is None and queues[0].is_tube:
             total = weighed(queue.flow.done or 0 for queue in queues)
@@ -57,7 +57,7 @@ class Gauge:
         counts = [queue.unacked for queue in queues if queue.unacked is not None]
         if len(counts) < len(queues):
             return None
-        is_anyones = any(counts) and not done and not any(m.vitals.is_holding for m in members)
+        is_anyones = any(counts) and not done and not any(m.liveness.is_holding for m in members)
         return len(members) if is_anyones else min(sum(counts), len(members))
 
 
@@ -65,12 +65,12 @@ def _reported_load(process: Process) -> float:
     if isinstance(unacked := process.stat("unacked"), int):
         return min(max(unacked, 0) / process.program.threads, 1)
     # One that has not reported yet may be busy.
-    return process.vitals.is_holding if process.has_reported_ready else 1
+    return process.liveness.is_holding if process.has_reported_ready else 1
 
 
 def _is_serving(process: Process, queues: list[Watched], now: float) -> bool:
     """Counting one that still boots would make a slow start look like a slow consumer."""
-    if process.restarts or process.vitals.was_subscribed or process.has_reported_ready:
+    if process.restarts or process.liveness.was_subscribed or process.has_reported_ready:
         return True
     if not process.child or process.state != State.RUNNING:
         return False

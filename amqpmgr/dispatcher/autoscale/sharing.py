@@ -6,8 +6,8 @@ from typing import Any
 from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.autoscale.split import Part
 from amqpmgr.dispatcher.fleet.colleagues import Colleagues
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.table import Table
 
 _TOPIC = "pools"
 

@@ -11,12 +11,12 @@ from typing import Any
 
 from amqpmgr.config.cron import Cron
 from amqpmgr.control.status_text import span
+from amqpmgr.dispatcher.admin_executor import AdminExecutor
 from amqpmgr.dispatcher.cron.ticks import due_tick, next_tick
-from amqpmgr.dispatcher.errands import Errands
 from amqpmgr.dispatcher.fleet.colleagues import Colleagues
-from amqpmgr.dispatcher.journal import Journal, Saved
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.journal import Journal, Saved
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.dispatcher.watch.queue_watcher import Watchers
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import Error, suggest
@@ -73,13 +73,13 @@ class Scheduler:
     def __init__(
         self,
         table: Table,
-        errands: Errands,
+        admin_executor: AdminExecutor,
         watchers: Watchers,
         journal: Journal,
         colleagues: Colleagues,
     ) -> None:
         self._table = table
-        self._errands = errands
+        self._admin_executor = admin_executor
         self._watchers = watchers
         self._journal = journal
         self._places: dict[str, _Place] = {}
@@ -131,7 +131,9 @@ class Scheduler:
         ids = [place.last_job for place in self._places.values() if place.last_job]
         states: dict[str | None, str] = {}
         with suppress(Error):
-            states |= await self._errands.do(lambda admin: admin.jobs.states(ids)) if ids else {}
+            states |= (
+                await self._admin_executor.do(lambda admin: admin.jobs.states(ids)) if ids else {}
+            )
         self._follow_config()
         config = self._table.config
         return [
@@ -262,8 +264,10 @@ class Scheduler:
         place, node = self._places[cron.name], self._table.config.common.node
         job_id = f"cron-{cron.series_on(node)}-{run}"
         if place.covered:  # a run under the wrong clock may have had this id
-            job_id = await self._errands.do(lambda admin: admin.jobs.unused_id(job_id))
-        found, is_new = await self._errands.do(lambda admin: admin.crons.fire(cron, node, job_id))
+            job_id = await self._admin_executor.do(lambda admin: admin.jobs.unused_id(job_id))
+        found, is_new = await self._admin_executor.do(
+            lambda admin: admin.crons.fire(cron, node, job_id)
+        )
         now = time.time()
         if cron.scope == "once":
             self._colleagues.hurry()

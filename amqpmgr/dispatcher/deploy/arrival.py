@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from amqpmgr.config.model import Config
 from amqpmgr.dispatcher.deploy.consumer_count import ConsumerCount
-from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.dispatcher.watch.subscriptions import connected_pids
 
@@ -61,7 +61,7 @@ class SharedArrival:
 
 
 def _is_listed(process: Process) -> bool:
-    return process.vitals.was_listed or process.stat("subscribed") is True
+    return process.liveness.was_listed or process.stat("subscribed") is True
 
 
 async def _until(condition: Callable[[], bool]) -> None:

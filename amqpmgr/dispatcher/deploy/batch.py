@@ -6,9 +6,9 @@ from collections.abc import Callable
 from amqpmgr.dispatcher.deploy.arrival import SharedArrival
 from amqpmgr.dispatcher.deploy.consumer_count import ConsumerCount
 from amqpmgr.dispatcher.deploy.readiness import Outcomes, await_starts, with_last_lines
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.dispatcher.watch.lookout import Lookout
 
 
@@ -47,7 +47,7 @@ class Batch:
             for process, (_, outcome) in zip(new, await starts, strict=True)
             if process.wanted
         }
-        is_fine = not any(verdicts.values()) and not any(process.ending for process in verdicts)
+        is_fine = not any(verdicts.values()) and not any(process.exit_info for process in verdicts)
         if must_subscribe and not is_seen and is_fine:
             verdicts = {process: _not_subscribed(process) for process in verdicts}
         self.outcomes = [(process.name, verdict) for process, verdict in verdicts.items()]
@@ -113,7 +113,7 @@ class Batch:
 
 
 def _has_exited(process: Process) -> bool | None:
-    return True if process.wanted and process.ending else None
+    return True if process.wanted and process.exit_info else None
 
 
 def _says_subscribed(process: Process) -> bool | None:
@@ -121,8 +121,8 @@ def _says_subscribed(process: Process) -> bool | None:
 
 
 def _lapse(process: Process, may_exit: bool) -> str:
-    if process.ending and (process.streak.crashes or not may_exit):
-        return process.ending.explained()
+    if process.exit_info and (process.streak.crashes or not may_exit):
+        return process.exit_info.explained()
     return ""
 
 

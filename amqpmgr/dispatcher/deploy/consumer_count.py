@@ -5,9 +5,9 @@ from collections.abc import Collection
 from typing import Any
 
 from amqpmgr.config.program import Queues
-from amqpmgr.dispatcher.children.child import Child
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.spawn.child import Child
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.dispatcher.watch.queue_watcher import Watcher
 
 _INTERVAL = 0.05

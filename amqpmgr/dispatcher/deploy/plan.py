@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from amqpmgr.config.model import Config
 from amqpmgr.config.program import Program, Queues
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.process import Process
 
 _SECTIONS = (
     "common",

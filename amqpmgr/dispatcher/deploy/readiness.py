@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 from amqpmgr.control.protocol import State, printable
-from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.supervisor.process import Process
 
 Outcomes = asyncio.Future[list[tuple[str, str]]]  # each name, with what went wrong
 
@@ -13,9 +13,9 @@ def start_outcome(process: Process) -> str | None:
     """For `Process.until`: empty for a good start, and otherwise what went wrong."""
     if not process.wanted:
         return ""
-    if process.ending and not process.child:
+    if process.exit_info and not process.child:
         is_failure = process.streak.crashes or process.state == State.FATAL
-        return process.ending.explained() if is_failure else ""
+        return process.exit_info.explained() if is_failure else ""
     if process.stat("refused"):  # unlike an outage, that will not pass by itself
         return printable(str(process.stat("trouble")))
     if process.state != State.RUNNING:

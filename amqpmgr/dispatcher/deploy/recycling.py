@@ -2,11 +2,11 @@
 
 import zlib
 
-from amqpmgr.dispatcher.children.child import Child
 from amqpmgr.dispatcher.deploy.replacements import Replacements
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.spawn.child import Child
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.util import procfs
 
 _LOOKS_PER_SECOND = 250  # beyond this many processes with limits, each is looked at less often

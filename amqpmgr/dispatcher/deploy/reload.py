@@ -13,9 +13,9 @@ from amqpmgr.dispatcher.deploy.plan import Step, is_outdated, needing_new_daemon
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.table import Table, has_stopped
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
 from amqpmgr.util.errors import Error
 
 

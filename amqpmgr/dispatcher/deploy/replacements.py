@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
-from amqpmgr.dispatcher.children.child import Child
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.spawn.child import Child
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.table import Table
 
 InBackground = Callable[[Coroutine[Any, Any, Any]], None]
 

@@ -12,9 +12,9 @@ from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.deploy.batch import Batch
 from amqpmgr.dispatcher.deploy.consumer_count import ConsumerCount
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures, some_of
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.table import Table, has_stopped
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
 from amqpmgr.dispatcher.watch.lookout import Lookout
 
 _BATCHES = 4

@@ -8,7 +8,7 @@ from amqpmgr.control.server import Caller, Execute
 from amqpmgr.dispatcher.fleet.colleagues import Colleagues
 from amqpmgr.dispatcher.fleet.nodes import Nodes
 from amqpmgr.dispatcher.fleet.routing import Router
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.fleet.member import Member
 from amqpmgr.util.errors import UsageError
 

@@ -11,8 +11,8 @@ from amqpmgr import __version__
 from amqpmgr.config.advice import NEEDS_REDIS, uses_jobs
 from amqpmgr.control.protocol import Json, State
 from amqpmgr.control.status_text import moment, span
-from amqpmgr.dispatcher.health import health
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.health import health
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.fleet.member import Member
 from amqpmgr.fleet.roster import Peer
 from amqpmgr.util import procfs

@@ -9,7 +9,7 @@ from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.protocol import QUESTIONS, Json, Request
 from amqpmgr.control.server import Caller, Execute
 from amqpmgr.dispatcher.fleet.nodes import Nodes, absence
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.fleet.member import Member
 from amqpmgr.fleet.roster import Peer
 from amqpmgr.util.errors import Error, FleetError, UsageError

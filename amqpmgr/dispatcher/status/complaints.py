@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from amqpmgr.control.protocol import State
-from amqpmgr.dispatcher.health import health
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.health import health
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.dispatcher.watch.queue_figures import QueueFigures
 from amqpmgr.dispatcher.watch.rounds import Rounds
 
@@ -51,7 +51,7 @@ def problems(
 
 def _mends_with_broker(process: Process) -> bool:
     is_for_good = process.state in (State.FATAL, State.EXITED)
-    cannot_run = process.ending and process.ending.error
+    cannot_run = process.exit_info and process.exit_info.error
     return health(process)[0] != "ok" and not is_for_good and not cannot_run
 
 
@@ -120,10 +120,10 @@ def _process_problems(processes: Sequence[Process], explained: set[Process]) -> 
         target = shlex.quote(program)
         what, advice = f"{condition}, {health(first)[1]}", f"amqpmgr logs {target}"
         if condition == "crashing":
-            if not first.ending:
+            if not first.exit_info:
                 continue
-            what = f"failing, {first.ending.explained()}"
-            advice = "amqpmgr check" if first.ending.error else advice
+            what = f"failing, {first.exit_info.explained()}"
+            advice = "amqpmgr check" if first.exit_info.error else advice
             if first.state in (State.FATAL, State.EXITED):
                 advice += f", then amqpmgr start {target}"
         yield Complaint(f"{program}: {share} {what}\n  try: {advice}", "processes", program)

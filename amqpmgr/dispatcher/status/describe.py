@@ -7,13 +7,13 @@ from typing import Any
 from amqpmgr.config.program import Program
 from amqpmgr.config.queue import TUBE_FIGURES
 from amqpmgr.control.protocol import State
-from amqpmgr.dispatcher.health import health
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.selection import Selection
 from amqpmgr.dispatcher.status import complaints
 from amqpmgr.dispatcher.status.complaints import Complaint
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.health import health
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.selection import Selection
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.dispatcher.watch.queue_figures import QueueFigures
 from amqpmgr.dispatcher.watch.rounds import Rounds
 from amqpmgr.dispatcher.watch.watched import traffic
@@ -31,7 +31,7 @@ def describe(process: Process, table: Table) -> dict[str, Any]:
         "pid": process.pid,
         "uptime": round(process.child.uptime, 1) if process.child else None,
         "restarts": process.restarts,
-        "subscribed": not process.vitals.lost_since if process.vitals.was_subscribed else None,
+        "subscribed": not process.liveness.lost_since if process.liveness.was_subscribed else None,
         "last_exit": process.last_exit
         and dict(zip(("time", "status"), process.last_exit, strict=True)),
         "report": process.report.event if process.report else None,
@@ -106,7 +106,7 @@ def describe_program(program: Program, table: Table, rounds: Rounds) -> dict[str
         **traffic([lookout.queues[q] for q in queues if q in lookout.queues], ready)._asdict(),
         "consumers": sum(depth.consumers for depth in depths) if depths else None,
         **{k: sum(getattr(depth, k) for depth in depths) if depths else None for k in tube_figures},
-        **table.tally.of(program.name),
+        **table.counters.of(program.name),
     }
 
 

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.dispatcher.watch.surveyor import Surveyor
 from amqpmgr.transports.link import Link
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from amqpmgr.config.destinations import Destinations
-from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.watch.queue_watcher import QueueWatcher
 
 _PATIENCE = 3.0  # supervision must not depend on the broker
@@ -21,7 +21,7 @@ class Declaring:
 
     def gate(self, process: Process) -> "asyncio.Future[None] | None":
         is_pending = self._under_way and not self._under_way.done()
-        return self._under_way if is_pending and not process.ending else None
+        return self._under_way if is_pending and not process.exit_info else None
 
     async def mismatches(self) -> list[str]:
         if self._under_way:

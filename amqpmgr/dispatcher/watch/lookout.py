@@ -9,11 +9,11 @@ from math import ceil
 
 from amqpmgr.config.model import Config
 from amqpmgr.config.queue import copies
-from amqpmgr.dispatcher.children.child import Child
 from amqpmgr.dispatcher.fleet.colleagues import Colleagues
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.spawn.child import Child
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.dispatcher.watch.census import SharedCensus
 from amqpmgr.dispatcher.watch.outage import Outage
 from amqpmgr.dispatcher.watch.queue_watcher import Watchers
@@ -62,7 +62,7 @@ class Lookout:
         for outage in self.outages.values():
             outage.check()
         for queue in looked_at:
-            queue.note_look(now, self._table.tally, self.surveyor.latest)
+            queue.note_look(now, self._table.counters, self.surveyor.latest)
         self._index()  # a reload may have come meanwhile
         pools = (pool for queue in looked_at for pool in queue.pools)
         return {pool: self.pools[pool] for pool in pools if pool in self.pools}
@@ -94,7 +94,7 @@ class Lookout:
 
     def _gate(self, process: Process) -> "asyncio.Future[None] | None":
         """Only a count from before a command starts tells its subscription from a stranger's."""
-        if process.ending or not self._is_counted(process):
+        if process.exit_info or not self._is_counted(process):
             return None
         if all(name in self.queues and self.queues[name].was_asked for name in process.queues):
             return None
@@ -193,7 +193,9 @@ class Lookout:
 
 
 def _is_new(process: Process, child: Child) -> bool:
-    return process.child is child and child.uptime < _NEW_FOR and not process.vitals.was_subscribed
+    return (
+        process.child is child and child.uptime < _NEW_FOR and not process.liveness.was_subscribed
+    )
 
 
 def _names(queues: list[Watched]) -> list[str]:

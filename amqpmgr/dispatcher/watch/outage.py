@@ -6,7 +6,7 @@ from typing import Any
 
 from amqpmgr.control.protocol import State
 from amqpmgr.control.status_text import moment
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.dispatcher.watch.queue_watcher import Watcher
 
 _SPREAD = 2.0  # so that they do not all connect in one instant

@@ -13,7 +13,7 @@ from amqpmgr.config.queue import (
     dead_queue,
     has_alternate,
 )
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.dispatcher.watch.watched import traffic
 
@@ -34,7 +34,7 @@ class QueueFigures:
             broker = program.broker if table.config.is_on_broker(program) else None
             self._brokers |= {queue: broker or self._brokers.get(queue) for queue in queues}
             if program.is_worker and broker == "amqp":
-                failures = table.tally.of(program.name)["failed"]
+                failures = table.counters.of(program.name)["failed"]
                 self._side_queues |= dict.fromkeys(map(dead_queue, queues), failures)
 
     def add_defined(self) -> None:

@@ -8,7 +8,7 @@ from amqpmgr.dispatcher.alerts.alerts import Alerts
 from amqpmgr.dispatcher.alerts.conditions import Conditions
 from amqpmgr.dispatcher.autoscale.autoscaler import Autoscaler
 from amqpmgr.dispatcher.deploy.replacements import Replacements
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.dispatcher.watch.stalls import Stalls
 
@@ -56,7 +56,7 @@ class Rounds:
         if is_blind or any(watcher.trouble for watcher in lookout.watchers):
             for process in table.processes:
                 if is_blind or lookout.watchers.of(process.program.broker).trouble:
-                    process.vitals.restart_clocks(now)
+                    process.liveness.restart_clocks(now)
         self._stalls.check(now, pools)
         self.autoscaler.keep_only(lookout.pools)
         self.autoscaler.adjust(now, pools)

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Iterable
 
 from amqpmgr.dispatcher.deploy.replacements import Replacements
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.table import Table
-from amqpmgr.dispatcher.vitals import Finding
+from amqpmgr.dispatcher.supervisor.liveness import Finding
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.dispatcher.watch.survey import LAG
 
 _BY = "stall_timeout"
@@ -29,8 +29,8 @@ class Stalls:
         for member in (member for pool in pools for member in pool.members.values()):
             if not member.is_live:
                 continue
-            before, finding = member.vitals.finding, examine(member, now)
-            member.vitals.finding = finding
+            before, finding = member.liveness.finding, examine(member, now)
+            member.liveness.finding = finding
             if finding and finding.health != (before and before.health):
                 self._table.events.emit(
                     finding.health, member.name, finding.reason, level=logging.WARNING
@@ -50,18 +50,18 @@ class Stalls:
 
 
 def examine(process: Process, now: float) -> Finding | None:
-    program, vitals = process.program, process.vitals
+    program, liveness = process.program, process.liveness
     if not (limit := program.stall_timeout):
         return None
     patience = max(limit, program.timeout)
     silence = max(patience, _SHORTEST_SILENCE)  # a handler that keeps the GIL stops the reports
-    if program.is_worker and vitals.was_subscribed and now - vitals.heard_at > silence:
+    if program.is_worker and liveness.was_subscribed and now - liveness.heard_at > silence:
         return Finding("stalled", f"it has not reported for over {silence:g} s")
-    for queue, since in vitals.lost_since.items():
+    for queue, since in liveness.lost_since.items():
         if now - since > limit:
             return Finding("stalled", f"it has not been subscribed to {queue} for over {limit:g} s")
         if now - since > _BLIP:
             return Finding("disconnected", f"it is no longer subscribed to {queue}")
-    if vitals.busy_for(now) > patience + (0 if process.has_reported_ready else LAG):
+    if liveness.busy_for(now) > patience + (0 if process.has_reported_ready else LAG):
         return Finding("held", f"it holds messages, and has finished none for over {patience:g} s")
     return None

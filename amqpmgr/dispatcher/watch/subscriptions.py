@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from amqpmgr.config.model import Config
-from amqpmgr.dispatcher.children.child import Child
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.spawn.child import Child
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.dispatcher.watch.survey import Survey
 from amqpmgr.dispatcher.watch.watched import Watched
 from amqpmgr.util import procfs
@@ -33,11 +33,11 @@ def note_subscriptions(
                 if process.is_live:
                     is_lost = _is_lost(process, child, queue, survey)
                     is_in_doubt &= not is_lost
-                    process.vitals.note_subscription(queue.name, bool(is_lost), now)
+                    process.liveness.note_subscription(queue.name, bool(is_lost), now)
                     if is_lost and _is_polled(queue, process):
-                        process.vitals.lost_since[queue.name] = now
-                    if is_lost is False and not process.vitals.was_subscribed:
-                        process.vitals.was_subscribed = True
+                        process.liveness.lost_since[queue.name] = now
+                    if is_lost is False and not process.liveness.was_subscribed:
+                        process.liveness.was_subscribed = True
                         table.note_change(process)  # so that the next dispatcher knows
             queue.in_doubt_since = (queue.in_doubt_since or now) if is_in_doubt else None
 
@@ -57,7 +57,9 @@ def _take_census(queue: Watched, ours: dict[Child, Process], connections: "_Conn
             others += 1
         else:
             live.append(child)
-            if process.vitals.was_listed or (child.is_adopted and process.vitals.was_subscribed):
+            if process.liveness.was_listed or (
+                child.is_adopted and process.liveness.was_subscribed
+            ):
                 census.seen.add(child)
             elif is_young(process, child):
                 young.append(child)
@@ -67,29 +69,29 @@ def _take_census(queue: Watched, ours: dict[Child, Process], connections: "_Conn
 
 def _is_lost(process: Process, child: Child, queue: Watched, survey: Survey | None) -> bool | None:
     """None if it was never seen subscribed, or nothing can be said."""
-    vitals = process.vitals
+    liveness = process.liveness
     if (says := process.stat("subscribed")) is not None:
-        return False if says else (vitals.was_subscribed and not process.stat("paused")) or None
+        return False if says else (liveness.was_subscribed and not process.stat("paused")) or None
     sighting = survey.sightings.get(child.record.pid) if survey and not queue.is_tube else None
-    if sighting and sighting.polls and not sighting.queues and not vitals.was_listed:
-        vitals.was_subscribed = False  # a stranger's subscription may have been taken for its own
+    if sighting and sighting.polls and not sighting.queues and not liveness.was_listed:
+        liveness.was_subscribed = False  # a stranger's subscription may have been taken for its own
         return None
     if child in queue.census.lost:
         return True
     if survey and not queue.is_tube:
         if sighting and queue.name in sighting.queues:
-            vitals.was_listed = True
+            liveness.was_listed = True
             return False
         # Only a list that has every consumer proves an absence.
-        if vitals.was_listed and queue.depth and survey.consumers[queue.name] >= queue.depth[1]:
+        if liveness.was_listed and queue.depth and survey.consumers[queue.name] >= queue.depth[1]:
             return True
     return False if child in queue.census.seen else None
 
 
 def _is_polled(queue: Watched, process: Process) -> bool:
     """Messages leave with nobody subscribed, so a stranger may have been taken for it."""
-    has_left = queue.flow.fell_at > process.vitals.lost_since[queue.name]
-    is_by_count = process.stat("subscribed") is None and not process.vitals.was_listed
+    has_left = queue.flow.fell_at > process.liveness.lost_since[queue.name]
+    is_by_count = process.stat("subscribed") is None and not process.liveness.was_listed
     return has_left and is_by_count and bool(queue.depth and not queue.depth.consumers)
 
 

@@ -5,8 +5,8 @@ import logging
 import time
 from functools import partial
 
-from amqpmgr.dispatcher.children.child import Child
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.spawn.child import Child
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.dispatcher.watch.survey import (
     LAG,
     BrokerFacts,
@@ -65,5 +65,5 @@ class Surveyor:
             for pid, process in commands.items():
                 if process.pid == pid and not process.has_reported_work:
                     seen = sightings.get(pid, Sighting())
-                    process.vitals.note_work(seen.unacked > 0, seen.traffic, time.monotonic())
+                    process.liveness.note_work(seen.unacked > 0, seen.traffic, time.monotonic())
             await asyncio.sleep(pause)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from amqpmgr.dispatcher.children.child import Child
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.tally import Tally
+from amqpmgr.dispatcher.spawn.child import Child
+from amqpmgr.dispatcher.supervisor.counters import ProgramCounters
+from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.watch.census import Census, SharedCensus
 from amqpmgr.dispatcher.watch.flow import Flow
 from amqpmgr.dispatcher.watch.queue_watcher import TubeWatcher, Watcher
@@ -55,7 +55,7 @@ class Watched:
         if is_shared != isinstance(self.census, SharedCensus):
             self.census = SharedCensus() if is_shared else Census()
 
-    def note_look(self, now: float, tally: Tally, survey: Survey | None) -> None:
+    def note_look(self, now: float, counters: ProgramCounters, survey: Survey | None) -> None:
         depth = self.depth
         self.listed = survey.queues.get(self.name) if survey and not self.is_tube else None
         if not depth:
@@ -63,7 +63,7 @@ class Watched:
         elif self.is_tube:
             self.flow.note(now, depth.ready, getattr(depth, "deleted", None))
         else:
-            self.flow.note(now, depth.ready, self._reported_total(depth.consumers, tally))
+            self.flow.note(now, depth.ready, self._reported_total(depth.consumers, counters))
             if self.listed and self.listed.rate_out:
                 self.flow.moved_at = now
         if self.flow.ready and not self.is_served:
@@ -80,9 +80,9 @@ class Watched:
                 return sum(counts)
         return self.listed.unacked if self.listed else None
 
-    def _reported_total(self, consumers: int, tally: Tally) -> float | None:
+    def _reported_total(self, consumers: int, counters: ProgramCounters) -> float | None:
         """Reports tell a queue's traffic only if nobody else consumes it, and they nothing else."""
-        totals = [tally.done(pool.program.name, pool.queues) for pool in self.pools]
+        totals = [counters.done(pool.program.name, pool.queues) for pool in self.pools]
         ours = sum(len(pool.members) + len(pool.candidates) for pool in self.pools)
         self._are_all_consumers_ours = (
             bool(totals)

@@ -4,8 +4,8 @@ import subprocess
 from collections.abc import Sequence
 
 from amqpmgr.config.launch import Launch
-from amqpmgr.dispatcher.children.accounts import Account
-from amqpmgr.dispatcher.children.limits import OpenFileLimit
+from amqpmgr.dispatcher.spawn.accounts import Account
+from amqpmgr.dispatcher.spawn.limits import OpenFileLimit
 
 
 def execute(

@@ -8,7 +8,7 @@ from amqpmgr.admin import CHANGES, UNLOGGED
 from amqpmgr.control.protocol import Request
 from amqpmgr.control.server import Caller
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.dispatcher.watch.lookout import Lookout
 from amqpmgr.dispatcher.watch.watched import traffic
 from amqpmgr.util.threads import in_thread
@@ -22,7 +22,7 @@ _MOST_AT_ONCE = 16
 _SLOW = 1.0  # then it is in the events before it ends, in case it never does
 
 
-class Errands:
+class AdminExecutor:
     def __init__(self, table: Table, lookout: Lookout) -> None:
         self._table = table
         self._lookout = lookout

@@ -10,14 +10,14 @@ from amqpmgr.comm.inbox import Inbox
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.model import Config
 from amqpmgr.config.program import MAX_PROCESSES, Program, Queues
-from amqpmgr.dispatcher.children.child import Child
-from amqpmgr.dispatcher.children.limits import descriptors_needed, require_descriptors
-from amqpmgr.dispatcher.children.spawner import Spawner
 from amqpmgr.dispatcher.logs.events import Events
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.preloading import Preloading
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.tally import Tally
+from amqpmgr.dispatcher.spawn.child import Child
+from amqpmgr.dispatcher.spawn.limits import descriptors_needed, require_descriptors
+from amqpmgr.dispatcher.spawn.spawner import Spawner
+from amqpmgr.dispatcher.supervisor.counters import ProgramCounters
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.preloading import Preloading
+from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.watch.declaring import Declaring
 from amqpmgr.util.errors import Error
 
@@ -36,7 +36,7 @@ class Table:
         self.events = events
         self.declaring = declaring
         self.preloading = Preloading(spawner)
-        self.tally = Tally()
+        self.counters = ProgramCounters()
         self.pools: dict[str, list[Pool]] = defaultdict(list)  # by program
         self.processes: dict[Process, Pool] = {}  # members, candidates and retired ones
         self.process_observers: list[Callable[[Process], None]] = [self.preloading.note_change]
@@ -195,7 +195,7 @@ class Table:
     def _line_up(self, process: Process) -> None:
         if not self._waiting_to_start:
             asyncio.get_running_loop().call_soon(self._start_some)
-        if process.ending:  # replacing the dead comes before a long line of first starts
+        if process.exit_info:  # replacing the dead comes before a long line of first starts
             self._waiting_to_start.appendleft(process)
         else:
             self._waiting_to_start.append(process)

@@ -13,7 +13,7 @@ class Finding(NamedTuple):
 
 
 @dataclass(slots=True)
-class Vitals:
+class Liveness:
     was_subscribed: bool = False
     was_listed: bool = False  # as a consumer, by the management API
     lost_since: dict[str, float] = field(default_factory=dict)  # its subscription, by queue

@@ -7,7 +7,7 @@ from amqpmgr.comm.listeners import PipeListener
 from amqpmgr.comm.reporter import ADDRESS_VARIABLE
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.model import Config
-from amqpmgr.dispatcher.children.accounts import Account
+from amqpmgr.dispatcher.spawn.accounts import Account
 from amqpmgr.dispatcher.state_dir import StateDir
 from amqpmgr.transports.address import Address
 from amqpmgr.worker import BROKER_VARIABLE, SETTINGS_VARIABLE
@@ -70,7 +70,7 @@ class ChildEnvironment:
             variables[ADDRESS_VARIABLE] = self._state.share("reports", self._reports.as_json(), uid)
         return variables
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Puts back pipes that were deleted."""
         for uid in self._pipes:
             self.prepare_for(uid)

@@ -4,7 +4,7 @@ import random
 from typing import NamedTuple
 
 from amqpmgr.config.program import Program
-from amqpmgr.dispatcher.children.child import Ending
+from amqpmgr.dispatcher.spawn.child import ExitInfo
 
 FIRST_DELAY = 0.2
 MAX_DELAY = 30.0
@@ -14,7 +14,7 @@ STEADY_AFTER = 30.0
 _CRASHES_IN_A_LOOP = 3
 
 
-class Streak(NamedTuple):
+class FailureCount(NamedTuple):
     """Consecutive exits."""
 
     quick: int = 0  # before the program's proving time
@@ -28,30 +28,30 @@ class Streak(NamedTuple):
 
 class Decision(NamedTuple):
     state: str  # starting (at once), backoff, exited or fatal
-    streak: Streak
+    streak: FailureCount
     delay: float = 0.0
 
 
 def after_exit(
     program: Program,
-    ending: Ending,
+    exit_info: ExitInfo,
     had_started: bool,
-    streak: Streak,
+    streak: FailureCount,
     chance: random.Random,
 ) -> Decision:
-    is_expected = ending.status in program.exitcodes
+    is_expected = exit_info.status in program.exitcodes
     # With a limit on retries, even a clean exit before `startsecs` is a failed start.
     retries = None if had_started else program.startretries
     is_crash = retries is not None or not is_expected
-    streak = Streak(
-        quick=streak.quick + 1 if ending.lifetime < program.proving_time else 0,
-        crashes=(streak.crashes if ending.lifetime < STEADY_AFTER else 0) + 1 if is_crash else 0,
+    streak = FailureCount(
+        quick=streak.quick + 1 if exit_info.lifetime < program.proving_time else 0,
+        crashes=(streak.crashes if exit_info.lifetime < STEADY_AFTER else 0) + 1 if is_crash else 0,
     )
     if retries is not None:
         if streak.quick > retries:
             return Decision("fatal", streak)
     elif program.autorestart == "false" or (program.autorestart == "unexpected" and is_expected):
-        return Decision("fatal" if ending.error else "exited", streak)
+        return Decision("fatal" if exit_info.error else "exited", streak)
     if not streak.quick:
         return Decision("starting", streak)
     # A long run of clean exits must not make the first crash wait the longest.

@@ -7,17 +7,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from amqpmgr.config.launch import Launch
-from amqpmgr.dispatcher.children.accounts import Account, account_for
-from amqpmgr.dispatcher.children.child import Child, ChildRecord, Ending
-from amqpmgr.dispatcher.children.detached import DetachedProcesses
-from amqpmgr.dispatcher.children.environment import ChildEnvironment
-from amqpmgr.dispatcher.children.execute import execute
-from amqpmgr.dispatcher.children.fork_server import ForkServer
-from amqpmgr.dispatcher.children.limits import OpenFileLimit
-from amqpmgr.dispatcher.children.session import kill_session
-from amqpmgr.dispatcher.journal import Journal
 from amqpmgr.dispatcher.logs.log_files import Log, Logs
 from amqpmgr.dispatcher.logs.output import Output
+from amqpmgr.dispatcher.spawn.accounts import Account, account_for
+from amqpmgr.dispatcher.spawn.child import Child, ChildRecord, ExitInfo
+from amqpmgr.dispatcher.spawn.detached import DetachedProcesses
+from amqpmgr.dispatcher.spawn.environment import ChildEnvironment
+from amqpmgr.dispatcher.spawn.execute import execute
+from amqpmgr.dispatcher.spawn.fork_server import ForkServer
+from amqpmgr.dispatcher.spawn.limits import OpenFileLimit
+from amqpmgr.dispatcher.spawn.session import kill_session
+from amqpmgr.dispatcher.supervisor.journal import Journal
 from amqpmgr.util import files, procfs
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import Error, cause
@@ -104,10 +104,10 @@ class Spawner:
         for output, spec in zip(child.outputs, launch.logs, strict=False):
             output.redirect(self._logs.get(spec))
 
-    def reap(self, child: Child) -> Ending:
-        ending = child.reap()
+    def reap(self, child: Child) -> ExitInfo:
+        exit_info = child.reap()
         self.forget(child.record)
-        return ending
+        return exit_info
 
     def save(self, record: ChildRecord) -> None:
         fields = {name: getattr(record, name) for name in ChildRecord.__slots__}

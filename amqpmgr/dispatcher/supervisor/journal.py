@@ -97,7 +97,7 @@ class Journal:
             self.trouble = f"cannot save state in {self._path}: {cause(error)}"
             log.error("%s", self.trouble)
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Catches up after a failed write, such as on a full disk, or if the file was deleted."""
         if self.trouble or not os.path.exists(self._path):
             self.open()

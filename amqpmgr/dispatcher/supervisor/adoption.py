@@ -11,13 +11,13 @@ from typing import Any
 from amqpmgr.config.launch import LogSpec
 from amqpmgr.config.program import Program
 from amqpmgr.control.protocol import State
-from amqpmgr.dispatcher.children.child import Child, ChildRecord, Ending
-from amqpmgr.dispatcher.children.session import kill_session
-from amqpmgr.dispatcher.children.spawner import Spawner
-from amqpmgr.dispatcher.journal import Journal, Saved
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.spawn.child import Child, ChildRecord, ExitInfo
+from amqpmgr.dispatcher.spawn.session import kill_session
+from amqpmgr.dispatcher.spawn.spawner import Spawner
+from amqpmgr.dispatcher.supervisor.journal import Journal, Saved
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.util import procfs
 
 
@@ -41,7 +41,7 @@ def keep_saved(table: Table, journal: Journal) -> None:
 
 
 def _fields(process: Process, pool: Pool) -> dict[str, Any]:
-    ending = process.ending if process.state in (State.EXITED, State.FATAL) else None
+    exit_info = process.exit_info if process.state in (State.EXITED, State.FATAL) else None
     return {
         "pool": pool.serial,
         "lineage": process.lineage,
@@ -52,8 +52,8 @@ def _fields(process: Process, pool: Pool) -> dict[str, Any]:
         "wanted": process.wanted,
         "retired": process.is_retired,
         "restarts": process.restarts,
-        "subscribed": process.vitals.was_subscribed,
-        "ended": ending and [process.state, ending.status, ending.error],
+        "subscribed": process.liveness.was_subscribed,
+        "ended": exit_info and [process.state, exit_info.status, exit_info.error],
     }
 
 
@@ -81,14 +81,14 @@ def restore(table: Table, saved: Saved) -> list[Process]:
             pool = pools.get(fields["pool"]) or Pool(0, process.program, process.queues, None)
             table.enrol(process, pool)
             if child:
-                process.vitals.was_subscribed = fields.get("subscribed", False)
+                process.liveness.was_subscribed = fields.get("subscribed", False)
                 process.adopt(child)
                 retired += [] if process.wanted else [process]
             elif fields["ended"] and saved.is_this_boot:
                 state, status, error = fields["ended"]
-                process.rest(State(state), Ending(status, 0, error=error))
+                process.rest(State(state), ExitInfo(status, 0, error=error))
             elif saved.is_this_boot and process.serial in has_run and _is_one_shot(process):
-                process.rest(State.EXITED, Ending(None, 0))
+                process.rest(State.EXITED, ExitInfo(None, 0))
             elif process.wanted:
                 process.restarts += 1
                 dead.append(process)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from amqpmgr.config.program import Program, Queues
-from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.supervisor.process import Process
 
 
 @dataclass(eq=False)

@@ -6,9 +6,9 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from amqpmgr.dispatcher.errands import Errands
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.admin_executor import AdminExecutor
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.util.errors import Error
 
 if TYPE_CHECKING:
@@ -37,10 +37,10 @@ class CautiousClock:
         return wall
 
 
-class Janitor:
-    def __init__(self, table: Table, errands: Errands) -> None:
+class JobReaper:
+    def __init__(self, table: Table, admin_executor: AdminExecutor) -> None:
         self._table = table
-        self._errands = errands
+        self._admin_executor = admin_executor
         self._workers: dict[Process, str] = {}  # the AMQPMGR_ID of each one's child
         self._dead: list[str] = []
         self._has_work = asyncio.Event()
@@ -56,7 +56,7 @@ class Janitor:
             store = config.destinations.store
             if store and store.exists():
                 try:
-                    await self._errands.do(partial(_tidy, dead, config.jobs.keep, now))
+                    await self._admin_executor.do(partial(_tidy, dead, config.jobs.keep, now))
                     self.trouble = None
                 except Error as error:  # the leases of the dead end by themselves
                     self.trouble = f"jobs wait: {error}"

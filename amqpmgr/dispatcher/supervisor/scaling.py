@@ -1,9 +1,9 @@
 """Changes how many processes a pool has."""
 
 from amqpmgr.dispatcher.deploy.plan import configured_size
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.table import Table
 
 
 def add_running(table: Table, pool: Pool, count: int, by: str | None) -> list[Process]:
@@ -35,4 +35,4 @@ def scale(table: Table, pool: Pool, count: int, by: str) -> tuple[list[Process],
 
 
 def keeping_order(process: Process) -> tuple[bool, bool, int]:
-    return not process.is_live, not process.vitals.is_holding, process.index
+    return not process.is_live, not process.liveness.is_holding, process.index

@@ -8,10 +8,10 @@ from amqpmgr.config.ini import LineError
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.scaling import add_running
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.scaling import add_running
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.handlers.format import Line, Row, queue_label
 from amqpmgr.handlers.merge import Edit
 from amqpmgr.util.errors import Error, suggest

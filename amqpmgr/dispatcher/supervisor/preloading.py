@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 
 from amqpmgr.config.launch import Launch
 from amqpmgr.control.protocol import State
-from amqpmgr.dispatcher.children.fork_server import ForkServer
-from amqpmgr.dispatcher.children.spawner import Spawner
-from amqpmgr.dispatcher.process import Process
+from amqpmgr.dispatcher.spawn.fork_server import ForkServer
+from amqpmgr.dispatcher.spawn.spawner import Spawner
+from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.util.errors import Error
 
 
 @dataclass(eq=False)
-class _Version:
+class _Preloaded:
     key: tuple[str, str]
     server: ForkServer
     processes: set[Process] = field(default_factory=set)
@@ -25,19 +25,19 @@ class Preloading:
 
     def __init__(self, spawner: Spawner) -> None:
         self._spawner = spawner
-        self._newest: dict[tuple[str, str], _Version] = {}
-        self._versions: dict[Process, _Version] = {}
+        self._newest: dict[tuple[str, str], _Preloaded] = {}
+        self._versions: dict[Process, _Preloaded] = {}
 
     def gate(self, process: Process) -> "asyncio.Future[None] | None":
         if not process.program.preload or not process.wanted:
             return None
         key, own = _key(process.launch), self._versions.get(process)
         # A crash must not deploy whatever has since been put on the disk.
-        version = own if own and process.ending and own.key == key else self._newest.get(key)
+        version = own if own and process.exit_info and own.key == key else self._newest.get(key)
         if not version or not version.server.is_open:
             version = None
             with suppress(Error, OSError, ValueError):
-                version = _Version(key, self._spawner.start_fork_server(process.launch))
+                version = _Preloaded(key, self._spawner.start_fork_server(process.launch))
                 self._newest[key] = version
         if version is not own:
             self._release(process)

@@ -21,11 +21,11 @@ from amqpmgr.config.model import Config
 from amqpmgr.config.servers import Amqp, Server
 from amqpmgr.control.listening import refuse_unusable_path
 from amqpmgr.control.protocol import printable
-from amqpmgr.dispatcher.children.accounts import account_for, socket_gid
-from amqpmgr.dispatcher.children.limits import descriptors_needed, require_descriptors
-from amqpmgr.dispatcher.children.session import kill_session
-from amqpmgr.dispatcher.cron.warnings import cron_warnings
+from amqpmgr.dispatcher.check.crons import cron_warnings
 from amqpmgr.dispatcher.logs.log_files import standard_stream
+from amqpmgr.dispatcher.spawn.accounts import account_for, socket_gid
+from amqpmgr.dispatcher.spawn.limits import descriptors_needed, require_descriptors
+from amqpmgr.dispatcher.spawn.session import kill_session
 from amqpmgr.dispatcher.state_dir import StateDir
 from amqpmgr.transports.address import Address
 from amqpmgr.util.errors import Error, cause
@@ -39,13 +39,13 @@ _IMPORT_TIMEOUT = 30
 Check = Callable[[], object]  # raises Error
 
 
-class Findings(NamedTuple):
+class CheckResult(NamedTuple):
     problems: list[str]
     servers: list[dict[str, str | None]]  # each that is needed, with its trouble
     warnings: list[str]
 
 
-def examine(config: Config) -> Findings:
+def examine(config: Config) -> CheckResult:
     launches, servers = list(config.launches()), _needed_servers(config)
     programs = _one_of_each(config, launches)
     tasks: dict[str, list[str]] = {}  # by program; the checks fill it in
@@ -58,7 +58,7 @@ def examine(config: Config) -> Findings:
     ]
     with ThreadPoolExecutor(8) as threads:
         outcomes = [outcome and config.redact(outcome) for outcome in threads.map(_outcome, checks)]
-    return Findings(
+    return CheckResult(
         list(dict.fromkeys(filter(None, outcomes))),
         [
             {"name": str(server), "trouble": text}
@@ -140,7 +140,7 @@ def _reach(server: Server) -> None:
 
 def _check_broker(config: Config, warnings: list[str]) -> None:
     if "amqp" in config.brokers:
-        from amqpmgr.dispatcher.broker_check import BrokerCheck
+        from amqpmgr.dispatcher.check.broker import BrokerCheck
 
         check = BrokerCheck(config)
         try:

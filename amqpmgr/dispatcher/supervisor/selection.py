@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.control.targets import Targetable, select
-from amqpmgr.dispatcher.pool import Pool
-from amqpmgr.dispatcher.process import Process
-from amqpmgr.dispatcher.table import Table
+from amqpmgr.dispatcher.supervisor.pool import Pool
+from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.table import Table
 
 
 class Selection(NamedTuple):

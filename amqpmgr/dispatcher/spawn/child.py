@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from amqpmgr.config.launch import Launch, LogSpec
-from amqpmgr.dispatcher.children.session import Session
 from amqpmgr.dispatcher.logs.output import Output
+from amqpmgr.dispatcher.spawn.session import Session
 from amqpmgr.util import procfs
 
 _LONGEST_PAUSE = 0.25
@@ -51,7 +51,7 @@ class ChildRecord:
         self.stop_as_group = program.stopasgroup and not program.is_worker
 
 
-class Ending(NamedTuple):
+class ExitInfo(NamedTuple):
     status: int | None  # as Popen.returncode; unknown for an adopted child
     lifetime: float
     last_lines: Sequence[str] = ()
@@ -181,12 +181,12 @@ class Child:
         elif not self.is_adopted:
             self._status = os.waitstatus_to_exitcode(os.waitpid(self.record.pid, 0)[1])
 
-    def reap(self) -> Ending:
+    def reap(self) -> ExitInfo:
         """Call it once it has ended."""
         self.collect_status()
         for output in self.outputs:
             output.finish()
-        return Ending(self._status, self.uptime, self.last_lines)
+        return ExitInfo(self._status, self.uptime, self.last_lines)
 
     def leave_running(self) -> None:
         for output in self.outputs:

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from amqpmgr.config.launch import Launch
-from amqpmgr.dispatcher.children.accounts import Account
-from amqpmgr.dispatcher.children.execute import execute
-from amqpmgr.dispatcher.children.limits import OpenFileLimit
-from amqpmgr.dispatcher.children.session import kill_session
 from amqpmgr.dispatcher.logs.log_files import Log
 from amqpmgr.dispatcher.logs.output import Output
+from amqpmgr.dispatcher.spawn.accounts import Account
+from amqpmgr.dispatcher.spawn.execute import execute
+from amqpmgr.dispatcher.spawn.limits import OpenFileLimit
+from amqpmgr.dispatcher.spawn.session import kill_session
 from amqpmgr.util import procfs
 
 _FORK_TIMEOUT = 2.0

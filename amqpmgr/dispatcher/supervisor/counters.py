@@ -9,7 +9,7 @@ from amqpmgr.config.program import Queues
 REPORTED = ("handled", "failed", "handling_seconds")
 
 
-class Tally:
+class ProgramCounters:
     def __init__(self) -> None:
         self._totals: dict[str, dict[str, float]] = defaultdict(dict)
         self._done: dict[tuple[str, Queues], float] = {}

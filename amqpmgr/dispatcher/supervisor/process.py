@@ -16,12 +16,12 @@ from amqpmgr.comm.report import Report
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.control.protocol import State, printable
-from amqpmgr.dispatcher.backoff import Streak, after_exit
-from amqpmgr.dispatcher.children.child import Child, Ending, signal_name
-from amqpmgr.dispatcher.children.spawner import Spawner
 from amqpmgr.dispatcher.logs.events import Events
-from amqpmgr.dispatcher.tally import Tally
-from amqpmgr.dispatcher.vitals import Vitals
+from amqpmgr.dispatcher.spawn.child import Child, ExitInfo, signal_name
+from amqpmgr.dispatcher.spawn.spawner import Spawner
+from amqpmgr.dispatcher.supervisor.backoff import FailureCount, after_exit
+from amqpmgr.dispatcher.supervisor.counters import ProgramCounters
+from amqpmgr.dispatcher.supervisor.liveness import Liveness
 from amqpmgr.util import procfs
 from amqpmgr.util.errors import Error
 
@@ -34,7 +34,7 @@ class Host(Protocol):
     spawner: Spawner
     inbox: Inbox
     events: Events
-    tally: Tally
+    counters: ProgramCounters
 
     def queue_start(self, process: "Process") -> None:
         """Calls `on_turn` soon."""
@@ -56,12 +56,12 @@ class Process:
         self.state = State.STOPPED
         self.child: Child | None = None
         self.restarts = 0
-        self.streak = Streak()
-        self.ending: Ending | None = None  # of its last child
+        self.streak = FailureCount()
+        self.exit_info: ExitInfo | None = None  # of its last child
         self.last_exit: tuple[int, int | None] | None = None  # its time and status, even if asked
         self.is_proven = False  # its child has lived the proving time
         self.report: Report | None = None  # its child's last event, with the last stats
-        self.vitals = Vitals()
+        self.liveness = Liveness()
         self._host = host
         self._asked_by: str | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -105,7 +105,7 @@ class Process:
         if self.child or self.state == State.STARTING:
             self._changed()
         else:
-            self.streak, self.ending = Streak(), None
+            self.streak, self.exit_info = FailureCount(), None
             self._queue_start()
 
     def stop(self, by: str | None = None) -> None:
@@ -119,7 +119,7 @@ class Process:
     def drain(self) -> None:
         """Asks its child to stop. If the process is wanted, another child follows."""
         if self.child and self.state != State.STOPPING:
-            self.streak, self.ending = Streak(), None  # they say nothing of the next child
+            self.streak, self.exit_info = FailureCount(), None  # they say nothing of the next child
             left = self.child.ask_to_stop()
             name = signal_name(self.child.record.stop_signal)
             self._enter(State.STOPPING, f"stopping pid {self.pid} with {name}")
@@ -128,7 +128,7 @@ class Process:
     def hurry(self, delay: float) -> None:
         """Cuts its back-off short, and the next one too, since the cause has been mended."""
         if self.state == State.BACKOFF and self._timer:
-            self.streak = Streak(min(self.streak.quick, 1), min(self.streak.crashes, 1))
+            self.streak = FailureCount(min(self.streak.quick, 1), min(self.streak.crashes, 1))
             left = self._timer.when() - asyncio.get_running_loop().time()
             self._timer.cancel()
             self._set_timer(min(delay, left), self._on_retry)
@@ -146,11 +146,11 @@ class Process:
         if self.child:
             self.child.leave_running()
 
-    def rest(self, state: State, ending: Ending) -> None:
+    def rest(self, state: State, exit_info: ExitInfo) -> None:
         """Takes up an `exited` or `fatal` state that an earlier dispatcher had reached."""
-        self.ending = ending
-        is_crash = state == State.FATAL or ending.status not in self.program.exitcodes
-        self.streak = Streak(crashes=int(is_crash))
+        self.exit_info = exit_info
+        is_crash = state == State.FATAL or exit_info.status not in self.program.exitcodes
+        self.streak = FailureCount(crashes=int(is_crash))
         self._enter(state, None)
 
     def until(self, outcome: Callable[["Process"], T | None]) -> asyncio.Future[T]:
@@ -166,7 +166,7 @@ class Process:
         try:
             child = self._host.spawn(self)
         except Error as error:
-            self._on_unasked_end(Ending(None, 0, error=str(error)), "cannot start")
+            self._on_unasked_end(ExitInfo(None, 0, error=str(error)), "cannot start")
         else:
             self._attach(child, f"started as pid {child.record.pid}")
 
@@ -174,15 +174,15 @@ class Process:
         assert self.child
         pid = self.pid
         self._host.inbox.forget(self.child.record.secret)
-        ending = self._host.spawner.reap(self.child)
+        exit_info = self._host.spawner.reap(self.child)
         self.child = self.report = None
-        self.vitals = Vitals()
-        self.last_exit = round(time.time()), ending.status
+        self.liveness = Liveness()
+        self.last_exit = round(time.time()), exit_info.status
         if self.wanted and self.state != State.STOPPING:
-            self._on_unasked_end(ending, f"pid {pid} ended after {ending.lifetime:.1f} s")
+            self._on_unasked_end(exit_info, f"pid {pid} ended after {exit_info.lifetime:.1f} s")
             return
-        self.streak, self.ending = Streak(), None
-        self._enter(State.STOPPED, f"pid {pid} stopped: {ending}")
+        self.streak, self.exit_info = FailureCount(), None
+        self._enter(State.STOPPED, f"pid {pid} stopped: {exit_info}")
         if self.wanted:
             self.restarts += 1
             self._queue_start()
@@ -197,10 +197,10 @@ class Process:
         self._host.events.emit("killed", self.name, text, level=logging.WARNING)
         self.child.kill()
 
-    def _on_unasked_end(self, ending: Ending, what: str) -> None:
-        had_started = self.state == State.RUNNING or ending.lifetime > self.program.startsecs
-        decision = after_exit(self.program, ending, had_started, self.streak, _chance)
-        self.ending, self.streak, self._asked_by = ending, decision.streak, None
+    def _on_unasked_end(self, exit_info: ExitInfo, what: str) -> None:
+        had_started = self.state == State.RUNNING or exit_info.lifetime > self.program.startsecs
+        decision = after_exit(self.program, exit_info, had_started, self.streak, _chance)
+        self.exit_info, self.streak, self._asked_by = exit_info, decision.streak, None
         state = State(decision.state)
         sequel = {
             State.STARTING: "starting another",
@@ -209,10 +209,12 @@ class Process:
             State.FATAL: "giving up",
         }[state]
         if self.streak.crashes:
-            self._host.tally.crashes[self.program.name] += 1
-            self._enter(state, f"{what}; {sequel}: {ending.explained()}", logging.ERROR, "exited")
+            self._host.counters.crashes[self.program.name] += 1
+            self._enter(
+                state, f"{what}; {sequel}: {exit_info.explained()}", logging.ERROR, "exited"
+            )
         else:
-            self._enter(state, f"{what}; {sequel}: {ending}", kind="exited")
+            self._enter(state, f"{what}; {sequel}: {exit_info}", kind="exited")
         if self.state == State.STARTING:
             self._on_retry()
         elif self.state == State.BACKOFF:
@@ -233,7 +235,7 @@ class Process:
     def _on_proven(self) -> None:
         self.is_proven = True
         if self.streak.quick:  # it could not start, and now it can; later crashes count afresh
-            self.streak = Streak()
+            self.streak = FailureCount()
         self._changed()
 
     def _on_report(self, report: Report) -> None:
@@ -245,12 +247,12 @@ class Process:
             stats = stats or self.report.stats
         if self.report or not (self.child and self.child.is_adopted):  # else it was counted before
             before = self.report.stats if self.report else {}
-            self._host.tally.note_stats(self.program.name, self.queues, before, stats)
-        self.report, was_subscribed = Report(event, stats), self.vitals.was_subscribed
-        self.vitals.note_report(self.report if report.stats else report)
+            self._host.counters.note_stats(self.program.name, self.queues, before, stats)
+        self.report, was_subscribed = Report(event, stats), self.liveness.was_subscribed
+        self.liveness.note_report(self.report if report.stats else report)
         if self.state == State.STARTING and event != "stats" and self.program.ready != "alive":
             self._enter(State.RUNNING, "running, as it reports")
-        elif self.vitals.was_subscribed != was_subscribed:
+        elif self.liveness.was_subscribed != was_subscribed:
             self._changed()
         else:
             self._wake_waiters()

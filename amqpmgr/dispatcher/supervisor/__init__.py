@@ -1,0 +1,1 @@
+"""Pools and processes, and the journal from which they are adopted. It imports no policy."""
