@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from amqpmgr.admin.broker import Broker
 from amqpmgr.admin.cron_runs import CronRuns
-from amqpmgr.admin.jobs import Jobs
+from amqpmgr.admin.jobs import JobCommands
 from amqpmgr.admin.messages import Messages
 from amqpmgr.admin.stored import MOST_LISTED, Choice
 from amqpmgr.brokers.rabbitmq.management import Management
@@ -50,7 +50,7 @@ class Admin:
     def __init__(self, destinations: Destinations) -> None:
         self.destinations = destinations
         self._client = client_for(destinations)
-        self.jobs = Jobs(self._client)
+        self.jobs = JobCommands(self._client)
         self.crons = CronRuns(self._client)
         self._turns: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 

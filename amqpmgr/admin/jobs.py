@@ -17,7 +17,7 @@ _USUALLY_LISTED = 50
 _NOT_IN_A_LIST = ("result", "traceback")
 
 
-class Jobs:
+class JobCommands:
     def __init__(self, client: Client) -> None:
         self._client = client
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from functools import cached_property
 
 from amqpmgr.admin.queue_store import QueueStore
-from amqpmgr.admin.stored import Choice, OnJob, Store
+from amqpmgr.admin.stored import Choice, OnJob, QueueBrowser
 from amqpmgr.admin.tube_store import BuriedJobs, ReadyJobs
 from amqpmgr.brokers.beanstalk.connection import BeanstalkConnection
 from amqpmgr.brokers.rabbitmq.connection import Connection
@@ -109,7 +109,7 @@ class Messages(ExitStack):
         if not self._destinations.find(name):  # a copy's may be longer than the limit
             (kinds.checked_tube if self._destinations.is_tube(name) else kinds.checked_queue)(name)
 
-    def _stores(self, queue: str, is_dead: bool) -> dict[str, Store]:
+    def _stores(self, queue: str, is_dead: bool) -> dict[str, QueueBrowser]:
         destinations = self._destinations
         if is_dead and not destinations.find(queue):
             queue = queue.removesuffix(dead_queue(""))
@@ -122,7 +122,7 @@ class Messages(ExitStack):
             raise Error(f"there is no queue named {queue}{hint}")
         return stores
 
-    def _store(self, name: str, is_dead: bool) -> Store:
+    def _store(self, name: str, is_dead: bool) -> QueueBrowser:
         if self._destinations.is_tube(name):
             return (BuriedJobs if is_dead else ReadyJobs)(self._tubes, name)
         if is_dead:

@@ -53,7 +53,7 @@ class Choice:
         return True
 
 
-class Store(Protocol):
+class QueueBrowser(Protocol):
     """The live messages of one queue or tube, or its dead letters."""
 
     def count(self) -> int | None:

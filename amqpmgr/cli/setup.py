@@ -152,7 +152,7 @@ def completion(context: click.Context, shell: str) -> None:
 @config_option
 def test_alert(names: tuple[str, ...]) -> None:
     """Send a test notice through each [alert:NAME], or the named ones."""
-    from amqpmgr.dispatcher.alerts.notice import Notice, deliver
+    from amqpmgr.dispatcher.alerts.notification import Notification, deliver
 
     config = load(config_path())
     if not config.alerts:
@@ -161,7 +161,9 @@ def test_alert(names: tuple[str, ...]) -> None:
         raise UsageError(f"there is no alert {name[:100]!r}{suggest(name, config.alerts)}")
     failures = []
     for name in names or config.alerts:
-        notice = Notice.begun(name, "test", name, config.common.node, f"a test of alert {name}", 0)
+        notice = Notification.begun(
+            name, "test", name, config.common.node, f"a test of alert {name}", 0
+        )
         try:
             for each in (notice, notice.resolved()):
                 deliver(each, config.alerts[name], os.path.dirname(config.path))

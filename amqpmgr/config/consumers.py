@@ -10,7 +10,7 @@ from typing import Any
 from amqpmgr.config import kinds
 from amqpmgr.config.findings import Findings
 from amqpmgr.config.ini import Section
-from amqpmgr.config.keys import Reading
+from amqpmgr.config.keys import SectionReader
 from amqpmgr.config.program import ARGUMENT_KEYS, SCALING_KEYS, WORKER_KEYS, Program
 from amqpmgr.config.typos import likely_typos
 from amqpmgr.config.value import literal
@@ -24,10 +24,10 @@ _FOR_A_FUNCTION = ("preload", "serializer", "accept_pickle")
 
 
 def read_consumer(
-    section: Section, defaults: Reading, folder: str, node: str, findings: Findings
+    section: Section, defaults: SectionReader, folder: str, node: str, findings: Findings
 ) -> Program | None:
     mistakes_before = len(findings)
-    own = Reading(Program, findings).add_all(section.entries, str(section), folder)
+    own = SectionReader(Program, findings).add_all(section.entries, str(section), folder)
     program = with_defaults(own, defaults, section, folder, node)
     if not program.name:
         stem = os.path.splitext(os.path.basename(section.place.file))[0]
@@ -43,7 +43,7 @@ def read_consumer(
 
 
 def with_defaults(
-    own: Reading, defaults: Reading, section: Section, folder: str, node: str
+    own: SectionReader, defaults: SectionReader, section: Section, folder: str, node: str
 ) -> Program:
     values = defaults.values | own.values
     if own.values.keys() & _WAYS_TO_RUN:  # a program has only one

@@ -8,7 +8,7 @@ from functools import cached_property
 from amqpmgr.config.findings import Findings, Place
 from amqpmgr.config.ini import Section
 from amqpmgr.config.jobs import StoreAddress
-from amqpmgr.config.keys import Reading
+from amqpmgr.config.keys import SectionReader
 from amqpmgr.config.program import Program
 from amqpmgr.config.queue import Queue, copies, queue_mistakes
 from amqpmgr.config.servers import Amqp, Beanstalk
@@ -144,7 +144,7 @@ def clashes(queue: Queue, destinations: Destinations) -> Iterator[tuple[str, str
 
 def _read_queue(section: Section, folder: str, node: str, findings: Findings) -> Queue | None:
     mistakes_before = len(findings)
-    reading = Reading(Queue, findings).add_all(section.entries, str(section), folder)
+    reading = SectionReader(Queue, findings).add_all(section.entries, str(section), folder)
     if not section.name:
         findings.mistake(section.place, "a queue needs a name, as in [queue:orders]")
     if len(findings) > mistakes_before or section.is_damaged:

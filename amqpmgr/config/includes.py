@@ -9,7 +9,7 @@ from pathlib import PurePath
 from amqpmgr.config import ini
 from amqpmgr.config.findings import Findings, Place
 from amqpmgr.config.ini import Section
-from amqpmgr.config.keys import Reading
+from amqpmgr.config.keys import SectionReader
 from amqpmgr.config.kinds import absolute
 from amqpmgr.config.sections import Include
 from amqpmgr.config.supervisor.sections import Reader
@@ -73,7 +73,7 @@ class Files:
                     yield path
 
     def _patterns(self, sections: list[Section]) -> tuple[tuple[str, ...], Place | None]:
-        reading = Reading(Include, self._findings)
+        reading = SectionReader(Include, self._findings)
         includes = [section for section in sections if section.kind == "include"]
         entries = [entry for section in includes for entry in section.entries]
         if _is_supervisord_conf(sections):

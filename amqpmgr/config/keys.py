@@ -78,7 +78,7 @@ class Settings:
         ]
 
 
-class Reading:
+class SectionReader:
     """The values that one section gives, by attribute."""
 
     def __init__(self, settings: type[Settings], findings: Findings) -> None:
@@ -91,7 +91,7 @@ class Reading:
     def find(self, name: str) -> Key | None:
         return _by_spelling(self._settings).get(_normal(name))
 
-    def add_all(self, entries: Iterable[Entry], section: str, folder: str) -> "Reading":
+    def add_all(self, entries: Iterable[Entry], section: str, folder: str) -> "SectionReader":
         for entry in entries:
             if known := self.find(entry.key):
                 self.add(known, entry, lambda raw: Value(raw, folder))
@@ -132,7 +132,7 @@ def read_named(
     found: dict[str, S] = {}
     for section in sections:
         mistakes_before = len(findings)
-        reading = Reading(settings, findings).add_all(section.entries, str(section), folder)
+        reading = SectionReader(settings, findings).add_all(section.entries, str(section), folder)
         try:
             reading.values["name"] = name = checked_name(section.name or "")
         except ValueError as error:

@@ -15,12 +15,12 @@ from amqpmgr.config.fleet import Fleet, check_fleet
 from amqpmgr.config.includes import Files
 from amqpmgr.config.ini import Section
 from amqpmgr.config.jobs import Jobs, StoreAddress
-from amqpmgr.config.keys import Reading, Settings
+from amqpmgr.config.keys import SectionReader, Settings
 from amqpmgr.config.launch import process_name
 from amqpmgr.config.locations import load_common, with_locations
 from amqpmgr.config.model import Config
 from amqpmgr.config.program import MAX_PROCESSES, Program
-from amqpmgr.config.sections import Common, Communication, Handler, Include, Pipe
+from amqpmgr.config.sections import Common, Communication, HandlerSection, Include, Pipe
 from amqpmgr.config.servers import Amqp, Beanstalk, Redis, Server
 from amqpmgr.config.supervisor.programs import SupervisorSections
 from amqpmgr.config.web import Web
@@ -35,7 +35,7 @@ SECTIONS: dict[str, type[Settings]] = {
     "beanstalk": Beanstalk,
     "pipe": Pipe,
     "communication": Communication,
-    "handler": Handler,
+    "handler": HandlerSection,
     "include": Include,
     "web": Web,
     "jobs": Jobs,
@@ -102,7 +102,7 @@ class _Loader:
             beanstalk=destinations.beanstalk,
             pipe=pipe,
             communication=self.settings(Communication, "communication"),
-            handler=self.settings(Handler, "handler"),
+            handler=self.settings(HandlerSection, "handler"),
             web=self.web(),
             fleet=self._fleet(),
             http_servers=supervisor.http_servers(),
@@ -129,9 +129,9 @@ class _Loader:
         self.findings.raise_mistakes()
         return destinations
 
-    def _addressing(self, sections: list[Section]) -> Reading:
+    def _addressing(self, sections: list[Section]) -> SectionReader:
         """The keys of a consumer that say where its messages go."""
-        reading = Reading(Program, self.findings)
+        reading = SectionReader(Program, self.findings)
         for entry in (entry for section in sections for entry in section.entries):
             known = reading.find(entry.key)
             if known and known.attribute in ("queues", "duplicate", "broker", "record"):
@@ -188,9 +188,9 @@ class _Loader:
     def _of_kind(self, kind: str) -> list[Section]:
         return [section for section in self._sections if section.kind == kind]
 
-    def _reading(self, settings: type[Settings], kind: str) -> Reading:
+    def _reading(self, settings: type[Settings], kind: str) -> SectionReader:
         entries = (entry for section in self._of_kind(kind) for entry in section.entries)
-        return Reading(settings, self.findings).add_all(entries, f"[{kind}]", self._folder)
+        return SectionReader(settings, self.findings).add_all(entries, f"[{kind}]", self._folder)
 
     def _programs(self, supervisor: SupervisorSections, node: str) -> dict[str, Program]:
         defaults = self._reading(Program, "defaults")

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from amqpmgr.config.findings import Findings
 from amqpmgr.config.ini import read_file
-from amqpmgr.config.keys import Reading
+from amqpmgr.config.keys import SectionReader
 from amqpmgr.config.kinds import absolute, strftime_literal
 from amqpmgr.config.sections import Common
 from amqpmgr.util.digests import digest
@@ -50,7 +50,7 @@ def load_common(path: str) -> Common:
     if not (sections := read_file(path, path, findings)):
         findings.raise_mistakes()
     entries = (entry for s in sections if s.kind == "common" for entry in s.entries)
-    reading = Reading(Common, findings).add_all(entries, "[common]", os.path.dirname(path))
+    reading = SectionReader(Common, findings).add_all(entries, "[common]", os.path.dirname(path))
     return with_locations(Common(**reading.values), path)
 
 

@@ -14,7 +14,7 @@ from amqpmgr.config.jobs import Jobs
 from amqpmgr.config.launch import Launch, plan_launch
 from amqpmgr.config.masking import masked_text, secrets_in_command, secrets_in_environment
 from amqpmgr.config.program import Program, Queues
-from amqpmgr.config.sections import Common, Communication, Handler, Pipe
+from amqpmgr.config.sections import Common, Communication, HandlerSection, Pipe
 from amqpmgr.config.servers import Amqp, Beanstalk, Redis, Server
 from amqpmgr.config.supervisor.http_servers import HttpServer
 from amqpmgr.config.supervisor.sections import Supervisord
@@ -30,7 +30,7 @@ class Config:
     beanstalk: Beanstalk
     pipe: Pipe
     communication: Communication
-    handler: Handler
+    handler: HandlerSection
     web: Web
     fleet: Fleet
     http_servers: tuple[HttpServer, ...]

@@ -68,7 +68,7 @@ class Communication(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Handler(Settings):
+class HandlerSection(Settings):
     back_end: str = key(
         kinds.choice("local", *_SERVERS),
         "local",

@@ -8,9 +8,9 @@ from amqpmgr.admin import CHANGES, UNLOGGED
 from amqpmgr.control.protocol import Request
 from amqpmgr.control.server import Caller
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
+from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
+from amqpmgr.dispatcher.monitor.queue_state import traffic
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.dispatcher.watch.lookout import Lookout
-from amqpmgr.dispatcher.watch.watched import traffic
 from amqpmgr.util.threads import in_thread
 
 if TYPE_CHECKING:
@@ -23,9 +23,9 @@ _SLOW = 1.0  # then it is in the events before it ends, in case it never does
 
 
 class AdminExecutor:
-    def __init__(self, table: Table, lookout: Lookout) -> None:
+    def __init__(self, table: Table, monitor: QueueMonitor) -> None:
         self._table = table
-        self._lookout = lookout
+        self._monitor = monitor
         self._admin: Admin | None = None
         self._turns = asyncio.Semaphore(_MOST_AT_ONCE)
 
@@ -47,7 +47,7 @@ class AdminExecutor:
             slow.cancel()
         if request.command == "queues list":
             for figures in result["queues"]:
-                if queue := self._lookout.queues.get(figures["name"]):
+                if queue := self._monitor.queues.get(figures["name"]):
                     figures |= traffic([queue], figures["ready"])._asdict()
         log(result.get("done", ""))
         return result

@@ -146,10 +146,10 @@ class Commands:
         return self._result(added, failures("start", await await_starts(added)))
 
     async def _scale(self, arguments: Arguments, caller: Caller) -> Json:
-        table, name, wish = self._table, arguments.word("program"), arguments.word("count")
+        table, name, given = self._table, arguments.word("program"), arguments.word("count")
         try:
             count = (
-                None if wish.lower() == "auto" else kinds.checked_integer(wish, 0, MAX_PROCESSES)
+                None if given.lower() == "auto" else kinds.checked_integer(given, 0, MAX_PROCESSES)
             )
         except ValueError as error:
             raise UsageError(f"cannot scale {name[:100]}: {error}") from None
@@ -160,7 +160,7 @@ class Commands:
         pools = (pool for program in names or [name] for pool in table.pools[program])
         sizes = {pool: pinned_size(pool, count) for pool in pools}
         table.require_room((p.program, p.queues, n - len(p.members)) for p, n in sizes.items())
-        self._note(f"scale to {wish}", [name], caller)
+        self._note(f"scale to {given}", [name], caller)
         for pool in sizes:
             table.pin(pool, count is not None)
         changes = [scale(table, pool, size, caller.name) for pool, size in sizes.items()]

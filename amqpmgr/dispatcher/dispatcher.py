@@ -22,6 +22,7 @@ from amqpmgr.dispatcher.alerts.conditions import Conditions
 from amqpmgr.dispatcher.autoscale.autoscaler import Autoscaler
 from amqpmgr.dispatcher.check.supervisord import refuse_live_supervisord, supervisord_warnings
 from amqpmgr.dispatcher.commands import Commands
+from amqpmgr.dispatcher.control_loop import ControlLoop
 from amqpmgr.dispatcher.cron.scheduler import Scheduler
 from amqpmgr.dispatcher.deploy.plan import plan
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures
@@ -29,12 +30,16 @@ from amqpmgr.dispatcher.deploy.recycling import Recycler
 from amqpmgr.dispatcher.deploy.reload import apply_plan
 from amqpmgr.dispatcher.deploy.replacements import Replacements
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
-from amqpmgr.dispatcher.fleet.colleagues import Colleagues
 from amqpmgr.dispatcher.fleet.membership import Membership, execute_alone
+from amqpmgr.dispatcher.fleet.state import FleetState
 from amqpmgr.dispatcher.job_reaper import JobReaper
 from amqpmgr.dispatcher.logs.events import Events
 from amqpmgr.dispatcher.logs.log_files import Logs
 from amqpmgr.dispatcher.logs.own_logs import NOTICE, OwnLogs
+from amqpmgr.dispatcher.monitor.declaring import Declaring
+from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
+from amqpmgr.dispatcher.monitor.queue_watcher import QueueWatcher, TubeWatcher, Watchers
+from amqpmgr.dispatcher.monitor.upkeep import Upkeep
 from amqpmgr.dispatcher.spawn.accounts import socket_gid
 from amqpmgr.dispatcher.spawn.environment import ChildEnvironment
 from amqpmgr.dispatcher.spawn.limits import (
@@ -44,19 +49,14 @@ from amqpmgr.dispatcher.spawn.limits import (
 )
 from amqpmgr.dispatcher.spawn.spawner import Spawner
 from amqpmgr.dispatcher.state_dir import StateDir
-from amqpmgr.dispatcher.status.complaints import TRY_CHECK, Complaint
 from amqpmgr.dispatcher.status.describe import describe_program, status
+from amqpmgr.dispatcher.status.problems import TRY_CHECK, Problem
 from amqpmgr.dispatcher.supervisor import adoption
 from amqpmgr.dispatcher.supervisor.file_rows import apply_edit, note_rejected, row_of
 from amqpmgr.dispatcher.supervisor.journal import Journal
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.selection import Selection
 from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
-from amqpmgr.dispatcher.upkeep.upkeep import Upkeep
-from amqpmgr.dispatcher.watch.declaring import Declaring
-from amqpmgr.dispatcher.watch.lookout import Lookout
-from amqpmgr.dispatcher.watch.queue_watcher import QueueWatcher, TubeWatcher, Watchers
-from amqpmgr.dispatcher.watch.rounds import Rounds
 from amqpmgr.dispatcher.web_process import WebProcess
 from amqpmgr.handlers.merge import Edit
 from amqpmgr.handlers.process_file import ProcessFile
@@ -113,27 +113,25 @@ class Dispatcher:
 
     def _add_policies(self) -> None:
         table, membership = self.table, self._membership
-        colleagues = membership.colleagues if membership else Colleagues()
-        self.lookout = Lookout(table, self._watchers, colleagues)
-        self.restarter = Restarter(table, self.lookout)
+        fleet = membership.fleet if membership else FleetState()
+        self.monitor = QueueMonitor(table, self._watchers, fleet)
+        self.restarter = Restarter(table, self.monitor)
         self._replacements = Replacements(table, self.restarter, self.in_background)
-        upkeep = Upkeep(table, self.lookout.surveyor, self._state.expiry_marker)
+        upkeep = Upkeep(table, self.monitor.management, self._state.expiry_marker)
         self._cleanup.callback(upkeep.close)
         nodes = membership.nodes if membership else None
-        conditions = Conditions(table, self.lookout, upkeep, nodes)
+        conditions = Conditions(table, self.monitor, upkeep, nodes)
         self._cleanup.callback(conditions.close)
-        self._rounds = Rounds(
+        self._control_loop = ControlLoop(
             table,
-            self.lookout,
-            Autoscaler(table, self.restarter, colleagues),
+            self.monitor,
+            Autoscaler(table, self.restarter, fleet),
             self._replacements,
             conditions,
             Alerts(table, self._journal, self.in_background),
         )
-        self.admin_executor = AdminExecutor(table, self.lookout)
-        self.scheduler = Scheduler(
-            table, self.admin_executor, self._watchers, self._journal, colleagues
-        )
+        self.admin_executor = AdminExecutor(table, self.monitor)
+        self.scheduler = Scheduler(table, self.admin_executor, self._watchers, self._journal, fleet)
         self._job_reaper = JobReaper(table, self.admin_executor)
 
     def start(self) -> Coroutine[Any, Any, Restart]:
@@ -146,7 +144,7 @@ class Dispatcher:
                 "daemon", "amqpmgr", f"started as pid {os.getpid()}", self._started_by, NOTICE
             )
             dead = adoption.restore(table, saved)
-            self._rounds.alerts.restore(saved)
+            self._control_loop.alerts.restore(saved)
             self.scheduler.restore(saved)
             self._journal.open()
         for warning in config.warnings:
@@ -170,9 +168,9 @@ class Dispatcher:
         if self._membership:
             self.in_background(self._membership.run())
         self.in_background(self._look_after())
-        self.in_background(self._rounds.run(lambda: self.is_closing, self._are_reports_lost))
+        self.in_background(self._control_loop.run(lambda: self.is_closing, self._are_reports_lost))
         if config.amqp.management_url:
-            self.in_background(self.lookout.surveyor.run())
+            self.in_background(self.monitor.management.run())
         self.in_background(self.scheduler.run(lambda: self.is_closing))
         self.in_background(self._job_reaper.run())
         self.in_background(self.web.keep_running())
@@ -188,13 +186,13 @@ class Dispatcher:
     async def status(self, selection: Selection) -> dict[str, Any]:
         config, queue = self.table.config, self._write_queue
         url, web_troubles = self.web.announcement()
-        problems = [Complaint(trouble + TRY_CHECK) for trouble in self._troubles() if trouble]
-        warnings = list(map(Complaint, web_troubles))
+        problems = [Problem(trouble + TRY_CHECK) for trouble in self._troubles() if trouble]
+        warnings = list(map(Problem, web_troubles))
         if nodes := self._membership and self._membership.nodes:
-            problems += (Complaint(text, "fleet") for text in nodes.problems())
+            problems += (Problem(text, "fleet") for text in nodes.problems())
             texts = (*(nodes.losses() or {}).values(), *nodes.warnings())
-            warnings += (Complaint(text, "fleet") for text in texts)
-        return await status(self.table, self._rounds, selection, problems, warnings) | {
+            warnings += (Problem(text, "fleet") for text in texts)
+        return await status(self.table, self._control_loop, selection, problems, warnings) | {
             "write_queue": {
                 "class": config.handler.back_end,
                 "trouble": queue.trouble,
@@ -210,7 +208,7 @@ class Dispatcher:
     async def programs(self) -> dict[str, Any]:
         """The part of `status` that is cheap enough to ask for all day."""
         programs = self.table.config.programs.values()
-        return {"programs": [describe_program(p, self.table, self._rounds) for p in programs]}
+        return {"programs": [describe_program(p, self.table, self._control_loop) for p in programs]}
 
     async def shut_down(self, by: str, keep_running: bool) -> None:
         table = self.table

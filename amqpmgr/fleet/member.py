@@ -13,7 +13,7 @@ from amqpmgr.control.status_text import span
 from amqpmgr.fleet.bus import EVERYONE, Bus
 from amqpmgr.fleet.calls import Answering, Calling
 from amqpmgr.fleet.roster import SHORTEST_INTERVAL, Roster
-from amqpmgr.fleet.seal import ForgedError, Seal, StaleError
+from amqpmgr.fleet.signer import ForgedError, Signer, StaleError
 from amqpmgr.util.digests import random_hex
 
 _TICK = 0.1
@@ -26,7 +26,7 @@ _GOODBYE_TIMEOUT = 0.5
 class Member:
     def __init__(self, fleet: Fleet, amqp: Amqp, node: str, execute: Execute) -> None:
         self._run = random_hex(8)
-        self._seal = Seal(fleet, node, self._run)
+        self._signer = Signer(fleet, node, self._run)
         self._bus = Bus(amqp, fleet.name, self._run, self._receive)
         self._answering = Answering(self._send, execute)
         self.calling = Calling(self._send)
@@ -104,7 +104,7 @@ class Member:
         ][:_MOST_ABSENT_TOLD]
 
     def _send(self, to: str, message: Json) -> None:
-        self._bus.send(to, self._seal.close(message | {"to": to}))
+        self._bus.send(to, self._signer.close(message | {"to": to}))
 
     def _receive(self, data: bytes) -> None:
         message = self._opened(data)
@@ -122,7 +122,7 @@ class Member:
 
     def _opened(self, data: bytes) -> Json | None:
         try:
-            return self._seal.open(data)
+            return self._signer.open(data)
         except ForgedError:
             kind, text = "forged", "messages with a wrong signature; has a node another secret?"
         except StaleError as error:

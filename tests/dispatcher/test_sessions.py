@@ -7,7 +7,7 @@ import pytest
 
 from amqpmgr.config.alert import Alert
 from amqpmgr.demo.servers import free_port
-from amqpmgr.dispatcher.alerts import notice
+from amqpmgr.dispatcher.alerts import notification
 from amqpmgr.util.errors import Error
 from tests.support.instance import is_alive
 from tests.support.waiting import wait_for
@@ -124,16 +124,16 @@ def test_what_left_the_session_is_spared_and_named(mgr, start, end):
 
 @pytest.mark.parametrize("ending", ["exit", "wait"])
 def test_an_alert_command_leaves_nothing_once_its_time_is_up(mgr, monkeypatch, ending):
-    monkeypatch.setattr(notice, "_TIMEOUT", 3)
+    monkeypatch.setattr(notification, "_TIMEOUT", 3)
     monkeypatch.setenv("TEST_INSTANCE", str(mgr.folder))
     script = f"timeout 900 sleep 900 & echo $! > pid; (sleep 0.1; touch sent) & {ending}"
-    told = notice.Notice.begun("ops", "stall", "w", "node", "stalled", 0)
+    told = notification.Notification.begun("ops", "stall", "w", "node", "stalled", 0)
     arguments = told, Alert(name="ops", command=("sh", "-c", script)), str(mgr.folder)
     if ending == "wait":
         with pytest.raises(Error, match="took more than 3 s"):
-            notice.deliver(*arguments)
+            notification.deliver(*arguments)
     else:
-        notice.deliver(*arguments)
+        notification.deliver(*arguments)
     wait_for(lambda: not is_alive(int(mgr.read("pid"))))
     assert (mgr.folder / "sent").exists()
 

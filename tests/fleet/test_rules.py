@@ -9,10 +9,10 @@ from amqpmgr.config.fleet import Fleet
 from amqpmgr.control.protocol import Request
 from amqpmgr.control.server import Caller
 from amqpmgr.dispatcher.autoscale.split import Part, own_share
-from amqpmgr.dispatcher.watch.census import SharedCensus
+from amqpmgr.dispatcher.monitor.subscribers import SharedSubscriberTracker
 from amqpmgr.fleet.calls import Answering, Calling
 from amqpmgr.fleet.roster import Peer, Roster
-from amqpmgr.fleet.seal import MAX_AGE, ForgedError, Seal, StaleError
+from amqpmgr.fleet.signer import MAX_AGE, ForgedError, Signer, StaleError
 from amqpmgr.util.errors import Error
 
 FLEET = Fleet(name="shop", secret="s" * 70)
@@ -24,10 +24,10 @@ def beat(node, run=None, joined=0, **fields):
 
 @given(st.data())
 def test_no_change_to_a_sealed_message_goes_unnoticed(data):
-    sealed = bytearray(Seal(FLEET, "a", "1").close({"command": "status"}))
+    sealed = bytearray(Signer(FLEET, "a", "1").close({"command": "status"}))
     sealed[data.draw(st.integers(0, 80))] ^= data.draw(st.integers(1, 255))
     with pytest.raises(ForgedError):
-        Seal(FLEET, "b", "2").open(bytes(sealed))
+        Signer(FLEET, "b", "2").open(bytes(sealed))
 
 
 @pytest.mark.parametrize(
@@ -35,17 +35,17 @@ def test_no_change_to_a_sealed_message_goes_unnoticed(data):
 )
 def test_the_whole_secret_and_the_name_are_in_the_key(other):
     with pytest.raises(ForgedError):
-        Seal(other, "b", "2").open(Seal(FLEET, "a", "1").close({}))
+        Signer(other, "b", "2").open(Signer(FLEET, "a", "1").close({}))
 
 
 def test_a_message_opens_once_and_never_when_it_is_old(monkeypatch):
-    sealed, receiver = Seal(FLEET, "a", "1").close({"x": 1}), Seal(FLEET, "b", "2")
+    sealed, receiver = Signer(FLEET, "a", "1").close({"x": 1}), Signer(FLEET, "b", "2")
     assert receiver.open(sealed)["x"] == 1
     assert receiver.open(sealed) is None
     later = time.time() + MAX_AGE + 1
     monkeypatch.setattr(time, "time", lambda: later)
     with pytest.raises(StaleError):
-        Seal(FLEET, "b", "3").open(sealed)
+        Signer(FLEET, "b", "3").open(sealed)
 
 
 def test_the_longest_in_touch_leads_and_nobody_before_all_were_heard():
@@ -117,12 +117,12 @@ def test_the_shares_add_up_and_none_moves_against_the_total(triples, total):
 
 
 def test_consumers_elsewhere_neither_hide_a_loss_nor_pass_for_ours():
-    census, connected = SharedCensus(), set()
+    subscribers, connected = SharedSubscriberTracker(), set()
 
     def take(count, elsewhere):
-        census.elsewhere = elsewhere
-        census.take(count, ["x", "y"], [], 0, connected.__contains__)
-        return census.seen, census.lost, census.unidentified
+        subscribers.elsewhere = elsewhere
+        subscribers.take(count, ["x", "y"], [], 0, connected.__contains__)
+        return subscribers.seen, subscribers.lost, subscribers.unidentified
 
     assert take(3, 0) == (set(), set(), 0)  # another node's have come, and it has not said so yet
     connected |= {"x", "y"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from amqpmgr.config.program import Program
-from amqpmgr.dispatcher.autoscale.reading import Reading
+from amqpmgr.dispatcher.autoscale.sample import Sample
 from amqpmgr.dispatcher.autoscale.scaler import Scaler
 
 STEP = 0.05
@@ -79,10 +79,12 @@ class Simulation:
         serving = sum(consumer.boots_at <= self.now for consumer in pool)
         load = sum(consumer.work_left > 0 for consumer in pool)
         known = (self._done, load) if self._reports else (None, None if pool else 0)
-        reading = Reading(self.now, self.ready, len(pool), serving, *known)
-        wish, self._done = self._scaler.decide(self._program, reading), 0
+        sample = Sample(self.now, self.ready, len(pool), serving, *known)
+        decision, self._done = self._scaler.decide(self._program, sample), 0
         if self._reports:
             pool.sort(key=lambda consumer: not consumer.work_left)
-        pool[wish.size :] = [Consumer(self.now + self._boot) for _ in range(wish.size - len(pool))]
+        pool[decision.size :] = [
+            Consumer(self.now + self._boot) for _ in range(decision.size - len(pool))
+        ]
         self.sizes.append(len(pool))
-        self.obstacles += filter(None, [wish.obstacle])
+        self.obstacles += filter(None, [decision.obstacle])

@@ -69,7 +69,7 @@ def test_a_webhook_that_is_down_gets_both_later_and_is_never_shown(mgr, webhook)
     mgr.cli("stop", "w")
     webhook.status = 200
     wait_for(lambda: len(webhook.taken) == 2)
-    assert [notice["state"] for notice in webhook.taken] == ["firing", "resolved"]
+    assert [notification["state"] for notification in webhook.taken] == ["firing", "resolved"]
     assert webhook.taken[0]["text"].endswith(": w: 1 of 1 crashing, exit 3")
     assert "s3cret" not in mgr.error_log() + json.dumps(mgr.call("events"))
 

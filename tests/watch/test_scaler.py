@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from amqpmgr.config.program import Program
-from amqpmgr.dispatcher.autoscale.reading import Reading
+from amqpmgr.dispatcher.autoscale.sample import Sample
 from amqpmgr.dispatcher.autoscale.scaler import Scaler
-from amqpmgr.dispatcher.autoscale.shares import Claim, fair_shares
+from amqpmgr.dispatcher.autoscale.shares import Demand, fair_shares
 from tests.watch.simulation import Simulation
 
 either_way = pytest.mark.parametrize("reports", [True, False], ids=["reports", "plain"])
@@ -118,20 +118,20 @@ def test_any_readings_give_a_size_within_the_bounds(least, steps, boots):
     program, scaler = Program(minprocs=least, maxprocs=9, scale_down_after=2), Scaler()
     size = serving = least
     for second, (ready, done) in enumerate(steps):
-        reading = Reading(second, ready, size, serving if boots else size, done, done and done % 3)
-        serving, size = size, scaler.decide(program, reading).size
-        assert least <= size <= min(reading.size + ready, 9)
+        sample = Sample(second, ready, size, serving if boots else size, done, done and done % 3)
+        serving, size = size, scaler.decide(program, sample).size
+        assert least <= size <= min(sample.size + ready, 9)
         serving = min(serving, size)
 
 
 def test_a_limit_is_shared_by_need_and_nobody_gets_nothing():
-    assert fair_shares(12, [Claim(0, 20, 0), Claim(0, 10, 0)]) == [8, 4]
-    assert fair_shares(6, [Claim(0, 100, 6), Claim(0, 1, 0), Claim(2, 2, 2)]) == [3, 1, 2]
+    assert fair_shares(12, [Demand(0, 20, 0), Demand(0, 10, 0)]) == [8, 4]
+    assert fair_shares(6, [Demand(0, 100, 6), Demand(0, 1, 0), Demand(2, 2, 2)]) == [3, 1, 2]
 
 
 @given(st.integers(0, 60), st.lists(st.tuples(st.integers(0, 3), st.integers(0, 20))))
 def test_shares_use_the_room_and_exceed_no_need(room, wishes):
-    claims = [Claim(least, max(least, need), 0) for least, need in wishes]
+    claims = [Demand(least, max(least, need), 0) for least, need in wishes]
     shares = fair_shares(room, claims)
     assert all(c.least <= share <= c.need for c, share in zip(claims, shares, strict=True))
     least, need = (sum(claim[part] for claim in claims) for part in (0, 1))

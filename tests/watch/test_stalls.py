@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from amqpmgr.dispatcher.watch.census import Census
+from amqpmgr.dispatcher.monitor.subscribers import SubscriberTracker
 from tests.support.scripts import php
 from tests.support.waiting import wait_for
 from tests.watch.helpers import FUNCTION, await_seen, outlast_a_stall, texts
@@ -114,17 +114,17 @@ def test_an_outage_is_one_problem_and_its_end_cuts_the_back_off_short(mgr, start
 
 
 def test_a_census_blames_nobody_that_a_stranger_explains():
-    census = Census()
-    census.take(2, [], [], 0, lambda _: True)
-    census.take(3, "ab", "ab", 0, lambda _: True)
-    assert not census.seen
-    census.take(4, "ab", "ab", 0, lambda _: True)
-    census.take(2, "ab", "", 0, lambda _: True)
-    assert (census.seen, census.lost, census.unidentified) == ({"a", "b"}, set(), 0)
-    census.take(1, "ab", "", 0, lambda _: False)  # as behind a proxy
-    assert (census.lost, census.unidentified) == (set(), 1)
-    census.take(1, "ab", "", 0, lambda name: name == "a")
-    assert (census.lost, census.unidentified) == ({"b"}, 0)
+    subscribers = SubscriberTracker()
+    subscribers.take(2, [], [], 0, lambda _: True)
+    subscribers.take(3, "ab", "ab", 0, lambda _: True)
+    assert not subscribers.seen
+    subscribers.take(4, "ab", "ab", 0, lambda _: True)
+    subscribers.take(2, "ab", "", 0, lambda _: True)
+    assert (subscribers.seen, subscribers.lost, subscribers.unidentified) == ({"a", "b"}, set(), 0)
+    subscribers.take(1, "ab", "", 0, lambda _: False)  # as behind a proxy
+    assert (subscribers.lost, subscribers.unidentified) == (set(), 1)
+    subscribers.take(1, "ab", "", 0, lambda name: name == "a")
+    assert (subscribers.lost, subscribers.unidentified) == ({"b"}, 0)
 
 
 def test_a_polling_process_that_a_stranger_passed_for_is_left_alone(mgr, start_pool, broker, queue):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from amqpmgr.config import kinds
 from amqpmgr.config.findings import Findings
 from amqpmgr.config.ini import Section
-from amqpmgr.config.keys import Reading, Settings, key
+from amqpmgr.config.keys import SectionReader, Settings, key
 from amqpmgr.config.supervisor.sections import Reader
 from amqpmgr.config.value import Value
 
@@ -33,7 +33,7 @@ class HttpServer(Settings):
 
 
 def read_http_server(section: Section, reader: Reader, findings: Findings) -> HttpServer | None:
-    reading = Reading(HttpServer, findings)
+    reading = SectionReader(HttpServer, findings)
     reader.warn_unknown(reader.read(reading, section.entries), section, reading.spellings)
     needed, other = ("file", "port") if section.kind == KINDS[0] else ("port", "file")
     reading.values.pop(other, None)

@@ -8,7 +8,7 @@ from typing import Any
 from amqpmgr.config.consumers import check_program, with_defaults
 from amqpmgr.config.findings import Findings
 from amqpmgr.config.ini import Entry, Section
-from amqpmgr.config.keys import Reading
+from amqpmgr.config.keys import SectionReader
 from amqpmgr.config.launch import process_name
 from amqpmgr.config.program import Program
 from amqpmgr.config.supervisor.http_servers import KINDS, HttpServer, read_http_server
@@ -51,7 +51,7 @@ class SupervisorSections:
                 findings.warn(section.place, f"{section} is not supported, and is ignored")
         self.supervisord = self._supervisord()
 
-    def programs(self, defaults: Reading, node: str) -> Iterator[Program]:
+    def programs(self, defaults: SectionReader, node: str) -> Iterator[Program]:
         groups = self._groups()
         for section in self._named("program"):
             group = groups.get(str(section.name))
@@ -70,7 +70,7 @@ class SupervisorSections:
             expanded_once(entry) if entry.key.lower() == "environment" else entry
             for entry in section.entries
         ]
-        reading = Reading(Supervisord, self._findings)
+        reading = SectionReader(Supervisord, self._findings)
         self._reader.warn_unknown(self._reader.read(reading, entries), section, reading.spellings)
         settings = Supervisord(places=reading.places, **reading.values)
         self._reader.names |= variables(settings.environment)
@@ -90,7 +90,7 @@ class SupervisorSections:
         groups: dict[str, tuple[str, Group]] = {}
         known = [name for kind, name in self._sections if name and kind.endswith("program")]
         for section in self._named("group"):
-            reading = Reading(Group, self._findings)
+            reading = SectionReader(Group, self._findings)
             unknown = self._reader.read(reading, section.entries)
             self._reader.warn_unknown(unknown, section, reading.spellings)
             group = Group(**reading.values)
@@ -106,7 +106,7 @@ class SupervisorSections:
         return groups
 
     def _program(
-        self, section: Section, group: tuple[str, Group] | None, defaults: Reading, node: str
+        self, section: Section, group: tuple[str, Group] | None, defaults: SectionReader, node: str
     ) -> Program | None:
         mistakes_before = len(self._findings)
         name = str(section.name)
@@ -126,11 +126,13 @@ class SupervisorSections:
         self._check(program, naming, own)
         return program
 
-    def _read_keys(self, section: Section, group: str, defaults: Reading) -> tuple[Reading, Naming]:
+    def _read_keys(
+        self, section: Section, group: str, defaults: SectionReader
+    ) -> tuple[SectionReader, Naming]:
         """In three rounds, since later values may use `numprocs` and the program's environment."""
         shared = self._sections.get(("default", None))
         entries = [*(shared.entries if shared else ()), *section.entries]
-        own, naming = Reading(Program, self._findings), Reading(Naming, self._findings)
+        own, naming = SectionReader(Program, self._findings), SectionReader(Naming, self._findings)
 
         def take(*attributes: str) -> list[Entry]:
             taken = [e for e in entries if (k := own.find(e.key)) and k.attribute in attributes]
@@ -152,9 +154,9 @@ class SupervisorSections:
         self._reader.warn_unknown(unknown, section, own.spellings + naming.spellings)
         return own, Naming(places=naming.places, **naming.values)
 
-    def _under(self, defaults: Reading) -> Reading:
+    def _under(self, defaults: SectionReader) -> SectionReader:
         """[defaults], on top of [supervisord] and of Supervisor's own defaults."""
-        merged = Reading(Program, self._findings)
+        merged = SectionReader(Program, self._findings)
         merged.values = dict(_DEFAULTS)
         if settings := self.supervisord:
             for attribute in ("directory", "user", "umask"):
@@ -169,7 +171,7 @@ class SupervisorSections:
         )
         return merged
 
-    def _check(self, program: Program, naming: Naming, own: Reading) -> None:
+    def _check(self, program: Program, naming: Naming, own: SectionReader) -> None:
         check_program(program, self._findings)
         place = naming.places.get("process_name", program.place)
         if program.numprocs > 1 and "numprocs" in own.values and not program.is_numbered:

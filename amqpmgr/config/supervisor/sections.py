@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from amqpmgr.config import kinds
 from amqpmgr.config.findings import Findings
 from amqpmgr.config.ini import Entry, Section
-from amqpmgr.config.keys import Reading, Settings, key
+from amqpmgr.config.keys import SectionReader, Settings, key
 from amqpmgr.config.sections import Common
 from amqpmgr.config.supervisor.value import SupervisorValue
 from amqpmgr.config.value import Value, literal
@@ -82,7 +82,7 @@ class Reader:
 
     def read(
         self,
-        reading: Reading,
+        reading: SectionReader,
         entries: Iterable[Entry],
         names: Mapping[str, str | int] = {},
         has_placeholders: bool = False,

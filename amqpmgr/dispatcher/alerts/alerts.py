@@ -8,8 +8,8 @@ from typing import Any
 
 from amqpmgr.config.alert import Alert
 from amqpmgr.dispatcher.alerts.conditions import Condition, Conditions
-from amqpmgr.dispatcher.alerts.courier import Courier
-from amqpmgr.dispatcher.alerts.notice import Notice
+from amqpmgr.dispatcher.alerts.notification import Notification
+from amqpmgr.dispatcher.alerts.notifier import Notifier
 from amqpmgr.dispatcher.deploy.replacements import InBackground
 from amqpmgr.dispatcher.supervisor.journal import Journal, Saved
 from amqpmgr.dispatcher.supervisor.table import Table
@@ -24,7 +24,7 @@ _AT_ONCE = ("stall", "not_moving", "dead_letters", "delay_stuck")
 class _Episode:
     began: float
     seen_at: float
-    notice: Notice | None = None  # once it has fired
+    notification: Notification | None = None  # once it has fired
 
 
 class Alerts:
@@ -33,23 +33,27 @@ class Alerts:
         self._journal = journal
         self._in_background = in_background
         self._episodes: dict[Key, _Episode] = {}
-        self._couriers: dict[str, Courier] = {}
+        self._notifiers: dict[str, Notifier] = {}
 
     def restore(self, saved: Saved) -> None:
         """What the last dispatcher began, this one ends."""
         now = time.monotonic()
         for fields in saved.entries["alert"].values():
-            notice = Notice(**fields)
-            self._episodes[notice.key] = _Episode(now, now, notice)
-            self._save(notice)
+            notification = Notification(**fields)
+            self._episodes[notification.key] = _Episode(now, now, notification)
+            self._save(notification)
 
     @property
     def firing(self) -> list[dict[str, Any]]:
-        return [episode.notice._asdict() for episode in self._episodes.values() if episode.notice]
+        return [
+            episode.notification._asdict()
+            for episode in self._episodes.values()
+            if episode.notification
+        ]
 
     @property
     def troubles(self) -> Iterator[str]:
-        return (courier.trouble for courier in self._couriers.values() if courier.trouble)
+        return (courier.trouble for courier in self._notifiers.values() if courier.trouble)
 
     def update(self, now: float, conditions: Conditions) -> None:
         alerts, found = self._table.config.alerts, list(conditions.find(now))
@@ -62,33 +66,37 @@ class Alerts:
             if name not in alerts:
                 del self._episodes[key]
                 self._journal.put("alert", key, None)
-            elif episode.notice and conditions.is_hidden(kind, subject):
+            elif episode.notification and conditions.is_hidden(kind, subject):
                 episode.seen_at = now
-            elif now - episode.seen_at > (alerts[name].after if episode.notice else 0):
+            elif now - episode.seen_at > (alerts[name].after if episode.notification else 0):
                 del self._episodes[key]
-                if episode.notice:
-                    self._send(episode.notice.resolved(), logging.INFO)
+                if episode.notification:
+                    self._send(episode.notification.resolved(), logging.INFO)
 
     def _note(self, alert: Alert, condition: Condition, now: float) -> None:
         key = alert.name, condition.kind, condition.subject
         episode = self._episodes.setdefault(key, _Episode(now, now))
         episode.seen_at = now
         lasted = now - episode.began
-        if not episode.notice and (condition.kind in _AT_ONCE or lasted >= alert.after):
+        if not episode.notification and (condition.kind in _AT_ONCE or lasted >= alert.after):
             config = self._table.config
             text = config.redact(condition.text)
-            episode.notice = Notice.begun(*key, config.common.node, text, lasted)
-            self._send(episode.notice, logging.WARNING)
+            episode.notification = Notification.begun(*key, config.common.node, text, lasted)
+            self._send(episode.notification, logging.WARNING)
 
-    def _send(self, notice: Notice, level: int) -> None:
-        self._table.events.emit("alert", notice.alert, notice.text, level=level)
-        if notice.alert not in self._couriers:
-            self._couriers[notice.alert] = Courier(self._table, self._in_background, self._save)
-        self._couriers[notice.alert].send(notice)
+    def _send(self, notification: Notification, level: int) -> None:
+        self._table.events.emit("alert", notification.alert, notification.text, level=level)
+        if notification.alert not in self._notifiers:
+            self._notifiers[notification.alert] = Notifier(
+                self._table, self._in_background, self._save
+            )
+        self._notifiers[notification.alert].send(notification)
 
-    def _save(self, notice: Notice) -> None:
+    def _save(self, notification: Notification) -> None:
         """Only once it is delivered, so that a crash repeats a notice rather than losing it."""
-        self._journal.put("alert", notice.key, notice._asdict() if notice.is_firing else None)
+        self._journal.put(
+            "alert", notification.key, notification._asdict() if notification.is_firing else None
+        )
 
 
 def _chosen(alert: Alert, conditions: Iterable[Condition]) -> Iterator[Condition]:

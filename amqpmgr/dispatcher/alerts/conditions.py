@@ -9,15 +9,15 @@ from amqpmgr.config.alert import Alert
 from amqpmgr.config.queue import dead_queue
 from amqpmgr.control.status_text import span
 from amqpmgr.dispatcher.fleet.nodes import Nodes
+from amqpmgr.dispatcher.monitor.alarm_probe import AlarmProbe
+from amqpmgr.dispatcher.monitor.management_snapshot import ManagementSnapshot
+from amqpmgr.dispatcher.monitor.queue_figures import QueueFigures
+from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
+from amqpmgr.dispatcher.monitor.queue_state import QueueState
+from amqpmgr.dispatcher.monitor.upkeep import Upkeep
 from amqpmgr.dispatcher.supervisor.health import health
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.dispatcher.upkeep.upkeep import Upkeep
-from amqpmgr.dispatcher.watch.alarm_probe import AlarmProbe
-from amqpmgr.dispatcher.watch.lookout import Lookout
-from amqpmgr.dispatcher.watch.queue_figures import QueueFigures
-from amqpmgr.dispatcher.watch.survey import Survey
-from amqpmgr.dispatcher.watch.watched import Watched
 
 _DEAD_LETTERS_ARE_NEW = 300.0
 _DEAD_LOOKS_PER_SECOND = 50
@@ -38,33 +38,35 @@ class _DeadLetters(NamedTuple):
 
 
 class Conditions:
-    def __init__(self, table: Table, lookout: Lookout, upkeep: Upkeep, nodes: Nodes | None) -> None:
+    def __init__(
+        self, table: Table, monitor: QueueMonitor, upkeep: Upkeep, nodes: Nodes | None
+    ) -> None:
         self.upkeep = upkeep
         self._nodes = nodes
         self._lost_nodes: dict[str, str] = {}
         self._table = table
-        self._lookout = lookout
+        self._monitor = monitor
         self._dead: dict[str, _DeadLetters] = {}
         self._next_dead_look = 0.0
         self._probe: AlarmProbe | None = None
 
     async def look(self) -> None:
         """Asks the broker what only an alert needs."""
-        config, lookout = self._table.config, self._lookout
+        config, monitor = self._table.config, self._monitor
         kinds = {kind for alert in config.alerts.values() for kind in alert.when}
         if "broker_alarm" in kinds and "amqp" in config.brokers and not self._does_api_tell():
             self._probe = self._probe or AlarmProbe(config.amqp)
         else:
             self.close()
         if "dead_letters" in kinds and (now := time.monotonic()) >= self._next_dead_look:
-            self._next_dead_look = now + len(lookout.queues) / _DEAD_LOOKS_PER_SECOND
+            self._next_dead_look = now + len(monitor.queues) / _DEAD_LOOKS_PER_SECOND
             figures = QueueFigures(
-                self._table, lookout, ((p.program, p.queues) for p in self._table.all_pools())
+                self._table, monitor, ((p.program, p.queues) for p in self._table.all_pools())
             )
             figures.add_defined()
             # A look at a missing queue costs a channel, and the API's list says which exist.
-            if survey := lookout.surveyor.latest:
-                await figures.refresh_side_queues(longest_pause=0, among=survey.queues)
+            if snapshot := monitor.management.latest:
+                await figures.refresh_side_queues(longest_pause=0, among=snapshot.queues)
             else:
                 await figures.refresh_side_queues(longest_pause=600)
 
@@ -80,9 +82,9 @@ class Conditions:
         yield from self._of_processes()
         yield from self.doubts(now)
         yield from self.still_backlogs(now)
-        for name in self._dead.keys() - self._lookout.queues.keys():
+        for name in self._dead.keys() - self._monitor.queues.keys():
             del self._dead[name]
-        for queue in self._lookout.queues.values():
+        for queue in self._monitor.queues.values():
             if queue.flow.ready and queue.pools and not queue.is_served:
                 yield _about(queue, "no_consumer", f"{queue.flow.ready:,} waiting, and no process")
             if count := self._new_dead_letters(queue, now):
@@ -94,14 +96,14 @@ class Conditions:
             program := self._table.config.programs.get(subject)
         ):
             is_on_broker = self._table.config.is_on_broker(program)
-            return is_on_broker and bool(self._lookout.watchers.of(program.broker).trouble)
+            return is_on_broker and bool(self._monitor.watchers.of(program.broker).trouble)
         if kind in ("broker_alarm", "delay_stuck"):
-            return bool(self._lookout.watchers.amqp.trouble)
-        queue = self._lookout.queues.get(subject)
+            return bool(self._monitor.watchers.amqp.trouble)
+        queue = self._monitor.queues.get(subject)
         return bool(kind != "broker_away" and queue and queue.watcher.trouble)
 
     def long_waits(self, alert: Alert, now: float) -> Iterator[Condition]:
-        for queue in self._lookout.queues.values():
+        for queue in self._monitor.queues.values():
             wait = queue.flow.wait(now, queue.listed.rate_out if queue.listed else None)
             if queue.flow.ready and queue.pools and wait > alert.max_wait:
                 text = f"{queue.flow.ready:,} waiting, for about {span(wait)}"
@@ -114,17 +116,17 @@ class Conditions:
     def alarms(self) -> list[str]:
         if self._probe and self._probe.is_blocked:
             return ["the broker is short of memory or disk, so every publisher is blocked"]
-        return (facts.alarms or []) if (facts := self._lookout.surveyor.facts) else []
+        return (facts.alarms or []) if (facts := self._monitor.management.facts) else []
 
     def doubts(self, now: float) -> Iterator[Condition]:
-        for queue in self._lookout.queues.values():
+        for queue in self._monitor.queues.values():
             if (since := queue.in_doubt_since) and 0 < _stall_timeout(queue) < now - since:
-                lost, seen = queue.census.unidentified, len(queue.census.seen)
+                lost, seen = queue.subscribers.unidentified, len(queue.subscribers.seen)
                 text = f"{lost} of {seen} no longer subscribed, and nothing shows which"
                 yield _about(queue, "stall", text)
 
     def still_backlogs(self, now: float) -> Iterator[Condition]:
-        for queue in self._lookout.queues.values():
+        for queue in self._monitor.queues.values():
             if queue.flow.ready and queue.pools and queue.is_served:
                 limit = _stall_timeout(queue) or _STILL_WITHOUT_TIMEOUT
                 limit = max(limit, *(pool.program.timeout for pool in queue.pools))
@@ -134,13 +136,13 @@ class Conditions:
 
     def _does_api_tell(self) -> bool:
         """Of alarms. An API that has not answered yet is trusted to."""
-        surveyor = self._lookout.surveyor
-        if facts := surveyor.facts:
+        management = self._monitor.management
+        if facts := management.facts:
             return facts.alarms is not None
-        return bool(self._table.config.amqp.management_url) and not surveyor.trouble
+        return bool(self._table.config.amqp.management_url) and not management.trouble
 
     def _of_brokers(self) -> Iterator[Condition]:
-        for broker, outage in self._lookout.outages.items():
+        for broker, outage in self._monitor.outages.items():
             if summary := outage.summary:
                 yield Condition("broker_away", broker, summary)
         if alarms := self.alarms():
@@ -170,9 +172,12 @@ class Conditions:
             text = f"{program}: {counts[kind, program]} of {total} {word}, {reason}"
             yield Condition(kind, program, text, frozenset([program]))
 
-    def _new_dead_letters(self, queue: Watched, now: float) -> int:
+    def _new_dead_letters(self, queue: QueueState, now: float) -> int:
         """How many it has, if any came lately. Those of the first look are not new."""
-        count, known = _dead_count(queue, self._lookout.surveyor.latest), self._dead.get(queue.name)
+        count, known = (
+            _dead_count(queue, self._monitor.management.latest),
+            self._dead.get(queue.name),
+        )
         if count is not None and (not known or count != known.total):
             rose_at = known and (now if count > known.total else known.rose_at)
             known = self._dead[queue.name] = _DeadLetters(count, rose_at)
@@ -180,19 +185,21 @@ class Conditions:
         return known.total if known and is_new else 0
 
 
-def _about(queue: Watched, kind: str, text: str) -> Condition:
+def _about(queue: QueueState, kind: str, text: str) -> Condition:
     programs = frozenset(pool.program.name for pool in queue.pools)
     return Condition(kind, queue.name, f"{queue.name}: {text}", programs)
 
 
-def _stall_timeout(queue: Watched) -> float:
+def _stall_timeout(queue: QueueState) -> float:
     return max((pool.program.stall_timeout for pool in queue.pools), default=0)
 
 
-def _dead_count(queue: Watched, survey: Survey | None) -> int | None:
+def _dead_count(queue: QueueState, snapshot: ManagementSnapshot | None) -> int | None:
     if queue.is_tube:
         return getattr(queue.depth, "buried", None)
     name = dead_queue(queue.name)
     if depth := queue.watcher.depth(name):
         return depth.ready
-    return 0 if (survey and name not in survey.queues) or queue.watcher.is_missing(name) else None
+    return (
+        0 if (snapshot and name not in snapshot.queues) or queue.watcher.is_missing(name) else None
+    )

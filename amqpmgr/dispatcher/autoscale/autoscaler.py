@@ -5,19 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from amqpmgr.control.protocol import State
-from amqpmgr.dispatcher.autoscale.gauge import Gauge
-from amqpmgr.dispatcher.autoscale.scaler import Scaler, Wish
-from amqpmgr.dispatcher.autoscale.shares import Claim, fair_shares
+from amqpmgr.dispatcher.autoscale.sampler import PoolSampler
+from amqpmgr.dispatcher.autoscale.scaler import ScaleDecision, Scaler
+from amqpmgr.dispatcher.autoscale.shares import Demand, fair_shares
 from amqpmgr.dispatcher.autoscale.sharing import Sharing
 from amqpmgr.dispatcher.autoscale.split import Part, decide_together
 from amqpmgr.dispatcher.deploy.restart import Restarter
-from amqpmgr.dispatcher.fleet.colleagues import Colleagues
+from amqpmgr.dispatcher.fleet.state import FleetState
+from amqpmgr.dispatcher.monitor.queue_state import QueueState
 from amqpmgr.dispatcher.supervisor.health import health
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.scaling import add_running, keeping_order
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.dispatcher.watch.watched import Watched
 from amqpmgr.util import procfs
 from amqpmgr.util.errors import Error
 
@@ -31,7 +31,7 @@ _REPEAT_AFTER = 60.0
 @dataclass(eq=False)
 class _Scaled:
     pool: Pool
-    gauge: Gauge
+    sampler: PoolSampler
     scaler: Scaler = field(default_factory=Scaler)
     size: int = 0
     need: int = 0
@@ -42,9 +42,9 @@ class _Scaled:
 
 
 class Autoscaler:
-    def __init__(self, table: Table, restarter: Restarter, colleagues: Colleagues) -> None:
-        self._colleagues = colleagues
-        self._sharing = Sharing(table, colleagues)
+    def __init__(self, table: Table, restarter: Restarter, fleet: FleetState) -> None:
+        self._fleet = fleet
+        self._sharing = Sharing(table, fleet)
         self._table = table
         self._restarter = restarter
         self._scaled: dict[Pool, _Scaled] = {}
@@ -62,11 +62,11 @@ class Autoscaler:
             if pool in pools and pool.is_autoscaled
         }
 
-    def adjust(self, now: float, pools: Mapping[Pool, list[Watched]]) -> None:
+    def adjust(self, now: float, pools: Mapping[Pool, list[QueueState]]) -> None:
         """`pools` are those whose queues have just been looked at."""
         self._leaving = {process: pool for process, pool in self._leaving.items() if process.child}
         self._memory_left = None
-        if self._colleagues.is_settling:
+        if self._fleet.is_settling:
             return
         self._sharing.look()
         growing = {}
@@ -76,51 +76,51 @@ class Autoscaler:
             if not (scaled := self._scaled.get(pool)):
                 has_api = bool(self._table.config.amqp.management_url)
                 scaled = self._scaled[pool] = _Scaled(
-                    pool, Gauge(pool, self._table.counters, has_api)
+                    pool, PoolSampler(pool, self._table.counters, has_api)
                 )
-            wish = self._wish(scaled, queues, now)
-            if wish.size > scaled.size:
-                growing[scaled] = wish
+            decision = self._decision(scaled, queues, now)
+            if decision.size > scaled.size:
+                growing[scaled] = decision
                 continue
-            if wish.size < scaled.size and pool not in self._leaving.values():
-                self._shrink(scaled, wish.size, wish.reason, now)
-            self._note_obstacle(scaled, wish.obstacle, now)
+            if decision.size < scaled.size and pool not in self._leaving.values():
+                self._shrink(scaled, decision.size, decision.reason, now)
+            self._note_obstacle(scaled, decision.obstacle, now)
             self._offer(scaled, can_grow=True)
         if growing:
             self._grow_all(growing, now)
 
-    def _wish(self, scaled: _Scaled, queues: list[Watched], now: float) -> Wish:
+    def _decision(self, scaled: _Scaled, queues: list[QueueState], now: float) -> ScaleDecision:
         pool = scaled.pool
         size = scaled.size = sum(m.state != State.EXITED for m in pool.members.values())
         scaled.part = None
         if size == 0 and any(queue.is_missing for queue in queues):
-            wish = Wish(1, 1, "its queue does not exist, and a process may declare it")
+            decision = ScaleDecision(1, 1, "its queue does not exist, and a process may declare it")
         elif (hold := self._hold(pool, queues)) is not None:
             scaled.scaler.pause()
-            wish = Wish(size, size, obstacle=hold or None)
+            decision = ScaleDecision(size, size, obstacle=hold or None)
         else:
-            wish = self._decide(scaled, queues, now)
-        if wish.need >= scaled.need or now - scaled.need_at > _NEED_LASTS:
-            scaled.need, scaled.need_at = wish.need, now
-        return wish
+            decision = self._decide(scaled, queues, now)
+        if decision.need >= scaled.need or now - scaled.need_at > _NEED_LASTS:
+            scaled.need, scaled.need_at = decision.need, now
+        return decision
 
-    def _decide(self, scaled: _Scaled, queues: list[Watched], now: float) -> Wish:
+    def _decide(self, scaled: _Scaled, queues: list[QueueState], now: float) -> ScaleDecision:
         config, program = self._table.config, scaled.pool.program
         others = self._sharing.others(scaled.pool)
         shared = [bool(others) and config.is_shared(program, queue.name) for queue in queues]
         # A pool that also has a queue of its own is sized alone, for an even share of the rest.
         weights = [1 / (len(others) + 1) if s and not all(shared) else 1 for s in shared]
-        reading = scaled.gauge.read(now, queues, weights)
-        least, most = program.bounds or (reading.size, reading.size)
-        own = Part(config.common.node, reading.size, least, most, reading.serving, reading.load)
+        sample = scaled.sampler.read(now, queues, weights)
+        least, most = program.bounds or (sample.size, sample.size)
+        own = Part(config.common.node, sample.size, least, most, sample.serving, sample.load)
         scaled.part = own
         if not all(shared):
-            return scaled.scaler.decide(program, reading)
-        if scaled.gauge.counts_own and reading.done is not None:  # the others do as much each
+            return scaled.scaler.decide(program, sample)
+        if scaled.sampler.counts_own and sample.done is not None:  # the others do as much each
             serving = sum(part.serving for part in (own, *others))
-            done = reading.done * serving / own.serving if own.serving else None
-            reading = reading._replace(done=done)
-        return decide_together(scaled.scaler, program, reading, own, others)
+            done = sample.done * serving / own.serving if own.serving else None
+            sample = sample._replace(done=done)
+        return decide_together(scaled.scaler, program, sample, own, others)
 
     def _offer(self, scaled: _Scaled, can_grow: bool) -> None:
         part = scaled.part and scaled.part._replace(size=scaled.size)
@@ -128,7 +128,7 @@ class Autoscaler:
             part = part._replace(least=min(part.least, part.size), most=part.size)
         self._sharing.note(scaled.pool, part)
 
-    def _hold(self, pool: Pool, queues: list[Watched]) -> str | None:
+    def _hold(self, pool: Pool, queues: list[QueueState]) -> str | None:
         """Empty if it needs no saying."""
         members = pool.members.values()
         if any(queue.watcher.trouble for queue in queues):
@@ -142,13 +142,13 @@ class Autoscaler:
         is_known = any(q.depth for q in queues) and all(q.depth or q.is_missing for q in queues)
         return None if is_known and not (members and self._restarter.is_rolling(pool)) else ""
 
-    def _grow_all(self, growing: dict[_Scaled, Wish], now: float) -> None:
+    def _grow_all(self, growing: dict[_Scaled, ScaleDecision], now: float) -> None:
         limit = self._table.config.common.max_processes
         shares = self._shares(limit) if limit else {}
-        if short := [s for s, wish in growing.items() if shares.get(s, 0) > s.size]:
+        if short := [s for s, decision in growing.items() if shares.get(s, 0) > s.size]:
             self._make_room(short, shares, growing, now)
         leaving = Counter(self._leaving.values())
-        for scaled, wish in growing.items():
+        for scaled, decision in growing.items():
             pool = scaled.pool
             most = pool.program.maxprocs or 0
             rooms = {
@@ -162,10 +162,10 @@ class Autoscaler:
             if limit:
                 rooms["the node is at max_processes"] = self._node_room(scaled, shares, limit)
             obstacle, room = min(rooms.items(), key=lambda item: item[1])
-            count = min(wish.size - scaled.size, room)
-            is_enough = count == wish.size - scaled.size
+            count = min(decision.size - scaled.size, room)
+            is_enough = count == decision.size - scaled.size
             try:
-                self._grow(scaled, count, wish.reason)
+                self._grow(scaled, count, decision.reason)
             except Error as error:
                 obstacle, is_enough = str(error), False
             self._note_obstacle(scaled, None if is_enough else obstacle, now)
@@ -175,14 +175,14 @@ class Autoscaler:
         others = (pool for pool in self._table.all_pools() if pool not in self._scaled)
         room = limit - sum(member.wanted for pool in others for member in pool.members.values())
         scaled = list(self._scaled.values())
-        claims = [Claim(s.pool.program.minprocs or 0, s.need, s.size) for s in scaled]
+        claims = [Demand(s.pool.program.minprocs or 0, s.need, s.size) for s in scaled]
         return dict(zip(scaled, fair_shares(room, claims), strict=True))
 
     def _make_room(
         self,
         short: list[_Scaled],
         shares: dict[_Scaled, int],
-        growing: dict[_Scaled, Wish],
+        growing: dict[_Scaled, ScaleDecision],
         now: float,
     ) -> None:
         wanted = sum(min(shares[s], growing[s].size) - s.size for s in short)

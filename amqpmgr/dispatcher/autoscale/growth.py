@@ -2,7 +2,7 @@
 
 from math import ceil
 
-from amqpmgr.dispatcher.autoscale.reading import ENOUGH_MESSAGES, Pace, Reading
+from amqpmgr.dispatcher.autoscale.sample import ENOUGH_MESSAGES, Pace, Sample
 
 _GUESSED_RATE = 1.0  # messages a second for each process, until one is measured
 _WINDOW = 30.0
@@ -19,7 +19,7 @@ class Growth:
         self._rate: float | None = None  # for each process, as last measured
         self._proven = 0  # a size that has paid off before needs no steps
         self._began: float | None = None  # of the backlog
-        self._stretch: list[Reading] = []  # with a backlog, and all of one size serving
+        self._stretch: list[Sample] = []  # with a backlog, and all of one size serving
         self._base = 0  # the size that the present step started from
         self._base_pace: Pace | None = None
         self._plateau_since: float | None = None
@@ -30,7 +30,7 @@ class Growth:
         self._began = self._base_pace = self._plateau_since = self.obstacle = None
         self._stretch = []
 
-    def need(self, now: Reading, target_wait: float) -> int | None:
+    def need(self, now: Sample, target_wait: float) -> int | None:
         """To clear the backlog in time. None if there is none to speak of."""
         if not now.ready:
             self.forget_backlog()
@@ -58,7 +58,7 @@ class Growth:
             return 0
         return max(self._base * 2, self._base + _SMALLEST_STEP, self._proven)
 
-    def _measure(self, now: Reading, window: float) -> Pace | None:
+    def _measure(self, now: Sample, window: float) -> Pace | None:
         self._stretch = [
             earlier
             for earlier in self._stretch
@@ -92,7 +92,7 @@ class Growth:
             need = min(need, pace.size * 1.25 + ready / time_left / self.rate)
         return max(ceil(need), 1)
 
-    def _judge_step(self, now: Reading, pace: Pace) -> None:
+    def _judge_step(self, now: Sample, pace: Pace) -> None:
         if now.size > self._base:
             if pace.seconds < _TRIAL or now.size < self._base * 1.5:  # noise would hide less
                 return
@@ -101,7 +101,7 @@ class Growth:
         self._base, self._base_pace = now.size, pace
         self._plateau_since = self.obstacle = None
 
-    def _has_not_paid_off(self, now: Reading, pace: Pace) -> bool:
+    def _has_not_paid_off(self, now: Sample, pace: Pace) -> bool:
         base = self._base_pace
         if not base or not base.throughput or pace.throughput is None:
             return False

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from amqpmgr.config.program import Program
 from amqpmgr.dispatcher.autoscale.growth import Growth
-from amqpmgr.dispatcher.autoscale.reading import Reading
+from amqpmgr.dispatcher.autoscale.sample import Sample
 
 _BUSY_SHARE = 0.8  # what it shrinks to, which leaves room for uneven arrivals
 _LOAD_SECONDS = 10.0
@@ -15,7 +15,7 @@ _MOST_PATIENCE = 8
 _SLIGHT_BACKLOG = 10  # for each process
 
 
-class Wish(NamedTuple):
+class ScaleDecision(NamedTuple):
     size: int
     need: int  # what it would have with no steps and no waiting
     reason: str = ""
@@ -25,9 +25,9 @@ class Wish(NamedTuple):
 class Scaler:
     def __init__(self) -> None:
         self._growth = Growth()
-        self._loads: deque[Reading] = deque()
+        self._loads: deque[Sample] = deque()
         self._peaks: deque[tuple[float, int]] = deque()  # when each falling level was last needed
-        self._shrink: Reading | None = None  # of the last step down, while it may be regretted
+        self._shrink: Sample | None = None  # of the last step down, while it may be regretted
         self._patience = 1  # doubles with each that is
         self._regretted_at = 0.0
         self._too_few = 0  # halfway down the step that was last regretted
@@ -38,7 +38,7 @@ class Scaler:
         self._loads.clear()
         self._peaks.clear()
 
-    def decide(self, program: Program, now: Reading) -> Wish:
+    def decide(self, program: Program, now: Sample) -> ScaleDecision:
         least, most = program.bounds or (now.size, now.size)
         for_load = max(self._need_for_load(now, program.scale_down_after), least)
         for_backlog = self._growth.need(now, program.target_wait)
@@ -55,10 +55,10 @@ class Scaler:
         calm = program.scale_down_after * self._patience
         peak = self._peak(now.time, need if self._peaks else now.size, calm)
         if peak >= now.size or now.ready:
-            return Wish(now.size, min(need, now.size))
+            return ScaleDecision(now.size, min(need, now.size))
         return self._shrunk(now, need, peak, calm)
 
-    def _grown(self, now: Reading, need: int) -> Wish:
+    def _grown(self, now: Sample, need: int) -> ScaleDecision:
         size = max(min(need, self._growth.limit), now.size)
         self._peaks = deque([(now.time, size)])
         if size > now.size and (shrink := self._shrink):
@@ -66,9 +66,9 @@ class Scaler:
             self._judge(shrink, now)
         if obstacle := self._growth.obstacle if need > size else None:
             need = size
-        return Wish(size, need, self._growth.reason, obstacle)
+        return ScaleDecision(size, need, self._growth.reason, obstacle)
 
-    def _judge(self, shrink: Reading, now: Reading) -> None:
+    def _judge(self, shrink: Sample, now: Sample) -> None:
         """A step down is regretted if the backlog came of it, and not of a new burst."""
         seconds, few = now.time - shrink.time, min(shrink.size, 2 * now.size + 1)
         is_slight = now.ready <= few * max(self._growth.rate * seconds, _SLIGHT_BACKLOG)
@@ -76,19 +76,19 @@ class Scaler:
         self._regretted_at = now.time
         self._too_few = (shrink.size + now.size - 1) // 2 if is_slight else 0
 
-    def _shrunk(self, now: Reading, need: int, peak: int, calm: float) -> Wish:
+    def _shrunk(self, now: Sample, need: int, peak: int, calm: float) -> ScaleDecision:
         if self._shrink and now.time - self._shrink.time < min(_STEP_SECONDS, calm):
-            return Wish(now.size, need)
+            return ScaleDecision(now.size, need)
         if now.load is None:  # busy and idle look alike, so only trying tells if fewer would do
             size, reason = max(peak, now.size // 2, self._too_few + 1), "no backlog"
             if size >= now.size:
-                return Wish(now.size, need)
+                return ScaleDecision(now.size, need)
         else:
             size, reason = peak, f"no more than {peak} needed" if peak else "idle"
         self._shrink = now
-        return Wish(size, need, f"{reason} for {calm:g} s")
+        return ScaleDecision(size, need, f"{reason} for {calm:g} s")
 
-    def _need_for_load(self, now: Reading, longest: float) -> int:
+    def _need_for_load(self, now: Sample, longest: float) -> int:
         if now.load is None:
             self._loads.clear()
             return 1  # it may be running a message
@@ -96,8 +96,8 @@ class Scaler:
         loads.append(now)
         while now.time - loads[0].time > min(_LOAD_SECONDS, longest):
             loads.popleft()
-        load = sum(reading.load or 0 for reading in loads) / len(loads)
-        if any(reading.done for reading in loads):
+        load = sum(sample.load or 0 for sample in loads) / len(loads)
+        if any(sample.done for sample in loads):
             return max(ceil(load / _BUSY_SHARE), 1)
         return ceil(load)
 

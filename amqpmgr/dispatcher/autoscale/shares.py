@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Claim(NamedTuple):
+class Demand(NamedTuple):
     least: int
     need: int
     size: int
 
 
-def fair_shares(room: int, claims: Sequence[Claim]) -> list[int]:
+def fair_shares(room: int, claims: Sequence[Demand]) -> list[int]:
     """Each has its least. Each further process goes to the one that has least of its need."""
     shares = [claim.least for claim in claims]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.autoscale.split import Part
-from amqpmgr.dispatcher.fleet.colleagues import Colleagues
+from amqpmgr.dispatcher.fleet.state import FleetState
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.table import Table
 
@@ -13,16 +13,16 @@ _TOPIC = "pools"
 
 
 class Sharing:
-    def __init__(self, table: Table, colleagues: Colleagues) -> None:
+    def __init__(self, table: Table, fleet: FleetState) -> None:
         self._table = table
-        self._colleagues = colleagues
+        self._fleet = fleet
         self._others: dict[str, list[Part]] = {}
         self._own: dict[Pool, Part] = {}  # of those that can change their size
-        colleagues.share(_TOPIC, self._parts)
+        fleet.share(_TOPIC, self._parts)
 
     def look(self) -> None:
         self._others = defaultdict(list)
-        for node, parts in self._colleagues.heard(_TOPIC):
+        for node, parts in self._fleet.heard(_TOPIC):
             for key, fields in parts.items():
                 self._others[key].append(Part(node, *(fields[name] for name in Part._fields[1:])))
 
@@ -32,10 +32,10 @@ class Sharing:
     def note(self, pool: Pool, part: Part | None) -> None:
         """None while it can neither grow nor shrink."""
         before = self._own.pop(pool, None)
-        if part and self._colleagues.is_fleet:
+        if part and self._fleet.is_fleet:
             self._own[pool] = part
         if (before and before[:-1]) != (part and part[:-1]):
-            self._colleagues.hurry()
+            self._fleet.hurry()
 
     def _parts(self) -> dict[str, Any]:
         pools = [pool for pool in self._table.all_pools() if pool.bounds]

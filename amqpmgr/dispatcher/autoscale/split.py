@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from amqpmgr.config.program import Program
-from amqpmgr.dispatcher.autoscale.reading import Reading
-from amqpmgr.dispatcher.autoscale.scaler import Scaler, Wish
+from amqpmgr.dispatcher.autoscale.sample import Sample
+from amqpmgr.dispatcher.autoscale.scaler import ScaleDecision, Scaler
 
 
 class Part(NamedTuple):
@@ -22,8 +22,8 @@ class Part(NamedTuple):
 
 
 def decide_together(
-    scaler: Scaler, program: Program, now: Reading, own: Part, others: Sequence[Part]
-) -> Wish:
+    scaler: Scaler, program: Program, now: Sample, own: Part, others: Sequence[Part]
+) -> ScaleDecision:
     """Sizes all the parts as one pool, and returns this node's share. `now.done` is the queue's."""
     parts = [own, *others]
     loads = [part.load for part in parts if part.load is not None]
@@ -33,11 +33,11 @@ def decide_together(
         load=sum(loads) if len(loads) == len(parts) else None,
     )
     least, most = sum(part.least for part in parts), sum(part.most for part in parts)
-    wish = scaler.decide(replace(program, minprocs=least, maxprocs=most), whole)
-    return wish._replace(
-        size=own_share(wish.size, own, others),
-        need=own_share(wish.need, own, others),
-        reason=f"{wish.reason}; {wish.size} on {len(parts)} nodes together",
+    decision = scaler.decide(replace(program, minprocs=least, maxprocs=most), whole)
+    return decision._replace(
+        size=own_share(decision.size, own, others),
+        need=own_share(decision.need, own, others),
+        reason=f"{decision.reason}; {decision.size} on {len(parts)} nodes together",
     )
 
 

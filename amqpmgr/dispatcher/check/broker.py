@@ -16,8 +16,8 @@ from amqpmgr.config.program import Program
 from amqpmgr.config.queue import dead_queue
 from amqpmgr.control import client
 from amqpmgr.control.status_text import span
-from amqpmgr.dispatcher.status.complaints import worker_warnings
-from amqpmgr.dispatcher.watch.survey import policy_warnings_of
+from amqpmgr.dispatcher.monitor.management_snapshot import policy_warnings_of
+from amqpmgr.dispatcher.status.problems import worker_warnings
 from amqpmgr.util.errors import Error
 
 _DEFAULT_CONSUMER_TIMEOUT = 1800.0

@@ -13,11 +13,11 @@ from amqpmgr.config.cron import Cron
 from amqpmgr.control.status_text import span
 from amqpmgr.dispatcher.admin_executor import AdminExecutor
 from amqpmgr.dispatcher.cron.ticks import due_tick, next_tick
-from amqpmgr.dispatcher.fleet.colleagues import Colleagues
+from amqpmgr.dispatcher.fleet.state import FleetState
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
+from amqpmgr.dispatcher.monitor.queue_watcher import Watchers
 from amqpmgr.dispatcher.supervisor.journal import Journal, Saved
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.dispatcher.watch.queue_watcher import Watchers
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import Error, suggest
 
@@ -29,7 +29,7 @@ _UNCONFIRMED = "its run is not confirmed yet, and may still arrive"
 
 
 @dataclass
-class _Place:
+class _CronState:
     """It is saved by its fields' names."""
 
     schedule: str
@@ -76,24 +76,24 @@ class Scheduler:
         admin_executor: AdminExecutor,
         watchers: Watchers,
         journal: Journal,
-        colleagues: Colleagues,
+        fleet: FleetState,
     ) -> None:
         self._table = table
         self._admin_executor = admin_executor
         self._watchers = watchers
         self._journal = journal
-        self._places: dict[str, _Place] = {}
+        self._places: dict[str, _CronState] = {}
         self._next: dict[str, int] = {}
         self._missed: dict[str, tuple[float, float]] = {}  # the last span whose ticks did not run
         self._firing: dict[str, asyncio.Task[None]] = {}
         self._troubles: dict[str, str] = {}
-        self._colleagues = colleagues
-        colleagues.share(_TOPIC, self._shared_places)
-        colleagues.listen(_TOPIC, self._follow_colleague)
+        self._fleet = fleet
+        fleet.share(_TOPIC, self._shared_places)
+        fleet.listen(_TOPIC, self._follow_peer)
 
     def restore(self, saved: Saved) -> None:
         for name, fields in saved.entries["cron"].items():
-            self._places[name] = _Place(**fields)
+            self._places[name] = _CronState(**fields)
             self._save(name)
 
     @property
@@ -168,7 +168,7 @@ class Scheduler:
             self._journal.put("cron", name, None)
         for name, cron in crons.items():
             schedule = _schedule_text(cron)
-            place = self._places.setdefault(name, _Place("", 0))
+            place = self._places.setdefault(name, _CronState("", 0))
             if place.schedule != schedule:  # a new schedule has missed nothing
                 place.schedule, place.after = schedule, time.time()
                 place.covered = None
@@ -186,7 +186,7 @@ class Scheduler:
     def _is_ours(self, name: str) -> bool:
         config = self._table.config
         if (cron := config.crons[name]).scope == "once":
-            return self._colleagues.leads(_TOPIC, name)
+            return self._fleet.leads(_TOPIC, name)
         return cron.runs_on(config.common.node)
 
     def _shared_places(self) -> dict[str, Any]:
@@ -194,7 +194,7 @@ class Scheduler:
         once = (name for name in self._places if name in crons and crons[name].scope == "once")
         return {name: self._places[name].saved() for name in once}
 
-    def _follow_colleague(self, places: dict[str, Any]) -> None:
+    def _follow_peer(self, places: dict[str, Any]) -> None:
         """So that whoever leads next goes on from the last tick."""
         now = time.time()
         for name, theirs in places.items():
@@ -249,7 +249,7 @@ class Scheduler:
         if self._watchers.of(config.broker_of_cron(cron)).trouble or not self._is_ours(name):
             return None  # `status` tells of a broker that is away
         first = self._next[name]
-        if self._colleagues.is_fleet and cron.overlap and now - first < _LONGEST_HANDOVER:
+        if self._fleet.is_fleet and cron.overlap and now - first < _LONGEST_HANDOVER:
             return cron, first, first
         return cron, tick, now
 
@@ -270,7 +270,7 @@ class Scheduler:
         )
         now = time.time()
         if cron.scope == "once":
-            self._colleagues.hurry()
+            self._fleet.hurry()
         events = self._table.events
         if is_new:
             place.last_run, place.last_job, place.skips = round(now, 3), found, 0

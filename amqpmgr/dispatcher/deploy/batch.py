@@ -6,15 +6,15 @@ from collections.abc import Callable
 from amqpmgr.dispatcher.deploy.arrival import SharedArrival
 from amqpmgr.dispatcher.deploy.consumer_count import ConsumerCount
 from amqpmgr.dispatcher.deploy.readiness import Outcomes, await_starts, with_last_lines
+from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.dispatcher.watch.lookout import Lookout
 
 
-class Batch:
+class RestartBatch:
     def __init__(
-        self, table: Table, pool: Pool, count: ConsumerCount, lookout: Lookout, by: str
+        self, table: Table, pool: Pool, count: ConsumerCount, monitor: QueueMonitor, by: str
     ) -> None:
         self._table = table
         self._pool = pool
@@ -24,7 +24,7 @@ class Batch:
         if not pool.program.is_worker and any(
             config.is_shared(pool.program, q) for q in pool.queues
         ):
-            self._shared = SharedArrival(config, count, lookout)
+            self._shared = SharedArrival(config, count, monitor)
         self._by = by
         self.outcomes: list[tuple[str, str]] = []  # each name, with what went wrong
         self.draining: list[Process] = []

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from typing import Any
 
 from amqpmgr.config.program import Queues
+from amqpmgr.dispatcher.monitor.queue_watcher import Watcher
 from amqpmgr.dispatcher.spawn.child import Child
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.dispatcher.watch.queue_watcher import Watcher
 
 _INTERVAL = 0.05
 _LINGERING = 1.0  # how long the broker may still count a process that has gone
@@ -22,13 +22,13 @@ class ConsumerCount:
     """
 
     def __init__(
-        self, table: Table, watcher: Watcher[Any], queues: Queues, strangers: dict[str, int]
+        self, table: Table, watcher: Watcher[Any], queues: Queues, foreign_consumers: dict[str, int]
     ) -> None:
         """`strangers` carries over between batches: the consumers that are not ours, by queue."""
         self._table = table
         self._watcher = watcher
         self._queues = queues
-        self._strangers = strangers
+        self._foreign_consumers = foreign_consumers
         self._before: dict[str, int] = {}
         self._ours_before: dict[str, set[Child]] = {}
 
@@ -41,7 +41,9 @@ class ConsumerCount:
             self._ours_before[queue] = set(ours)
             most = count - sum(process.is_live for process in ours.values())
             fewest = count - len(ours)  # if all that are draining still count
-            self._strangers[queue] = max(fewest, min(self._strangers.get(queue, most), most))
+            self._foreign_consumers[queue] = max(
+                fewest, min(self._foreign_consumers.get(queue, most), most)
+            )
         return list(counts.values())
 
     async def await_arrival(self, started: Collection[Process], among_others: bool = False) -> None:
@@ -67,7 +69,7 @@ class ConsumerCount:
     def _arrivals(self, queue: str, count: int, rises: int, new: Collection[Process]) -> int:
         """At least this many of the new processes have subscribed."""
         others = self._ours(queue, new)
-        unexplained = count - self._strangers[queue] - len(others)
+        unexplained = count - self._foreign_consumers[queue] - len(others)
         draining = sum(not process.is_live for process in others.values())
         newcomers = len(others.keys() - self._ours_before[queue])
         # Rises alone would also count old consumers that had only reconnected.
@@ -83,7 +85,7 @@ class ConsumerCount:
         for _ in range(round(_LINGERING / _INTERVAL)):
             counts = await self._counts(queues)
             unexplained = (
-                count - len(self._ours(queue, ())) - self._strangers.get(queue, 0)
+                count - len(self._ours(queue, ())) - self._foreign_consumers.get(queue, 0)
                 for queue, count in counts.items()
             )
             if max(unexplained, default=0) <= 0:

@@ -23,7 +23,7 @@ _SECTIONS = (
 )
 
 
-class Step(NamedTuple):
+class PoolChange(NamedTuple):
     """What becomes of one pool."""
 
     pool: Pool | None  # None if it is new
@@ -62,7 +62,7 @@ class Step(NamedTuple):
                 yield f"update {pool} in place ({what})"
 
 
-def plan(pools: Iterable[Pool], config: Config) -> list[Step]:
+def plan(pools: Iterable[Pool], config: Config) -> list[PoolChange]:
     existing: dict[str, list[Pool]] = {}
     for pool in pools:
         existing.setdefault(pool.program.name, []).append(pool)
@@ -102,7 +102,7 @@ def needing_new_daemon(old: Config, new: Config) -> list[str]:
     return changed or (["[amqp]"] if old.names_broker != new.names_broker else [])
 
 
-def _plan_program(pools: list[Pool], program: Program, config: Config) -> Iterator[Step]:
+def _plan_program(pools: list[Pool], program: Program, config: Config) -> Iterator[PoolChange]:
     by_queues = {pool.queues: pool for pool in pools}
     unplaced = []
     for queues in program.pools:
@@ -119,14 +119,14 @@ def _plan_program(pools: list[Pool], program: Program, config: Config) -> Iterat
         if destination is None:
             yield _removal(moved)
         elif moved is None:
-            yield Step(None, program, destination, program.numprocs, program.numprocs)
+            yield PoolChange(None, program, destination, program.numprocs, program.numprocs)
         else:
             yield _change(moved, program, destination, program.numprocs, config)
 
 
 def _change(
     pool: Pool, program: Program, queues: Queues, numprocs: int | None, config: Config
-) -> Step:
+) -> PoolChange:
     # What an operator scaled stays so, until the config's own counts change.
     is_kept = numprocs is None or (numprocs, program.bounds) == (pool.numprocs, pool.bounds)
     size = len(pool.members) if is_kept else configured_size(pool, program)
@@ -136,8 +136,8 @@ def _change(
         for member in pool.members.values()
         if member not in leaving
     )
-    return Step(pool, program, queues, numprocs, size, outdated)
+    return PoolChange(pool, program, queues, numprocs, size, outdated)
 
 
-def _removal(pool: Pool) -> Step:
-    return Step(pool, None, pool.queues, None, 0)
+def _removal(pool: Pool) -> PoolChange:
+    return PoolChange(pool, None, pool.queues, None, 0)

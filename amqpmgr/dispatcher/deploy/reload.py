@@ -9,7 +9,13 @@ from amqpmgr.config.loader import load
 from amqpmgr.config.model import Config
 from amqpmgr.config.program import Program
 from amqpmgr.control.server import Caller
-from amqpmgr.dispatcher.deploy.plan import Step, is_outdated, needing_new_daemon, plan, surplus
+from amqpmgr.dispatcher.deploy.plan import (
+    PoolChange,
+    is_outdated,
+    needing_new_daemon,
+    plan,
+    surplus,
+)
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
@@ -88,7 +94,7 @@ def apply_plan(
     table: Table,
     restarter: Restarter,
     config: Config,
-    steps: list[Step],
+    steps: list[PoolChange],
     restart: Restart,
     restart_all: bool = False,
 ) -> Awaitable[None]:
@@ -129,7 +135,7 @@ def _members(table: Table, autostart: bool) -> list[Process]:
     return table.members(member for pool in pools for member in pool.members.values())
 
 
-def _grow(table: Table, step: Step, program: Program) -> list[Process]:
+def _grow(table: Table, step: PoolChange, program: Program) -> list[Process]:
     """Returns the new processes that are to start."""
     pool = step.pool or table.add_pool(program, step.queues, step.numprocs)
     counts = step.numprocs, None if step.numprocs is None else program.bounds

@@ -9,13 +9,13 @@ from math import ceil
 from weakref import WeakValueDictionary
 
 from amqpmgr.control.protocol import State
-from amqpmgr.dispatcher.deploy.batch import Batch
+from amqpmgr.dispatcher.deploy.batch import RestartBatch
 from amqpmgr.dispatcher.deploy.consumer_count import ConsumerCount
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures, some_of
+from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
-from amqpmgr.dispatcher.watch.lookout import Lookout
 
 _BATCHES = 4
 
@@ -36,10 +36,10 @@ class Restart:
 
 
 class Restarter:
-    def __init__(self, table: Table, lookout: Lookout) -> None:
+    def __init__(self, table: Table, monitor: QueueMonitor) -> None:
         self._table = table
-        self._lookout = lookout
-        self._strangers: dict[str, int] = {}
+        self._monitor = monitor
+        self._foreign_consumers: dict[str, int] = {}
         self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
     def is_rolling(self, pool: Pool) -> bool:
@@ -73,15 +73,15 @@ class Restarter:
 
     async def _roll(self, pool: Pool, lineages: list[int], restart: Restart) -> None:
         program = pool.program
-        watcher = self._lookout.watchers.of(program.broker)
+        watcher = self._monitor.watchers.of(program.broker)
         size = restart.batch_size or (ceil(len(lineages) / _BATCHES) if program.overlap else 1)
         async with self._turns.setdefault(_turn(pool), asyncio.Lock()):
             if not program.overlap and not await self._is_whole(pool, restart):
                 return
             is_verified, replaced = True, 0
             for done in range(0, len(lineages), size):
-                count = ConsumerCount(self._table, watcher, pool.queues, self._strangers)
-                batch = Batch(self._table, pool, count, self._lookout, restart.by)
+                count = ConsumerCount(self._table, watcher, pool.queues, self._foreign_consumers)
+                batch = RestartBatch(self._table, pool, count, self._monitor, restart.by)
                 await batch.run(lineages[done : done + size], restart.is_needed)
                 restart.draining += batch.draining
                 is_verified &= batch.is_verified

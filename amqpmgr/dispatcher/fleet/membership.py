@@ -5,9 +5,9 @@ from typing import Any
 from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.protocol import Json, Request
 from amqpmgr.control.server import Caller, Execute
-from amqpmgr.dispatcher.fleet.colleagues import Colleagues
 from amqpmgr.dispatcher.fleet.nodes import Nodes
 from amqpmgr.dispatcher.fleet.routing import Router
+from amqpmgr.dispatcher.fleet.state import FleetState
 from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.fleet.member import Member
 from amqpmgr.util.errors import UsageError
@@ -21,7 +21,7 @@ class Membership:
         self._here = here
         self._member = Member(config.fleet, config.amqp, config.common.node, self._from_a_peer)
         self.nodes = Nodes(table, self._member)
-        self.colleagues = Colleagues(self._member)
+        self.fleet = FleetState(self._member)
         self._router = Router(table, self._member, self.nodes, here)
 
     async def run(self) -> None:
@@ -51,7 +51,7 @@ class Membership:
 
     def _describe(self) -> Json:
         self.nodes.tell_changes()
-        return {"facts": self.nodes.own_facts(), "work": self.colleagues.shared()}
+        return {"facts": self.nodes.own_facts(), "work": self.fleet.shared()}
 
 
 def split_destination(request: Request) -> tuple[str | None, bool, Request]:

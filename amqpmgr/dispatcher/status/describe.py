@@ -7,16 +7,16 @@ from typing import Any
 from amqpmgr.config.program import Program
 from amqpmgr.config.queue import TUBE_FIGURES
 from amqpmgr.control.protocol import State
-from amqpmgr.dispatcher.status import complaints
-from amqpmgr.dispatcher.status.complaints import Complaint
+from amqpmgr.dispatcher.control_loop import ControlLoop
+from amqpmgr.dispatcher.monitor.queue_figures import QueueFigures
+from amqpmgr.dispatcher.monitor.queue_state import traffic
+from amqpmgr.dispatcher.status import problems as find
+from amqpmgr.dispatcher.status.problems import Problem
 from amqpmgr.dispatcher.supervisor.health import health
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.selection import Selection
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.dispatcher.watch.queue_figures import QueueFigures
-from amqpmgr.dispatcher.watch.rounds import Rounds
-from amqpmgr.dispatcher.watch.watched import traffic
 
 
 def describe(process: Process, table: Table) -> dict[str, Any]:
@@ -41,27 +41,27 @@ def describe(process: Process, table: Table) -> dict[str, Any]:
 
 async def status(
     table: Table,
-    rounds: Rounds,
+    control_loop: ControlLoop,
     selection: Selection,
-    own_problems: Iterable[Complaint],
-    own_warnings: Iterable[Complaint],
+    own_problems: Iterable[Problem],
+    own_warnings: Iterable[Problem],
 ) -> dict[str, Any]:
     """The last two are about the dispatcher itself."""
     config, (processes, empty_pools, is_everything) = table.config, selection
     served = [(process.program, process.queues) for process in processes]
     served += ((pool.program, pool.queues) for pool in empty_pools)
     named = set(config.programs) if is_everything else {program.name for program, _ in served}
-    figures = QueueFigures(table, rounds.lookout, served)
+    figures = QueueFigures(table, control_loop.monitor, served)
     if is_everything:
         figures.add_defined()
     # Described first: they may come and go while the broker is being asked.
     described = [describe(process, table) for process in processes]
     await figures.refresh()
-    problems = list(complaints.problems(table, rounds, processes, None if is_everything else named))
+    problems = list(find.problems(table, control_loop, processes, None if is_everything else named))
     problems += own_problems
-    warnings = [*complaints.warnings(rounds, named), *complaints.queue_warnings(rounds, figures)]
+    warnings = [*find.warnings(control_loop, named), *find.queue_warnings(control_loop, figures)]
     reports = ((process["program"], process["stats"] or {}) for process in described)
-    warnings += map(Complaint, complaints.worker_warnings(reports))
+    warnings += map(Problem, find.worker_warnings(reports))
     warnings += own_warnings
     return {
         "node": config.common.node,
@@ -73,23 +73,23 @@ async def status(
             for text, kind, name in (*problems, *warnings)
             if kind
         },
-        "alerts": rounds.alerts.firing,
+        "alerts": control_loop.alerts.firing,
         "processes": described,
         "queues": figures.described(),
         "programs": [
-            describe_program(program, table, rounds)
+            describe_program(program, table, control_loop)
             for program in config.programs.values()
             if program.name in named
         ],
     }
 
 
-def describe_program(program: Program, table: Table, rounds: Rounds) -> dict[str, Any]:
-    lookout = rounds.lookout
+def describe_program(program: Program, table: Table, control_loop: ControlLoop) -> dict[str, Any]:
+    monitor = control_loop.monitor
     pools = table.pools[program.name]
     members = [member for pool in pools for member in pool.members.values()]
     queues = list(dict.fromkeys(queue for pool in pools for queue in pool.queues))
-    depths = [depth for depth in map(lookout.watchers.of(program.broker).depth, queues) if depth]
+    depths = [depth for depth in map(monitor.watchers.of(program.broker).depth, queues) if depth]
     tube_figures = TUBE_FIGURES if program.broker == "beanstalk" else ()
     ready = sum(depth.ready for depth in depths) if depths else None
     return {
@@ -101,17 +101,19 @@ def describe_program(program: Program, table: Table, rounds: Rounds) -> dict[str
         "pools": len(pools),
         "size": len(members),
         "running": sum(member.state == State.RUNNING for member in members),
-        "scaling": _scaling(program, pools, rounds),
+        "scaling": _scaling(program, pools, control_loop),
         "ready": ready,
-        **traffic([lookout.queues[q] for q in queues if q in lookout.queues], ready)._asdict(),
+        **traffic([monitor.queues[q] for q in queues if q in monitor.queues], ready)._asdict(),
         "consumers": sum(depth.consumers for depth in depths) if depths else None,
         **{k: sum(getattr(depth, k) for depth in depths) if depths else None for k in tube_figures},
         **table.counters.of(program.name),
     }
 
 
-def _scaling(program: Program, pools: list[Pool], rounds: Rounds) -> dict[str, Any] | None:
-    obstacles = filter(None, map(rounds.autoscaler.obstacle, pools))
+def _scaling(
+    program: Program, pools: list[Pool], control_loop: ControlLoop
+) -> dict[str, Any] | None:
+    obstacles = filter(None, map(control_loop.autoscaler.obstacle, pools))
     return program.bounds and {
         "minprocs": program.minprocs,
         "maxprocs": program.maxprocs,

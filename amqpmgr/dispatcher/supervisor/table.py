@@ -11,6 +11,7 @@ from amqpmgr.config.launch import Launch
 from amqpmgr.config.model import Config
 from amqpmgr.config.program import MAX_PROCESSES, Program, Queues
 from amqpmgr.dispatcher.logs.events import Events
+from amqpmgr.dispatcher.monitor.declaring import Declaring
 from amqpmgr.dispatcher.spawn.child import Child
 from amqpmgr.dispatcher.spawn.limits import descriptors_needed, require_descriptors
 from amqpmgr.dispatcher.spawn.spawner import Spawner
@@ -18,7 +19,6 @@ from amqpmgr.dispatcher.supervisor.counters import ProgramCounters
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.preloading import Preloading
 from amqpmgr.dispatcher.supervisor.process import Process
-from amqpmgr.dispatcher.watch.declaring import Declaring
 from amqpmgr.util.errors import Error
 
 Gate = Callable[[Process], "asyncio.Future[None] | None"]  # gives what a start must wait for

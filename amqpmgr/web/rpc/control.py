@@ -8,10 +8,12 @@ from amqpmgr.config.kinds import checked_signal
 from amqpmgr.util.errors import Error, NoDaemonError, UsageError
 from amqpmgr.web.daemon import Daemon
 from amqpmgr.web.rpc.faults import Code
-from amqpmgr.web.rpc.processes import Entry, Snapshot, whole_group
+from amqpmgr.web.rpc.processes import RpcProcess, Snapshot, whole_group
 
 Results = list[dict[str, Any]]
-Action = Callable[[list[Entry]], Awaitable[Results]]  # leaves out those that it does not apply to
+Action = Callable[
+    [list[RpcProcess]], Awaitable[Results]
+]  # leaves out those that it does not apply to
 
 
 class Control:
@@ -91,7 +93,7 @@ class Control:
             raise code.fault(name)
         return True
 
-    async def _start(self, entries: list[Entry], wait: bool) -> Results:
+    async def _start(self, entries: list[RpcProcess], wait: bool) -> Results:
         # One that runs may be waiting for its turn to stop, which this calls off.
         if targets := [entry.target for entry in entries if entry.process["state"] != "backoff"]:
             await self._tell_whatever_comes("start", targets=targets, wait=wait)
@@ -101,7 +103,7 @@ class Control:
         return [entry.result(_start_code(entry)) for entry in map(after.one, idle)]
 
     async def _stop(
-        self, entries: list[Entry], wait: bool, programs: Sequence[str] = ()
+        self, entries: list[RpcProcess], wait: bool, programs: Sequence[str] = ()
     ) -> Results:
         # One that is stopping may be in a restart, and would start again unless told not to.
         active = [e for e in entries if e.is_running or e.process["state"] == "stopping"]
@@ -122,7 +124,7 @@ class Control:
                     raise
                 targets = [target for target in targets if target in existing]
 
-    async def _signal(self, entries: list[Entry], signal: str | int) -> Results:
+    async def _signal(self, entries: list[RpcProcess], signal: str | int) -> Results:
         alive = [entry for entry in entries if entry.process["pid"]]
         if alive and _is_signal(signal):
             await self._tell("signal", signal=signal, targets=[entry.target for entry in alive])
@@ -151,7 +153,7 @@ class Control:
             pass
 
 
-def _start_code(entry: Entry) -> Code:
+def _start_code(entry: RpcProcess) -> Code:
     if entry.process["health"] != "crashing":
         return Code.SUCCESS
     reason = entry.process["reason"]

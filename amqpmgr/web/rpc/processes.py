@@ -19,7 +19,7 @@ _STATE_CODES = {
 }
 
 
-class Entry(NamedTuple):
+class RpcProcess(NamedTuple):
     group: str
     name: str
     process: dict[str, Any]  # as in `status`
@@ -74,7 +74,7 @@ class Snapshot:
         self.status = status
         self.groups = {program["prefix"] for program in status["programs"]}
         # In a restart a name has two processes, of which Supervisor's clients expect one.
-        self._entries: dict[tuple[str, str], Entry] = {}
+        self._entries: dict[tuple[str, str], RpcProcess] = {}
         for entry in map(
             _entry, sorted(status["processes"], key=lambda p: p["state"] == "stopping")
         ):
@@ -88,15 +88,15 @@ class Snapshot:
         return cls(status)
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[RpcProcess]:
         return [self._entries[key] for key in sorted(self._entries)]
 
-    def group(self, name: str) -> list[Entry]:
+    def group(self, name: str) -> list[RpcProcess]:
         if name not in self.groups:
             raise Code.BAD_NAME.fault(name)
         return [entry for entry in self.entries if entry.group == name]
 
-    def one(self, namespec: str) -> Entry:
+    def one(self, namespec: str) -> RpcProcess:
         if not (entry := self._entries.get(_split(namespec))):
             raise Code.BAD_NAME.fault(namespec)
         return entry
@@ -108,8 +108,8 @@ def whole_group(namespec: str) -> str | None:
     return group if name in ("", "*") else None
 
 
-def _entry(process: dict[str, Any]) -> Entry:
-    return Entry(*_split(process["name"]), process)
+def _entry(process: dict[str, Any]) -> RpcProcess:
+    return RpcProcess(*_split(process["name"]), process)
 
 
 def _split(namespec: str) -> tuple[str, str]:

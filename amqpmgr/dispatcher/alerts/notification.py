@@ -17,7 +17,7 @@ from amqpmgr.util.errors import Error, cause
 _TIMEOUT = 20.0
 
 
-class Notice(NamedTuple):
+class Notification(NamedTuple):
     alert: str
     kind: str
     subject: str
@@ -31,11 +31,11 @@ class Notice(NamedTuple):
     @classmethod
     def begun(
         cls, alert: str, kind: str, subject: str, node: str, summary: str, ago: float
-    ) -> "Notice":
+    ) -> "Notification":
         now, text = round(time.time(), 3), f"{node}: {summary}"
         return cls(alert, kind, subject, node, "firing", summary, text, round(now - ago, 3), now)
 
-    def resolved(self) -> "Notice":
+    def resolved(self) -> "Notification":
         text = f"{self.node}: resolved: {self.summary}"
         return self._replace(state="resolved", text=text, time=round(time.time(), 3))
 
@@ -49,22 +49,25 @@ class Notice(NamedTuple):
 
 
 def deliver(
-    notice: Notice, alert: Alert, folder: str, give_up: Callable[[], bool] = lambda: False
+    notification: Notification,
+    alert: Alert,
+    folder: str,
+    give_up: Callable[[], bool] = lambda: False,
 ) -> None:
     """Blocks, and raises Error unless it was taken. A command is killed once `give_up` is true."""
     if alert.webhook:
-        _post(notice, alert.webhook)
+        _post(notification, alert.webhook)
     else:
-        _run(notice, alert.command, folder, give_up)
+        _run(notification, alert.command, folder, give_up)
 
 
-def _post(notice: Notice, url: str) -> None:
+def _post(notification: Notification, url: str) -> None:
     import html
     import http.client
     import urllib.request
 
     # In `text`, chat servers read <…> as a link or a mention.
-    fields = notice._replace(text=html.escape(notice.text, quote=False))._asdict()
+    fields = notification._replace(text=html.escape(notification.text, quote=False))._asdict()
     headers = {"Content-Type": "application/json", "User-Agent": "amqpmgr"}
     # With no handler for redirects, which would turn the POST into an empty GET.
     opener = urllib.request.OpenerDirector()
@@ -83,8 +86,10 @@ def _post(notice: Notice, url: str) -> None:
         raise Error(f"its webhook answered HTTP {status}")
 
 
-def _run(notice: Notice, argv: tuple[str, ...], folder: str, give_up: Callable[[], bool]) -> None:
-    fields = notice._asdict()
+def _run(
+    notification: Notification, argv: tuple[str, ...], folder: str, give_up: Callable[[], bool]
+) -> None:
+    fields = notification._asdict()
     variables = {f"AMQPMGR_ALERT_{name.upper()}": str(fields[name]) for name in fields}
     variables["AMQPMGR_ALERT_NAME"] = variables.pop("AMQPMGR_ALERT_ALERT")
     try:

@@ -9,13 +9,13 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from amqpmgr.dispatcher.monitor.management_poller import ManagementPoller
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.dispatcher.watch.surveyor import Surveyor
 from amqpmgr.transports.link import Link
 
 if TYPE_CHECKING:
     from amqpmgr.brokers.rabbitmq.ladder_monitor import LadderMonitor
-    from amqpmgr.dispatcher.upkeep.lease_renewer import LeaseRenewer
+    from amqpmgr.dispatcher.monitor.lease_renewer import LeaseRenewer
 
 _TIMEOUT = 10.0
 _INTERVAL = 0.5
@@ -24,9 +24,9 @@ _PAUSE_IF_REFUSED = 60.0
 
 
 class Upkeep:
-    def __init__(self, table: Table, surveyor: Surveyor, expiry_marker: str) -> None:
+    def __init__(self, table: Table, management: ManagementPoller, expiry_marker: str) -> None:
         self._table = table
-        self._surveyor = surveyor
+        self._management = management
         self._expiry_marker = expiry_marker
         self._link: Link[tuple[LadderMonitor, LeaseRenewer]] | None = None
         self._events: deque[str] = deque(maxlen=100)
@@ -62,7 +62,7 @@ class Upkeep:
         from amqpmgr.brokers.rabbitmq.ladder_monitor import LadderMonitor
         from amqpmgr.brokers.rabbitmq.queues import Queues
         from amqpmgr.brokers.rabbitmq.session import PublishSession
-        from amqpmgr.dispatcher.upkeep.lease_renewer import LeaseRenewer
+        from amqpmgr.dispatcher.monitor.lease_renewer import LeaseRenewer
 
         amqp = replace(self._table.config.amqp, heartbeat=30)
         # Publishing has a connection of its own, as an alarm would block it.
@@ -76,7 +76,7 @@ class Upkeep:
 
     def _step(self, parts: tuple["LadderMonitor", "LeaseRenewer"]) -> None:
         (monitor, renewer), destinations = parts, self._table.config.destinations
-        policies = facts.policies if (facts := self._surveyor.facts) else None
+        policies = facts.policies if (facts := self._management.facts) else None
         monitor.listen(_INTERVAL)
         if monitor.look():
             renewer.note_expiry()

@@ -4,25 +4,25 @@ from collections.abc import Iterable
 from math import ceil
 
 from amqpmgr.control.protocol import State
-from amqpmgr.dispatcher.autoscale.reading import Reading
+from amqpmgr.dispatcher.autoscale.sample import Sample
+from amqpmgr.dispatcher.monitor.management_snapshot import LAG
+from amqpmgr.dispatcher.monitor.queue_state import QueueState
 from amqpmgr.dispatcher.supervisor.counters import ProgramCounters
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
-from amqpmgr.dispatcher.watch.survey import LAG
-from amqpmgr.dispatcher.watch.watched import Watched
 
 
-class Gauge:
+class PoolSampler:
     def __init__(self, pool: Pool, counters: ProgramCounters, has_api: bool) -> None:
         self._pool = pool
         self._counters = counters
         self._has_api = has_api and pool.program.broker == "amqp"
         self.counts_own = False  # `done` is of this node's processes, not of the queue
-        self._last: Reading | None = None
+        self._last: Sample | None = None
         self._done_before: float | None = None
         self._changed_at = 0.0  # when it last got more processes, or a backlog began or ended
 
-    def read(self, now: float, queues: list[Watched], weights: list[float]) -> Reading:
+    def read(self, now: float, queues: list[QueueState], weights: list[float]) -> Sample:
         """Each weight is how much of that queue's backlog and traffic is this pool's concern."""
         members = [m for m in self._pool.members.values() if m.state != State.EXITED]
 
@@ -44,11 +44,11 @@ class Gauge:
             rates = [queue.listed.rate_out for queue in queues if queue.listed]
             done = weighed(rates) * (now - last.time) if len(rates) == len(queues) else None
         load = self._load(members, queues, is_api_current, done)
-        self._last = Reading(now, ready, len(members), serving, done, load)
+        self._last = Sample(now, ready, len(members), serving, done, load)
         return self._last
 
     def _load(
-        self, members: list[Process], queues: list[Watched], is_current: bool, done: float | None
+        self, members: list[Process], queues: list[QueueState], is_current: bool, done: float | None
     ) -> float | None:
         if self._pool.program.is_worker or not members or any(m.has_reported_work for m in members):
             return sum(map(_reported_load, members))
@@ -68,7 +68,7 @@ def _reported_load(process: Process) -> float:
     return process.liveness.is_holding if process.has_reported_ready else 1
 
 
-def _is_serving(process: Process, queues: list[Watched], now: float) -> bool:
+def _is_serving(process: Process, queues: list[QueueState], now: float) -> bool:
     """Counting one that still boots would make a slow start look like a slow consumer."""
     if process.restarts or process.liveness.was_subscribed or process.has_reported_ready:
         return True
@@ -76,7 +76,7 @@ def _is_serving(process: Process, queues: list[Watched], now: float) -> bool:
         return False
     if (uptime := process.child.uptime) > process.program.ready_timeout:
         return True
-    if process.program.is_worker or any(queue.census.seen for queue in queues):
+    if process.program.is_worker or any(queue.subscribers.seen for queue in queues):
         return False
     # One that polls shows itself only by taking messages.
     return any(queue.flow.fell_at > now - uptime for queue in queues)

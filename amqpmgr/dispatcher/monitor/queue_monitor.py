@@ -9,17 +9,17 @@ from math import ceil
 
 from amqpmgr.config.model import Config
 from amqpmgr.config.queue import copies
-from amqpmgr.dispatcher.fleet.colleagues import Colleagues
+from amqpmgr.dispatcher.fleet.state import FleetState
+from amqpmgr.dispatcher.monitor.management_poller import ManagementPoller
+from amqpmgr.dispatcher.monitor.outage import Outage
+from amqpmgr.dispatcher.monitor.queue_state import QueueState
+from amqpmgr.dispatcher.monitor.queue_watcher import Watchers
+from amqpmgr.dispatcher.monitor.subscribers import SharedSubscriberTracker
+from amqpmgr.dispatcher.monitor.subscriptions import is_young, note_subscriptions
 from amqpmgr.dispatcher.spawn.child import Child
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.dispatcher.watch.census import SharedCensus
-from amqpmgr.dispatcher.watch.outage import Outage
-from amqpmgr.dispatcher.watch.queue_watcher import Watchers
-from amqpmgr.dispatcher.watch.subscriptions import is_young, note_subscriptions
-from amqpmgr.dispatcher.watch.surveyor import Surveyor
-from amqpmgr.dispatcher.watch.watched import Watched
 
 _QUIET_LOOKS = 250  # in a round; with more queues, those that have no backlog take turns
 _GLANCE_INTERVAL = 0.2
@@ -27,15 +27,15 @@ _NEW_FOR = 3.0
 _TOPIC, _ARRIVING = "subscribed", "arriving"
 
 
-class Lookout:
-    def __init__(self, table: Table, watchers: Watchers, colleagues: Colleagues) -> None:
+class QueueMonitor:
+    def __init__(self, table: Table, watchers: Watchers, fleet: FleetState) -> None:
         self._table = table
-        self._colleagues = colleagues
+        self._fleet = fleet
         self.watchers = watchers
         self.outages = {b: Outage(table, b, watchers.of(b)) for b in ("amqp", "beanstalk")}
-        self.queues: dict[str, Watched] = {}
-        self.pools: dict[Pool, list[Watched]] = {}  # those whose queues can be looked at
-        self.surveyor = Surveyor(table)
+        self.queues: dict[str, QueueState] = {}
+        self.pools: dict[Pool, list[QueueState]] = {}  # those whose queues can be looked at
+        self.management = ManagementPoller(table)
         self._indexed_for: Config | None = None
         self._round = 0
         self._newcomers: dict[Process, Child] = {}  # commands that may be about to subscribe
@@ -44,10 +44,10 @@ class Lookout:
         table.pool_observers.append(self._outdate_index)
         table.process_observers.append(self._note_change)
         table.gates.append(self._gate)
-        colleagues.share(_TOPIC, self._subscribed_commands)
-        colleagues.share(_ARRIVING, self._arriving_commands)
+        fleet.share(_TOPIC, self._subscribed_commands)
+        fleet.share(_ARRIVING, self._arriving_commands)
 
-    async def look(self) -> dict[Pool, list[Watched]]:
+    async def look(self) -> dict[Pool, list[QueueState]]:
         """Returns the pools that it has news of."""
         self._round += 1
         awaited, self._first_look = self._first_look, None
@@ -62,7 +62,7 @@ class Lookout:
         for outage in self.outages.values():
             outage.check()
         for queue in looked_at:
-            queue.note_look(now, self._table.counters, self.surveyor.latest)
+            queue.note_look(now, self._table.counters, self.management.latest)
         self._index()  # a reload may have come meanwhile
         pools = (pool for queue in looked_at for pool in queue.pools)
         return {pool: self.pools[pool] for pool in pools if pool in self.pools}
@@ -87,8 +87,8 @@ class Lookout:
         """For them and for every other command in the fleet that is or may be subscribed."""
         if not (queue := self.queues.get(name)) or not (depth := queue.watcher.depth(name)):
             return False
-        ours = queue.census.seen - queue.census.lost | {process.child for process in new}
-        heard = (*self._colleagues.heard(_TOPIC), *self._colleagues.heard(_ARRIVING))
+        ours = queue.subscribers.seen - queue.subscribers.lost | {process.child for process in new}
+        heard = (*self._fleet.heard(_TOPIC), *self._fleet.heard(_ARRIVING))
         theirs: int = sum(counts.get(name, 0) for _, counts in heard)
         return depth.consumers >= len(ours) + theirs - spared
 
@@ -109,10 +109,10 @@ class Lookout:
         child = process.child
         if child and process.queues and _is_new(process, child) and self._is_counted(process):
             self._newcomers[process] = child
-            self._colleagues.hurry()
+            self._fleet.hurry()
             self._is_awaited.set()
 
-    async def _count_consumers(self, due: Collection[Watched]) -> list[Watched]:
+    async def _count_consumers(self, due: Collection[QueueState]) -> list[QueueState]:
         """Returns those of which there is news, if only that their broker is away."""
         by_watcher = defaultdict(list)
         for queue in due:
@@ -128,18 +128,22 @@ class Lookout:
         ]
         for queue in due:
             queue.was_asked = True
-        elsewhere = [counts for _, counts in self._colleagues.heard(_TOPIC) if counts]
+        elsewhere = [counts for _, counts in self._fleet.heard(_TOPIC) if counts]
         for queue in looked_at:
             queue.depth = queue.watcher.depth(queue.name)
-            if isinstance(queue.census, SharedCensus):
-                queue.census.elsewhere = sum(counts.get(queue.name, 0) for counts in elsewhere)
+            if isinstance(queue.subscribers, SharedSubscriberTracker):
+                queue.subscribers.elsewhere = sum(counts.get(queue.name, 0) for counts in elsewhere)
         if looked_at:
-            note_subscriptions(self._table, time.monotonic(), looked_at, self.surveyor.latest)
+            note_subscriptions(self._table, time.monotonic(), looked_at, self.management.latest)
         return looked_at
 
     def _subscribed_commands(self) -> dict[str, int]:
-        censuses = ((name, queue.census) for name, queue in self.queues.items())
-        return {name: len(census.seen - census.lost) for name, census in censuses if census.seen}
+        censuses = ((name, queue.subscribers) for name, queue in self.queues.items())
+        return {
+            name: len(subscribers.seen - subscribers.lost)
+            for name, subscribers in censuses
+            if subscribers.seen
+        }
 
     def _arriving_commands(self) -> dict[str, int]:
         return Counter(
@@ -149,10 +153,10 @@ class Lookout:
             for name in process.queues
             if is_young(process, process.child)
             and (queue := self.queues.get(name))
-            and process.child not in queue.census.seen
+            and process.child not in queue.subscribers.seen
         )
 
-    def _due(self) -> Collection[Watched]:
+    def _due(self) -> Collection[QueueState]:
         queues = list(self.queues.values())
         turns = max(ceil(len(queues) / _QUIET_LOOKS), 1)
         due = dict.fromkeys(queues[self._round % turns :: turns])
@@ -173,11 +177,11 @@ class Lookout:
             return
         known, self.queues, self.pools, self._indexed_for = self.queues, {}, {}, config
 
-        def watched(name: str, broker: str) -> Watched:
+        def watched(name: str, broker: str) -> QueueState:
             if name not in self.queues:
                 watcher, queue = self.watchers.of(broker), known.get(name)
                 is_same = queue and queue.watcher is watcher
-                self.queues[name] = queue if queue and is_same else Watched(name, watcher)
+                self.queues[name] = queue if queue and is_same else QueueState(name, watcher)
                 self.queues[name].pools = []
             return self.queues[name]
 
@@ -198,7 +202,7 @@ def _is_new(process: Process, child: Child) -> bool:
     )
 
 
-def _names(queues: list[Watched]) -> list[str]:
+def _names(queues: list[QueueState]) -> list[str]:
     """A missing queue is asked for again at once when its pools change, and otherwise rarely."""
     missing = {
         queue.name: [(m.pid, m.state) for pool in queue.pools for m in pool.members.values()]

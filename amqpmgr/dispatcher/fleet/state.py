@@ -10,7 +10,7 @@ from amqpmgr.control.protocol import Json
 from amqpmgr.fleet.member import Member
 
 
-class Colleagues:
+class FleetState:
     def __init__(self, member: Member | None = None) -> None:
         self._member = member
         self._sources: dict[str, Callable[[], Json]] = {}

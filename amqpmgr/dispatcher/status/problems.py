@@ -7,16 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from amqpmgr.control.protocol import State
+from amqpmgr.dispatcher.control_loop import ControlLoop
+from amqpmgr.dispatcher.monitor.queue_figures import QueueFigures
 from amqpmgr.dispatcher.supervisor.health import health
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.dispatcher.watch.queue_figures import QueueFigures
-from amqpmgr.dispatcher.watch.rounds import Rounds
 
 TRY_CHECK = "\n  try: amqpmgr check"
 
 
-class Complaint(NamedTuple):
+class Problem(NamedTuple):
     text: str
     # What it is about, for a page to link to.
     kind: Literal["processes", "backlog", "dead_letters", "fleet"] | None = None
@@ -24,29 +24,31 @@ class Complaint(NamedTuple):
 
 
 def problems(
-    table: Table, rounds: Rounds, processes: Sequence[Process], named: set[str] | None
-) -> Iterator[Complaint]:
+    table: Table, control_loop: ControlLoop, processes: Sequence[Process], named: set[str] | None
+) -> Iterator[Problem]:
     config = table.config
     on_broker = {name: p.broker for name, p in config.programs.items() if config.is_on_broker(p)}
     brokers = config.brokers if named is None else {on_broker.get(name) for name in named}
     explained: set[Process] = set()
-    for broker, outage in rounds.lookout.outages.items():
+    for broker, outage in control_loop.monitor.outages.items():
         if (summary := outage.summary) and broker in brokers:
             waiting = [p for p in processes if on_broker.get(p.program.name) == broker]
             waiting = [process for process in waiting if _mends_with_broker(process)]
             explained.update(waiting)
             count = f"; processes waiting for it: {len(waiting)}" if waiting else ""
-            yield Complaint(summary + count + TRY_CHECK)
-    yield from map(Complaint, rounds.conditions.alarms())
+            yield Problem(summary + count + TRY_CHECK)
+    yield from map(Problem, control_loop.conditions.alarms())
     if "amqp" in brokers:
-        yield from map(Complaint, rounds.conditions.upkeep.problems)
-        yield from (Complaint(text + TRY_CHECK) for text in rounds.lookout.watchers.amqp.failures)
+        yield from map(Problem, control_loop.conditions.upkeep.problems)
+        yield from (
+            Problem(text + TRY_CHECK) for text in control_loop.monitor.watchers.amqp.failures
+        )
     yield from _process_problems(processes, explained)
-    for doubt in rounds.conditions.doubts(time.monotonic()):
+    for doubt in control_loop.conditions.doubts(time.monotonic()):
         if named is None or doubt.programs & named:
             target = " ".join(map(shlex.quote, sorted(doubt.programs)))
             advice = f"amqpmgr restart {target}; with management_url it can tell"
-            yield Complaint(f"{doubt.text}\n  try: {advice}")
+            yield Problem(f"{doubt.text}\n  try: {advice}")
 
 
 def _mends_with_broker(process: Process) -> bool:
@@ -55,16 +57,16 @@ def _mends_with_broker(process: Process) -> bool:
     return health(process)[0] != "ok" and not is_for_good and not cannot_run
 
 
-def warnings(rounds: Rounds, named: set[str]) -> Iterator[Complaint]:
-    for backlog in rounds.conditions.still_backlogs(time.monotonic()):
+def warnings(control_loop: ControlLoop, named: set[str]) -> Iterator[Problem]:
+    for backlog in control_loop.conditions.still_backlogs(time.monotonic()):
         if programs := sorted(backlog.programs & named):
-            yield Complaint(backlog.text + _try("logs", programs[0]), "backlog", programs[0])
-    yield from map(Complaint, rounds.alerts.troubles)
-    surveyor, conditions = rounds.lookout.surveyor, rounds.conditions
-    if not rounds.lookout.watchers.amqp.trouble:
-        troubles = surveyor.trouble, conditions.trouble, conditions.upkeep.refusal
-        yield from map(Complaint, filter(None, troubles))
-    yield from map(Complaint, surveyor.facts.policy_warnings if surveyor.facts else ())
+            yield Problem(backlog.text + _try("logs", programs[0]), "backlog", programs[0])
+    yield from map(Problem, control_loop.alerts.troubles)
+    management, conditions = control_loop.monitor.management, control_loop.conditions
+    if not control_loop.monitor.watchers.amqp.trouble:
+        troubles = management.trouble, conditions.trouble, conditions.upkeep.refusal
+        yield from map(Problem, filter(None, troubles))
+    yield from map(Problem, management.facts.policy_warnings if management.facts else ())
 
 
 def worker_warnings(reports: Iterable[tuple[str, Mapping[str, Any]]]) -> list[str]:
@@ -86,19 +88,19 @@ def worker_warnings(reports: Iterable[tuple[str, Mapping[str, Any]]]) -> list[st
     return list(found.values())
 
 
-def queue_warnings(rounds: Rounds, figures: QueueFigures) -> Iterator[Complaint]:
-    yield from map(Complaint, rounds.lookout.watchers.amqp.mismatches)
+def queue_warnings(control_loop: ControlLoop, figures: QueueFigures) -> Iterator[Problem]:
+    yield from map(Problem, control_loop.monitor.watchers.amqp.mismatches)
     for name in figures.missing():
-        yield Complaint(f"there is no queue named {name}")
+        yield Problem(f"there is no queue named {name}")
     for queue in figures.described():
         if dead := queue.get("dead"):
             name = queue["name"]
             text = f"{name} has {_count(dead, 'dead letter')}{_try('dead list', name)}"
-            yield Complaint(text, "dead_letters", name)
+            yield Problem(text, "dead_letters", name)
     for name, count, exchange in figures.strays():
         why = "whose queue was deleted during a delay, or was too full to take them back"
         why = f"that {exchange} could not route" if exchange else why
-        yield Complaint(f"{name} holds {_count(count, 'message')} {why}{_try('queues peek', name)}")
+        yield Problem(f"{name} holds {_count(count, 'message')} {why}{_try('queues peek', name)}")
 
 
 def _count(number: int, noun: str) -> str:
@@ -109,7 +111,7 @@ def _try(command: str, target: str) -> str:
     return f"\n  try: amqpmgr {command} {shlex.quote(target)}"
 
 
-def _process_problems(processes: Sequence[Process], explained: set[Process]) -> Iterator[Complaint]:
+def _process_problems(processes: Sequence[Process], explained: set[Process]) -> Iterator[Problem]:
     totals = Counter(process.program.name for process in processes if process.wanted)
     ailing: dict[tuple[str, str], list[Process]] = defaultdict(list)
     for process in processes:
@@ -126,4 +128,4 @@ def _process_problems(processes: Sequence[Process], explained: set[Process]) -> 
             advice = "amqpmgr check" if first.exit_info.error else advice
             if first.state in (State.FATAL, State.EXITED):
                 advice += f", then amqpmgr start {target}"
-        yield Complaint(f"{program}: {share} {what}\n  try: {advice}", "processes", program)
+        yield Problem(f"{program}: {share} {what}\n  try: {advice}", "processes", program)

@@ -9,9 +9,9 @@ T = TypeVar("T")
 _ROUNDS_BETWEEN_LOOKS = 5
 
 
-class Census(Generic[T]):
+class SubscriberTracker(Generic[T]):
     def __init__(self) -> None:
-        self._strangers: int | None = None  # consumers that are not known to be ours
+        self._foreign_consumers: int | None = None  # consumers that are not known to be ours
         self.seen: set[T] = set()  # those that were seen subscribed
         self.lost: set[T] = set()  # those of them that certainly are no longer
         self.unidentified = 0  # this many more have lost it, but nothing says which
@@ -27,22 +27,26 @@ class Census(Generic[T]):
         """`young` ones may be about to subscribe. Any `others` of ours may count, or may not."""
         self.seen.intersection_update(live)
         young = [process for process in young if process not in self.seen]
-        if self._strangers is None:
-            self._strangers = max(count - len(live) - others, 0)
+        if self._foreign_consumers is None:
+            self._foreign_consumers = max(count - len(live) - others, 0)
         self.lost &= self.seen
-        if count > len(self.seen - self.lost) + self._strangers + len(young) + others:
+        if count > len(self.seen - self.lost) + self._foreign_consumers + len(young) + others:
             self.lost = set()  # one of them may be back
-        self.lost |= _newly_lost(self.seen - self.lost, count, self._strangers, is_connected)
+        self.lost |= _newly_lost(
+            self.seen - self.lost, count, self._foreign_consumers, is_connected
+        )
         spare = count - len(self.seen) + len(self.lost)
         self.unidentified = max(-spare, 0)
-        if young and spare - others - self._strangers >= len(young):
+        if young and spare - others - self._foreign_consumers >= len(young):
             self.seen.update(young)
             spare, young = spare - len(young), []
         # While ours come or go, a higher count proves no new stranger.
-        self._strangers = max(min(spare, self._strangers) if young or others else spare, 0)
+        self._foreign_consumers = max(
+            min(spare, self._foreign_consumers) if young or others else spare, 0
+        )
 
 
-class SharedCensus(Generic[T]):
+class SharedSubscriberTracker(Generic[T]):
     """For a queue that other nodes consume too. One of theirs may arrive just as one of ours
     leaves, so it goes by connections, which it looks at now and then and when the count is off.
     """
@@ -80,11 +84,11 @@ class SharedCensus(Generic[T]):
 
 
 def _newly_lost(
-    seen: set[T], count: int, strangers: int, is_connected: Callable[[T], bool]
+    seen: set[T], count: int, foreign_consumers: int, is_connected: Callable[[T], bool]
 ) -> set[T]:
     if not count:
         return seen
-    if (missing := len(seen) + strangers - count) <= 0:
+    if (missing := len(seen) + foreign_consumers - count) <= 0:
         return set()
     cut_off = {process for process in seen if not is_connected(process)}
     # If more seem so than are missing, they reach the broker in a way that we cannot see.

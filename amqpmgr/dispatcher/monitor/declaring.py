@@ -3,8 +3,8 @@
 import asyncio
 
 from amqpmgr.config.destinations import Destinations
+from amqpmgr.dispatcher.monitor.queue_watcher import QueueWatcher
 from amqpmgr.dispatcher.supervisor.process import Process
-from amqpmgr.dispatcher.watch.queue_watcher import QueueWatcher
 
 _PATIENCE = 3.0  # supervision must not depend on the broker
 

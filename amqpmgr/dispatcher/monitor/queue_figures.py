@@ -13,9 +13,9 @@ from amqpmgr.config.queue import (
     dead_queue,
     has_alternate,
 )
+from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
+from amqpmgr.dispatcher.monitor.queue_state import traffic
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.dispatcher.watch.lookout import Lookout
-from amqpmgr.dispatcher.watch.watched import traffic
 
 # `status` answers at once, so a slow server means the figures of the time before.
 _TIMEOUT = 0.3
@@ -23,9 +23,9 @@ _TIMEOUT = 0.3
 
 class QueueFigures:
     def __init__(
-        self, table: Table, lookout: Lookout, served: Iterable[tuple[Program, Queues]]
+        self, table: Table, monitor: QueueMonitor, served: Iterable[tuple[Program, Queues]]
     ) -> None:
-        self._watchers, self._watched = lookout.watchers, lookout.queues
+        self._watchers, self._watched = monitor.watchers, monitor.queues
         self._destinations = table.config.destinations
         self._brokers: dict[str, str | None] = {}  # for each queue; None if nobody can be asked
         self._side_queues: dict[str, object] = {}  # each with a hint that it may now exist

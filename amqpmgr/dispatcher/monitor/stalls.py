@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Iterable
 
 from amqpmgr.dispatcher.deploy.replacements import Replacements
+from amqpmgr.dispatcher.monitor.management_snapshot import LAG
 from amqpmgr.dispatcher.supervisor.liveness import Finding
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.dispatcher.watch.survey import LAG
 
 _BY = "stall_timeout"
 _BLIP = 5.0  # a shorter loss is a reconnect, and not worth a word

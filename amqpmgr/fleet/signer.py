@@ -28,7 +28,7 @@ class StaleError(Exception):
         self.node, self.age = node, age
 
 
-class Seal:
+class Signer:
     def __init__(self, fleet: Fleet, node: str, run: str) -> None:
         """`run` is random for each start of a daemon."""
         self._key = digest(f"{fleet.name}\n{fleet.secret}".encode(), 32).encode()

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 
 from amqpmgr.config.alert import Alert
-from amqpmgr.dispatcher.alerts.notice import Notice, deliver
+from amqpmgr.dispatcher.alerts.notification import Notification, deliver
 from amqpmgr.dispatcher.deploy.replacements import InBackground
 from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.util.errors import Error
@@ -23,19 +23,19 @@ _GIVE_UP_AFTER = 900.0
 _TIME_AT_EXIT = 3.0
 
 
-class Courier:
+class Notifier:
     def __init__(
-        self, table: Table, in_background: InBackground, on_done: Callable[[Notice], None]
+        self, table: Table, in_background: InBackground, on_done: Callable[[Notification], None]
     ) -> None:
         self._table = table
         self._in_background = in_background
         self._on_done = on_done
-        self._waiting: deque[tuple[Notice, float]] = deque(maxlen=_MOST_WAITING)
+        self._waiting: deque[tuple[Notification, float]] = deque(maxlen=_MOST_WAITING)
         self._is_running = False
         self.trouble: str | None = None
 
-    def send(self, notice: Notice) -> None:
-        self._waiting.append((notice, time.monotonic() + _GIVE_UP_AFTER))
+    def send(self, notification: Notification) -> None:
+        self._waiting.append((notification, time.monotonic() + _GIVE_UP_AFTER))
         if not self._is_running:
             self._is_running = True
             self._in_background(self._run())
@@ -43,32 +43,34 @@ class Courier:
     async def _run(self) -> None:
         try:
             while self._waiting:
-                notice, deadline = self._waiting.popleft()
+                notification, deadline = self._waiting.popleft()
                 pause = 1.0
-                while not await self._try(notice) and time.monotonic() < deadline:
+                while not await self._try(notification) and time.monotonic() < deadline:
                     await asyncio.sleep(pause)
                     pause = min(pause * 2, _LONGEST_PAUSE)
-                self._on_done(notice)
+                self._on_done(notification)
         finally:
             self._is_running = False
 
-    async def _try(self, notice: Notice) -> bool:
+    async def _try(self, notification: Notification) -> bool:
         config = self._table.config  # a reload may have mended the alert, or removed it
         try:
-            if alert := config.alerts.get(notice.alert):
-                await _deliver(notice, alert, os.path.dirname(config.path))
+            if alert := config.alerts.get(notification.alert):
+                await _deliver(notification, alert, os.path.dirname(config.path))
         except Error as error:
             if not self.trouble:
-                self._table.events.emit("failed", notice.alert, str(error), level=logging.ERROR)
-            self.trouble = f"alert {notice.alert} was not delivered: {error}"
+                self._table.events.emit(
+                    "failed", notification.alert, str(error), level=logging.ERROR
+                )
+            self.trouble = f"alert {notification.alert} was not delivered: {error}"
             return False
         self.trouble = None
         return True
 
 
-async def _deliver(notice: Notice, alert: Alert, folder: str) -> None:
+async def _deliver(notification: Notification, alert: Alert, folder: str) -> None:
     give_up = threading.Event()
-    delivery = in_thread("alert", partial(deliver, notice, alert, folder, give_up.is_set))
+    delivery = in_thread("alert", partial(deliver, notification, alert, folder, give_up.is_set))
     try:
         await asyncio.shield(delivery)
     except asyncio.CancelledError:

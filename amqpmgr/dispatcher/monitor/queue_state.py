@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from amqpmgr.dispatcher.monitor.flow import Flow
+from amqpmgr.dispatcher.monitor.management_snapshot import Listed, ManagementSnapshot
+from amqpmgr.dispatcher.monitor.queue_watcher import TubeWatcher, Watcher
+from amqpmgr.dispatcher.monitor.subscribers import SharedSubscriberTracker, SubscriberTracker
 from amqpmgr.dispatcher.spawn.child import Child
 from amqpmgr.dispatcher.supervisor.counters import ProgramCounters
 from amqpmgr.dispatcher.supervisor.pool import Pool
-from amqpmgr.dispatcher.watch.census import Census, SharedCensus
-from amqpmgr.dispatcher.watch.flow import Flow
-from amqpmgr.dispatcher.watch.queue_watcher import TubeWatcher, Watcher
-from amqpmgr.dispatcher.watch.survey import Listed, Survey
 
 if TYPE_CHECKING:
     from amqpmgr.brokers.beanstalk.connection import TubeDepth
@@ -25,7 +25,7 @@ class Traffic(NamedTuple):
     time_to_clear: float | None = None
 
 
-class Watched:
+class QueueState:
     def __init__(self, name: str, watcher: Watcher[Any]) -> None:
         self.name = name
         self.watcher = watcher
@@ -34,7 +34,9 @@ class Watched:
         self.depth: Depth | TubeDepth | None = None  # at the last look
         self.was_asked = False
         self.flow = Flow()
-        self.census: Census[Child] | SharedCensus[Child] = Census()
+        self.subscribers: SubscriberTracker[Child] | SharedSubscriberTracker[Child] = (
+            SubscriberTracker()
+        )
         self.listed: Listed | None = None
         self.in_doubt_since: float | None = None  # of its census
         self.unserved_at = 0.0  # when a backlog last had nobody to take it
@@ -52,12 +54,14 @@ class Watched:
         return is_running or bool(self.depth and self.depth.consumers) or self.flow.drain > 0
 
     def note_sharing(self, is_shared: bool) -> None:
-        if is_shared != isinstance(self.census, SharedCensus):
-            self.census = SharedCensus() if is_shared else Census()
+        if is_shared != isinstance(self.subscribers, SharedSubscriberTracker):
+            self.subscribers = SharedSubscriberTracker() if is_shared else SubscriberTracker()
 
-    def note_look(self, now: float, counters: ProgramCounters, survey: Survey | None) -> None:
+    def note_look(
+        self, now: float, counters: ProgramCounters, snapshot: ManagementSnapshot | None
+    ) -> None:
         depth = self.depth
-        self.listed = survey.queues.get(self.name) if survey and not self.is_tube else None
+        self.listed = snapshot.queues.get(self.name) if snapshot and not self.is_tube else None
         if not depth:
             self.flow.forget()
         elif self.is_tube:
@@ -93,7 +97,7 @@ class Watched:
         return sum(filter(None, totals)) if self._are_all_consumers_ours else None
 
 
-def traffic(queues: Sequence[Watched], ready: int | None) -> Traffic:
+def traffic(queues: Sequence[QueueState], ready: int | None) -> Traffic:
     """Of those queues together, in which `ready` messages are waiting."""
     if ready is None or not queues:
         return Traffic()

@@ -5,16 +5,16 @@ import logging
 import time
 from functools import partial
 
-from amqpmgr.dispatcher.spawn.child import Child
-from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.dispatcher.watch.survey import (
+from amqpmgr.dispatcher.monitor.management_snapshot import (
     LAG,
     BrokerFacts,
+    ManagementSnapshot,
     Sighting,
-    Survey,
     gather_facts,
-    take_survey,
+    take_snapshot,
 )
+from amqpmgr.dispatcher.spawn.child import Child
+from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.util.errors import Error, NoStatisticsError
 from amqpmgr.util.threads import in_thread
 
@@ -25,10 +25,10 @@ _RETRY_DELAY = 10.0
 log = logging.getLogger(__name__)
 
 
-class Surveyor:
+class ManagementPoller:
     def __init__(self, table: Table) -> None:
         self._table = table
-        self.latest: Survey | None = None
+        self.latest: ManagementSnapshot | None = None
         self.facts: BrokerFacts | None = None
         self.trouble: str | None = None
         self._began_at = time.monotonic()
@@ -50,7 +50,7 @@ class Surveyor:
             try:
                 facts = await in_thread("survey", partial(gather_facts, table.config.destinations))
                 self.facts = facts
-                take = partial(take_survey, table.config.amqp, list(commands))
+                take = partial(take_snapshot, table.config.amqp, list(commands))
                 self.latest, self.trouble = await in_thread("survey", take), None
                 pause = max(_INTERVAL, len(self.latest.queues) / _QUEUES_PER_SECOND)
             except NoStatisticsError as error:  # only a command needs them, as a worker reports

@@ -8,7 +8,7 @@ ENOUGH_MESSAGES = 8  # fewer say little about a rate
 _SLOPE_SECONDS = 4.0
 
 
-class Reading(NamedTuple):
+class Sample(NamedTuple):
     time: float
     ready: int
     size: int
@@ -28,17 +28,17 @@ class Pace(NamedTuple):
     slope: float  # of the backlog, lately
 
     @classmethod
-    def of(cls, readings: Sequence[Reading]) -> "Pace":
-        last = readings[-1]
-        steps = [after.ready - before.ready for before, after in pairwise(readings)]
-        counts = [reading.done for reading in readings[1:] if reading.done is not None]
+    def of(cls, samples: Sequence[Sample]) -> "Pace":
+        last = samples[-1]
+        steps = [after.ready - before.ready for before, after in pairwise(samples)]
+        counts = [sample.done for sample in samples[1:] if sample.done is not None]
         is_counted = len(counts) == len(steps)
         lately = next(
-            (r for r in readings[:-1] if last.time - r.time <= _SLOPE_SECONDS), readings[-2]
+            (r for r in samples[:-1] if last.time - r.time <= _SLOPE_SECONDS), samples[-2]
         )
         return cls(
             size=last.size,
-            seconds=last.time - readings[0].time,
+            seconds=last.time - samples[0].time,
             done=sum(counts) if is_counted else -sum(step for step in steps if step < 0),
             is_counted=is_counted,
             has_risen=max(steps) > 0,

@@ -5,18 +5,18 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from amqpmgr.config.model import Config
+from amqpmgr.dispatcher.monitor.management_snapshot import ManagementSnapshot
+from amqpmgr.dispatcher.monitor.queue_state import QueueState
 from amqpmgr.dispatcher.spawn.child import Child
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.dispatcher.watch.survey import Survey
-from amqpmgr.dispatcher.watch.watched import Watched
 from amqpmgr.util import procfs
 
 _LINGERING = 0.3  # how long the broker may still count the process that came before
 
 
 def note_subscriptions(
-    table: Table, now: float, looked_at: Iterable[Watched], survey: Survey | None
+    table: Table, now: float, looked_at: Iterable[QueueState], snapshot: ManagementSnapshot | None
 ) -> None:
     running: dict[tuple[str, bool], dict[Child, Process]] = defaultdict(dict)
     for process in table.processes:
@@ -28,10 +28,10 @@ def note_subscriptions(
         if queue.depth or queue.is_missing:
             processes = running.get((queue.name, queue.is_tube), {})
             _take_census(queue, processes, connections)
-            is_in_doubt = queue.census.unidentified > 0
+            is_in_doubt = queue.subscribers.unidentified > 0
             for child, process in processes.items():
                 if process.is_live:
-                    is_lost = _is_lost(process, child, queue, survey)
+                    is_lost = _is_lost(process, child, queue, snapshot)
                     is_in_doubt &= not is_lost
                     process.liveness.note_subscription(queue.name, bool(is_lost), now)
                     if is_lost and _is_polled(queue, process):
@@ -47,8 +47,10 @@ def is_young(process: Process, child: Child) -> bool:
     return child.uptime < process.program.startsecs + process.program.ready_timeout
 
 
-def _take_census(queue: Watched, ours: dict[Child, Process], connections: "_Connections") -> None:
-    census, live, young, others = queue.census, [], [], 0
+def _take_census(
+    queue: QueueState, ours: dict[Child, Process], connections: "_Connections"
+) -> None:
+    subscribers, live, young, others = queue.subscribers, [], [], 0
     for child, process in ours.items():
         says = process.stat("subscribed")
         if not process.is_live or says is not None or process.program.is_worker:
@@ -60,35 +62,37 @@ def _take_census(queue: Watched, ours: dict[Child, Process], connections: "_Conn
             if process.liveness.was_listed or (
                 child.is_adopted and process.liveness.was_subscribed
             ):
-                census.seen.add(child)
+                subscribers.seen.add(child)
             elif is_young(process, child):
                 young.append(child)
     count = queue.depth.consumers if queue.depth else 0
-    census.take(count, live, young, others, lambda child: child.record.pid in connections.pids)
+    subscribers.take(count, live, young, others, lambda child: child.record.pid in connections.pids)
 
 
-def _is_lost(process: Process, child: Child, queue: Watched, survey: Survey | None) -> bool | None:
+def _is_lost(
+    process: Process, child: Child, queue: QueueState, snapshot: ManagementSnapshot | None
+) -> bool | None:
     """None if it was never seen subscribed, or nothing can be said."""
     liveness = process.liveness
     if (says := process.stat("subscribed")) is not None:
         return False if says else (liveness.was_subscribed and not process.stat("paused")) or None
-    sighting = survey.sightings.get(child.record.pid) if survey and not queue.is_tube else None
+    sighting = snapshot.sightings.get(child.record.pid) if snapshot and not queue.is_tube else None
     if sighting and sighting.polls and not sighting.queues and not liveness.was_listed:
         liveness.was_subscribed = False  # a stranger's subscription may have been taken for its own
         return None
-    if child in queue.census.lost:
+    if child in queue.subscribers.lost:
         return True
-    if survey and not queue.is_tube:
+    if snapshot and not queue.is_tube:
         if sighting and queue.name in sighting.queues:
             liveness.was_listed = True
             return False
         # Only a list that has every consumer proves an absence.
-        if liveness.was_listed and queue.depth and survey.consumers[queue.name] >= queue.depth[1]:
+        if liveness.was_listed and queue.depth and snapshot.consumers[queue.name] >= queue.depth[1]:
             return True
-    return False if child in queue.census.seen else None
+    return False if child in queue.subscribers.seen else None
 
 
-def _is_polled(queue: Watched, process: Process) -> bool:
+def _is_polled(queue: QueueState, process: Process) -> bool:
     """Messages leave with nobody subscribed, so a stranger may have been taken for it."""
     has_left = queue.flow.fell_at > process.liveness.lost_since[queue.name]
     is_by_count = process.stat("subscribed") is None and not process.liveness.was_listed

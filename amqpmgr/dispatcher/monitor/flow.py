@@ -6,7 +6,7 @@ from typing import NamedTuple
 _WINDOW = 10.0
 
 
-class _Sample(NamedTuple):
+class _DepthSample(NamedTuple):
     time: float
     ready: int
     done: float | None
@@ -14,7 +14,7 @@ class _Sample(NamedTuple):
 
 class Flow:
     def __init__(self) -> None:
-        self._samples: deque[_Sample] = deque()
+        self._samples: deque[_DepthSample] = deque()
         self.ready = 0
         self.done: float | None = None  # a running total, where one is known
         self.fell_at = float("-inf")
@@ -32,7 +32,7 @@ class Flow:
             if done < self.done:  # a tube's total starts again when the tube has been unused
                 samples.clear()
         self.ready, self.done = ready, done
-        samples.append(_Sample(now, ready, done))
+        samples.append(_DepthSample(now, ready, done))
         while len(samples) > 2 and now - samples[0].time > _WINDOW:
             samples.popleft()
 

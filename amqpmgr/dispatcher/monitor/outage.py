@@ -6,8 +6,8 @@ from typing import Any
 
 from amqpmgr.control.protocol import State
 from amqpmgr.control.status_text import moment
+from amqpmgr.dispatcher.monitor.queue_watcher import Watcher
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.dispatcher.watch.queue_watcher import Watcher
 
 _SPREAD = 2.0  # so that they do not all connect in one instant
 _NAMES = {"amqp": "broker", "beanstalk": "beanstalkd"}

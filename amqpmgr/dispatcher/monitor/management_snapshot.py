@@ -48,7 +48,7 @@ class Sighting(NamedTuple):
     polls: bool = False
 
 
-class Survey(NamedTuple):
+class ManagementSnapshot(NamedTuple):
     queues: dict[str, Listed]
     consumers: Counter[str]  # by queue
     sightings: dict[int, Sighting]  # by pid
@@ -92,7 +92,7 @@ def policy_warnings_of(
     return list(policy_warnings(destinations, policies, existing))
 
 
-def take_survey(settings: Amqp, pids: Collection[int]) -> Survey:
+def take_snapshot(settings: Amqp, pids: Collection[int]) -> ManagementSnapshot:
     """Blocks. `pids` are the processes that do not report for themselves."""
     from amqpmgr.brokers.rabbitmq.management import Management
 
@@ -103,11 +103,11 @@ def take_survey(settings: Amqp, pids: Collection[int]) -> Survey:
         # A new queue has no figures yet.
         queues = {q["name"]: _listed(q) for q in found if "messages_unacknowledged" in q}
         if not pids:
-            return Survey(queues, Counter(), {})
+            return ManagementSnapshot(queues, Counter(), {})
         consumers = api.get("consumers", api.vhost, columns=_CONSUMER_COLUMNS)
         channels = api.get("vhosts", api.vhost, "channels", columns=_CHANNEL_COLUMNS)
         counts = Counter(consumer["queue"]["name"] for consumer in consumers)
-        return Survey(queues, counts, _sightings(settings, pids, consumers, channels))
+        return ManagementSnapshot(queues, counts, _sightings(settings, pids, consumers, channels))
     except (KeyError, TypeError, AttributeError):
         raise ServerError(f"{api} does not answer as RabbitMQ does") from None
 
