@@ -11,12 +11,14 @@ from amqpmgr.admin.broker import Broker
 from amqpmgr.admin.cron_runs import CronRuns
 from amqpmgr.admin.jobs import JobCommands
 from amqpmgr.admin.messages import Messages
-from amqpmgr.admin.stored import MOST_LISTED, Choice
+from amqpmgr.admin.shown import MOST_LISTED
+from amqpmgr.brokers.base import MessageFilter
 from amqpmgr.brokers.rabbitmq.management import Management
-from amqpmgr.client.client import client_for
+from amqpmgr.brokers.routing import RoutingProducer
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.protocol import Json, Request
+from amqpmgr.jobs.enqueuer import Enqueuer
 from amqpmgr.message.options import PublishOptions
 from amqpmgr.message.serializers import content_type_of_text
 from amqpmgr.util.errors import Error, UsageError
@@ -49,9 +51,9 @@ class Admin:
 
     def __init__(self, destinations: Destinations) -> None:
         self.destinations = destinations
-        self._client = client_for(destinations)
-        self.jobs = JobCommands(self._client)
-        self.crons = CronRuns(self._client)
+        self._enqueuer = Enqueuer(RoutingProducer(destinations))
+        self.jobs = JobCommands(self._enqueuer)
+        self.crons = CronRuns(self._enqueuer)
         self._turns: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 
     def run(self, request: Request, processes: Mapping[int, str]) -> Json:
@@ -76,7 +78,7 @@ class Admin:
             raise UsageError(f"{request.command}: {error}") from None
 
     def close(self) -> None:
-        self._client.close()
+        self._enqueuer.close()
 
     def _publish(self, arguments: Arguments, given: dict[str, Any]) -> Json:
         queue = arguments.word("queue")
@@ -87,16 +89,14 @@ class Admin:
             body = base64.b64decode(arguments.word("body_base64"), validate=True)
         else:
             body = given["body"]
-        is_typed = "serializer" in given or self.destinations.is_tube(queue)
+        is_typed = "serializer" in given or not self._enqueuer.producer.of(queue).has_headers
         if isinstance(body, str) and not is_typed:
             options.setdefault("content_type", content_type_of_text(body.encode()))
-        if "unique" in given:
-            job_id, is_new = self._client._submit(queue, body, options, given["unique"])
-            return {"id": job_id, "duplicate": not is_new}
-        return {"id": self._client.publish(queue, body, **options)}
+        job_id, is_new = self._enqueuer.publish(queue, body, options, given.get("unique"))
+        return {"id": job_id, "duplicate": not is_new} if "unique" in given else {"id": job_id}
 
     def _cancel(self, queue: str, job_id: str) -> Json:
-        if not self._client.cancel(queue, job_id):
+        if not self._enqueuer.cancel(queue, job_id):
             raise Error(f"no job {job_id} waits in {queue}; it may have started")
         return {"done": f"cancelled job {job_id}"}
 
@@ -140,14 +140,14 @@ class Admin:
                 limit = _USUALLY_LISTED if ids is None else MOST_LISTED
             if limit > MOST_LISTED:
                 raise UsageError(f"limit may be {MOST_LISTED} at most")
-            return messages.look(queue, is_dead, Choice(ids, limit))
+            return messages.look(queue, is_dead, MessageFilter(ids, limit))
         if action == "purge":
             has_jobs = not is_dead and self.jobs.are_waiting_in(queue)
             on_job = partial(self.jobs.note_gone, "purged") if has_jobs else None
-            return messages.purge(queue, is_dead, Choice(ids, limit), on_job)
+            return messages.purge(queue, is_dead, MessageFilter(ids, limit), on_job)
         if action == "retry":
-            return messages.retry(queue, Choice(ids, limit))
+            return messages.retry(queue, MessageFilter(ids, limit))
         to = arguments.word("to")
         has_jobs = self.destinations.is_tube(queue) and self.jobs.are_waiting_in(queue)
         on_job = partial(self.jobs.note_gone, f"moved to {to}") if has_jobs else None
-        return messages.move(queue, to, Choice(ids, limit), on_job)
+        return messages.move(queue, to, MessageFilter(ids, limit), on_job)

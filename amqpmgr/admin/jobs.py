@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
-from amqpmgr.admin.stored import MOST_LISTED
-from amqpmgr.client.client import Client
+from amqpmgr.admin.shown import MOST_LISTED
 from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.protocol import Json
+from amqpmgr.jobs.enqueuer import Enqueuer
 from amqpmgr.jobs.model import FAILURE, REVOKED, STARTED, STATES, SUCCESS, WAITING, Job
-from amqpmgr.jobs.repository import JobRepository, entering
+from amqpmgr.jobs.repository import JobRepository
 from amqpmgr.util.errors import Error, ServerError, UsageError
 
 _USUALLY_LISTED = 50
@@ -18,12 +18,12 @@ _NOT_IN_A_LIST = ("result", "traceback")
 
 
 class JobCommands:
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, enqueuer: Enqueuer) -> None:
+        self._enqueuer = enqueuer
 
     @property
     def repository(self) -> JobRepository:
-        return self._client._repository
+        return self._enqueuer.repository
 
     def run(self, action: str, arguments: Arguments, given: Json) -> Json:
         if action == "list":
@@ -51,7 +51,7 @@ class JobCommands:
 
     def unused_id(self, job_id: str) -> str:
         """That id, or another like it if a job that has ended has that one."""
-        store = self._client._destinations.store
+        store = self._enqueuer.producer.destinations.store
         with suppress(ServerError):  # a job can be published while the store is away
             if store and store.exists() and self.states([job_id]).get(job_id) in (SUCCESS, FAILURE):
                 return f"{job_id}-again"
@@ -59,7 +59,7 @@ class JobCommands:
 
     def are_waiting_in(self, queue: str) -> bool:
         """A store that is away must not keep a queue full."""
-        destinations = self._client._destinations
+        destinations = self._enqueuer.producer.destinations
         if not destinations.store or not destinations.store.exists():
             return False
         wanted = destinations.find(queue) or queue
@@ -69,9 +69,7 @@ class JobCommands:
         return False
 
     def note_gone(self, how: str, id_or_alias: str) -> None:
-        gone = entering(REVOKED, error=f"its message was {how}")
-        store = self.repository.store
-        store.put(store.find(id_or_alias) or id_or_alias, gone, {"state": WAITING})
+        self.repository.revoke_removed(id_or_alias, how)
 
     def _list(self, arguments: Arguments, given: Json) -> Json:
         limit, state = arguments.number("limit", 0), str(given.get("state", "")).upper()
@@ -80,14 +78,14 @@ class JobCommands:
         if state and state not in STATES:
             raise UsageError(f"state must be one of {', '.join(STATES)}")
         times = {name: arguments.time(name) for name in ("since", "before") if name in given}
-        self.repository.disown_dead()
+        self.repository.release_orphans()
         name = arguments.word("name") if "name" in given else ""
         jobs = self.repository.search(name, [state] if state else STATES, limit=limit, **times)
         shown = (job.shown().items() for job in jobs)
         return {"jobs": [{k: v for k, v in job if k not in _NOT_IN_A_LIST} for job in shown]}
 
     def _stats(self) -> Json:
-        self.repository.disown_dead()
+        self.repository.release_orphans()
         tasks: dict[str, Json] = defaultdict(lambda: dict.fromkeys(STATES, 0) | {"seconds": None})
         for (name, state), total in sorted(self.repository.store.totals().items()):
             tasks[name][state] = total.jobs
@@ -101,7 +99,7 @@ class JobCommands:
         return job
 
     def _revoke(self, job: Job, terminate: bool) -> str:
-        job = self._client._revoke(job.id, terminate) or job
+        job = self._enqueuer.revoke(job.id, terminate) or job
         if job.state == STARTED:
             if terminate:
                 return f"job {job.id} is being terminated"
@@ -113,7 +111,7 @@ class JobCommands:
     def _retry(self, ids: list[str]) -> Json:
         for count, job_id in enumerate(ids):
             try:
-                self._client._enqueuer.retry(self._find(job_id))
+                self._enqueuer.retry(self._find(job_id))
             except Error as error:
                 if count:
                     raise Error(
@@ -125,7 +123,7 @@ class JobCommands:
     def _retry_lost(self) -> Json:
         count = 0
         try:
-            for _ in self._client._enqueuer.retry_lost():
+            for _ in self._enqueuer.retry_lost():
                 count += 1
         except Error as error:
             if count:

@@ -1,139 +1,113 @@
 """The commands on waiting messages and dead letters, for a queue with all of its copies."""
 
+import itertools
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
-from functools import cached_property
+from contextlib import ExitStack
 
-from amqpmgr.admin.queue_store import QueueStore
-from amqpmgr.admin.stored import Choice, OnJob, QueueBrowser
-from amqpmgr.admin.tube_store import BuriedJobs, ReadyJobs
-from amqpmgr.brokers.beanstalk.connection import BeanstalkConnection
-from amqpmgr.brokers.rabbitmq.connection import Connection
-from amqpmgr.brokers.rabbitmq.queues import Queues
-from amqpmgr.brokers.rabbitmq.session import PublishSession
-from amqpmgr.brokers.rabbitmq.topology import dead_letter_arguments, queue_arguments
-from amqpmgr.config import kinds
+from amqpmgr.admin.shown import shown
+from amqpmgr.brokers.base import Inspector, MessageFilter, OnJob, QueueBrowser
+from amqpmgr.brokers.beanstalk.browser import TubeInspector
+from amqpmgr.brokers.rabbitmq.browser import QueueInspector
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import alternate, dead_queue, has_alternate
 from amqpmgr.control.protocol import Json
 from amqpmgr.util.errors import Error, ServerError, UsageError, suggest
 
-_TIMEOUT = 10.0
 _RATES = ("rate_in", "rate_out", "time_to_clear")  # a daemon measures them
 _UNKNOWN: Json = dict.fromkeys(("ready", "consumers", "unacked", "dead", *_RATES))
 
 
 class Messages(ExitStack):
-    """It connects to a server when a command needs that one."""
+    """Connects to a server when a command first needs that one."""
 
     def __init__(self, destinations: Destinations) -> None:
         super().__init__()
         self._destinations = destinations
+        self._rabbitmq = self.enter_context(QueueInspector(destinations))
+        self._beanstalk = self.enter_context(TubeInspector(destinations.beanstalk))
 
     def depths(self) -> Json:
+        """Gives the figures of every known queue. One server that is away hides only its own."""
         names = list(self._all_names())
         names += (
             alternate(q.name) for q in self._destinations.defined.values() if has_alternate(q)
         )
-        troubles: dict[bool, str] = {}  # of the tubes' server, and of the queues'
+        errors: dict[Inspector, str] = {}
         rows = [{"name": name, **_UNKNOWN} for name in names]
         for row in rows:
-            if (is_tube := self._destinations.is_tube(row["name"])) not in troubles:
+            if (inspector := self._inspector(row["name"])) not in errors:
                 try:
-                    row |= self._figures(row["name"])
+                    row |= inspector.figures(row["name"])
                 except ServerError as error:
-                    troubles[is_tube] = str(error)
-        if troubles and troubles.keys() == set(map(self._destinations.is_tube, names)):
-            raise ServerError("\n".join(troubles.values()))
-        return {"queues": rows, "notes": list(troubles.values())}
+                    errors[inspector] = str(error)
+        if errors and errors.keys() == set(map(self._inspector, names)):
+            raise ServerError("\n".join(errors.values()))
+        return {"queues": rows, "notes": list(errors.values())}
 
     def dead_counts(self) -> Json:
-        counts = ((name, self._store(name, True).count()) for name in self._all_names())
+        counts = ((name, self._browser(name, True).count()) for name in self._all_names())
         return {"queues": [{"name": name, "dead": count or 0} for name, count in counts]}
 
-    def look(self, queue: str, is_dead: bool, choice: Choice) -> Json:
-        stores = self._stores(queue, is_dead).values()
-        total = sum(store.count() or 0 for store in stores)
-        messages = [message for store in stores for message in store.look(choice)]
-        return {"queue": queue, "total": total, "messages": messages, "missing": choice.missing}
+    def look(self, queue: str, is_dead: bool, wanted: MessageFilter) -> Json:
+        browsers = self._browsers(queue, is_dead).values()
+        total = sum(browser.count() or 0 for browser in browsers)
+        found = [shown(one, wanted.is_by_id) for b in browsers for one in b.look(wanted)]
+        return {"queue": queue, "total": total, "messages": found, "missing": wanted.missing}
 
-    def retry(self, queue: str, choice: Choice) -> Json:
-        stores = self._stores(queue, True).items()
-        count = sum(store.move(choice, name) for name, store in stores if store.count())
-        return _outcome(f"retried {count} of the dead letters of {queue}", count, choice)
+    def retry(self, queue: str, wanted: MessageFilter) -> Json:
+        browsers = self._browsers(queue, True).items()
+        count = sum(browser.move(wanted, name) for name, browser in browsers if browser.count())
+        return _outcome(f"retried {count} of the dead letters of {queue}", count, wanted)
 
-    def move(self, queue: str, to: str, choice: Choice, on_job: OnJob | None) -> Json:
-        destinations = self._destinations
+    def move(self, queue: str, to: str, wanted: MessageFilter, on_job: OnJob | None) -> Json:
         self._check_name(to)
-        stores, targets = self._stores(queue, False), destinations.copies(to)
-        if destinations.is_tube(queue) != destinations.is_tube(to):
+        browsers, targets = self._browsers(queue, False), self._destinations.copies(to)
+        if self._inspector(queue) is not self._inspector(to):
             raise UsageError(f"{queue} and {to} must both be queues, or both be tubes")
-        if stores.keys() & targets:
+        if browsers.keys() & targets:
             raise UsageError(f"{queue} and {to} are the same queue")
-        if len(targets) not in (1, len(stores)):
+        if len(targets) not in (1, len(browsers)):
             raise UsageError(f"{to} has copies; name one of them, such as {targets[0]}")
-        pairs = zip(stores.values(), targets * len(stores), strict=False)
-        count = sum(store.move(choice, target, on_job) for store, target in pairs)
-        return _outcome(f"moved {count} from {queue} to {to}", count, choice)
+        pairs = zip(browsers.values(), itertools.cycle(targets))
+        count = sum(browser.move(wanted, target, on_job) for browser, target in pairs)
+        return _outcome(f"moved {count} from {queue} to {to}", count, wanted)
 
-    def purge(self, queue: str, is_dead: bool, choice: Choice, on_job: OnJob | None) -> Json:
-        count = sum(store.purge(choice, on_job) for store in self._stores(queue, is_dead).values())
+    def purge(self, queue: str, is_dead: bool, wanted: MessageFilter, on_job: OnJob | None) -> Json:
+        browsers = self._browsers(queue, is_dead).values()
+        count = sum(browser.purge(wanted, on_job) for browser in browsers)
         where = f"the dead letters of {queue}" if is_dead else queue
-        return _outcome(f"deleted {count} from {where}", count, choice)
-
-    @cached_property
-    def _queues(self) -> Queues:
-        return Queues(self.enter_context(Connection(self._destinations.amqp, "amqpmgr admin")))
-
-    @cached_property
-    def _session(self) -> PublishSession:
-        session = PublishSession(self._destinations.amqp, "amqpmgr admin (publishing)", _TIMEOUT)
-        return self.enter_context(closing(session))
-
-    @cached_property
-    def _tubes(self) -> BeanstalkConnection:
-        return self.enter_context(BeanstalkConnection(self._destinations.beanstalk, _TIMEOUT))
+        return _outcome(f"deleted {count} from {where}", count, wanted)
 
     def _all_names(self) -> Iterator[str]:
         for name in sorted(self._destinations.known):
             yield from self._destinations.copies(name)
 
-    def _figures(self, name: str) -> Json:
-        if self._destinations.is_tube(name):
-            tube = self._tubes.depth(name)
-            return tube.figures | {"unacked": tube.reserved, "dead": tube.buried}
-        depth, dead = self._queues.depth(name), self._queues.depth(dead_queue(name))
-        return (depth.figures if depth else {}) | {"dead": dead.ready if dead else 0}
+    def _inspector(self, name: str) -> Inspector:
+        return self._beanstalk if self._destinations.is_tube(name) else self._rabbitmq
 
     def _check_name(self, name: str) -> None:
-        if not self._destinations.find(name):  # a copy's may be longer than the limit
-            (kinds.checked_tube if self._destinations.is_tube(name) else kinds.checked_queue)(name)
+        if not self._destinations.find(name):  # a copy's name may be longer than the limit
+            self._inspector(name).check_name(name)
 
-    def _stores(self, queue: str, is_dead: bool) -> dict[str, QueueBrowser]:
+    def _browser(self, name: str, is_dead: bool) -> QueueBrowser:
+        return self._inspector(name).browser(name, is_dead)
+
+    def _browsers(self, queue: str, is_dead: bool) -> dict[str, QueueBrowser]:
+        """Gives one for each copy of the queue. Raises if there is no such queue."""
         destinations = self._destinations
         if is_dead and not destinations.find(queue):
             queue = queue.removesuffix(dead_queue(""))
         self._check_name(queue)
-        stores = {name: self._store(name, is_dead) for name in destinations.copies(queue)}
-        if all(store.count() is None for store in stores.values()) and not (
-            is_dead and any(map(self._queues.depth, stores))
-        ):
+        browsers = {name: self._browser(name, is_dead) for name in destinations.copies(queue)}
+        # A queue that has never had a dead letter has no queue for them.
+        live = [self._browser(name, False) for name in browsers if is_dead]
+        if all(browser.count() is None for browser in (*browsers.values(), *live)):
             hint = suggest(queue, destinations.known.keys() - {queue})
             raise Error(f"there is no queue named {queue}{hint}")
-        return stores
-
-    def _store(self, name: str, is_dead: bool) -> QueueBrowser:
-        if self._destinations.is_tube(name):
-            return (BuriedJobs if is_dead else ReadyJobs)(self._tubes, name)
-        if is_dead:
-            likely = dead_letter_arguments(self._destinations.definition(name))
-        else:
-            likely = queue_arguments(self._destinations, name)
-        name = dead_queue(name) if is_dead else name
-        return QueueStore(self._queues, name, lambda: self._session, likely)
+        return browsers
 
 
-def _outcome(done: str, count: int, choice: Choice) -> Json:
-    if choice.missing and not count:
-        raise Error(f"no message has the id {', '.join(choice.missing)[:200]}; list them again")
-    return {"count": count, "missing": choice.missing, "done": done}
+def _outcome(done: str, count: int, wanted: MessageFilter) -> Json:
+    if wanted.missing and not count:
+        raise Error(f"no message has the id {', '.join(wanted.missing)[:200]}; list them again")
+    return {"count": count, "missing": wanted.missing, "done": done}

@@ -1,15 +1,55 @@
-"""Where a worker's messages come from: one connection to RabbitMQ or to beanstalkd."""
+"""What the rest of amqpmgr can ask of a broker. `rabbitmq` and `beanstalk` implement each class."""
 
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from amqpmgr.config.destinations import Destinations
+from amqpmgr.message.batch import PublishBatch
 from amqpmgr.message.failure import Failure
 from amqpmgr.message.message import Message
+from amqpmgr.message.options import Options
 from amqpmgr.util.errors import ServerError
 
 R = TypeVar("R")
+OnJob = Callable[[str], None]  # is given the id or the alias of a message that may be a job
+
+
+class Producer(ABC):
+    """Publishes to one broker. It is safe across threads and forks, and connects on first use."""
+
+    destinations: Destinations
+    has_headers: bool  # its messages can carry headers, a content type and an id of our choice
+
+    @abstractmethod
+    def check(self, queue: str, options: Options) -> None:
+        """Raises ValueError for a name or an option that this broker does not support."""
+
+    @abstractmethod
+    def send(self, batch: PublishBatch) -> None:
+        """Publishes the batch, and records in it what became of each message."""
+
+    @abstractmethod
+    def call(self, batch: PublishBatch, timeout: float) -> list[Any]:
+        """Publishes the batch, and returns each reply, or an exception in its place."""
+
+    @abstractmethod
+    def cancel(self, queue: str, message_id: str | int) -> bool:
+        """Deletes a waiting message. Returns False if it has started or is gone."""
+
+    @abstractmethod
+    def has_messages(self, queue: str) -> bool:
+        """Returns whether the broker shows a message in any copy of the queue."""
+
+    @abstractmethod
+    def obstacle(self) -> str | None:
+        """Returns why a publish would be held up now, without sending a message."""
+
+    @abstractmethod
+    def close(self) -> None: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -108,3 +148,94 @@ class Consumer(ABC, Generic[R]):
 
 AnyConsumer = Consumer[Any]
 AnyDelivery = Delivery[Any]
+
+
+class Depth(NamedTuple):
+    """The figures of one queue. Only beanstalkd tells the optional ones."""
+
+    ready: int
+    consumers: int
+    reserved: int | None = None
+    delayed: int | None = None
+    buried: int | None = None
+    deleted: int | None = None  # a running total, while the tube exists
+
+    @property
+    def figures(self) -> dict[str, int | None]:
+        known = self._replace(deleted=None)._asdict().items()
+        return {name: count for name, count in known if count is not None}
+
+
+class DepthReader(ABC):
+    @abstractmethod
+    def read(self, names: Collection[str]) -> dict[str, Depth | None]:
+        """Gives None for a queue that does not exist, and leaves out one that is refused."""
+
+
+class MessageFilter:
+    """Chooses the messages with these ids, or all of them, up to a limit. It counts its matches."""
+
+    def __init__(self, ids: list[str] | None, limit: int | None) -> None:
+        self.is_by_id = ids is not None
+        self.is_everything = ids is None and limit is None
+        self.taken = 0
+        self._ids = Counter(ids)  # identical messages share an id, and each mention takes one
+        self._limit = limit
+
+    @property
+    def is_met(self) -> bool:
+        return self.taken == self._limit or (self.is_by_id and not self.missing)
+
+    @property
+    def missing(self) -> list[str]:
+        return list(+self._ids)
+
+    def takes(self, message_id: str) -> bool:
+        if self.is_met or (self.is_by_id and self._ids[message_id] <= 0):
+            return False
+        if self.is_by_id:
+            self._ids[message_id] -= 1
+        self.taken += 1
+        return True
+
+
+class BrowsedMessage(NamedTuple):
+    id: str
+    queue: str
+    body: bytes
+    content_type: str | None
+    content_encoding: str | None
+    headers: Mapping[str, Any]
+    route: Mapping[str, str | None]  # its message id, exchange and routing key, if it has those
+
+
+class QueueBrowser(ABC):
+    """The waiting messages of one queue, or its dead letters. An interruption loses none."""
+
+    @abstractmethod
+    def count(self) -> int | None:
+        """Returns None if there is no such queue."""
+
+    @abstractmethod
+    def look(self, wanted: MessageFilter) -> Iterator[BrowsedMessage]: ...
+
+    @abstractmethod
+    def move(self, wanted: MessageFilter, to: str, on_job: OnJob | None = None) -> int:
+        """Returns how many moved. `on_job` hears of each job whose record cannot follow it."""
+
+    @abstractmethod
+    def purge(self, wanted: MessageFilter, on_job: OnJob | None = None) -> int: ...
+
+
+class Inspector(ExitStack, ABC):
+    """Opens the queues of one broker for an operator. It connects on first use."""
+
+    @abstractmethod
+    def check_name(self, name: str) -> None:
+        """Raises ValueError if no queue on this broker can have that name."""
+
+    @abstractmethod
+    def figures(self, name: str) -> dict[str, int | None]: ...
+
+    @abstractmethod
+    def browser(self, name: str, is_dead: bool) -> QueueBrowser: ...

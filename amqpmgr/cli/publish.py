@@ -5,6 +5,7 @@ import select
 import sys
 from codecs import BOM_UTF8
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import groupby
 from typing import Any
 
@@ -48,7 +49,8 @@ def publish(
     Messages are persistent, and it succeeds only when the broker has confirmed every one.
     A JSON object or array is sent as application/json, and other text as text/plain.
     """
-    from amqpmgr.client.client import client_for
+    from amqpmgr.brokers.routing import RoutingProducer
+    from amqpmgr.jobs.enqueuer import Enqueuer
     from amqpmgr.message.batch import PublishError
 
     if body is None and not sys.stdin:
@@ -64,18 +66,16 @@ def publish(
         return given_type or (None if is_tube else content_type_of_text(content))
 
     count, message_id = 0, None
-    with client_for(destinations) as client:
+    with closing(Enqueuer(RoutingProducer(destinations))) as enqueuer:
         try:
             if body is not None:
                 content = os.fsencode(body)
                 options["content_type"] = type_of(content)
-                if unique is None:
-                    message_id, count = client.publish(queue, content, **options), 1
-                else:
-                    message_id, count = client._submit(queue, content, options, unique)
+                message_id, count = enqueuer.publish(queue, content, options, unique)
             for lines in _stdin_lines() if body is None else ():
                 for kind, alike in groupby(lines, type_of):
-                    count += client.publish_many(queue, list(alike), content_type=kind, **options)
+                    options["content_type"] = kind
+                    count += enqueuer.publish_many(queue, list(alike), options)
         except ValueError as error:
             raise UsageError(f"cannot publish: {error}") from None
         except PublishError as error:

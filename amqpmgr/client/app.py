@@ -7,9 +7,12 @@ from functools import cache, partial
 from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 from uuid import UUID
 
-from amqpmgr.client.client import Client
+from amqpmgr.brokers.routing import RoutingProducer
+from amqpmgr.client.client import use_config
 from amqpmgr.client.handle import JobHandle
-from amqpmgr.client.task import Task, TaskOptions, TaskRequest
+from amqpmgr.client.task import Task, TaskDefinition, TaskOptions, TaskRequest
+from amqpmgr.config.destinations import Destinations
+from amqpmgr.jobs.enqueuer import Enqueuer
 from amqpmgr.jobs.task_message import read_call
 from amqpmgr.message.message import Message
 from amqpmgr.util.errors import suggest
@@ -30,20 +33,45 @@ class _BindingDecorator(Protocol):
     def __call__(self, function: Callable[Concatenate[Any, P], R], /) -> Task[P, R]: ...
 
 
+class TaskRegistry(dict[str, TaskDefinition]):
+    """The tasks of an app, by name. A worker finds it in the app's `__tasks__`."""
+
+    def add(self, definition: TaskDefinition) -> None:
+        name = definition.task.name
+        if name in self and _origin(self[name].function) != _origin(definition.function):
+            raise ValueError(f"there is already a task named {name}")
+        self[name] = definition
+
+    def run(self, retries: int, message: Message) -> object:
+        """Runs the task that the message calls. `retries` is the setting of the worker."""
+        name, args, kwargs = read_call(message)
+        if name not in self:
+            raise UnknownTask(f"this worker has no task {name!r}{suggest(name, self)}")
+        request = TaskRequest(str(message.headers.get("id")), message.attempt - 1)
+        return self[name].run(request, retries, args, kwargs)
+
+
 class App:
     """A set of tasks. A consumer names it as its `function`."""
 
     def __init__(self, url: str = "amqp://127.0.0.1", **options: Any) -> None:
         """Takes the arguments of `Client`. To publish, it needs `store`."""
-        client = Client(url, **options)
-        self._client: Callable[[], Client] = lambda: client
-        self._tasks: dict[str, Task[..., Any]] = {}
+        enqueuer = _new_enqueuer(url, **options)
+        self._enqueuer: Callable[[], Enqueuer] = lambda: enqueuer
+        self.__tasks__ = TaskRegistry()
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str] | None = None, **options: Any) -> Self:
-        """The file is read on first use: a worker that only runs tasks need not be able to."""
-        app = cls(**options)
-        app._client = cache(partial(Client.from_config, path and os.path.abspath(path), **options))
+        """Like `Client.from_config`, but the file is read only when a task is first published."""
+        app, path = cls(**options), path and os.path.abspath(path)
+
+        @cache
+        def configured() -> Enqueuer:
+            enqueuer = _new_enqueuer(**options)
+            use_config(enqueuer.producer, path)
+            return enqueuer
+
+        app._enqueuer = configured
         return app
 
     @overload
@@ -61,31 +89,30 @@ class App:
         bind = options.pop("bind", False)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(f"{function.__name__} is a generator, so calling it would not run it")
-        task: Task[..., Any] = Task(function, options, bind, self._client)  # type: ignore[arg-type]
-        earlier = self._tasks.get(task.name)
-        if earlier and _origin(earlier._function) != _origin(function):
-            raise ValueError(f"there is already a task named {task.name}")
-        self._tasks[task.name] = task
+        task: Task[..., Any] = Task(function, options, bind, self._enqueuer)  # type: ignore[arg-type]
+        self.__tasks__.add(TaskDefinition(task, function, options, bind))  # type: ignore[arg-type]
         return task
 
     def send_task(
         self, name: str, args: Any = None, kwargs: Any = None, **options: Any
     ) -> JobHandle[Any]:
-        """`apply_async` for a task whose code is not here."""
-        stand_in: Task[..., Any] = Task(lambda *_, **__: None, {"name": name}, False, self._client)
-        return self._tasks.get(name, stand_in).apply_async(args, kwargs, **options)
+        """Like `apply_async`, for a task whose code is not here."""
+        if known := self.__tasks__.get(name):
+            return known.task.apply_async(args, kwargs, **options)
+        stand_in: Task[..., Any] = Task(
+            lambda *_, **__: None, {"name": name}, False, self._enqueuer
+        )
+        return stand_in.apply_async(args, kwargs, **options)
 
     def job(self, job_id: str | UUID) -> JobHandle[Any]:
-        """The handle of a job that was published elsewhere."""
-        return JobHandle(str(job_id), self._client())
+        """Returns the handle of a job that was published elsewhere."""
+        return JobHandle(str(job_id), self._enqueuer())
 
-    def _handle(self, retries: int, message: Message) -> object:
-        """`retries` are its program's."""
-        name, args, kwargs = read_call(message)
-        if not (task := self._tasks.get(name)):
-            raise UnknownTask(f"this worker has no task {name!r}{suggest(name, self._tasks)}")
-        request = TaskRequest(str(message.headers.get("id")), message.attempt - 1)
-        return task._run(request, retries, args, kwargs)
+
+def _new_enqueuer(
+    url: str = "amqp://127.0.0.1", store: str | os.PathLike[str] | None = None, **options: Any
+) -> Enqueuer:
+    return Enqueuer(RoutingProducer(Destinations.at(url, store), **options))
 
 
 def _origin(function: Callable[..., object]) -> tuple[str, str]:

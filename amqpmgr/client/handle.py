@@ -4,10 +4,9 @@ import time
 from typing import Generic, TypeVar, cast
 
 from amqpmgr.brokers.rabbitmq.rpc import RemoteError
-from amqpmgr.client.client import Client
 from amqpmgr.jobs import typed_json
+from amqpmgr.jobs.enqueuer import Enqueuer
 from amqpmgr.jobs.model import PENDING, REVOKED, STARTED, SUCCESS, WAITING, Job
-from amqpmgr.jobs.repository import entering
 from amqpmgr.util.errors import Error, ServerError, ServerTimeoutError
 
 R = TypeVar("R")
@@ -18,26 +17,29 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.2
 class JobHandle(Generic[R]):
     """One call of a task, known by its `id`."""
 
-    def __init__(self, job_id: str, client: Client) -> None:
+    def __init__(self, job_id: str, enqueuer: Enqueuer) -> None:
         self.id = job_id
-        self._client = client
+        self._enqueuer = enqueuer
 
     def __repr__(self) -> str:
         return f"<JobHandle {self.id}>"
 
     @property
     def state(self) -> str:
-        """PENDING also if it has no record, yet or any more."""
-        job = self._client._repository.get(self.id)
+        """The state of the job. It is also PENDING if the job has no record, yet or any more."""
+        job = self._enqueuer.repository.get(self.id)
         return job.state if job else PENDING
 
     def get(self, timeout: float | None = None) -> R:
-        """Its result. Raises `RemoteError` if it failed or was revoked, or `TimeoutError`."""
+        """Waits for the result. Raises `RemoteError` if the job failed or was revoked.
+
+        Raises `TimeoutError` if it has not ended after `timeout` seconds.
+        """
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         pause = _FIRST_PAUSE
         while True:
             try:
-                job = self._client._repository.get(self.id)
+                job = self._enqueuer.repository.get(self.id)
                 if job and not job.is_active:
                     return cast(R, _outcome(job))
                 why = f"it is {job.state}" if job else "it has no record"
@@ -49,10 +51,12 @@ class JobHandle(Generic[R]):
             pause = min(pause * 1.5, _LONGEST_PAUSE)
 
     def revoke(self, terminate: bool = False) -> bool:
-        """It will not start, or start again. False if it has ended, or is left to finish."""
-        store, tombstone = self._client._repository.store, entering(REVOKED, name="unknown")
-        while not (job := self._client._revoke(self.id, terminate)):
-            if store.put(self.id, tombstone, {"state": [None]}):  # as for a job that Celery sent
+        """Cancels the job, so that it is not started or retried.
+
+        Returns False if it has already ended, or is running and `terminate` is false.
+        """
+        while not (job := self._enqueuer.revoke(self.id, terminate)):
+            if self._enqueuer.repository.revoke_unknown(self.id):  # as for a job that Celery sent
                 return True
         return job.state in (*WAITING, REVOKED) or (job.state == STARTED and terminate)
 

@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, NoReturn, ParamSpec, TypedDict, TypeVar, overload
+from typing import Any, Generic, NamedTuple, NoReturn, ParamSpec, TypedDict, TypeVar, cast, overload
 from uuid import UUID
 
-from amqpmgr.client.client import Client
 from amqpmgr.client.handle import JobHandle
 from amqpmgr.config import kinds
 from amqpmgr.config.cron import DEFAULT_QUEUE
+from amqpmgr.jobs.enqueuer import Enqueuer
 from amqpmgr.message.exceptions import Retry, checked_delay
 from amqpmgr.util.errors import suggest
 
@@ -53,6 +53,23 @@ class TaskRequest(NamedTuple):
     retries: int  # so far
 
 
+class TaskDefinition(NamedTuple):
+    """What a worker needs of a task."""
+
+    task: "Task[..., Any]"
+    function: Callable[..., Any]
+    options: TaskOptions
+    is_bound: bool
+
+    def run(
+        self, request: TaskRequest, retries: int, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """`retries` applies unless the task has its own."""
+        if self.is_bound:
+            args = (RunningTask(self.task, request, self.options.get("retries", retries)), *args)
+        return self.function(*args, **kwargs)
+
+
 class Task(Generic[P, R]):
     """A function that workers can run, by its `name`. Calling it runs it here."""
 
@@ -61,18 +78,16 @@ class Task(Generic[P, R]):
         function: Callable[..., R],
         options: TaskOptions,
         is_bound: bool,
-        client: Callable[[], Client],
+        enqueuer: Callable[[], Enqueuer],
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.name = options.get("name") or f"{_module_of(function)}.{function.__name__}"
-        self._function = function
-        self._options = _checked(options)
-        self._is_bound = is_bound
-        self._client = client
+        self._definition = TaskDefinition(self, function, _checked(options), is_bound)
+        self._enqueuer = enqueuer
         self._signature = inspect.signature(function)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._run(TaskRequest(None, 0), 0, args, kwargs)
+        return cast(R, self._definition.run(TaskRequest(None, 0), 0, args, kwargs))
 
     @overload
     def delay(
@@ -95,27 +110,25 @@ class Task(Generic[P, R]):
         priority: int | None = None,
         unique: str | int | UUID | None = None,
     ) -> JobHandle[R]:
-        """While a job of this task with the same `unique` key waits or runs, it returns that."""
+        """Publishes a call, and returns its `JobHandle`.
+
+        While a job of this task with the same `unique` key waits or runs, it returns that job's.
+        """
         if isinstance(args, str | bytes | Mapping):
             raise TypeError("args must be a list or a tuple")
-        call = args or (), kwargs or {}
+        call, defaults = (args or (), kwargs or {}), self._definition.options
+        bound_self = [None] if self._definition.is_bound else []
         try:
-            self._signature.bind(*[None] * self._is_bound, *call[0], **call[1])
+            self._signature.bind(*bound_self, *call[0], **call[1])
         except TypeError as error:
             raise TypeError(f"{self.name}: {error}") from None
         options = {
             "delay": _delay(countdown, eta),
-            "priority": self._options.get("priority") if priority is None else priority,
+            "priority": defaults.get("priority") if priority is None else priority,
         }
-        queue, client = queue or self._options.get("queue", DEFAULT_QUEUE), self._client()
-        return JobHandle(client._submit_task(self.name, call, queue, options, unique).id, client)
-
-    def _run(
-        self, request: TaskRequest, retries: int, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> R:
-        if self._is_bound:
-            args = (RunningTask(self, request, self._options.get("retries", retries)), *args)
-        return self._function(*args, **kwargs)
+        queue, enqueuer = queue or defaults.get("queue", DEFAULT_QUEUE), self._enqueuer()
+        job = enqueuer.task_job(self.name, call, queue, options, unique)
+        return JobHandle(enqueuer.enqueue(job).id, enqueuer)
 
 
 @dataclass(frozen=True)

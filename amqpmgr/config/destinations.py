@@ -1,9 +1,11 @@
 """Every queue and tube that a config names, and the servers that they are on."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
+from typing import Self
 
 from amqpmgr.config.findings import Findings, Place
 from amqpmgr.config.ini import Section
@@ -11,7 +13,7 @@ from amqpmgr.config.jobs import StoreAddress
 from amqpmgr.config.keys import SectionReader
 from amqpmgr.config.program import Program
 from amqpmgr.config.queue import Queue, copies, queue_mistakes
-from amqpmgr.config.servers import Amqp, Beanstalk
+from amqpmgr.config.servers import Amqp, Beanstalk, amqp_url_keys, beanstalk_url_keys
 
 
 class Service(IntEnum):
@@ -32,6 +34,15 @@ class Destinations:
     served_by: Mapping[str, Service] = field(default_factory=dict)
     # Quorum queues that may carry tasks. Only their workers can tell, so those create them.
     left_to_workers: frozenset[str] = frozenset()
+
+    @classmethod
+    def at(cls, url: str, store: str | os.PathLike[str] | None) -> Self:
+        """Describes the one broker at that URL, with no known queues."""
+        address = StoreAddress.parse(store) if store else None
+        if url.startswith("beanstalk:"):
+            server = Beanstalk(**beanstalk_url_keys(url))
+            return cls(beanstalk=server, has_only_tubes=True, store=address)
+        return cls(amqp=Amqp(**amqp_url_keys(url, os.getcwd())), store=address)
 
     @cached_property
     def known(self) -> dict[str, Queue]:

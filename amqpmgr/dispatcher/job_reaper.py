@@ -78,7 +78,7 @@ def _tidy(dead: list[str], keep: float, now: float, admin: "Admin") -> None:
     repository = admin.jobs.repository
     for process_id in dead:
         repository.store.release_all(lease_of(process_id))
-    repository.disown_dead()
+    repository.release_orphans()
     deadline = time.monotonic() + 1  # the next worker to die must not wait for long
     for _ in repository.forget_old(keep, now):
         if time.monotonic() > deadline:

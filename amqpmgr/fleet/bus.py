@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from amqpmgr.config.servers import Amqp
 from amqpmgr.transports.link import Link
-from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import ServerError
 
 if TYPE_CHECKING:
@@ -63,14 +62,8 @@ class Bus:
 
         with Connection(self._amqp, "amqpmgr fleet", _TIMEOUT) as connection:
             channel = connection.channel()
-            call, raw = channel.call, channel.raw
-            # A new name each time, as the broker may not know yet that the last connection is gone.
-            inbox = f"{self._exchange}.{random_hex(8)}"
-            call(raw.exchange_declare, self._exchange, "direct", durable=True)
-            call(raw.queue_declare, inbox, exclusive=True, arguments=_INBOX)
-            for key in (self._run, EVERYONE):
-                call(raw.queue_bind, inbox, self._exchange, key)
-            call(raw.basic_consume, inbox, self._hand_over, auto_ack=True)
+            keys = self._run, EVERYONE
+            channel.listen_to_exchange(self._exchange, "direct", keys, self._hand_over, _INBOX)
             self._outbox.clear()
             self._connection, self._heard_at = connection, time.monotonic()
             self.connections += 1
@@ -86,12 +79,12 @@ class Bus:
             self._outbox.clear()
             self._heard_at = time.monotonic()
         while self._outbox:
-            channel.raw.basic_publish(self._exchange, *self._outbox.popleft())
+            channel.tell(self._exchange, *self._outbox.popleft())
         connection.poll(1)
         if time.monotonic() - self._heard_at > _LONGEST_SILENCE:
             raise ServerError(f"{connection} has delivered nothing for {_LONGEST_SILENCE:g} s")
 
-    def _hand_over(self, _channel: object, _method: object, _headers: object, body: bytes) -> None:
+    def _hand_over(self, body: bytes) -> None:
         self._heard_at = time.monotonic()
         with suppress(RuntimeError):  # the loop has ended
             self._loop.call_soon_threadsafe(self._receive, body)

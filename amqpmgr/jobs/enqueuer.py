@@ -1,157 +1,260 @@
-"""Records a job and publishes it, in such a way that no crash between the two loses it."""
+"""Records a job and then publishes it, in such a way that no crash between the two loses it.
+
+The record keeps the job's message. So whoever finds that a publisher died, or that a message is
+gone, can publish it again. That is harmless, since a worker runs only one copy of a job's message.
+"""
 
 import logging
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from amqpmgr.config.kinds import MAX_DELAY
-from amqpmgr.jobs.model import FAILURE, MAX_KEPT_SIZE, PENDING, REVOKED, WAITING, Job, StoredMessage
-from amqpmgr.jobs.repository import Fields, JobRepository, entering, is_just_sent
-from amqpmgr.jobs.stores.base import Expected
+from amqpmgr.brokers.routing import RoutingProducer
+from amqpmgr.config.destinations import Service
+from amqpmgr.jobs.model import FAILURE, MAX_KEPT_SIZE, REVOKED, WAITING, Job, StoredMessage, preview
+from amqpmgr.jobs.publisher import JobPublisher, QueueJobPublisher, TubeJobPublisher
+from amqpmgr.jobs.repository import Fields, JobRepository, was_abandoned
+from amqpmgr.jobs.stores.base import open_store
+from amqpmgr.jobs.task_message import arguments_text, task_message
+from amqpmgr.message.batch import PublishError, place_in_batch
+from amqpmgr.message.serializers import encode
 from amqpmgr.util.errors import Error, ServerError
 
 _MAX_KEY_SIZE = 1000
 _MAY_BE_LOST_AFTER = 10.0
 _POLL = 0.02
-_NOT_PUBLISHED = "it could not be published"
 
 log = logging.getLogger("amqpmgr")
 
 
-class Post(Protocol):
-    def send(self, job_id: str, parcel: StoredMessage, delay: float) -> None: ...
-
-    def send_again(self, job: Job, parcel: StoredMessage, delay: float) -> None: ...
-
-    def has_lost(self, job: Job) -> bool: ...
-
-    def may_have_lost(self, job: Job) -> bool: ...
-
-
-class Submission(NamedTuple):
+class NewJob(NamedTuple):
     id: str
-    is_new: bool
+    name: str  # its task, or else its queue
+    arguments: str
+    message: StoredMessage
+    delay: float
+    unique: object
+
+
+class Enqueued(NamedTuple):
+    id: str
+    is_new: bool  # False if an earlier job has the same id, or the same unique key
 
 
 class Enqueuer:
-    """A job may be published twice, since its worker runs only one of the copies."""
+    """Publishes through `producer`, and keeps the records in the store that its config names."""
 
-    def __init__(self, repository: JobRepository, publisher: Post) -> None:
-        self._repository = repository
-        self._publisher = publisher
+    def __init__(self, producer: RoutingProducer) -> None:
+        self.producer = producer
 
-    def submit(
-        self,
-        job_id: str,
-        name: str,
-        arguments: str,
-        parcel: StoredMessage,
-        delay: float,
-        unique: object,
-    ) -> Submission:
-        """Gives an earlier job instead if that has this id, or is active and has this key."""
-        now, packed = time.time(), parcel.packed()
-        fields = entering(PENDING, name=name, queue=parcel.queue, arguments=arguments)
-        fields |= {"created": now, "sent": now, "due": now + delay, "parcel": packed}
-        if unique is not None:
-            fields |= _unique_fields(name, unique, packed)
-        while True:
-            try:
-                if self._repository.store.put(job_id, fields, {"state": [None]}):
-                    break
-            except ServerError as error:
-                if unique is not None:
-                    raise
-                log.warning("job %s has no record until it starts: %s", job_id, error)
-                break
-            earlier = self._repository.get(job_id)
-            if earlier and earlier.state == REVOKED and earlier.error == _NOT_PUBLISHED:
-                if self._repository.replace(earlier, fields | {"error": None}):
-                    break
-                earlier = None
-            earlier = earlier or (
-                self._repository.holder(fields["key"]) if "key" in fields else None
+    @cached_property
+    def repository(self) -> JobRepository:
+        if not (address := self.producer.destinations.store):
+            raise Error("this needs a job store: use from_config, or give store=")
+        return JobRepository(open_store(address))
+
+    def close(self) -> None:
+        self.producer.close()
+        if "repository" in vars(self):
+            self.repository.store.close()
+
+    def publish(
+        self, queue: str, body: Any, options: Mapping[str, Any], unique: object = None
+    ) -> Enqueued:
+        """Publishes a message. It becomes a job if it has a unique key or a recorded queue."""
+        if unique is None and not self._is_recorded(queue, options):
+            return Enqueued(
+                self.producer.send(self.producer.batch(queue, [body], options)).last_id, True
             )
-            if earlier and (earlier.is_active or earlier.id == job_id) and self._is_safe(earlier):
-                return Submission(earlier.id, False)
-        try:
-            self._publisher.send(job_id, parcel, delay)
-        except BaseException:
-            with suppress(ServerError):  # if it has arrived after all, it must not run
-                given_up = entering(REVOKED, error=_NOT_PUBLISHED)
-                self._repository.store.put(job_id, given_up, {"state": [PENDING], "sent": [now]})
-            raise
-        if unique is not None:
-            self._note_queued(job_id)
-        return Submission(job_id, True)
+        return self.enqueue(self.message_job(queue, body, options, unique))
+
+    def publish_many(self, queue: str, bodies: Iterable[Any], options: Mapping[str, Any]) -> int:
+        """Returns how many were published. Where it can, it leaves their records to the worker."""
+        batch = self.producer.batch(queue, bodies, options)
+        if not self._is_recorded(queue, options) or self.producer.of(queue).has_headers:
+            self.producer.send(batch)
+            return batch.confirmed + batch.unconfirmed
+        count, rest = 0, iter(bodies)
+        for count, body in enumerate(rest, 1):
+            try:
+                self.publish(queue, body, options)
+            except PublishError as error:
+                place_in_batch(error, count - 1, body, rest)
+                raise
+        return count
+
+    def message_job(
+        self,
+        queue: str,
+        body: Any,
+        given: Mapping[str, Any],
+        unique: object,
+        job_id: str | None = None,
+        task: str | None = None,
+    ) -> NewJob:
+        """Checks the arguments of a publish, and describes its job for `enqueue`."""
+        options = self.producer.batch(queue, [body], given).options
+        if options.exchange:
+            raise ValueError("unique is for one queue, and an exchange may reach several")
+        if unique not in (None, job_id) and not self.producer.destinations.can_end_jobs(queue):
+            raise ValueError(
+                f"nothing would free a unique key on {queue}; that needs a function or exec "
+                "consumer, and on a tube record = yes"
+            )
+        content, content_type = encode(body, None if task else options.serializer)
+        kept = vars(options) | {"delay": None, "serializer": None, "exchange": None}
+        kept["key"] = options.key(body) if callable(options.key) else options.key
+        if self.producer.of(queue).has_headers:
+            kept["content_type"] = options.content_type or content_type
+        message = StoredMessage(queue, content, {k: v for k, v in kept.items() if v is not None})
+        arguments = arguments_text(content) if task else preview(content)
+        return NewJob(job_id or new_id(), task or queue, arguments, message, options.delay, unique)
+
+    def task_job(
+        self,
+        task: str,
+        call: tuple[Sequence[object], Mapping[str, object]],
+        queue: str,
+        options: Mapping[str, Any],
+        unique: object,
+        job_id: str | None = None,
+    ) -> NewJob:
+        """Like `message_job`, for a call of a task with its arguments and keyword arguments."""
+        if not self.producer.of(queue).has_headers:
+            raise ValueError(f"{queue} is a tube, and a task needs headers")
+        job_id = job_id or new_id()
+        body, labels = task_message(task, job_id, *call)
+        return self.message_job(queue, body, {**options, **labels}, unique, job_id, task)
+
+    def enqueue(self, job: NewJob) -> Enqueued:
+        """Records and publishes the job, unless an earlier one stands in its place."""
+        now = time.time()
+        if earlier := self._record(job, now):
+            return Enqueued(earlier.id, False)
+        self._send(job, now)
+        return Enqueued(job.id, True)
 
     def retry(self, job: Job) -> None:
-        """Of one that has failed, was revoked, or whose message is lost."""
+        """Publishes a job again that has failed, was revoked, or whose message is lost."""
         if not job.parcel:
             hint = f"; try: amqpmgr dead list {job.queue}" if job.queue else ""
             raise Error(f"the message of job {job.id} was not kept{hint}")
         is_over = job.state in (FAILURE, REVOKED)
-        if not is_over and not (job.state in WAITING and self._publisher.may_have_lost(job)):
+        if not is_over and not (
+            job.state in WAITING and self._publisher(job.queue).may_have_lost(job)
+        ):
             raise Error(
                 f"job {job.id} is {job.state}; only a failed, revoked or lost one can rerun"
             )
-        if not self._send_again(job, job.parcel, _pending_again(job)):
+        if not self._send_again(job, job.parcel, is_retry=True):
             raise Error(f"job {job.id} has just changed, or another job now has its unique key")
 
     def retry_lost(self) -> Iterator[str]:
         """Publishes each waiting job that is known to have no message, and yields its id."""
-        for page in self._repository.pages(WAITING):
-            for job in filter(self._publisher.has_lost, page):
-                whole = self._repository.get(job.id)
-                packed = whole.parcel if whole else None
-                if packed and self._send_again(job, packed, _pending_again(job)):
+        for page in self.repository.pages(WAITING):
+            for job in (job for job in page if self._publisher(job.queue).has_lost(job)):
+                whole = self.repository.get(job.id)
+                if whole and whole.parcel and self._send_again(job, whole.parcel, is_retry=True):
                     yield job.id
 
+    def revoke(self, job_id: str, terminate: bool) -> Job | None:
+        """Keeps the job from starting or being retried, and returns it as it was before."""
+        job, destinations = self.repository.get(job_id), self.producer.destinations
+        if job and job.is_active and destinations.service(job.queue or "") == Service.COMMAND:
+            raise Error(f"cannot revoke job {job_id}: the command on {job.queue} reads no records")
+        job = self.repository.revoke(job_id, terminate)
+        if job and job.state in WAITING:
+            with suppress(ServerError):  # it is revoked all the same, so a worker will drop it
+                self._publisher(job.queue).withdraw(job)
+        return job
+
+    def cancel(self, queue: str, job_id: str | int) -> bool:
+        """Cancels a waiting job, by its id or by its number in a tube."""
+        if str(job_id).isdecimal() or not self._is_recorded(queue, {}):
+            return self.producer.of(queue).cancel(queue, job_id)
+        job = self.repository.get(str(job_id))
+        job = self.revoke(job.id, False) if job and job.state in WAITING else None
+        return bool(job and job.state in WAITING)
+
+    def _record(self, job: NewJob, now: float) -> Job | None:
+        """Writes the record, or returns the earlier job that has its id or its unique key."""
+        repository, packed = self.repository, job.message.packed()
+        record: Fields = {"name": job.name, "queue": job.message.queue, "arguments": job.arguments}
+        record |= {"created": now, "sent": now, "due": now + job.delay, "parcel": packed}
+        if job.unique is not None:
+            record |= _unique_fields(job.name, job.unique, packed)
+        while True:
+            try:
+                if repository.create(job.id, record):
+                    return None
+            except ServerError as error:
+                if job.unique is not None:
+                    raise
+                log.warning("job %s has no record until it starts: %s", job.id, error)
+                return None
+            earlier = repository.get(job.id)
+            if earlier and was_abandoned(earlier):
+                if repository.recreate(earlier, record):
+                    return None
+                earlier = None
+            if not earlier and "key" in record:
+                earlier = repository.find(record["key"])
+            if earlier and (earlier.is_active or earlier.id == job.id) and self._is_safe(earlier):
+                return earlier
+
+    def _send(self, job: NewJob, recorded_at: float) -> None:
+        try:
+            self._publisher(job.message.queue).send(job.id, job.message, job.delay)
+        except BaseException:
+            with suppress(ServerError):
+                self.repository.abandon(job.id, recorded_at)
+            raise
+        if job.unique is not None:
+            self._note_queued(job.id)
+
     def _is_safe(self, job: Job) -> bool:
-        """Whether it has run, runs or is in its queue. False means that it needs another look."""
+        """Makes sure that the job has run, runs or has a message. False asks for another look."""
         if job.state not in WAITING or not job.parcel:
             return True
-        if job.state == PENDING and job.is_queued is False:
-            if is_just_sent(job):
+        if job.is_unconfirmed:
+            if job.is_just_sent:
                 time.sleep(_POLL)
                 return False
-        elif not _is_overdue(job) or not self._publisher.may_have_lost(job):
+        elif not _is_overdue(job) or not self._publisher(job.queue).may_have_lost(job):
             return True
-        return self._send_again(job, job.parcel, {})
+        return self._send_again(job, job.parcel, is_retry=False)
 
-    def _send_again(self, job: Job, packed: str, fields: Fields) -> bool:
+    def _send_again(self, job: Job, packed: str, is_retry: bool) -> bool:
         """Returns False if the job has changed. If the publish fails, the record is put back."""
-        now = time.time()
-        delay = _delay_left(job, now) if job.state in WAITING else 0
-        fields = {"state": job.state, "updated": min(job.updated, now)} | fields
-        fields |= {"sent": now, "due": now + delay, "is_queued": False, "copy": None}
-        if not self._repository.replace(job, fields):
+        if not (resend := self.repository.begin_resend(job, is_retry)):
             return False
         try:
-            self._publisher.send_again(job, StoredMessage.unpack(packed), delay)
+            message = StoredMessage.unpack(packed)
+            self._publisher(message.queue).send_again(job, message, resend.delay)
         except BaseException:
-            former = {name: getattr(job, name) for name in fields if name != "key"}
-            untouched: Expected = {"state": [fields["state"]], "sent": [now], "owner": [job.owner]}
             with suppress(ServerError):  # it then counts as lost, since it is not queued
-                self._repository.store.put(job.id, former, untouched)
+                self.repository.undo_resend(resend)
             raise
         self._note_queued(job.id)
         return True
 
     def _note_queued(self, job_id: str) -> None:
         with suppress(ServerError):  # the next publisher then sends a copy
-            self._repository.store.put(job_id, {"is_queued": True}, {"is_queued": [False]})
+            self.repository.note_queued(job_id)
+
+    def _is_recorded(self, queue: str, options: Mapping[str, Any]) -> bool:
+        return self.producer.destinations.is_recorded(queue) and not options.get("exchange")
+
+    def _publisher(self, queue: str | None) -> JobPublisher:
+        kind = QueueJobPublisher if self.producer.of(str(queue)).has_headers else TubeJobPublisher
+        return kind(self.producer, self.repository)
 
 
 def new_id() -> str:
     return str(uuid.uuid4())
-
-
-def _pending_again(job: Job) -> Fields:
-    return entering(PENDING, key=job.key, revoked=None)
 
 
 def _is_overdue(job: Job) -> bool:
@@ -159,11 +262,6 @@ def _is_overdue(job: Job) -> bool:
     now = time.time()
     is_from_the_future = max(job.sent or 0, job.updated) - now > _MAY_BE_LOST_AFTER
     return is_from_the_future or now - max(job.due or 0, job.sent or 0) >= _MAY_BE_LOST_AFTER
-
-
-def _delay_left(job: Job, now: float) -> float:
-    """If the clock has been set back, the delay counts from when the record was written."""
-    return min(max((job.due or 0) - max(now, job.sent or 0, job.updated), 0), MAX_DELAY)
 
 
 def _unique_fields(name: str, unique: object, packed: str | None) -> Fields:

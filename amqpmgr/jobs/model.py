@@ -1,11 +1,11 @@
 """The record of one job. Its fields are stored by name, so none may change its meaning."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, NamedTuple, Self
 
 from amqpmgr.jobs import typed_json
-from amqpmgr.util.digests import digest
 
 PENDING, STARTED, RETRY = ACTIVE = ("PENDING", "STARTED", "RETRY")
 SUCCESS, FAILURE, REVOKED = ENDED = ("SUCCESS", "FAILURE", "REVOKED")
@@ -14,6 +14,7 @@ WAITING = (PENDING, RETRY)
 
 MAX_KEPT_SIZE = 1024 * 1024  # of a message, and of a result
 _SHOWN_OF_ARGUMENTS = 1000
+_PUBLISHER_IS_DEAD_AFTER = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +58,16 @@ class Job:
     def is_active(self) -> bool:
         return self.state in ACTIVE
 
+    @property
+    def is_unconfirmed(self) -> bool:
+        """Whether the broker has yet to confirm the message of a job that has never run."""
+        return self.state == PENDING and self.is_queued is False
+
+    @property
+    def is_just_sent(self) -> bool:
+        """Whether its publisher began so recently that it may still be at work."""
+        return 0 <= time.time() - (self.sent or 0) < _PUBLISHER_IS_DEAD_AFTER
+
     def shown(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if name in _SHOWN}
 
@@ -86,8 +97,3 @@ class StoredMessage(NamedTuple):
     @classmethod
     def unpack(cls, text: str) -> "StoredMessage":
         return cls(*typed_json.loads(text))
-
-
-def alias_of(message_id: str | None, queue: str, body: bytes) -> str:
-    """Recognises a message that does not carry its job's id, when it is delivered again."""
-    return f"message {digest(repr((queue, message_id)).encode() + body, 16)}"

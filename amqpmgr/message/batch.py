@@ -4,12 +4,13 @@ import itertools
 import random
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from amqpmgr.message.hooks import Hooks, notify
 from amqpmgr.message.message import Message
-from amqpmgr.message.options import Options, check_headers
+from amqpmgr.message.options import Options
 from amqpmgr.message.serializers import encode
 from amqpmgr.util.errors import ServerError
 
@@ -32,15 +33,16 @@ class PublishError(ServerError):
     unsent: Iterator[Any]
     """The rest of the iterable."""
 
-    def _place_in_batch(self, position: int, item: Any, rest: Iterator[Any]) -> None:
-        """For the error of one message, which was sent alone but is part of a batch."""
-        for failed in (self.refused, self.unroutable, self.unknown):
-            if failed:
-                failed.clear()
-                failed[position] = item
-        self.confirmed = position
-        self.unsent = itertools.chain((item for _ in self.unsent), rest)
-        self.add_note(f"the {position} messages before this were published")
+
+def place_in_batch(error: PublishError, position: int, item: Any, rest: Iterator[Any]) -> None:
+    """Turns the error of a message that was sent alone into the error of its whole batch."""
+    for failed in (error.refused, error.unroutable, error.unknown):
+        if failed:
+            failed.clear()
+            failed[position] = item
+    error.confirmed = position
+    error.unsent = itertools.chain((item for _ in error.unsent), rest)
+    error.add_note(f"the {position} messages before this were published")
 
 
 class PublishTimeoutError(PublishError, TimeoutError):
@@ -140,6 +142,22 @@ class PublishBatch:
         self._reasons.append(reason)
         notify(self._hooks, "on_refusal", outgoing.shown, outcome)
 
+    @contextmanager
+    def accounting(self) -> Iterator[None]:
+        """Makes sure that the caller learns what became of each message, however the block ends."""
+        try:
+            yield
+        except PublishError:
+            raise
+        except ServerError as error:
+            self.raise_if_failed(error)
+        except Exception as error:
+            self.raise_if_failed()
+            if self.confirmed:
+                error.add_note(f"the {self.confirmed} messages before this were published")
+            raise
+        self.raise_if_failed()
+
     def raise_if_failed(self, stopped_by: ServerError | None = None) -> None:
         if not stopped_by and not self._reasons:
             return
@@ -172,5 +190,4 @@ class PublishBatch:
         )
         for hook in self._hooks:
             hook.before_publish(message)
-        check_headers(message.headers)
         outgoing.body, outgoing.headers = bytes(message.body), dict(message.headers) or None

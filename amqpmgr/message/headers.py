@@ -1,9 +1,6 @@
 """The headers that amqpmgr adds to a message. They are stored with it, so they never change."""
 
-import copy
 from typing import Any
-
-from pika import BasicProperties
 
 PREFIX = "amqpmgr-"
 ATTEMPT = "amqpmgr-attempt"
@@ -22,40 +19,7 @@ DUE = "amqpmgr-delay-due"  # in milliseconds since 1970, by the publisher's cloc
 REDELIVERED = "amqpmgr-redelivered"  # the broker's flag, on a copy that replaces the message
 DELIVERY_COUNT = "x-delivery-count"  # a quorum queue's own
 
-# CC and BCC would deliver a copy to those queues again. With the death headers, RabbitMQ 3
-# takes a second trip through a delay queue for a cycle, and drops the message.
-_DEATHS = ("x-death", "x-first-death-", "x-last-death-")
-_OF_THE_LAST_DELIVERY = ("CC", "BCC", DELIVERY_COUNT)
-_OF_THE_LAST_TRIP = (*_OF_THE_LAST_DELIVERY, REDELIVERED)
-_PREFIXES_OF_THE_LAST_TRIP = (*_DEATHS, "amqpmgr-delay-")
-
-
-def for_new_trip(original: BasicProperties, added: dict[str, Any]) -> BasicProperties:
-    """Properties with which a received message can be published again."""
-    properties = copy.copy(original)
-    properties.expiration = None  # or it would vanish, or leave a delay queue early
-    properties.user_id = None  # the broker refuses a user other than the publisher
-    properties.headers = {
-        name: value
-        for name, value in (original.headers or {}).items()
-        if name not in _OF_THE_LAST_TRIP and not str(name).startswith(_PREFIXES_OF_THE_LAST_TRIP)
-    } | added
-    return properties
-
-
-def for_same_queue(original: BasicProperties, exchange: str, routing_key: str) -> BasicProperties:
-    """Properties for a copy that replaces a message, and has a delivery count of zero."""
-    properties = copy.copy(original)
-    properties.user_id = None
-    given = (original.headers or {}).items()
-    kept = {name: value for name, value in given if name not in _OF_THE_LAST_DELIVERY}
-    properties.headers = {EXCHANGE: exchange, ROUTING_KEY: routing_key, **kept, REDELIVERED: True}
-    return properties
-
-
-def delivery_count(method: Any, properties: BasicProperties) -> int:
-    """How often a quorum queue has got the message back. Any other queue counts nothing."""
-    return count((properties.headers or {}).get(DELIVERY_COUNT)) if method.redelivered else 0
+DEATHS = ("x-death", "x-first-death-", "x-last-death-")  # prefixes of RabbitMQ's own record
 
 
 def due(table: dict[Any, Any]) -> float | None:
@@ -66,7 +30,7 @@ def due(table: dict[Any, Any]) -> float | None:
 
 def users_headers(headers: dict[Any, Any]) -> dict[str, Any]:
     """Without ours, and without the broker's record of each step of a delay."""
-    hidden = (PREFIX, *_DEATHS) if DELAYED_TO in headers else PREFIX
+    hidden = (PREFIX, *DEATHS) if DELAYED_TO in headers else PREFIX
     return {name: value for name, value in headers.items() if not str(name).startswith(hidden)}
 
 
@@ -78,7 +42,3 @@ def text(value: object) -> str | None:
 def count(value: object) -> int:
     """From a header that can be anything. One more must still fit into a header."""
     return min(max(int(value), 0), 2**31) if isinstance(value, int) else 0
-
-
-def size_of(properties: BasicProperties) -> int:
-    return sum(map(len, properties.encode()))

@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from amqpmgr.message.serializers import Decoding
+from amqpmgr.util.digests import digest
 
 _NOT_DECODED = object()
 
@@ -30,12 +31,19 @@ class Message:
     """Like `routing_key`, as it was first published, even in a retry."""
     routing_key: str = ""
 
-    _decoding = Decoding()
+    __decoding__ = Decoding()  # a worker sets it, and it is not public
     _data = _NOT_DECODED
 
     @property
     def data(self) -> Any:
         """The body, decoded by its content type. If that fails, it raises a `Reject`."""
         if self._data is _NOT_DECODED:
-            self._data = self._decoding.decode(self.body, self.content_type, self.content_encoding)
+            self._data = self.__decoding__.decode(
+                self.body, self.content_type, self.content_encoding
+            )
         return self._data
+
+
+def alias_of(message_id: str | None, queue: str, body: bytes) -> str:
+    """Recognises a message that does not carry its job's id, when it is delivered again."""
+    return f"message {digest(repr((queue, message_id)).encode() + body, 16)}"

@@ -4,8 +4,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pika import BasicProperties
-
 from amqpmgr.brokers.rabbitmq.connection import Connection
 from amqpmgr.brokers.rabbitmq.publisher import Envelope, Publisher
 from amqpmgr.config.servers import Amqp
@@ -29,7 +27,7 @@ class AmqpTransport(Transport):
         try:
             self._channel = channel = self._connection.channel()
             # Durable only because RabbitMQ 4.3 refuses a shared queue that is not.
-            channel.call(channel.raw.queue_declare, queue, durable=True, arguments=_ARGUMENTS)
+            channel.request("queue_declare", queue, durable=True, arguments=_ARGUMENTS)
             self._publisher = Publisher(self._connection, TIMEOUT)
         except ServerError:
             self.close()
@@ -37,25 +35,22 @@ class AmqpTransport(Transport):
 
     def send(self, items: Sequence[bytes]) -> None:
         for item in items:
-            self._publisher.publish(Envelope("", self._queue, item, BasicProperties()))
+            self._publisher.publish(Envelope.plain(self._queue, item))
         self._publisher.confirm_all()
 
     def receive(self, wait: bool) -> list[bytes]:
         channel = self._channel
         if not self._is_consuming:
-            channel.call(channel.raw.basic_consume, self._queue, self._keep, auto_ack=True)
+            channel.listen(self._queue, lambda _, body: self._received.append(body))
             self._is_consuming = True
         deadline = time.monotonic() + wait
         self._connection.poll(0)
         while not self._received and (left := deadline - time.monotonic()) > 0:
             self._connection.poll(left)
-        if not channel.raw.consumer_tags:
+        if not channel.is_listening:
             raise ServerError(f"queue {self._queue} was deleted from {self._connection}")
         received, self._received = self._received, []
         return received
 
     def close(self) -> None:
         self._connection.close()
-
-    def _keep(self, _channel: object, _method: object, _properties: object, body: bytes) -> None:
-        self._received.append(body)

@@ -1,9 +1,6 @@
 """A transport on a beanstalkd tube."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-
-import greenstalk
 
 from amqpmgr.brokers.beanstalk.connection import MAX_JOB_SIZE, BeanstalkConnection
 from amqpmgr.config.servers import Beanstalk
@@ -25,17 +22,15 @@ class BeanstalkTransport(Transport):
         if any(len(item) > MAX_JOB_SIZE for item in items):
             raise ServerError(f"{self._tubes.server} takes jobs of at most {MAX_JOB_SIZE} bytes")
         room = max(MAX_WAITING - self._tubes.depth(self._tube).ready, 0)
-        with self._tubes.talking(self._tube) as client:
-            for item in items[:room]:
-                client.put(item)
+        for item in items[:room]:
+            self._tubes.put(self._tube, item)
 
     def receive(self, wait: bool) -> list[bytes]:
         items: list[bytes] = []
-        with self._tubes.talking() as client, suppress(greenstalk.TimedOutError):
-            while len(items) < MAX_BATCH:
-                job = client.reserve(timeout=int(wait and not items))
-                client.delete(job)
-                items.append(job.body)
+        while len(items) < MAX_BATCH:
+            if (body := self._tubes.take(timeout=1 if wait and not items else 0)) is None:
+                break
+            items.append(body)
         return items
 
     def close(self) -> None:

@@ -16,19 +16,19 @@ class RedisTransport(Transport):
         self._server = server
         self._key = queue
         self._client = redis_client(server, TIMEOUT)
-        with self._talking():
+        with self._explained():
             self._client.ping()
             refuse_cluster(server, self._client)
 
     def send(self, items: Sequence[bytes]) -> None:
-        with self._talking(), self._client.pipeline() as commands:
+        with self._explained(), self._client.pipeline() as commands:
             commands.rpush(self._key, *items)
             commands.ltrim(self._key, -MAX_WAITING, -1)
             commands.expire(self._key, EXPIRY_SECONDS)
             commands.execute()
 
     def receive(self, wait: bool) -> list[bytes]:
-        with self._talking(), self._client.pipeline() as commands:
+        with self._explained(), self._client.pipeline() as commands:
             commands.lrange(self._key, 0, MAX_BATCH - 1)
             commands.ltrim(self._key, MAX_BATCH, -1)
             try:
@@ -44,7 +44,7 @@ class RedisTransport(Transport):
         self._client.close()
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _explained(self) -> Iterator[None]:
         try:
             yield
         except redis.RedisError as error:

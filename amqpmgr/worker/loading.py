@@ -26,7 +26,7 @@ def load_function(reference: str, retries: int) -> tuple[Callable[[Message], obj
         from amqpmgr.client.task import Task
 
         if isinstance(found, App):
-            return partial(found._handle, retries), found
+            return partial(found.__tasks__.run, retries), found
         if isinstance(found, Task):
             raise Error(f"{reference} is a task; name its App instead")
     if not callable(found) or not _takes_one_argument(found):
@@ -38,7 +38,7 @@ def load_function(reference: str, retries: int) -> tuple[Callable[[Message], obj
 
 def print_tasks(app: "App") -> None:
     """For `check`. The application may have printed half a line, or replaced `sys.stdout`."""
-    print(f"\n{TASKS_PREFIX}{json.dumps(list(app._tasks))}", file=sys.__stdout__)
+    print(f"\n{TASKS_PREFIX}{json.dumps(list(app.__tasks__))}", file=sys.__stdout__)
 
 
 def load_hooks(reference: str) -> Hooks:

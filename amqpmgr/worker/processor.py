@@ -106,7 +106,7 @@ class Processor:
     def handle(self, attempt: Attempt) -> bool:
         """Whether it simply succeeded."""
         delivery, message = attempt.delivery, attempt.delivery.message
-        message._decoding = self._decoding
+        message.__decoding__ = self._decoding
         if delivery.is_suspect:
             attempt.note = Note(self._crash_folder, message)
             if attempt.note.had_timed_out:

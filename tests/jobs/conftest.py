@@ -58,4 +58,4 @@ def start_tasks(mgr, broker, queue):
 
     yield start
     for app in apps:
-        app._client().close()
+        app._enqueuer().close()

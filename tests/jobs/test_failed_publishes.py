@@ -171,7 +171,7 @@ def test_a_key_that_was_taken_under_a_wrong_clock_is_not_stuck(mgr, start_worker
         job_id = client.publish(queue, "x", unique="k")
         broker.channel.queue_purge(queue)
         next_year = dict.fromkeys(("sent", "due", "updated"), time.time() + 365 * 86400)
-        client._repository.store.put(job_id, next_year, {})
+        client._enqueuer.repository.store.put(job_id, next_year, {})
         assert client.publish(queue, "x", unique="k") == job_id
     assert broker.ready(queue) == 1
 

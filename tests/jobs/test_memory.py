@@ -50,7 +50,7 @@ def test_large_messages_and_results_stay_in_the_store(admin):
         "list": lambda: run(admin, "jobs list", limit=1000),
         "stats": lambda: run(admin, "jobs stats"),
         "retry --lost": lambda: run(admin, "jobs retry", lost=True),
-        "the janitor": admin.jobs.repository.disown_dead,
+        "the janitor": admin.jobs.repository.release_orphans,
         "a purge": lambda: admin.jobs.are_waiting_in("another"),
         "cron list": lambda: admin.jobs.states(waiting),
         "revoke": lambda: run(admin, "jobs revoke", ids=waiting),

@@ -140,7 +140,7 @@ def test_a_purged_message_or_a_failed_publish_leaves_no_key_stuck(
     broker.declare(queue)
     job_id = client.publish(queue, "0", unique="k")
     broker.channel.queue_purge(queue)
-    client._repository.store.put(job_id, {"sent": 1, "due": 1}, {})  # as if long ago
+    client._enqueuer.repository.store.put(job_id, {"sent": 1, "due": 1}, {})  # as if long ago
     assert client.publish(queue, "0", unique="k") == job_id
     mgr.cli("start", "w")
     wait_for(lambda: states(mgr) == ["REVOKED", "SUCCESS"])
@@ -180,7 +180,7 @@ def test_a_revoked_job_outlasts_keep(mgr, start_worker, broker, queue):
     revoked, lost = (mgr.call("publish", queue=queue, body=body)["id"] for body in ("0.01", "0"))
     mgr.call("jobs revoke", ids=[revoked])
     with Client.from_config(mgr.config) as client:
-        client._repository.store.put(lost, {"state": "FAILURE"}, {})
+        client._enqueuer.repository.store.put(lost, {"state": "FAILURE"}, {})
     wait_for(lambda: "FAILURE" not in states(mgr))
     mgr.cli("start", "w")
     wait_for(lambda: "ended" in mgr.log("w:0"))

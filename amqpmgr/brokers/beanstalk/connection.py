@@ -2,12 +2,13 @@
 
 import math
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, Self, cast
+from typing import Self, cast
 
 import greenstalk
 
+from amqpmgr.brokers.base import Depth, DepthReader
 from amqpmgr.config.servers import Beanstalk
 from amqpmgr.util.errors import ServerError, ServerTimeoutError, cause
 
@@ -16,19 +17,6 @@ MAX_JOB_SIZE = 65_533
 DEFAULT_TTR = 60
 # There the lowest number goes first, and clients commonly default to this one.
 _NORMAL_PRIORITY = 1024
-
-
-class TubeDepth(NamedTuple):
-    ready: int = 0
-    consumers: int = 0
-    reserved: int = 0
-    delayed: int = 0
-    buried: int = 0
-    deleted: int = 0  # a running total, while the tube exists
-
-    @property
-    def figures(self) -> dict[str, int]:
-        return {name: count for name, count in self._asdict().items() if name != "deleted"}
 
 
 def tube_priority(priority: int | None) -> int:
@@ -64,7 +52,7 @@ class _GreenstalkClient(greenstalk.Client[bytes]):
         return cast(greenstalk.StatsJob, stats)
 
 
-class BeanstalkConnection:
+class BeanstalkConnection(DepthReader):
     def __init__(self, server: Beanstalk, timeout: float) -> None:
         self.server = server
         # Even `default` is asked for first, so that no job is sent to a server that is frozen.
@@ -80,7 +68,7 @@ class BeanstalkConnection:
         self.close()
 
     @contextmanager
-    def talking(self, tube: str | None = None) -> Iterator["greenstalk.Client[bytes]"]:
+    def client(self, tube: str | None = None) -> Iterator["greenstalk.Client[bytes]"]:
         """Gives the client, set to put into, peek at and kick that tube."""
         with self._explained():
             if tube and tube != self._used:
@@ -90,17 +78,32 @@ class BeanstalkConnection:
 
     def watch(self, names: list[str]) -> None:
         """Call it once."""
-        with self.talking() as client:
+        with self.client() as client:
             for name in names:
                 client.watch(name)
             if "default" not in names:
                 client.ignore("default")
 
-    def depth(self, name: str) -> TubeDepth:
+    def put(self, tube: str, body: bytes) -> None:
+        with self.client(tube) as client:
+            client.put(body)
+
+    def take(self, timeout: int) -> bytes | None:
+        """Deletes the first job of the watched tubes, and returns its body."""
+        with self.client() as client, suppress(greenstalk.TimedOutError):
+            job = client.reserve(timeout)
+            client.delete(job)
+            return job.body
+        return None
+
+    def read(self, names: Collection[str]) -> dict[str, Depth | None]:
+        return {name: self.depth(name) for name in names}
+
+    def depth(self, name: str) -> Depth:
         """A tube exists only while it is in use, so a missing one is just empty."""
-        with self.talking() as client, suppress(greenstalk.NotFoundError):
+        with self.client() as client, suppress(greenstalk.NotFoundError):
             stats = client.stats_tube(name)
-            return TubeDepth(
+            return Depth(
                 stats["current-jobs-ready"],
                 stats["current-watching"],
                 stats["current-jobs-reserved"],
@@ -108,10 +111,10 @@ class BeanstalkConnection:
                 stats["current-jobs-buried"],
                 stats["cmd-delete"],
             )
-        return TubeDepth()
+        return Depth(0, 0, 0, 0, 0, 0)
 
     def check(self, idle_seconds: float) -> None:
-        with self.talking() as client:
+        with self.client() as client:
             client.using()
 
     def break_off(self) -> None:

@@ -148,7 +148,7 @@ class TubeConsumer(Consumer[Reserved]):
         self.raise_if_ended()
         try:
             # Not found: its time ran out while we were frozen, and it is somebody else's now.
-            with self._tubes.talking() as client, suppress(greenstalk.NotFoundError):
+            with self._tubes.client() as client, suppress(greenstalk.NotFoundError):
                 request(client)
         except ServerError as error:
             self._failure = str(error)

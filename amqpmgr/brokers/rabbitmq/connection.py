@@ -4,7 +4,10 @@ It wraps pika's `SelectConnection`, the fastest adapter and the only one that ne
 It is not thread-safe.
 """
 
+import os
+import socket
 import ssl
+import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -16,7 +19,9 @@ from pika.adapters.select_connection import IOLoop
 from pika.frame import Method
 from pika.spec import Basic
 
+from amqpmgr.brokers.rabbitmq import pika_private
 from amqpmgr.config.servers import Amqp
+from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import ServerError, ServerTimeoutError, cause
 
 TIMEOUT = 5.0
@@ -40,6 +45,30 @@ class RefusedError(ServerError):
         self.code = code
 
 
+class _Loop(IOLoop):
+    """Notes what pika waits for, which is the public way to learn the state of its socket."""
+
+    is_writing = False
+    _descriptor: int | None = None
+
+    def add_handler(self, fd: int, handler: Callable[[int, int], None], events: int) -> None:
+        self._descriptor, self.is_writing = fd, bool(events & self.WRITE)
+        super().add_handler(fd, handler, events)
+
+    def update_handler(self, fd: int, events: int) -> None:
+        self.is_writing = bool(events & self.WRITE)
+        super().update_handler(fd, events)
+
+    def remove_handler(self, fd: int) -> None:
+        self._descriptor, self.is_writing = None, False
+        super().remove_handler(fd)
+
+    def shut_down_socket(self) -> None:
+        if self._descriptor is not None:
+            with suppress(OSError), socket.socket(fileno=os.dup(self._descriptor)) as same:
+                same.shutdown(socket.SHUT_RDWR)
+
+
 class Connection:
     def __init__(
         self,
@@ -55,7 +84,8 @@ class Connection:
         self._polled_at = 0.0
         self.is_blocked = False
         candidates = _parameters(settings, name, timeout)
-        self._loop = IOLoop()
+        self.direct: pika_private.DirectWriter | None = None
+        self._loop = _Loop()
         self._loop.activate_poller()
         for parameters in candidates:
             if self._open(parameters, give_up):
@@ -79,9 +109,10 @@ class Connection:
 
     @property
     def unsent_bytes(self) -> int:
-        """pika has no public call for it."""
-        transport = self._raw._transport
-        return int(transport.get_write_buffer_size()) if transport else 0
+        """What waits for the socket. pika's public calls show only whether anything does."""
+        if self.direct:
+            return self.direct.unsent_bytes
+        return sys.maxsize if self._loop.is_writing else 0
 
     @property
     def max_header_size(self) -> int:
@@ -101,22 +132,12 @@ class Connection:
         channel.wait(lambda: raw.is_open)
         return channel
 
-    def send_frames(self, frames: bytes) -> None:
-        """In one write, and at once. pika's public calls wait for a poll, or for each reply."""
-        transport: Any = self._raw._transport
-        if self._raw.is_open and not self._settings.uses_tls and not self.unsent_bytes:
-            with suppress(OSError):  # pika meets it again, and deals with it
-                frames = frames[transport._sock.send(frames) :]
-        if frames:
-            self._raw._output_marshaled_frames([frames])
-
     def write_now(self) -> None:
-        """Sends what the socket takes, at less cost than a poll. pika has no public call for it."""
-        if time.monotonic() - self._polled_at > _POLL_AT_LEAST_EVERY:
+        """Sends what the socket takes, usually at less cost than a poll."""
+        if self.direct and time.monotonic() - self._polled_at <= _POLL_AT_LEAST_EVERY:
+            self.direct.flush()
+        else:
             self.poll(0)
-        elif self.unsent_bytes:
-            transport: Any = self._raw._transport
-            transport._on_socket_writable()
 
     def poll(self, timeout: float | None = None) -> None:
         """Sends and receives once, waiting for up to `timeout` if there is nothing to do."""
@@ -155,14 +176,14 @@ class Connection:
 
         pika would first cancel each consumer, and reject the messages that are still on their way.
         """
-        if self._raw.is_open:
+        if self._raw.is_open and self.direct:
             replies: list[object] = []
             self._raw.callbacks.add(0, spec.Connection.CloseOk, replies.append)
-            self.send_frames(Method(0, spec.Connection.Close(200, "Goodbye", 0, 0)).marshal())
+            self.direct.send(Method(0, spec.Connection.Close(200, "Goodbye", 0, 0)).marshal())
             with suppress(ServerError):
                 self.wait(lambda: replies, timeout)
-        self._drop()
-        self._loop.close()
+            self._drop()
+        self.close(timeout)
 
     def _open(self, parameters: pika.ConnectionParameters, give_up: Callable[[], bool]) -> bool:
         self._failure = None
@@ -181,14 +202,21 @@ class Connection:
             self._drop()
             self._failure = failure
             return False
+        if pika_private.is_supported(self._raw):
+            self.direct = pika_private.DirectWriter(self._raw, self._settings.uses_tls)
         self._raw.add_on_connection_blocked_callback(lambda *_: self._note_blocked(True))
         self._raw.add_on_connection_unblocked_callback(lambda *_: self._note_blocked(False))
         return True
 
     def _drop(self) -> None:
-        """Closes the socket without a goodbye, for which pika has no public call."""
+        """Closes the socket without telling the broker."""
         if not self._raw.is_closed:
-            self._raw._terminate_stream(exceptions.ConnectionOpenAborted())
+            if self.direct:
+                self.direct.abort()
+            elif self._raw.is_open or self._raw.is_closing:
+                self._loop.shut_down_socket()
+            else:
+                self._raw.close()  # while it is opening, this only closes the socket
             deadline = time.monotonic() + _CLOSE_TIMEOUT
             while not self._raw.is_closed and time.monotonic() < deadline:
                 self._turn(0.01)
@@ -220,13 +248,43 @@ class Channel:
         raw.add_callback(lambda _: self._answers.append(None), [Basic.GetEmpty], one_shot=False)
         raw.add_on_close_callback(self._note_close)
 
-    def call(self, request: Callable[..., object], *args: Any, **options: Any) -> Any:
-        """Sends a request, such as `raw.queue_declare`, and returns the broker's reply."""
+    def request(self, method: str, *args: Any, **options: Any) -> Any:
+        """Calls that method of pika's channel, such as `queue_bind`, and returns the reply."""
         self.raise_if_closed()
         replies: list[Any] = []
-        request(*args, **options, callback=replies.append)
+        getattr(self.raw, method)(*args, **options, callback=replies.append)
         self.wait(lambda: replies)
         return replies[0].method
+
+    def tell(self, exchange: str, key: str, body: bytes) -> None:
+        """Publishes a message that may be lost. It is sent at the next poll."""
+        self.raw.basic_publish(exchange, key, body)
+
+    def listen(self, queue: str, on_message: Callable[[pika.BasicProperties, bytes], None]) -> None:
+        """Consumes a queue without acknowledgements, so a message may be lost."""
+        self.request("basic_consume", queue, lambda *got: on_message(*got[2:]), auto_ack=True)
+
+    def listen_to_exchange(
+        self,
+        exchange: str,
+        kind: str,
+        keys: Iterable[str],
+        on_body: Callable[[bytes], None],
+        arguments: dict[str, Any],
+    ) -> None:
+        """Like `listen`, through a new queue that ends with the connection."""
+        # A new name each time, as the broker may not know yet that the last connection is gone.
+        queue = f"{exchange}.{random_hex(8)}"
+        self.request("exchange_declare", exchange, kind, durable=True)
+        self.request("queue_declare", queue, exclusive=True, arguments=arguments)
+        for key in keys:
+            self.request("queue_bind", queue, exchange, key)
+        self.listen(queue, lambda _, body: on_body(body))
+
+    @property
+    def is_listening(self) -> bool:
+        """False once the queue has been deleted."""
+        return bool(self.raw.consumer_tags)
 
     def wait(self, done: Callable[[], object], timeout: float | None = None) -> None:
         self.connection.wait(lambda: done() or self._closed_by, timeout)
@@ -234,10 +292,12 @@ class Channel:
             self.raise_if_closed()
 
     def ack(self, tags: Iterable[int], multiple: bool) -> None:
-        """Not by `raw.basic_ack`, whose wait for a poll delays the next message at prefetch 1."""
-        number = self.raw.channel_number
-        frames = (Method(number, Basic.Ack(tag, multiple)).marshal() for tag in tags)
-        self.connection.send_frames(b"".join(frames))
+        """Acknowledges at once. pika waits for a poll, which delays the next message."""
+        if direct := self.connection.direct:
+            direct.send(self._frames(Basic.Ack(tag, multiple) for tag in tags))
+        else:
+            for tag in tags:
+                self.raw.basic_ack(tag, multiple)
 
     def get(self, queue: str) -> tuple[Any, pika.BasicProperties, bytes] | None:
         """Takes the first message, with its method and properties, until it is acked or closed."""
@@ -247,14 +307,16 @@ class Channel:
         return self._answers.pop()
 
     def set_prefetch(self, count: int) -> None:
-        self.call(self.raw.basic_qos, prefetch_count=count)
+        self.request("basic_qos", prefetch_count=count)
         self._prefetch = count
 
     def cancel(self, consumer_tags: Iterable[str]) -> None:
-        """Not by `raw.basic_cancel`, which rejects unseen what is still on its way."""
-        number = self.raw.channel_number
-        frames = (Method(number, Basic.Cancel(tag, nowait=True)).marshal() for tag in consumer_tags)
-        self.connection.send_frames(b"".join(frames))
+        """Ends subscriptions, and still takes what is on its way. pika would reject that."""
+        if direct := self.connection.direct:
+            direct.send(self._frames(Basic.Cancel(tag, nowait=True) for tag in consumer_tags))
+        else:
+            for tag in consumer_tags:
+                self.raw.basic_cancel(tag)
 
     def close(self) -> None:
         """What was not acked goes back to the head of its queue."""
@@ -279,6 +341,10 @@ class Channel:
             )
         self.connection.raise_if_lost()
         raise ServerError(f"{self.connection} is closing the connection")
+
+    def _frames(self, methods: Iterable[Any]) -> bytes:
+        number = self.raw.channel_number
+        return b"".join(Method(number, method).marshal() for method in methods)
 
     def _note_close(self, _channel: object, reason: Exception) -> None:
         self._closed_by = reason

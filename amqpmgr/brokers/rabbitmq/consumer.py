@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from amqpmgr.brokers.base import Consumer, Delivery
 from amqpmgr.brokers.rabbitmq import ladder
 from amqpmgr.brokers.rabbitmq.connection import ACKS_AT_ONCE, Connection, RefusedError
+from amqpmgr.brokers.rabbitmq.properties import delivery_count
 from amqpmgr.brokers.rabbitmq.queues import stream_refusal
 from amqpmgr.brokers.rabbitmq.republisher import Received, Republisher
 from amqpmgr.message import headers
@@ -72,9 +73,7 @@ class QueueConsumer(Consumer[Received]):
         for queue in self._queues[len(self._tags) :]:
             keep = partial(self._keep, queue)
             try:
-                reply = channel.call(
-                    channel.raw.basic_consume, queue, keep, arguments=_CONSUMER_ARGUMENTS
-                )
+                reply = channel.request("basic_consume", queue, keep, arguments=_CONSUMER_ARGUMENTS)
             except RefusedError as refusal:
                 if _STREAM_REFUSAL.search(str(refusal)):
                     raise RefusedError(stream_refusal(queue), refusal.code) from None
@@ -262,7 +261,7 @@ class QueueConsumer(Consumer[Received]):
         )
         self.waiting.append(delivery := Delivery(message, received, message.redelivered))
         if table:
-            if count := headers.delivery_count(method, properties):
+            if count := delivery_count(method, properties):
                 self._counted[delivery] = count
             if (due := headers.due(table)) and due > (now := time.time()):
                 # The publisher's clock may be far ahead, but the delay itself is known.

@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 
 from pika import BasicProperties
 
+from amqpmgr.brokers.rabbitmq.properties import for_new_trip
 from amqpmgr.brokers.rabbitmq.publisher import Envelope, NotTakenError
-from amqpmgr.brokers.rabbitmq.queues import Arguments, DepthReader, Queues
+from amqpmgr.brokers.rabbitmq.queues import Arguments, QueueDepthReader, Queues
 from amqpmgr.brokers.rabbitmq.topology import SAFE_QUORUM, UNLIMITED_QUORUM
 from amqpmgr.config.kinds import MAX_DELAY
 from amqpmgr.config.queue import UNDELIVERED
@@ -100,7 +101,7 @@ def for_rest_of_wait(waiting: Envelope, step: Step) -> Envelope:
     route = {_bit(number): False for number in range(step.number + 1)} | _route(units(left))
     route[headers.DELAYED_TO] = table.get(headers.DELAYED_TO)
     route[headers.DUE] = table.get(headers.DUE) or _due(left)
-    return waiting._replace(properties=headers.for_new_trip(waiting.properties, route))
+    return waiting._replace(properties=for_new_trip(waiting.properties, route))
 
 
 def growth(delay: float, routing_key: str) -> int:
@@ -121,7 +122,7 @@ class Ladder:
 
     def __init__(self, queues: Queues) -> None:
         self._queues = queues
-        self._depths = DepthReader(queues.connection)
+        self._depths = QueueDepthReader(queues)
         self._heights: dict[str, int] = {}
         self._declared_at = -math.inf
         self._checked_at: dict[object, float] = {}  # of steps, and of destinations
@@ -139,7 +140,7 @@ class Ladder:
         route = _route(count) | {headers.DUE: due}
         route[headers.DELAYED_TO] = self._way_out(envelope.exchange, envelope.key)
         self._announce(first, "" if envelope.exchange else envelope.key)
-        properties = headers.for_new_trip(envelope.properties, route)
+        properties = for_new_trip(envelope.properties, route)
         assert properties.headers
         properties.headers.setdefault(headers.EXCHANGE, envelope.exchange)
         # A policy's dead-letter-routing-key would replace it on the way.
@@ -161,7 +162,7 @@ class Ladder:
             self._heights = {}
         built = self._heights.get(first.lane, 0)
         unsure = [step.name for step in steps if step.number < built and self._is_unsure(step)]
-        if unsure and len(self._depths.read(unsure)) < len(unsure):
+        if not all(map(self._depths.read(unsure).get, unsure)):
             self._heights = {}
         self._build(first.lane, first.number + 1)
 

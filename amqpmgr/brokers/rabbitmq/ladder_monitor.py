@@ -17,10 +17,9 @@ from amqpmgr.brokers.rabbitmq import ladder
 from amqpmgr.brokers.rabbitmq.connection import RefusedError
 from amqpmgr.brokers.rabbitmq.ladder import Ladder, Step
 from amqpmgr.brokers.rabbitmq.policies import Policies
-from amqpmgr.brokers.rabbitmq.queues import DepthReader, Queues
+from amqpmgr.brokers.rabbitmq.queues import QueueDepthReader, Queues
 from amqpmgr.brokers.rabbitmq.session import PublishSession
 from amqpmgr.config.destinations import Destinations
-from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import ServerError
 
 _LOOK_INTERVAL = 2.0
@@ -50,7 +49,7 @@ class LadderMonitor:
         self._queues = queues
         self._sessions = sessions
         self._tell = tell
-        self._depths = DepthReader(queues.connection)
+        self._depths = QueueDepthReader(queues)
         self._watches: dict[Step, _Watch] = {}
         self._destinations: set[str] = set()  # the queues that messages were delayed for
         self._next_look = self._next_scan = self._next_explanation = 0.0
@@ -59,12 +58,8 @@ class LadderMonitor:
         self._trouble: str | None = None
         self._loss: tuple[float, str] | None = None
         self._explanation = ""
-        self._channel = channel = queues.connection.channel()
-        call, raw, inbox = channel.call, channel.raw, f"{ladder.MONITORS}.{random_hex(8)}"
-        call(raw.exchange_declare, ladder.MONITORS, "fanout", durable=True)
-        call(raw.queue_declare, inbox, exclusive=True, arguments=_INBOX)
-        call(raw.queue_bind, inbox, ladder.MONITORS, "")
-        call(raw.basic_consume, inbox, self._hear, auto_ack=True)
+        self._channel = queues.connection.channel()
+        self._channel.listen_to_exchange(ladder.MONITORS, "fanout", [""], self._hear, _INBOX)
 
     @property
     def steps(self) -> list[Step]:
@@ -75,7 +70,7 @@ class LadderMonitor:
         while (left := deadline - time.monotonic()) > 0:
             self._channel.connection.poll(left)
         self._channel.raise_if_closed()
-        if not self._channel.raw.consumer_tags:
+        if not self._channel.is_listening:
             raise ServerError(f"a queue of ours was deleted from {self._channel.connection}")
 
     def look(self) -> bool:
@@ -107,7 +102,7 @@ class LadderMonitor:
             found.append(f"delays and retries are held up in {stuck[0]}: {self._explanation}")
         return found
 
-    def _hear(self, _channel: object, _method: object, _properties: object, body: bytes) -> None:
+    def _hear(self, body: bytes) -> None:
         with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
             notice = json.loads(body)
             if "passed" in notice:
@@ -137,10 +132,11 @@ class LadderMonitor:
     def _count(self) -> list[Step]:
         """Returns the steps that are missing."""
         steps = self.steps
-        depths = self._depths.read([step.name for step in steps]) if steps else []
-        rest = (self._queues.depth(step.name) for step in steps[len(depths) :])
+        depths = self._depths.read([step.name for step in steps])
         missing = []
-        for step, depth in zip(steps, (*depths, *rest), strict=True):
+        for step in steps:
+            # A step that the broker refuses is asked for again, so that the refusal is raised.
+            depth = depths[step.name] if step.name in depths else self._queues.depth(step.name)
             if depth is None:
                 missing.append(step)
             else:

@@ -21,6 +21,10 @@ class Envelope(NamedTuple):
     properties: BasicProperties
     token: Any = None  # for the caller to know it by
 
+    @classmethod
+    def plain(cls, queue: str, body: bytes) -> "Envelope":
+        return cls("", queue, body, BasicProperties())
+
 
 class NotTakenError(ServerError):
     """The broker has said that it does not have the message."""
@@ -43,7 +47,7 @@ class Publisher:
         self._returned: set[int] = set()
         if confirm:
             channel.raw.add_on_return_callback(self._note_return)
-            channel.call(channel.raw.confirm_delivery, self._note_confirm)
+            channel.request("confirm_delivery", self._note_confirm)
 
     def publish(self, envelope: Envelope, mandatory: bool = True) -> None:
         """If this raises, the message was not sent."""

@@ -3,11 +3,13 @@
 import re
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pika import frame, spec
 
+from amqpmgr.brokers.base import Depth, DepthReader
 from amqpmgr.brokers.rabbitmq.connection import Channel, Connection, RefusedError
 from amqpmgr.util.digests import digest
 
@@ -18,15 +20,6 @@ _INEQUIVALENT = re.compile(r"inequivalent arg '(.+?)' .*: received (.*) but curr
 _MOST_ARGUMENTS = 20
 
 Arguments = dict[str, Any]
-
-
-class Depth(NamedTuple):
-    ready: int
-    consumers: int
-
-    @property
-    def figures(self) -> dict[str, int]:
-        return self._asdict()
 
 
 class Difference(NamedTuple):
@@ -58,12 +51,11 @@ class Queues:
 
     def request(self, method: str, *args: Any, **options: Any) -> Any:
         """Calls that method of a pika channel, and returns the broker's reply."""
-        channel = self._open_channel()
-        return channel.call(getattr(channel.raw, method), *args, **options)
+        return self._open_channel().request(method, *args, **options)
 
     def tell(self, exchange: str, body: bytes) -> None:
         """Publishes a notice that nobody need hear, and does not wait."""
-        self._open_channel().raw.basic_publish(exchange, "", body)
+        self._open_channel().tell(exchange, "", body)
 
     def if_found(self, method: str, *args: Any, **options: Any) -> Any:
         """None if what the request names does not exist."""
@@ -168,28 +160,45 @@ def _is_quorum(arguments: dict[str, Any] | None) -> bool:
     return (arguments or {}).get("x-queue-type") == "quorum"
 
 
-class DepthReader:
-    """Asks for many depths at once, at a fraction of the cost of asking one by one."""
+class QueueDepthReader(DepthReader):
+    """Asks for many depths in one write, at a fraction of the cost of asking one by one."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, queues: Queues) -> None:
+        self._queues = queues
         self._channel: Channel | None = None
         self._replies: list[Any] = []
+        self._found: set[str] = set()
 
-    def read(self, names: Collection[str]) -> list[Depth]:
-        """It stops short at a queue that the broker refuses, as that closes the channel."""
-        channel = self._channel
+    def read(self, names: Collection[str]) -> dict[str, Depth | None]:
+        # A missing queue closes the channel, so only those that were there last time go together.
+        likely = [name for name in names if name in self._found]
+        depths: dict[str, Depth | None] = {}
+        if likely:
+            depths.update(zip(likely, self._read_together(likely), strict=False))
+        for name in (name for name in names if name not in depths):
+            self._found.discard(name)
+            with suppress(RefusedError):  # somebody's exclusive queue, or one that we may not see
+                depths[name] = self._queues.depth(name)
+            if depths.get(name):
+                self._found.add(name)
+        return depths
+
+    def _read_together(self, names: list[str]) -> list[Depth]:
+        """Stops short at a queue that the broker refuses."""
+        channel, connection = self._channel, self._queues.connection
         if not channel or not channel.raw.is_open:
-            channel = self._channel = self._connection.channel()
+            channel = self._channel = connection.channel()
             channel.raw.add_callback(self._keep, [spec.Queue.DeclareOk], one_shot=False)
         replies = self._replies = []
-        number = channel.raw.channel_number
-        self._connection.send_frames(b"".join(_question(number, name) for name in names))
-        try:
+        if connection.direct:
+            number = channel.raw.channel_number
+            connection.direct.send(b"".join(_question(number, name) for name in names))
+        else:
+            for name in names:
+                channel.raw.queue_declare(name, passive=True, callback=lambda _: None)
+        with suppress(RefusedError):
             while (heard := len(replies)) < len(names):
                 channel.wait(lambda: len(replies) > heard)
-        except RefusedError:
-            pass
         return [Depth(reply.message_count, reply.consumer_count) for reply in replies]
 
     def _keep(self, reply: Any) -> None:

@@ -13,6 +13,7 @@ from pika import BasicProperties, DeliveryMode
 
 from amqpmgr.brokers.pool import ConnectionPool
 from amqpmgr.brokers.rabbitmq import ladder
+from amqpmgr.brokers.rabbitmq.properties import for_new_trip, for_same_queue, size_of
 from amqpmgr.brokers.rabbitmq.publisher import Envelope
 from amqpmgr.brokers.rabbitmq.session import PublishSession
 from amqpmgr.brokers.rabbitmq.topology import dead_letter_arguments
@@ -72,7 +73,7 @@ class Republisher:
                 session.ladder.recheck()
                 envelope = session.ladder.delayed(envelope, delay)
                 room -= ladder.growth(delay, received.queue)
-            if headers.size_of(envelope.properties) > room:
+            if size_of(envelope.properties) > room:
                 raise TooLargeError("its headers are too large for a retry")
             received.raise_if_returned()  # declaring takes time, and it would now come twice
             self._send(session, received, envelope)
@@ -120,8 +121,8 @@ class Republisher:
             publisher = session.publisher
             try:
                 for one in messages:
-                    properties = headers.for_same_queue(one.properties, *one[2:4])
-                    if headers.size_of(properties) <= session.connection.max_header_size:
+                    properties = for_same_queue(one.properties, *one[2:4])
+                    if size_of(properties) <= session.connection.max_header_size:
                         publisher.publish(Envelope("", one.queue, one.body, properties, one.tag))
                         found[one.tag] = "unknown"
                 publisher.flush()
@@ -171,7 +172,7 @@ class Republisher:
 
 def _passed_on(received: Received, added: dict[str, Any]) -> BasicProperties:
     origin = {headers.EXCHANGE: received.exchange, headers.ROUTING_KEY: received.routing_key}
-    return headers.for_new_trip(received.properties, origin | added)
+    return for_new_trip(received.properties, origin | added)
 
 
 def _make_fit(properties: BasicProperties, room: int) -> None:
@@ -179,5 +180,5 @@ def _make_fit(properties: BasicProperties, room: int) -> None:
     table = properties.headers or {}
     ours = table.keys() - headers.users_headers(table)
     for name in sorted(ours, key=lambda name: -len(str(table[name]))):
-        if headers.size_of(properties) > room:
+        if size_of(properties) > room:
             del table[name]

@@ -31,12 +31,13 @@ class Calls:
         self._ids: list[str] = []
         if session.replies is None:
             # It works only with auto-ack, on the publishing channel, and before the publish.
-            channel, replies = session.publisher.channel, {}
+            channel = session.publisher.channel
+            replies: dict[object, tuple[BasicProperties, bytes]] = {}
 
-            def keep(_channel: object, _method: object, properties: Any, body: bytes) -> None:
+            def keep(properties: BasicProperties, body: bytes) -> None:
                 replies[properties.correlation_id] = properties, body
 
-            channel.call(channel.raw.basic_consume, _DIRECT_REPLY_TO, keep, auto_ack=True)
+            channel.listen(_DIRECT_REPLY_TO, keep)
             session.replies = replies
         self._replies = session.replies
         self._replies.clear()  # those that came too late for an earlier call

@@ -80,7 +80,7 @@ class PublishSession:
     def _publish_and_roll_back(self) -> None:
         if not self._trial or not self._trial.raw.is_open:
             self._trial = self.connection.channel()
-            self._trial.call(self._trial.raw.tx_select)
+            self._trial.request("tx_select")
         replies: list[object] = []
         self._trial.raw.basic_publish("", "", b"")
         self._trial.raw.tx_rollback(replies.append)

@@ -43,13 +43,13 @@ class AlarmProbe:
             # A message with no queue would show in the broker's count of unroutable ones.
             options = {"exclusive": True, "arguments": {"x-message-ttl": 0}}
             self._queue = f"amqpmgr.alarm-probe.{random_hex(8)}"
-            channel.call(channel.raw.queue_declare, self._queue, **options)
+            channel.request("queue_declare", self._queue, **options)
             yield channel
 
     def _try(self, channel: "Channel") -> None:
         channel.raise_if_closed()
         if not self.is_blocked:
-            channel.raw.basic_publish("", self._queue, b"")
+            channel.tell("", self._queue, b"")
         deadline = time.monotonic() + _INTERVAL
         while (left := deadline - time.monotonic()) > 0:
             channel.connection.poll(left)

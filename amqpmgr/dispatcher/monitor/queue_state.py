@@ -12,8 +12,7 @@ from amqpmgr.dispatcher.supervisor.counters import ProgramCounters
 from amqpmgr.dispatcher.supervisor.pool import Pool
 
 if TYPE_CHECKING:
-    from amqpmgr.brokers.beanstalk.connection import TubeDepth
-    from amqpmgr.brokers.rabbitmq.queues import Depth
+    from amqpmgr.brokers.base import Depth
 
 
 class Traffic(NamedTuple):
@@ -31,7 +30,7 @@ class QueueState:
         self.watcher = watcher
         self.is_tube = isinstance(watcher, TubeWatcher)
         self.pools: list[Pool] = []
-        self.depth: Depth | TubeDepth | None = None  # at the last look
+        self.depth: Depth | None = None  # at the last look
         self.was_asked = False
         self.flow = Flow()
         self.subscribers: SubscriberTracker[Child] | SharedSubscriberTracker[Child] = (

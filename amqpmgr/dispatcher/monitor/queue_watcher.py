@@ -14,8 +14,9 @@ from amqpmgr.config.servers import Beanstalk
 from amqpmgr.transports.link import Link, Outbox
 
 if TYPE_CHECKING:
-    from amqpmgr.brokers.beanstalk.connection import BeanstalkConnection, TubeDepth
-    from amqpmgr.brokers.rabbitmq.queues import Depth, Queues
+    from amqpmgr.brokers.base import Depth
+    from amqpmgr.brokers.beanstalk.connection import BeanstalkConnection
+    from amqpmgr.brokers.rabbitmq.queues import Queues
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class Watcher(ABC, Generic[T]):
         self._requests: Outbox[tuple[set[str], asyncio.Event]] = Outbox()
         self._in_hand: list[tuple[set[str], asyncio.Event]] = []
         self._link: Link[T] | None = None
-        self._depths: dict[str, Depth | TubeDepth | None] = {}
+        self._depths: dict[str, Depth | None] = {}
         self._absences: dict[str, _Absence] = {}
 
     @property
@@ -90,7 +91,7 @@ class Watcher(ABC, Generic[T]):
     def is_missing(self, name: str) -> bool:
         return not self.trouble and name in self._depths and not self._depths[name]
 
-    def depth(self, name: str) -> "Depth | TubeDepth | None":
+    def depth(self, name: str) -> "Depth | None":
         return None if self.trouble else self._depths.get(name)
 
     @abstractmethod
@@ -138,15 +139,15 @@ class QueueWatcher(Watcher["Queues"]):
     @contextmanager
     def _connect(self) -> Iterator["Queues"]:
         from amqpmgr.brokers.rabbitmq.connection import Connection
-        from amqpmgr.brokers.rabbitmq.queues import DepthReader, Queues
+        from amqpmgr.brokers.rabbitmq.queues import QueueDepthReader, Queues
 
         self._depths, self._declared = {}, None
         with Connection(self._broker, "amqpmgr queue figures", _TIMEOUT) as connection:
-            self._reader = DepthReader(connection)
-            yield Queues(connection)
+            queues = Queues(connection)
+            self._reader = QueueDepthReader(queues)
+            yield queues
 
     def _look(self, connection: "Queues", names: set[str]) -> None:
-        from amqpmgr.brokers.rabbitmq.connection import RefusedError
 
         connection.connection.poll(0)
         now = time.monotonic()
@@ -156,15 +157,10 @@ class QueueWatcher(Watcher["Queues"]):
             self._declared = wanted
         elif now - self._declared_at > _REDECLARE_AFTER and self._lacks_any(wanted[0]):
             self._declare(connection, wanted[0])
-        # Those that were there last time go together, and what is left goes one by one.
-        likely = [name for name in names if self._depths.get(name)]
-        found = dict(zip(likely, self._reader.read(likely), strict=False)) if likely else {}
+        found = self._reader.read(names)
         self._depths.update(found)
         for name in names - found.keys():
-            try:
-                self._depths[name] = connection.depth(name)
-            except RefusedError:  # somebody's exclusive queue, or one that we may not see
-                self._depths.pop(name, None)
+            self._depths.pop(name, None)
 
     def _declare(self, queues: "Queues", destinations: Destinations) -> None:
         from amqpmgr.brokers.rabbitmq.connection import RefusedError
@@ -200,7 +196,7 @@ class TubeWatcher(Watcher["BeanstalkConnection"]):
 
     def _look(self, connection: "BeanstalkConnection", names: set[str]) -> None:
         connection.check(0)
-        self._depths.update({name: connection.depth(name) for name in names})
+        self._depths.update(connection.read(names))
 
 
 class Watchers(NamedTuple):

@@ -15,7 +15,7 @@ from amqpmgr.transports.link import Link
 
 if TYPE_CHECKING:
     from amqpmgr.brokers.rabbitmq.ladder_monitor import LadderMonitor
-    from amqpmgr.dispatcher.monitor.lease_renewer import LeaseRenewer
+    from amqpmgr.brokers.rabbitmq.lease_renewer import LeaseRenewer
 
 _TIMEOUT = 10.0
 _INTERVAL = 0.5
@@ -60,9 +60,9 @@ class Upkeep:
         from amqpmgr.brokers.pool import ConnectionPool
         from amqpmgr.brokers.rabbitmq.connection import Connection
         from amqpmgr.brokers.rabbitmq.ladder_monitor import LadderMonitor
+        from amqpmgr.brokers.rabbitmq.lease_renewer import LeaseRenewer
         from amqpmgr.brokers.rabbitmq.queues import Queues
         from amqpmgr.brokers.rabbitmq.session import PublishSession
-        from amqpmgr.dispatcher.monitor.lease_renewer import LeaseRenewer
 
         amqp = replace(self._table.config.amqp, heartbeat=30)
         # Publishing has a connection of its own, as an alarm would block it.

@@ -8,18 +8,16 @@ from functools import partial
 from amqpmgr.brokers.base import AnyDelivery
 from amqpmgr.jobs.enqueuer import new_id
 from amqpmgr.jobs.model import (
-    PENDING,
     REVOKED,
     STARTED,
     SUCCESS,
-    WAITING,
     Job,
     StoredMessage,
-    alias_of,
     preview,
 )
-from amqpmgr.jobs.repository import Fields, JobRepository, entering
+from amqpmgr.jobs.repository import Fields, JobRepository, Start
 from amqpmgr.jobs.task_message import arguments_text
+from amqpmgr.message.message import alias_of
 from amqpmgr.worker.jobs.run import JobRun
 
 _POLL = 0.2
@@ -46,31 +44,26 @@ class Claim:
         return self._refusal(job) if job else None
 
     def postpone(self, delay: float) -> None:
-        store, due = self._repository.store, {"due": time.time() + delay}
-        if not store.put(self.job_id, due, {"state": WAITING}):
-            store.put(self.job_id, self._new() | entering(PENDING) | due, {"state": [None]})
+        self._repository.postpone(self.job_id, delay, self._record)
 
     def expire(self) -> None:
-        revoked = entering(REVOKED, error="it expired")
-        if not self._repository.store.put(self.job_id, revoked, {"state": WAITING}):
-            self._repository.store.put(self.job_id, self._new() | revoked, {"state": [None]})
+        self._repository.expire(self.job_id, self._record)
 
-    def start(self, run: JobRun, where: Fields, wait: Callable[[float], None]) -> str | None:
-        """Returns why it must not run, if so."""
-        store, mark = self._repository.store, self._delivery.job_copy
+    def start(
+        self, run: JobRun, where: tuple[str, str], wait: Callable[[float], None]
+    ) -> str | None:
+        """Marks the job as started on that node and process, or returns why it must not run."""
+        repository, delivery = self._repository, self._delivery
+        start = Start(run.token, delivery.job_copy, run.attempt.number, delivery.is_acked, *where)
         while True:
-            run.job_id = self.job_id
-            fields = entering(STARTED, owner=run.token, copy=mark, seconds=None, **where)
-            fields |= {"started": fields["updated"], "attempts": run.attempt.number}
-            fields["is_acked"] = self._delivery.is_acked
-            run.new_record = partial(self._new_with, fields)
-            if self._delivery.job_id:
-                if store.put(self.job_id, fields, {"state": WAITING, "copy": (None, mark)}):
+            run.job_id, run.record = self.job_id, partial(self._record_of, start, time.time())
+            if delivery.job_id:
+                if repository.start(self.job_id, start):
                     return None
-            elif store.put(self.job_id, self._new() | fields, {"state": [None]}):
+            elif repository.start_new(self.job_id, start, self._record()):
                 return None
-            if not (job := self._repository.get(self.job_id)):
-                if store.put(self.job_id, self._new() | fields, {"state": [None]}):
+            if not (job := repository.get(self.job_id)):
+                if repository.start_new(self.job_id, start, self._record()):
                     return None
             elif job.state == STARTED and job.owner == run.token:
                 return None
@@ -81,7 +74,7 @@ class Claim:
                 self.job_id = new_id()
             elif job.state == STARTED:  # its worker has lost the broker, or may have died
                 wait(_POLL)
-            elif self._repository.replace(job, fields | {"revoked": None}):
+            elif repository.restart(job, start):
                 return None
 
     def _refusal(self, job: Job) -> str | None:
@@ -99,17 +92,18 @@ class Claim:
         """The id for a message that carries none. A likeness never keeps it from running."""
         message, put_at = self._message, self._delivery.put_at
         self._alias = alias_of(message.message_id, message.queue, message.body)
-        job = self._repository.holder(self._alias) if put_at or message.redelivered else None
+        job = self._repository.find(self._alias) if put_at or message.redelivered else None
         # A server that has lost its jobs gives their numbers to later ones.
         if job and job.state != SUCCESS and not (put_at and job.finished and put_at > job.finished):
             return job.id
         self._is_fresh = True
         return new_id()
 
-    def _new_with(self, fields: Fields) -> Fields:
-        return self._new() | fields
+    def _record_of(self, start: Start, began: float) -> Fields:
+        return self._record() | start._asdict() | {"started": began}
 
-    def _new(self) -> Fields:
+    def _record(self) -> Fields:
+        """Describes the job from its message, for a store that does not know it."""
         message, task = self._message, self._task
         options: Fields = {"priority": message.priority}
         fields: Fields = {"alias": self._alias, "queue": message.queue, "created": time.time()}

@@ -6,8 +6,8 @@ import threading
 import time
 from contextlib import suppress
 
-from amqpmgr.jobs.model import RETRY, STARTED
-from amqpmgr.jobs.repository import PROCESSES, JobRepository, entering
+from amqpmgr.jobs.model import RETRY
+from amqpmgr.jobs.repository import PROCESSES, JobRepository
 from amqpmgr.util.errors import ServerError
 from amqpmgr.worker.handlers.base import LeaseLost, Revoked
 from amqpmgr.worker.jobs.run import JobRun
@@ -110,9 +110,7 @@ class Leases:
             if job.revoked == "now":
                 run.attempt.end_with(Revoked())
             elif job.state == RETRY and job.owner == run.token and run.is_running:
-                self._repository.replace(
-                    job, entering(STARTED, error=None)
-                )  # we were taken for dead
+                self._repository.reclaim(job)
 
     def _set_exit_timer(self) -> None:
         """faulthandler's timer is the one that fires even while C code keeps the GIL."""

@@ -37,7 +37,7 @@ class JobMiddleware:
         self._repository = JobRepository(open_store(address))
         self._leases = Leases(self._repository, lease_of(os.environ["AMQPMGR_ID"]), lease)
         self._limits = Limits(self._repository.store, self._leases)
-        self._where = {"node": os.environ["AMQPMGR_NODE"], "process": os.environ["AMQPMGR_PROCESS"]}
+        self._where = os.environ["AMQPMGR_NODE"], os.environ["AMQPMGR_PROCESS"]
         name = f"program {os.environ['AMQPMGR_PROGRAM']}"
         self._limit = Limit.of(name, program.max_concurrent, program.rate_limit)
         self._of_tasks: dict[str, tuple[Program, Limit | None]] = {}
@@ -102,10 +102,10 @@ class JobMiddleware:
         return None
 
     def _terms(self, name: str) -> tuple[Program, Limit | None]:
-        if not (task := self._app and self._app._tasks.get(name)):
+        if not (task := self._app and self._app.__tasks__.get(name)):
             return self._program, None
         if name not in self._of_tasks:
-            options = task._options
+            options = task.options
             policy = {key: value for key, value in options.items() if key in _POLICY}
             limits = options.get("max_concurrent", 0), options.get("rate_limit")
             self._of_tasks[name] = (

@@ -1,18 +1,16 @@
-"""Messages that wait in a queue or tube: which are meant, and how each is shown."""
+"""Describes a message from a queue or tube in JSON, whatever its body and headers hold."""
 
 import base64
 import json
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
+from amqpmgr.brokers.base import BrowsedMessage
 from amqpmgr.control.protocol import Json
 from amqpmgr.message import headers
 from amqpmgr.message.encodings import charset_of, decompressed
 from amqpmgr.message.serializers import Decoding, format_of
-
-OnJob = Callable[[str], None]  # is told the id or the alias of each that may be a job
 
 MOST_LISTED = 1000
 _SHOWN_OF_A_BODY = 16 * 1024  # unless it was asked for by its id
@@ -26,57 +24,9 @@ _FAILURE = {
 }
 
 
-class Choice:
-    """Those with these ids, or else all; up to a limit. It counts what it has taken."""
-
-    def __init__(self, ids: list[str] | None, limit: int | None) -> None:
-        self.is_by_id = ids is not None
-        self.is_everything = ids is None and limit is None
-        self.taken = 0
-        self._ids = Counter(ids)  # twins share an id, and each mention takes one of them
-        self._limit = limit
-
-    @property
-    def is_met(self) -> bool:
-        return self.taken == self._limit or (self.is_by_id and not self.missing)
-
-    @property
-    def missing(self) -> list[str]:
-        return list(+self._ids)
-
-    def takes(self, message_id: str) -> bool:
-        if self.is_met or (self.is_by_id and self._ids[message_id] <= 0):
-            return False
-        if self.is_by_id:
-            self._ids[message_id] -= 1
-        self.taken += 1
-        return True
-
-
-class QueueBrowser(Protocol):
-    """The live messages of one queue or tube, or its dead letters."""
-
-    def count(self) -> int | None:
-        """None if there is no such queue."""
-
-    def look(self, choice: Choice) -> list[Json]: ...
-
-    def move(self, choice: Choice, to: str, on_job: OnJob | None = None) -> int:
-        """`on_job` is told of each job that its record cannot follow there."""
-
-    def purge(self, choice: Choice, on_job: OnJob | None = None) -> int: ...
-
-
-def shown(
-    message_id: str,
-    queue: str,
-    body: bytes,
-    content_type: str | None,
-    table: Mapping[str, Any],
-    is_whole: bool,
-    content_encoding: str | None = None,
-) -> Json:
+def shown(message: BrowsedMessage, is_whole: bool) -> Json:
     """`body` is for reading. `body_base64` has the bytes, if those are not that text."""
+    message_id, queue, body, content_type, content_encoding, table, route = message
     is_cut = not is_whole and len(body) > _SHOWN_OF_A_BODY
     part = body[:_SHOWN_OF_A_BODY] if is_cut else body
     text = None if is_cut else _decoded(body, content_type, content_encoding)
@@ -100,6 +50,7 @@ def shown(
         "content_encoding": content_encoding,
         "headers": _plain(headers.users_headers(dict(table))),
         **failure,
+        **route,
     }
 
 

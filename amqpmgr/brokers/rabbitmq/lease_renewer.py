@@ -15,12 +15,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from amqpmgr.admin.queue_store import QueueStore
 from amqpmgr.brokers.pool import ConnectionPool
 from amqpmgr.brokers.rabbitmq import ladder
+from amqpmgr.brokers.rabbitmq.browser import RabbitQueueBrowser
 from amqpmgr.brokers.rabbitmq.connection import RefusedError
 from amqpmgr.brokers.rabbitmq.ladder import Step
 from amqpmgr.brokers.rabbitmq.policies import Policies
+from amqpmgr.brokers.rabbitmq.properties import delivery_count
 from amqpmgr.brokers.rabbitmq.publisher import Envelope
 from amqpmgr.brokers.rabbitmq.queues import Arguments, Queues
 from amqpmgr.brokers.rabbitmq.session import PublishSession
@@ -119,7 +120,7 @@ class LeaseRenewer:
         with self._sessions.borrow() as session:
             if not depth.ready or not session.obstacle():
                 self._put_off_since.pop(name, None)
-                QueueStore(self._queues, name, lambda: session, arguments).look_at_head()
+                RabbitQueueBrowser(self._queues, name, lambda: session, arguments).look_at_head()
                 return
         # With no copy a get risks the first message, which is better only than losing them all.
         now = time.monotonic()
@@ -141,7 +142,7 @@ class LeaseRenewer:
             if headers.due(properties.headers or {}) is None:
                 most_returns = _MOST_RETURNS_IF_UNDATED
                 self._undated_until[step] = time.monotonic() + step.seconds
-            if headers.delivery_count(method, properties) < most_returns:
+            if delivery_count(method, properties) < most_returns:
                 return
             with suppress(ServerError), self._sessions.borrow() as session:
                 if not session.obstacle():

@@ -9,22 +9,37 @@ policy may set as low as 1. So a message that has gone back once is replaced by 
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from pika import BasicProperties
 
-from amqpmgr.admin.stored import Choice, OnJob, shown
-from amqpmgr.brokers.rabbitmq.connection import ACKS_AT_ONCE
+from amqpmgr.brokers.base import (
+    BrowsedMessage,
+    Depth,
+    Inspector,
+    MessageFilter,
+    OnJob,
+    QueueBrowser,
+)
+from amqpmgr.brokers.rabbitmq.connection import ACKS_AT_ONCE, Connection
+from amqpmgr.brokers.rabbitmq.properties import delivery_count, for_new_trip, for_same_queue
 from amqpmgr.brokers.rabbitmq.publisher import Envelope, NotTakenError, Publisher
-from amqpmgr.brokers.rabbitmq.queues import Arguments, Depth, Queues
+from amqpmgr.brokers.rabbitmq.queues import Arguments, Queues
 from amqpmgr.brokers.rabbitmq.session import PublishSession
-from amqpmgr.brokers.rabbitmq.topology import UNLIMITED_QUORUM
-from amqpmgr.config.queue import UNDELIVERED
-from amqpmgr.control.protocol import Json
+from amqpmgr.brokers.rabbitmq.topology import (
+    UNLIMITED_QUORUM,
+    dead_letter_arguments,
+    queue_arguments,
+)
+from amqpmgr.config import kinds
+from amqpmgr.config.destinations import Destinations
+from amqpmgr.config.queue import UNDELIVERED, dead_queue
 from amqpmgr.message import headers
 from amqpmgr.util.digests import digest
 from amqpmgr.util.errors import Error, ServerError
 
+_TIMEOUT = 10.0
 _MOST_HELD_BYTES = 4 * 1024 * 1024
 _MOST_KEPT_IN_ORDER = 1000  # up to this many, all go round when one has to
 _OF_A_FAILURE = (
@@ -36,6 +51,36 @@ _OF_A_FAILURE = (
     headers.FAILED_AT,
     headers.PROCESS,
 )
+
+
+class QueueInspector(Inspector):
+    def __init__(self, destinations: Destinations) -> None:
+        super().__init__()
+        self._destinations = destinations
+
+    def check_name(self, name: str) -> None:
+        kinds.checked_queue(name)
+
+    def figures(self, name: str) -> dict[str, int | None]:
+        depth, dead = self._queues.depth(name), self._queues.depth(dead_queue(name))
+        return (depth.figures if depth else {}) | {"dead": dead.ready if dead else 0}
+
+    def browser(self, name: str, is_dead: bool) -> QueueBrowser:
+        if is_dead:
+            likely = dead_letter_arguments(self._destinations.definition(name))
+        else:
+            likely = queue_arguments(self._destinations, name)
+        name = dead_queue(name) if is_dead else name
+        return RabbitQueueBrowser(self._queues, name, lambda: self._session, likely)
+
+    @cached_property
+    def _queues(self) -> Queues:
+        return Queues(self.enter_context(Connection(self._destinations.amqp, "amqpmgr admin")))
+
+    @cached_property
+    def _session(self) -> PublishSession:
+        session = PublishSession(self._destinations.amqp, "amqpmgr admin (publishing)", _TIMEOUT)
+        return self.enter_context(closing(session))
 
 
 class _Got(NamedTuple):
@@ -56,11 +101,11 @@ class _Got(NamedTuple):
         return digest(marks.encode() + self.body, 6)
 
     def copy_for(self, queue: str) -> Envelope:
-        properties = headers.for_same_queue(self.properties, self.exchange, self.routing_key)
+        properties = for_same_queue(self.properties, self.exchange, self.routing_key)
         return Envelope("", queue, self.body, properties, self)
 
 
-class QueueStore:
+class RabbitQueueBrowser(QueueBrowser):
     def __init__(
         self,
         queues: Queues,
@@ -78,32 +123,30 @@ class QueueStore:
         depth = self._queues.depth(self._name)
         return depth.ready if depth else None
 
-    def look(self, choice: Choice) -> list[Json]:
-        found = []
+    def look(self, wanted: MessageFilter) -> Iterator[BrowsedMessage]:
         with self._visit() as visit:
-            for got in visit.chosen(choice, self._depth_to_visit(choice, leaves_some=True)):
-                content_type = headers.text(got.properties.content_type)
-                encoding = headers.text(got.properties.content_encoding)
-                details = got.body, content_type, got.table, choice.is_by_id, encoding
-                found.append(
-                    shown(got.id, self._name, *details)
-                    | {
-                        "message_id": headers.text(got.properties.message_id),
-                        "exchange": str(got.table.get(headers.EXCHANGE, got.exchange)),
-                        "routing_key": str(got.table.get(headers.ROUTING_KEY, got.routing_key)),
-                    }
-                )
+            for got in visit.chosen(wanted, self._depth_to_visit(wanted, leaves_some=True)):
                 visit.leave(got)
-        return found
+                properties = got.properties
+                route = {
+                    "message_id": headers.text(properties.message_id),
+                    "exchange": str(got.table.get(headers.EXCHANGE, got.exchange)),
+                    "routing_key": str(got.table.get(headers.ROUTING_KEY, got.routing_key)),
+                }
+                content_type = headers.text(properties.content_type)
+                encoding = headers.text(properties.content_encoding)
+                yield BrowsedMessage(
+                    got.id, self._name, got.body, content_type, encoding, got.table, route
+                )
 
     def look_at_head(self) -> None:
         """Only a get or a consumer keeps a quorum queue from expiring, even an empty one."""
         depth = self._queues.depth(self._name) or Depth(0, 0)
         with self._visit() as visit:
-            for got in visit.chosen(Choice(None, 1), depth._replace(ready=depth.ready or 1)):
+            for got in visit.chosen(MessageFilter(None, 1), depth._replace(ready=depth.ready or 1)):
                 visit.leave(got)
 
-    def move(self, choice: Choice, to: str, on_job: OnJob | None = None) -> int:
+    def move(self, wanted: MessageFilter, to: str, on_job: OnJob | None = None) -> int:
         """They start afresh there, with all of their attempts."""
         if self._queues.depth(to) is None:
             raise Error(f"there is no queue named {to}")
@@ -111,7 +154,7 @@ class QueueStore:
             raise Error(f"cannot move to {to}: {obstacle}; nothing was moved")
         with self._visit() as visit:
             try:
-                for got in visit.chosen(choice, self._depth_to_visit(choice, leaves_some=False)):
+                for got in visit.chosen(wanted, self._depth_to_visit(wanted, leaves_some=False)):
                     visit.move(got, to)
                 visit.settle()
             except ServerError as error:
@@ -121,23 +164,23 @@ class QueueStore:
                 raise Error(f"cannot move to {to}: {error}; {done}") from None
         return visit.moved
 
-    def purge(self, choice: Choice, on_job: OnJob | None = None) -> int:
+    def purge(self, wanted: MessageFilter, on_job: OnJob | None = None) -> int:
         if not self.count():
             return 0
-        if choice.is_everything and not on_job:
+        if wanted.is_everything and not on_job:
             return int(self._queues.request("queue_purge", self._name).message_count)
         with self._visit() as visit:
-            taken_before = choice.taken
-            for got in visit.chosen(choice, self._depth_to_visit(choice, choice.is_by_id)):
+            taken_before = wanted.taken
+            for got in visit.chosen(wanted, self._depth_to_visit(wanted, wanted.is_by_id)):
                 if on_job and (job_id := headers.text(got.table.get(headers.JOB))):
                     on_job(job_id)
                 visit.remove(got)
-        return choice.taken - taken_before
+        return wanted.taken - taken_before
 
-    def _depth_to_visit(self, choice: Choice, leaves_some: bool) -> Depth:
+    def _depth_to_visit(self, wanted: MessageFilter, leaves_some: bool) -> Depth:
         """Raises if a look would count as a delivery, and no copy could make up for that."""
         depth = self._queues.depth(self._name) or Depth(0, 0)
-        if leaves_some and depth.ready and not choice.is_met:
+        if leaves_some and depth.ready and not wanted.is_met:
             arguments = self._queues.arguments(self._name, self._likely_arguments) or {}
             if arguments.get("x-queue-type") != "classic" and (
                 obstacle := self._session().obstacle()
@@ -176,13 +219,13 @@ class _Pass:
         self._copies: list[Envelope] = []  # not yet sent, each with its original
         self._may_go_round, self._goes_round = keeps_order, False
 
-    def chosen(self, choice: Choice, depth: Depth) -> Iterator[_Got]:
+    def chosen(self, wanted: MessageFilter, depth: Depth) -> Iterator[_Got]:
         """It stops at that depth, or a message that fails again at once would come for ever."""
         self._may_go_round &= depth.ready <= _MOST_KEPT_IN_ORDER and not depth.consumers
         for _ in range(depth.ready):
-            if (choice.is_met and not self._goes_round) or not (got := self._get()):
+            if (wanted.is_met and not self._goes_round) or not (got := self._get()):
                 return
-            if choice.takes(got.id):
+            if wanted.takes(got.id):
                 yield got
             else:
                 self.leave(got)
@@ -200,7 +243,7 @@ class _Pass:
     def move(self, got: _Got, to: str) -> None:
         origin = {headers.EXCHANGE: got.exchange, headers.ROUTING_KEY: got.routing_key}
         added = {name: got.table.get(name, value) for name, value in origin.items()}
-        properties = headers.for_new_trip(got.properties, added)
+        properties = for_new_trip(got.properties, added)
         table = (properties.headers or {}).items()
         properties.headers = {name: value for name, value in table if name not in _OF_A_FAILURE}
         self._add(Envelope("", to, got.body, properties, got))
@@ -269,5 +312,5 @@ class _Pass:
         if not (found := self._channel.get(self._name)):
             return None
         method, properties, body = found
-        route, count = (method.exchange, method.routing_key), headers.delivery_count(*found[:2])
+        route, count = (method.exchange, method.routing_key), delivery_count(*found[:2])
         return _Got(method.delivery_tag, *route, properties, body, count)

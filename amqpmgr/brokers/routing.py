@@ -1,0 +1,101 @@
+"""Hands each publish to the producer of the broker that its queue is on."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from amqpmgr.brokers.base import Producer
+from amqpmgr.brokers.beanstalk.producer import TubeProducer
+from amqpmgr.brokers.rabbitmq.producer import QueueProducer
+from amqpmgr.config import kinds
+from amqpmgr.config.destinations import Destinations, clashes
+from amqpmgr.config.queue import Queue, copies, queue_mistakes, routing_keys
+from amqpmgr.message.batch import PublishBatch, Spread
+from amqpmgr.message.hooks import Hooks
+from amqpmgr.message.options import checked_options
+from amqpmgr.message.serializers import checked_serializer
+
+
+class RoutingProducer:
+    """Safe across threads and forks. The arguments are those of `Client`."""
+
+    def __init__(
+        self,
+        destinations: Destinations,
+        timeout: float = 10.0,
+        confirm: bool = True,
+        persistent: bool = True,
+        serializer: str | None = None,
+        hooks: Iterable[Hooks] = (),
+    ) -> None:
+        self._serializer = checked_serializer(serializer)
+        self._hooks = tuple(hook() if isinstance(hook, type) else hook for hook in hooks)
+        self.rabbitmq = QueueProducer(destinations, _checked_timeout(timeout), confirm, persistent)
+        self.beanstalk = TubeProducer(destinations, timeout)
+        self.use(destinations)
+
+    def use(self, destinations: Destinations) -> None:
+        """Replaces the known queues. Open connections stay with the servers that they have."""
+        self._spreads = dict(_spreads(destinations))
+        self.destinations = self.rabbitmq.destinations = self.beanstalk.destinations = destinations
+
+    def of(self, queue: str, exchange: object = None) -> Producer:
+        """Returns the producer for that queue. With an `exchange`, `queue` is a routing key."""
+        destinations = self.destinations
+        is_routing_key = exchange and not destinations.has_only_tubes
+        return (
+            self.beanstalk if destinations.is_tube(queue) and not is_routing_key else self.rabbitmq
+        )
+
+    def batch(self, queue: str, bodies: Iterable[Any], given: Mapping[str, Any]) -> PublishBatch:
+        """Checks the arguments of a publish, and sends nothing."""
+        if isinstance(bodies, str | bytes | Mapping):
+            raise TypeError("expected several bodies; for one, use publish or call")
+        options = checked_options(queue, given)
+        self.of(queue, options.exchange).check(queue, options)
+        options.serializer = options.serializer or self._serializer
+        spread = self._spreads.get((options.exchange, queue))
+        return PublishBatch(queue, bodies, options, spread, self._hooks)
+
+    def send(self, batch: PublishBatch) -> PublishBatch:
+        """Returns the batch once the broker has every message, or raises `PublishError`."""
+        with batch.accounting():
+            self.of(batch.queue, batch.options.exchange).send(batch)
+        return batch
+
+    def call(self, batch: PublishBatch, timeout: float) -> list[Any]:
+        """Returns the reply to each message, or an exception in its place."""
+        _checked_timeout(timeout)
+        with batch.accounting():
+            return self.of(batch.queue, batch.options.exchange).call(batch, timeout)
+
+    def declare(self, queues: Sequence[Queue]) -> None:
+        """Adds these definitions and declares them. With none, it declares all that are known."""
+        defined = {**self.destinations.defined, **{queue.name: queue for queue in queues}}
+        destinations = replace(self.destinations, defined=defined)
+        for queue in queues:
+            for _, mistake in (*queue_mistakes(queue), *clashes(queue, destinations)):
+                raise ValueError(f"queue {queue.name}: {mistake}")
+        self.use(destinations)
+        if wanted := [queue for queue in queues or defined.values() if queue.broker == "amqp"]:
+            self.rabbitmq.declare(wanted)
+
+    def close(self) -> None:
+        self.rabbitmq.close()
+        self.beanstalk.close()
+
+
+def _spreads(destinations: Destinations) -> Iterator[tuple[tuple[str, str], Spread]]:
+    """Gives a `Spread` for each exchange and routing key that leads to a queue with copies."""
+    for queue in destinations.known.values():
+        if queue.duplicate > 1:
+            routes = [(queue.exchange, key) for key in routing_keys(queue) if queue.exchange]
+            for exchange, key in [("", queue.name), *routes]:
+                keys = copies(key, queue.duplicate)
+                yield (exchange, key), Spread(keys, at_random=queue.spread == "random")
+
+
+def _checked_timeout(timeout: float) -> float:
+    if not isinstance(timeout, int | float) or not 0 < timeout <= kinds.MAX_DELAY // 2:
+        raise ValueError(f"timeout must be seconds above 0, 30 days at most, not {timeout!r}")
+    return timeout
