@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from amqpmgr.message.message import Message
     from amqpmgr.util.errors import Error
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "App",

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
 
+from amqpmgr import __version__
 from amqpmgr.brokers.base import AnyConsumer
 from amqpmgr.brokers.rabbitmq.connection import RefusedError
 from amqpmgr.comm.report import Report
@@ -258,6 +259,7 @@ class Worker:
         consumer, processor = self._consumer, self._processor
         trouble = consumer.trouble if consumer else self._trouble
         stats = {
+            "version": __version__,
             "subscribed": bool(consumer and not trouble),
             "trouble": trouble and trouble[:300],
             "unacked": len(self._running) + (len(consumer.waiting) if consumer else 0),
