@@ -11,8 +11,8 @@ from contextlib import suppress
 from amqpmgr.comm.report import MAX_REPORT_SIZE
 from amqpmgr.transports.address import Address
 from amqpmgr.transports.base import Transport
-from amqpmgr.transports.link import Link
 from amqpmgr.util import files
+from amqpmgr.util.connection_thread import ConnectionThread
 
 _CHUNK = 16 * 1024
 _LINE_TIMEOUT = 0.2
@@ -81,7 +81,7 @@ def _open_fifo(path: str, owner: int) -> int:
     return descriptor
 
 
-def server_listener(address: Address, take: Callable[[bytes], None]) -> Link[Transport]:
+def server_listener(address: Address, take: Callable[[bytes], None]) -> ConnectionThread[Transport]:
     """A link, not yet started, that calls `take` on the running loop."""
     loop = asyncio.get_running_loop()
 
@@ -96,4 +96,4 @@ def server_listener(address: Address, take: Callable[[bytes], None]) -> Link[Tra
             loop.call_soon_threadsafe(take_all, items, taken)
             taken.wait(1)  # a flood then waits on the server, not in our memory
 
-    return Link("reports", address.connect, step)
+    return ConnectionThread("reports", address.connect, step)

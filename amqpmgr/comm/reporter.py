@@ -9,7 +9,7 @@ from contextlib import suppress
 from amqpmgr.comm.report import Report, sign
 from amqpmgr.transports.address import Address
 from amqpmgr.transports.base import Transport
-from amqpmgr.transports.link import Link, Outbox
+from amqpmgr.util.connection_thread import ConnectionThread, DroppingQueue
 from amqpmgr.util.errors import ServerError
 
 # Names a private file with the server's address, since an environment ends up in crash dumps.
@@ -21,20 +21,20 @@ class Reporter:
     """For a process that reports all its life. While the server is away, it uses the pipe."""
 
     def __init__(self) -> None:
-        self._outbox: Outbox[bytes] = Outbox()
+        self._unsent: DroppingQueue[bytes] = DroppingQueue()
         address = _server_address()
-        self._link = address and Link("reports", address.connect, self._forward)
-        if self._link:
-            self._link.start()
+        self._thread = address and ConnectionThread("reports", address.connect, self._forward)
+        if self._thread:
+            self._thread.start()
 
     def send(self, report: Report) -> None:
-        if self._link and not self._link.trouble:
-            self._outbox.put(_signed(report))
+        if self._thread and not self._thread.error:
+            self._unsent.put(_signed(report))
         else:
             _write_to_pipe(report)
 
     def _forward(self, transport: Transport) -> None:
-        if items := self._outbox.take(timeout=1):
+        if items := self._unsent.take(timeout=1):
             transport.send(items)
 
 

@@ -334,12 +334,12 @@ class Dispatcher:
         yield from (self._job_reaper.trouble, *self.scheduler.troubles)
         if trouble := self._write_queue.trouble:
             yield f"write queue: {trouble}; the process file is written directly"
-        if self._reports and self._reports.trouble:
-            yield f"reports: {self._reports.trouble}; they come by the pipe instead"
+        if self._reports and self._reports.error:
+            yield f"reports: {self._reports.error}; they come by the pipe instead"
 
     def _are_reports_lost(self) -> bool:
         """Workers that still reach the server would seem silent."""
-        return bool(self._reports and self._reports.trouble)
+        return bool(self._reports and self._reports.error)
 
     def _exit_if_fatal(self, process: Process) -> None:
         is_member = self.table.member(process.lineage) is process

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from amqpmgr.config.servers import Amqp
-from amqpmgr.transports.link import Link
+from amqpmgr.util.connection_thread import ConnectionThread
 from amqpmgr.util.errors import ServerError
 
 if TYPE_CHECKING:
@@ -34,14 +34,14 @@ class Bus:
         self._outbox: deque[tuple[str, bytes]] = deque(maxlen=_MOST_WAITING)
         self._connection: Connection | None = None
         self._heard_at = 0.0
-        self._link = Link("fleet", self._connect, self._exchange_messages)
+        self._link = ConnectionThread("fleet", self._connect, self._exchange_messages)
         self.connections = 0  # made so far
 
     @property
     def trouble(self) -> str | None:
         if (connection := self._connection) and connection.is_blocked:
             return "the broker is short of memory or disk, and blocks every publisher"
-        return self._link.trouble
+        return self._link.error
 
     def start(self) -> None:
         self._link.start()

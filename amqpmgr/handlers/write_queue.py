@@ -11,7 +11,7 @@ from typing import NamedTuple
 from amqpmgr.handlers.format import Row
 from amqpmgr.transports.address import Address
 from amqpmgr.transports.base import TIMEOUT, Transport
-from amqpmgr.transports.link import Link, Outbox
+from amqpmgr.util.connection_thread import ConnectionThread, DroppingQueue
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import ServerError
 
@@ -42,15 +42,17 @@ class WriteQueue:
         self._pending: deque[_Change] = deque()
         self._pending_items: set[bytes] = set()
         self._timer: asyncio.TimerHandle | None = None
-        self._outbox: Outbox[bytes] = Outbox()
-        self._link = address and Link("write queue", address.connect, self._send_and_receive)
+        self._unsent: DroppingQueue[bytes] = DroppingQueue()
+        self._thread = address and ConnectionThread(
+            "write queue", address.connect, self._send_and_receive
+        )
         self.carried = self.bypassed = 0
-        if self._link:
-            self._link.start()
+        if self._thread:
+            self._thread.start()
 
     @property
     def trouble(self) -> str | None:
-        return self._link.trouble if self._link else None
+        return self._thread.error if self._thread else None
 
     def put(self, serial: int, row: Row | None) -> None:
         """Sets or removes the row of one process."""
@@ -64,22 +66,22 @@ class WriteQueue:
         item = json.dumps([self._run, self._last_number, serial, row]).encode()
         self._pending.append(_Change(item, time.monotonic() + _OVERDUE_AFTER))
         self._pending_items.add(item)
-        if not self._link:
+        if not self._thread:
             self._accept([item])
-        elif self._link.trouble:
+        elif self._thread.error:
             self._bypass_all()
         else:
-            self._outbox.put(item)
+            self._unsent.put(item)
             self._watch_oldest()
 
     def close(self) -> None:
-        if self._link:
-            self._link.stop()
+        if self._thread:
+            self._thread.stop()
         self._bypass_all()
 
     def _send_and_receive(self, transport: Transport) -> None:
         """Runs in the link's thread. With nothing to send, it only shows that the server is up."""
-        sent = self._outbox.take(timeout=1)
+        sent = self._unsent.take(timeout=1)
         if sent:
             transport.send(sent)
         deadline = time.monotonic() + TIMEOUT

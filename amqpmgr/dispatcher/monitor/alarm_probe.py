@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from amqpmgr.config.servers import Amqp
-from amqpmgr.transports.link import Link
+from amqpmgr.util.connection_thread import ConnectionThread
 from amqpmgr.util.digests import random_hex
 
 if TYPE_CHECKING:
@@ -21,13 +21,13 @@ class AlarmProbe:
         self._settings = settings
         self._queue = ""
         self.is_blocked = False
-        self._link = Link("alarm probe", self._connect, self._try, _RETRY_DELAY)
+        self._link = ConnectionThread("alarm probe", self._connect, self._try, _RETRY_DELAY)
         self._link.start()
 
     @property
     def refusal(self) -> str | None:
         """Any other trouble is an outage, which is told of elsewhere."""
-        trouble = self._link.trouble or ""
+        trouble = self._link.error or ""
         return f"no broker alarm can be seen: {trouble}" if "ACCESS_REFUSED" in trouble else None
 
     def stop(self) -> None:

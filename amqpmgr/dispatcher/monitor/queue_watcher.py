@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import Queue
 from amqpmgr.config.servers import Beanstalk
-from amqpmgr.transports.link import Link, Outbox
+from amqpmgr.util.connection_thread import ConnectionThread, DroppingQueue
 
 if TYPE_CHECKING:
     from amqpmgr.brokers.base import Depth
@@ -37,23 +37,23 @@ class Watcher(ABC, Generic[T]):
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._requests: Outbox[tuple[set[str], asyncio.Event]] = Outbox()
+        self._requests: DroppingQueue[tuple[set[str], asyncio.Event]] = DroppingQueue()
         self._in_hand: list[tuple[set[str], asyncio.Event]] = []
-        self._link: Link[T] | None = None
+        self._link: ConnectionThread[T] | None = None
         self._depths: dict[str, Depth | None] = {}
         self._absences: dict[str, _Absence] = {}
 
     @property
     def trouble(self) -> str | None:
-        return self._link.trouble if self._link else None
+        return self._link.error if self._link else None
 
     @property
     def trouble_since(self) -> float | None:
-        return self._link.trouble_since if self._link else None
+        return self._link.failing_since if self._link else None
 
     def start(self) -> None:
         if not self._link:
-            self._link = Link(
+            self._link = ConnectionThread(
                 "queue figures", self._connect, self._answer, on_failure=self._give_up
             )
             self._link.start()

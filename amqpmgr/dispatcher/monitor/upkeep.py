@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from amqpmgr.dispatcher.monitor.management_poller import ManagementPoller
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.transports.link import Link
+from amqpmgr.util.connection_thread import ConnectionThread
 
 if TYPE_CHECKING:
     from amqpmgr.brokers.rabbitmq.ladder_monitor import LadderMonitor
@@ -28,7 +28,7 @@ class Upkeep:
         self._table = table
         self._management = management
         self._expiry_marker = expiry_marker
-        self._link: Link[tuple[LadderMonitor, LeaseRenewer]] | None = None
+        self._link: ConnectionThread[tuple[LadderMonitor, LeaseRenewer]] | None = None
         self._events: deque[str] = deque(maxlen=100)
         self._refused_at = -math.inf
         self.refusal: str | None = None
@@ -37,7 +37,7 @@ class Upkeep:
     def follow(self) -> None:
         """Call it in each round. It starts once the config has a queue on RabbitMQ."""
         config, now = self._table.config, time.monotonic()
-        if self._link and "ACCESS_REFUSED" in (trouble := self._link.trouble or ""):
+        if self._link and "ACCESS_REFUSED" in (trouble := self._link.error or ""):
             # Any other trouble is an outage, which is told of elsewhere. The broker logs each try.
             self._link.stop()
             self._link, self._refused_at = None, now
@@ -45,7 +45,9 @@ class Upkeep:
                 self.refusal = f"the delay ladder is not watched: {trouble}"
         is_due = now - self._refused_at > _PAUSE_IF_REFUSED
         if not self._link and is_due and "amqp" in config.brokers:
-            self._link = Link("upkeep", self._connect, self._step, _RETRY_DELAY, self._forget)
+            self._link = ConnectionThread(
+                "upkeep", self._connect, self._step, _RETRY_DELAY, self._forget
+            )
             self._link.start()
         while self._events:
             text = self._events.popleft()

@@ -1,4 +1,4 @@
-"""Keeps a blocking connection alive in a thread, so that no server can hold up its owner."""
+"""Keeps a blocking connection in a thread, so that a slow server cannot block its owner."""
 
 import logging
 import queue
@@ -8,16 +8,18 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Generic, TypeVar
 
-from amqpmgr.transports.base import MAX_BATCH, MAX_WAITING
 from amqpmgr.util.errors import ServerError, cause
 
 T = TypeVar("T")
 
+_CAPACITY = 10_000
+_MAX_BATCH = 500
+
 log = logging.getLogger(__name__)
 
 
-class Link(Generic[T]):
-    """Calls `step` with the connection again and again, and connects anew after a failure."""
+class ConnectionThread(Generic[T]):
+    """Calls `step` with the connection in a loop, and reconnects after any failure."""
 
     def __init__(
         self,
@@ -33,8 +35,8 @@ class Link(Generic[T]):
         self._retry_delay = retry_delay
         self._on_failure = on_failure
         self._stopping = threading.Event()
-        self.trouble: str | None = None  # why the last attempt failed, until one works
-        self.trouble_since: float | None = None  # when the last run of failures began
+        self.error: str | None = None  # why the last attempt failed, until one succeeds
+        self.failing_since: float | None = None  # when the latest series of failures began
 
     def start(self) -> None:
         threading.Thread(target=self._run, name=self._purpose, daemon=True).start()
@@ -49,38 +51,39 @@ class Link(Generic[T]):
                     while not self._stopping.is_set():
                         self._step(connection)
                         self._note_success()
-            except Exception as error:  # whatever a client library raises, the link must go on
+            except Exception as error:  # whatever a client library raises, the thread must go on
                 self._note_failure(error)
                 self._stopping.wait(self._retry_delay)
 
     def _note_success(self) -> None:
-        if self.trouble:
+        if self.error:
             log.info("%s: the server is back", self._purpose)
-        self.trouble = None
+        self.error = None
 
     def _note_failure(self, error: Exception) -> None:
-        if not self.trouble and not self._stopping.is_set():
+        if not self.error and not self._stopping.is_set():
             is_foreseen = isinstance(error, ServerError)
             log.warning("%s: %s", self._purpose, cause(error), exc_info=not is_foreseen)
-            self.trouble_since = time.time()
-        self.trouble = cause(error)
+            self.failing_since = time.time()
+        self.error = cause(error)
         self._on_failure()
 
 
-class Outbox(Generic[T]):
-    """Hands items to a link's thread. It never blocks the sender: when full, it drops."""
+class DroppingQueue(Generic[T]):
+    """Passes items to another thread. When it is full, `put` drops the item and does not block."""
 
     def __init__(self) -> None:
-        self._items: queue.Queue[T] = queue.Queue(MAX_WAITING)
+        self._items: queue.Queue[T] = queue.Queue(_CAPACITY)
 
     def put(self, item: T) -> None:
         with suppress(queue.Full):
             self._items.put_nowait(item)
 
     def take(self, timeout: float) -> list[T]:
+        """Returns a batch of items, waiting up to `timeout` seconds for the first."""
         items: list[T] = []
         with suppress(queue.Empty):
             items.append(self._items.get(timeout=timeout))
-            while len(items) < MAX_BATCH:
+            while len(items) < _MAX_BATCH:
                 items.append(self._items.get_nowait())
         return items
