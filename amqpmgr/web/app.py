@@ -8,7 +8,7 @@ from aiohttp import web
 from amqpmgr.config.supervisor.http_servers import HttpServer
 from amqpmgr.control.protocol import failure
 from amqpmgr.util.errors import Error, NoDaemonError, UsageError
-from amqpmgr.web import api, job_pages, login, metrics, pages
+from amqpmgr.web import api, login, metrics, pages
 from amqpmgr.web.guard import Handler, add_headers, guard
 from amqpmgr.web.rpc import routes as rpc
 from amqpmgr.web.site import SITE, Site
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def console_app(site: Site) -> web.Application:
     app = _application(site)
     app.middlewares.append(guard)
-    for module in (login, pages, job_pages, api, metrics, rpc):
+    for module in (login, pages, api, metrics, rpc):
         app.add_routes(module.routes)
     app.router.add_static("/static", Path(__file__).with_name("static"))
     return app

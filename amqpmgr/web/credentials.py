@@ -1,6 +1,7 @@
 """Who is asking: by token, by password, or by the cookie that either of those earned."""
 
 import hashlib
+import os
 import secrets
 import time
 from contextlib import suppress
@@ -11,7 +12,7 @@ from amqpmgr.config.web import Web
 from amqpmgr.control.web_files import WebFiles
 from amqpmgr.util import files
 from amqpmgr.util.digests import digest, is_same_secret
-from amqpmgr.web.ended_sessions import EndedSessions
+from amqpmgr.util.errors import Error, cause
 
 SESSION_SECONDS = 7 * 86400
 
@@ -129,3 +130,26 @@ def _generated(path: str) -> str:
             return saved
     files.replace(path, f"{(created := secrets.token_urlsafe(32))}\n".encode())
     return created
+
+
+class EndedSessions:
+    def __init__(self, folder: str, lifetime: float) -> None:
+        self._folder = folder
+        self._lifetime = lifetime
+
+    def __contains__(self, session_id: str) -> bool:
+        return os.path.lexists(f"{self._folder}/{session_id}")
+
+    def add(self, session_id: str) -> None:
+        try:
+            files.make_folder(self._folder, 0o700)
+            self._remove_expired()
+            files.replace(f"{self._folder}/{session_id}", b"")
+        except OSError as error:
+            raise Error(f"cannot write to the state folder: {cause(error)}") from None
+
+    def _remove_expired(self) -> None:
+        for entry in os.scandir(self._folder):
+            with suppress(FileNotFoundError):
+                if entry.stat().st_mtime + self._lifetime < time.time():
+                    files.remove(entry.path)

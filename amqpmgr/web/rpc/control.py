@@ -7,8 +7,7 @@ from typing import Any
 from amqpmgr.config.kinds import checked_signal
 from amqpmgr.util.errors import Error, NoDaemonError, UsageError
 from amqpmgr.web.daemon import Daemon
-from amqpmgr.web.rpc.faults import Code
-from amqpmgr.web.rpc.processes import RpcProcess, Snapshot, whole_group
+from amqpmgr.web.rpc.processes import Code, RpcProcess, Snapshot, whole_group
 
 Results = list[dict[str, Any]]
 Action = Callable[

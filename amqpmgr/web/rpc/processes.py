@@ -2,11 +2,35 @@
 
 import datetime
 import time
+from enum import IntEnum
 from typing import Any, NamedTuple
+from xmlrpc.client import Fault
 
 from amqpmgr.util.errors import NoDaemonError
 from amqpmgr.web.daemon import Daemon
-from amqpmgr.web.rpc.faults import Code
+
+
+class Code(IntEnum):
+    UNKNOWN_METHOD = 1
+    INCORRECT_PARAMETERS = 2
+    BAD_ARGUMENTS = 3
+    SHUTDOWN_STATE = 6
+    BAD_NAME = 10
+    BAD_SIGNAL = 11
+    NO_FILE = 20
+    NOT_EXECUTABLE = 21
+    FAILED = 30
+    SPAWN_ERROR = 50
+    ALREADY_STARTED = 60
+    NOT_RUNNING = 70
+    SUCCESS = 80
+    ALREADY_ADDED = 90
+    STILL_RUNNING = 91
+    CANT_REREAD = 92
+
+    def fault(self, detail: object = None) -> Fault:
+        return Fault(self.value, self.name if detail is None else f"{self.name}: {detail}")
+
 
 _STATE_CODES = {
     "stopped": 0,

@@ -6,8 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from amqpmgr.control.log_labels import label_logs
-from amqpmgr.web.rpc.faults import Code
-from amqpmgr.web.rpc.processes import Snapshot
+from amqpmgr.web.rpc.processes import Code, Snapshot
 from amqpmgr.web.site import Site
 
 _MAX_READ = 16 * 1024 * 1024

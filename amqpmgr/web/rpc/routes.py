@@ -25,7 +25,7 @@ from amqpmgr.web.guard import (
     refuse_other_sites,
 )
 from amqpmgr.web.rpc.control import Control
-from amqpmgr.web.rpc.faults import Code
+from amqpmgr.web.rpc.processes import Code
 from amqpmgr.web.rpc.queries import Queries, log_pattern, readable
 from amqpmgr.web.site import SITE
 
