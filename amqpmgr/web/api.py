@@ -14,7 +14,7 @@ from amqpmgr.config.shown import without_arguments
 from amqpmgr.control.log_reader import MAX_LINES
 from amqpmgr.control.protocol import encode, failure
 from amqpmgr.util.errors import Error, UsageError
-from amqpmgr.web.guard import USER, asker, has_session_ended
+from amqpmgr.web.guard import USER, has_session_ended, requester
 from amqpmgr.web.history import SPANS
 from amqpmgr.web.live import stream
 from amqpmgr.web.logs import LogView
@@ -40,7 +40,7 @@ async def events(request: web.Request) -> web.Response:
 @routes.get("/api/settings")
 async def settings(request: web.Request) -> web.Response:
     program = request.query.get("program")
-    answer = await daemon_for(request).ask("settings", program=program, **_where(request))
+    answer = await daemon_for(request).query("settings", program=program, **_where(request))
     if not request[USER].may_change:
         of_nodes = (outcome["result"] for outcome in answer.get("nodes", ()) if outcome["ok"])
         for result in of_nodes if "nodes" in answer else [answer]:
@@ -55,14 +55,14 @@ async def plan(request: web.Request) -> web.Response:
 
 @routes.get("/api/nodes")
 async def nodes(request: web.Request) -> web.Response:
-    return web.json_response(await request.app[SITE].daemon.ask("nodes"))
+    return web.json_response(await request.app[SITE].daemon.query("nodes"))
 
 
 @routes.post("/api/nodes/forget")
 async def forget_node(request: web.Request) -> web.Response:
     if not (name := (await _arguments(request)).get("name")):
         raise UsageError('name the node, as in {"name": "web2"}')
-    await request.app[SITE].daemon.tell("nodes", asker(request), {"forget": name})
+    await request.app[SITE].daemon.call("nodes", requester(request), {"forget": name})
     return web.json_response({"ok": True, "result": {"done": f"forgot {name}"}})
 
 
@@ -106,13 +106,13 @@ async def start_daemon(request: web.Request) -> web.Response:
     _refuse_other_nodes(request)
     if await _arguments(request):
         raise UsageError("it takes no arguments; a daemon starts only on this node")
-    await request.app[SITE].daemon.start(asker(request))
+    await request.app[SITE].daemon.start(requester(request))
     return web.json_response({"ok": True, "result": {}})
 
 
 async def change(request: web.Request) -> web.StreamResponse:
     daemon, command = daemon_for(request), _command_of(request)
-    arguments, by = await _arguments(request), asker(request)
+    arguments, by = await _arguments(request), requester(request)
     for name in request.query.keys() - {"node", "fleet"}:
         raise UsageError(f"{name[:40]!r} belongs in the body; the query takes only node or fleet")
     if request.query and arguments.keys() & {"node", "fleet"}:
@@ -120,7 +120,7 @@ async def change(request: web.Request) -> web.StreamResponse:
     arguments |= _where(request)
     # Shielded, so that it is carried out even if its client has gone.
     if _PROGRESS_TYPE not in request.headers.get("Accept", ""):
-        result = await asyncio.shield(daemon.tell(command, by, arguments))
+        result = await asyncio.shield(daemon.call(command, by, arguments))
         return web.json_response({"ok": True, "result": result})
     response = web.StreamResponse(
         headers={"Content-Type": _PROGRESS_TYPE, "X-Accel-Buffering": "no"}
@@ -132,7 +132,7 @@ async def change(request: web.Request) -> web.StreamResponse:
             await response.write(encode(**fields))
 
     try:
-        work = daemon.tell(command, by, arguments, lambda text: send(progress=text))
+        work = daemon.call(command, by, arguments, lambda text: send(progress=text))
         await send(ok=True, result=await asyncio.shield(work))
     except Error as error:
         await send(**failure(error))
@@ -153,7 +153,7 @@ async def question(request: web.Request) -> web.Response:
             arguments[name] = float(query[name])
         except ValueError:
             raise UsageError(f"{name} must be a Unix time") from None
-    result = await daemon_for(request).tell(_command_of(request), None, arguments | _where(request))
+    result = await daemon_for(request).call(_command_of(request), None, arguments | _where(request))
     return web.json_response(result)
 
 
@@ -168,7 +168,9 @@ def _command_of(request: web.Request) -> str:
 
 
 async def _relay(request: web.Request, command: str, **arguments: object) -> web.Response:
-    return web.json_response(await daemon_for(request).ask(command, **arguments, **_where(request)))
+    return web.json_response(
+        await daemon_for(request).query(command, **arguments, **_where(request))
+    )
 
 
 def _where(request: web.Request) -> dict[str, Any]:

@@ -54,14 +54,14 @@ class Credentials:
         token = self._read_token if read_only else self._token
         return f"{url}login?token={quote(token, safe='')}" if token else url
 
-    def by_token(self, given: str) -> str | None:
+    def kind_of_token(self, given: str) -> str | None:
         """These two return a kind of user, for `user` and `new_session`."""
         for kind, token in (("token", self._token), ("read", self._read_token)):
             if token and _matches(given.strip(), token):
                 return kind
         return None
 
-    def by_password(self, user: str, password: str) -> str | None:
+    def kind_of_password(self, user: str, password: str) -> str | None:
         expected = self._web.user, self._web.password
         return "password" if is_right_login((user, password), expected) else None
 
@@ -74,7 +74,7 @@ class Credentials:
         content = f"{kind}.{int(time.time()) + SESSION_SECONDS}.{name}"
         return f"{content}.{self._sign(content)}"
 
-    def by_session(self, session: str) -> str | None:
+    def kind_of_session(self, session: str) -> str | None:
         content, _, signature = session.rpartition(".")
         if not _matches(signature, self._sign(content)):
             return None

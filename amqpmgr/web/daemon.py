@@ -19,30 +19,30 @@ from amqpmgr.util.errors import Error, NoDaemonError
 _QUESTION_TIMEOUT = 3.0
 _MAX_ANSWER_SIZE = 256 * 1024 * 1024
 
-Progress = Callable[[str], Awaitable[None]]
+ProgressCallback = Callable[[str], Awaitable[None]]
 
 
-class Daemon:
+class DaemonClient:
     def __init__(self, config: Config, node: str | None = None) -> None:
         """With `node`, ours passes every command on to that node of its fleet."""
         self._config = config
         self.node = node
 
-    async def ask(self, command: str, **arguments: object) -> Any:
+    async def query(self, command: str, **arguments: object) -> Any:
         """For a command that changes nothing, and so must be answered at once."""
         is_relayed = self.node or command == "nodes" or arguments.get("fleet")
         try:
             async with asyncio.timeout(_QUESTION_TIMEOUT * (3 if is_relayed else 1)):
-                return await self.tell(command, None, arguments)
+                return await self.call(command, None, arguments)
         except TimeoutError:
             raise NoDaemonError("the daemon does not answer") from None
 
-    async def tell(
+    async def call(
         self,
         command: str,
         by: str | None,
         arguments: Mapping[str, object],
-        progress: Progress | None = None,
+        progress: ProgressCallback | None = None,
     ) -> Any:
         # Ours last, so that no caller's arguments can displace them.
         request = {**arguments, "command": command, "for": by, "progress": bool(progress)}

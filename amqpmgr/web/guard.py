@@ -46,7 +46,7 @@ log = logging.getLogger(__name__)
 async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     site = request.app[SITE]
     _refuse_strange_host(request, site)
-    refuse_other_sites(request)
+    refuse_cross_site(request)
     if request.path in _OPEN_PATHS or request.path.startswith("/static/"):
         return await handler(request)
     if not (kind := await _identify(request, site)):
@@ -73,10 +73,12 @@ async def add_headers(_request: web.Request, response: web.StreamResponse) -> No
 
 def has_session_ended(request: web.Request) -> bool:
     """For a stream, which may outlast the session that opened it."""
-    return SESSION in request and not request.app[SITE].credentials.by_session(request[SESSION])
+    return SESSION in request and not request.app[SITE].credentials.kind_of_session(
+        request[SESSION]
+    )
 
 
-def asker(request: web.Request) -> str:
+def requester(request: web.Request) -> str:
     """For the access log."""
     return f"{request[USER].name} at {address(request)}"
 
@@ -88,27 +90,29 @@ def address(request: web.Request) -> str:
     return f"{printable(claimed[:50])} via {peer}" if claimed not in ("", peer) else peer
 
 
-async def try_token(request: web.Request, token: str) -> str | None:
+async def authenticate_token(request: web.Request, token: str) -> str | None:
     site = request.app[SITE]
     # A long token needs no throttle, so a guesser cannot hold up those who have it.
-    if len(token) >= _UNGUESSABLE_LENGTH and (kind := site.credentials.by_token(token)):
+    if len(token) >= _UNGUESSABLE_LENGTH and (kind := site.credentials.kind_of_token(token)):
         return kind
     return await site.throttle.attempt(
-        str(request.remote), lambda: site.credentials.by_token(token)
+        str(request.remote), lambda: site.credentials.kind_of_token(token)
     )
 
 
-async def try_password(request: web.Request, user: str, password: str) -> str | None:
+async def authenticate_password(request: web.Request, user: str, password: str) -> str | None:
     """A token is a password too, for a client such as supervisorctl that knows nothing else."""
     site = request.app[SITE]
 
     def check() -> str | None:
-        return site.credentials.by_token(password) or site.credentials.by_password(user, password)
+        return site.credentials.kind_of_token(password) or site.credentials.kind_of_password(
+            user, password
+        )
 
     return await site.throttle.attempt(str(request.remote), check)
 
 
-def basic_login(request: web.Request) -> tuple[str, str] | None:
+def basic_credentials(request: web.Request) -> tuple[str, str] | None:
     scheme, _, value = request.headers.get("Authorization", "").partition(" ")
     with suppress(ValueError):
         if scheme.lower() == "basic":
@@ -117,7 +121,7 @@ def basic_login(request: web.Request) -> tuple[str, str] | None:
     return None
 
 
-def refuse_other_sites(request: web.Request) -> None:
+def refuse_cross_site(request: web.Request) -> None:
     """A page elsewhere may link to one of ours, and do nothing else."""
     relation = request.headers.get("Sec-Fetch-Site")
     is_link = request.method == "GET" and request.headers.get("Sec-Fetch-Dest") == "document"
@@ -132,14 +136,14 @@ def refuse_other_sites(request: web.Request) -> None:
 
 async def _identify(request: web.Request, site: Site) -> str | None:
     session = request.cookies.get(site.credentials.cookie_name, "")
-    if session and (kind := site.credentials.by_session(session)):
+    if session and (kind := site.credentials.kind_of_session(session)):
         request[SESSION] = session
         return kind
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "bearer":
-        return await try_token(request, token)
-    login = basic_login(request)
-    return await try_password(request, *login) if login else None
+        return await authenticate_token(request, token)
+    login = basic_credentials(request)
+    return await authenticate_password(request, *login) if login else None
 
 
 def _refuse_strange_host(request: web.Request, site: Site) -> None:

@@ -7,14 +7,14 @@ from contextlib import suppress
 from typing import Any
 
 from amqpmgr.util.errors import Error
-from amqpmgr.web.daemon import Daemon
+from amqpmgr.web.daemon import DaemonClient
 
 _FRESH_FOR = 2.0  # `check` imports every function, so viewers share a run
 _OF_STATUS = ("node", "pid", "problems", "warnings", "write_queue")
 
 
-class Health:
-    def __init__(self, daemon: Daemon) -> None:
+class HealthChecker:
+    def __init__(self, daemon: DaemonClient) -> None:
         self._daemon = daemon
         self._turn = asyncio.Lock()
         self._checked: dict[str, Any] = {}
@@ -24,7 +24,7 @@ class Health:
         checked = await asyncio.shield(self._check())
         daemon = None
         with suppress(Error):
-            status = await self._daemon.ask("status")
+            status = await self._daemon.query("status")
             daemon = {key: status[key] for key in _OF_STATUS}
         return {**checked, "daemon": daemon}
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from amqpmgr.util import files
 from amqpmgr.util.errors import Error
-from amqpmgr.web.daemon import Daemon
+from amqpmgr.web.daemon import DaemonClient
 
 FORMAT = 1
 INTERVAL = 10
@@ -62,7 +62,7 @@ log = logging.getLogger(__name__)
 
 
 class History:
-    def __init__(self, path: str, daemon: Daemon) -> None:
+    def __init__(self, path: str, daemon: DaemonClient) -> None:
         self._path = path
         self._daemon = daemon
         self._last: dict[str, dict[str, Any]] = {}
@@ -74,7 +74,7 @@ class History:
         while True:
             try:
                 with suppress(Error):  # while the dispatcher is away, the charts have a gap
-                    programs = (await self._daemon.ask("programs"))["programs"]
+                    programs = (await self._daemon.query("programs"))["programs"]
                     self.record(programs, time.time(), time.monotonic())
                     await self.note_decisions()
                 has_failed = False
@@ -103,7 +103,7 @@ class History:
 
     async def note_decisions(self) -> None:
         """The autoscaler's, which the events would not keep for a day."""
-        events = (await self._daemon.ask("events", after=self._last_event))["events"]
+        events = (await self._daemon.query("events", after=self._last_event))["events"]
         marks = [(e["subject"], e["time"], e["text"]) for e in events if e["kind"] in _DECISIONS]
         with self._database as database:
             database.executemany("INSERT OR IGNORE INTO marks VALUES (?, ?, ?)", marks)

@@ -12,18 +12,18 @@ from aiohttp import web
 
 from amqpmgr.control.usage import UsageMeter
 from amqpmgr.util.errors import Error
-from amqpmgr.web.daemon import Daemon
-from amqpmgr.web.overview import Overview, Picture
+from amqpmgr.web.daemon import DaemonClient
+from amqpmgr.web.overview import OverviewRenderer, RenderedOverview
 
 INTERVAL = 0.5
 _MAX_BEHIND = 20  # a page that has missed this many messages connects again and starts afresh
 _SEND_TIMEOUT = 30.0
-_EMPTY = Picture({}, {})
+_EMPTY = RenderedOverview({}, {})
 
 log = logging.getLogger(__name__)
 
 
-def event(**fields: object) -> bytes:
+def encode_event(**fields: object) -> bytes:
     return b"data: %s\n\n" % json.dumps(fields, separators=(",", ":")).encode()
 
 
@@ -42,17 +42,17 @@ async def stream(
     return response
 
 
-class Live:
-    def __init__(self, daemon: Daemon) -> None:
+class LiveFeed:
+    def __init__(self, daemon: DaemonClient) -> None:
         self.daemon = daemon
-        self._overview = Overview(daemon.node)
+        self._overview = OverviewRenderer(daemon.node)
         self._meter = UsageMeter()
         self._state: dict[str, Any] = {}
         self._sent = _EMPTY
         self._pages: dict[asyncio.Queue[bytes | None], bool] = {}  # whether each wants the pieces
         self._poller: asyncio.Task[None] | None = None
 
-    async def picture(self) -> Picture:
+    async def picture(self) -> RenderedOverview:
         return self._overview.picture(await self._status())
 
     async def events(self, wants_pieces: bool) -> AsyncGenerator[bytes]:
@@ -70,7 +70,7 @@ class Live:
             self._pages.pop(page, None)
 
     async def _status(self) -> dict[str, Any]:
-        status: dict[str, Any] = await self.daemon.ask("status", usage=bool(self.daemon.node))
+        status: dict[str, Any] = await self.daemon.query("status", usage=bool(self.daemon.node))
         if not self.daemon.node:
             self._meter.add_to(status["processes"])
         return status
@@ -113,4 +113,4 @@ class Live:
                 page.put_nowait(None)
 
     def _event(self, changes: dict[str, Any]) -> bytes:
-        return event(now=round(time.monotonic(), 1), **self._state, **changes)
+        return encode_event(now=round(time.monotonic(), 1), **self._state, **changes)

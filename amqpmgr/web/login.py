@@ -7,7 +7,7 @@ from aiohttp import web
 
 from amqpmgr.util.errors import Error
 from amqpmgr.web.credentials import SESSION_SECONDS
-from amqpmgr.web.guard import SESSION, try_password, try_token
+from amqpmgr.web.guard import SESSION, authenticate_password, authenticate_token
 from amqpmgr.web.rendering import templates
 from amqpmgr.web.site import SITE
 
@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 @routes.get("/login")
 async def show_form(request: web.Request) -> web.Response:
     if token := request.query.get("token"):
-        return _conclude(request, await try_token(request, token), "That link is no longer valid.")
+        return _conclude(
+            request, await authenticate_token(request, token), "That link is no longer valid."
+        )
     return _form(request, None)
 
 
@@ -29,7 +31,7 @@ async def submit_form(request: web.Request) -> web.Response:
     except (ValueError, LookupError):
         raise web.HTTPBadRequest(text="that is not a form") from None
     user = str(form.get("user", ""))
-    kind = await try_password(request, user, str(form.get("password", "")))
+    kind = await authenticate_password(request, user, str(form.get("password", "")))
     takes_password = request.app[SITE].credentials.takes_password
     return _conclude(
         request, kind, "Wrong user or password." if takes_password else "Wrong token.", user
@@ -58,7 +60,7 @@ def _session_for(request: web.Request, kind: str) -> str:
     """A browser has one cookie, so it must be left with no session that it cannot sign out of."""
     credentials = request.app[SITE].credentials
     earlier = request.cookies.get(credentials.cookie_name, "")
-    earlier_kind = credentials.by_session(earlier)
+    earlier_kind = credentials.kind_of_session(earlier)
     if earlier_kind == kind:
         return credentials.new_session(kind, renewed=earlier)
     if earlier_kind:

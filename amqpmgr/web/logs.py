@@ -7,8 +7,8 @@ from contextlib import suppress
 from amqpmgr.control.log_reader import Line, LogReader, own_log
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import Error, UsageError
-from amqpmgr.web.daemon import Daemon
-from amqpmgr.web.live import event
+from amqpmgr.web.daemon import DaemonClient
+from amqpmgr.web.live import encode_event
 from amqpmgr.web.site import Site
 
 _INTERVAL = 0.25
@@ -17,7 +17,7 @@ _TICKS_BETWEEN_LOOKUPS = 8
 
 class LogView:
     def __init__(
-        self, site: Site, daemon: Daemon, target: str | None, own: str | None, count: int
+        self, site: Site, daemon: DaemonClient, target: str | None, own: str | None, count: int
     ) -> None:
         """Either the output of a target, or amqpmgr's own `access` or `error` log."""
         if bool(target) == bool(own):
@@ -26,23 +26,23 @@ class LogView:
         self._count = count
         self._choice = {"own": own} if own else {"targets": [target]}
         self._writers = own_log(site.config.common, own) if own else []
-        self._redaction = site.redaction
-        self._reader = LogReader(site.redaction.redact)
+        self._redactor = site.redactor
+        self._reader = LogReader(site.redactor.redact)
         self._follower = random_hex(8)
 
     async def last_lines(self) -> list[Line]:
         await self._look_up()
-        await self._redaction.refresh()
+        await self._redactor.refresh()
         return await self._read()
 
     async def events(self, first: list[Line]) -> AsyncGenerator[bytes]:
-        yield event(lines=first, is_first=True)
+        yield encode_event(lines=first, is_first=True)
         while True:
             for _ in range(_TICKS_BETWEEN_LOOKUPS):
                 await asyncio.sleep(_INTERVAL)
                 try:
                     if lines := await self._read():
-                        yield event(lines=lines)
+                        yield encode_event(lines=lines)
                 except Error:  # the page connects again, and is told why
                     return
             with suppress(Error):  # the dispatcher is away, but the files are still there
@@ -51,11 +51,11 @@ class LogView:
 
     async def _look_up(self) -> None:
         if not self._daemon.node and "targets" in self._choice:
-            logs = (await self._daemon.ask("logs", **self._choice))["logs"]
+            logs = (await self._daemon.query("logs", **self._choice))["logs"]
             self._writers = [(log["name"], log["file"]) for log in logs]
 
     async def _read(self) -> list[Line]:
         if not self._daemon.node:
             return await asyncio.to_thread(self._reader.read, self._writers, self._count)
         asked = {"lines": self._count, "follower": self._follower, **self._choice}
-        return list((await self._daemon.ask("tail", **asked))["lines"])
+        return list((await self._daemon.query("tail", **asked))["lines"])

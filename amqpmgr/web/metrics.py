@@ -40,7 +40,7 @@ routes = web.RouteTableDef()
 async def metrics(request: web.Request) -> web.Response:
     status = None
     with suppress(Error):
-        status = await request.app[SITE].daemon.ask("status")
+        status = await request.app[SITE].daemon.query("status")
     registry = CollectorRegistry()
     registry.register(_Status(status))
     return web.Response(body=generate_latest(registry), headers={"Content-Type": _CONTENT_TYPE})

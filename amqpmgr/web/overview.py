@@ -13,20 +13,20 @@ from amqpmgr.web.rendering import templates
 from amqpmgr.web.troubles import Trouble, find_troubles, shortened
 
 
-class Picture(NamedTuple):
+class RenderedOverview(NamedTuple):
     """The overview at one moment."""
 
     pieces: dict[str, Markup]  # HTML, by key
     layout: dict[str, list[str]]  # the keys of each program's rows
 
 
-class Overview:
+class OverviewRenderer:
     def __init__(self, node: str | None) -> None:
         self._node = node
         self._rendered: dict[str, tuple[Json, Markup]] = {}
         self._started: dict[int, int] = {}
 
-    def picture(self, status: Json) -> Picture:
+    def picture(self, status: Json) -> RenderedOverview:
         programs = {program["name"]: program for program in status["programs"]}
         troubles = find_troubles(status)
         ailing = {trouble.program for trouble in troubles if trouble.is_failure}
@@ -41,7 +41,7 @@ class Overview:
             shown = {key: program[key] for key in (*_GONE, *TUBE_FIGURES) if key in program}
             inputs[f"head {name}"] = "head", shown | {"name": name, "is_ailing": name in ailing}
         self._rendered = {key: self._render(key, *given) for key, given in inputs.items()}
-        return Picture({key: html for key, (_, html) in self._rendered.items()}, layout)
+        return RenderedOverview({key: html for key, (_, html) in self._rendered.items()}, layout)
 
     def _render(self, key: str, macro: str, values: Json) -> tuple[Json, Markup]:
         if (last := self._rendered.get(key)) and last[0] == values:

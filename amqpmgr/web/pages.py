@@ -13,7 +13,7 @@ from amqpmgr.util.errors import Error, NoDaemonError
 from amqpmgr.web.charts import charts, marks
 from amqpmgr.web.guard import SESSION, USER
 from amqpmgr.web.history import SPANS
-from amqpmgr.web.overview import Picture
+from amqpmgr.web.overview import RenderedOverview
 from amqpmgr.web.rendering import templates
 from amqpmgr.web.site import SITE, daemon_for, live_for
 
@@ -27,7 +27,7 @@ routes = web.RouteTableDef()
 
 @routes.get("/")
 async def overview(request: web.Request) -> web.Response:
-    picture = Picture({}, {})
+    picture = RenderedOverview({}, {})
     with suppress(Error):  # the live stream says why
         picture = await live_for(request).picture()
     return render_page(request, "overview", picture=picture, is_away=not picture.pieces)
@@ -37,7 +37,7 @@ async def overview(request: web.Request) -> web.Response:
 async def program(request: web.Request) -> web.Response:
     site, live, name = request.app[SITE], live_for(request), request.query.get("name", "")
     try:
-        settings = (await live.daemon.ask("settings", program=name))["settings"]
+        settings = (await live.daemon.query("settings", program=name))["settings"]
         picture = await live.picture()
     except NoDaemonError:
         return render_page(request, "missing", reason=None, is_away=True)
@@ -75,8 +75,8 @@ async def program(request: web.Request) -> web.Response:
 async def nodes(request: web.Request) -> web.Response:
     site = request.app[SITE]
     try:
-        found = await site.daemon.ask("nodes")
-        programs = (await site.daemon.ask("programs"))["programs"]
+        found = await site.daemon.query("nodes")
+        programs = (await site.daemon.query("programs"))["programs"]
     except Error as error:
         is_away = isinstance(error, NoDaemonError)
         return render_page(request, "nodes", is_away=is_away, trouble=str(error))
@@ -89,12 +89,12 @@ async def dead(request: web.Request) -> web.Response:
     counts, found, trouble = {}, None, None
     try:
         counts = {
-            q["name"]: q["dead"] for q in (await daemon.ask("status"))["queues"] if q.get("dead")
+            q["name"]: q["dead"] for q in (await daemon.query("status"))["queues"] if q.get("dead")
         }
         if queue := queue or next(iter(counts), None):
             ids = request.query.getall("id", None)
             arguments = {"queue": queue, "ids": ids, "limit": _DEAD_LETTERS_SHOWN}
-            found = await daemon.tell("dead list", None, arguments)
+            found = await daemon.call("dead list", None, arguments)
             counts[queue] = found["total"]
     except Error as error:
         trouble = str(error)
@@ -106,13 +106,13 @@ async def broker(request: web.Request) -> web.Response:
     daemon = request.app[SITE].daemon
     try:
         values: dict[str, Any] = {
-            "health": await daemon.tell("broker health", None, {}),
+            "health": await daemon.call("broker health", None, {}),
             "trouble": None,
             "unknown": {},
         }
         for name in ("consumers", "connections", "policies"):
             try:
-                values[name] = (await daemon.tell(f"broker {name}", None, {}))[name]
+                values[name] = (await daemon.call(f"broker {name}", None, {}))[name]
             except NoDaemonError:
                 raise
             except Error as error:  # with its statistics off, the broker lists only policies
@@ -127,7 +127,7 @@ async def broker(request: web.Request) -> web.Response:
 @routes.get("/events")
 async def events(request: web.Request) -> web.Response:
     try:
-        found = (await daemon_for(request).ask("events", limit=_EVENTS_SHOWN))["events"]
+        found = (await daemon_for(request).query("events", limit=_EVENTS_SHOWN))["events"]
     except Error:
         return render_page(request, "events", events=[], is_away=True)
     return render_page(request, "events", events=found[::-1])
@@ -152,7 +152,7 @@ async def health(request: web.Request) -> web.Response:
 @routes.get("/healthz")
 async def healthz(request: web.Request) -> web.Response:
     try:
-        await request.app[SITE].daemon.ask("events", limit=0)
+        await request.app[SITE].daemon.query("events", limit=0)
     except Error:
         return web.Response(status=503, text="down\n")
     return web.Response(text="ok\n")
@@ -193,15 +193,15 @@ async def jobs(request: web.Request) -> web.Response:
         search["before"] = float(query["before"])
     values: dict[str, Any] = {"asked": asked, "states": STATES, "periods": _PERIODS, "most": _SHOWN}
     try:
-        values |= await daemon.tell("jobs stats", None, {})
-        values |= await daemon.tell("jobs list", None, search)
+        values |= await daemon.call("jobs stats", None, {})
+        values |= await daemon.call("jobs list", None, search)
         running = {"state": STARTED, "limit": _RUNNING_SHOWN}
-        values["running"] = (await daemon.tell("jobs list", None, running))["jobs"]
+        values["running"] = (await daemon.call("jobs list", None, running))["jobs"]
     except Error as error:
         return _failed(request, "jobs", error, **values)
     if asked["name"] and not values["jobs"]:
         with suppress(Error):  # it may be an id
-            values["jobs"] = [(await daemon.tell("jobs show", None, {"id": asked["name"]}))["job"]]
+            values["jobs"] = [(await daemon.call("jobs show", None, {"id": asked["name"]}))["job"]]
     return render_page(request, "jobs", trouble=None, clock=time.time(), **values)
 
 
@@ -209,7 +209,7 @@ async def jobs(request: web.Request) -> web.Response:
 async def job(request: web.Request) -> web.Response:
     try:
         asked = {"id": request.query.get("id", "")}
-        found = (await request.app[SITE].daemon.tell("jobs show", None, asked))["job"]
+        found = (await request.app[SITE].daemon.call("jobs show", None, asked))["job"]
     except Error as error:
         return _failed(request, "job", error)
     result = json.dumps(found["result"], indent=2, ensure_ascii=False)
@@ -219,7 +219,7 @@ async def job(request: web.Request) -> web.Response:
 @routes.get("/cron")
 async def cron(request: web.Request) -> web.Response:
     try:
-        found = await daemon_for(request).tell("cron list", None, {})
+        found = await daemon_for(request).call("cron list", None, {})
     except Error as error:
         return _failed(request, "cron", error)
     return render_page(request, "cron", trouble=None, clock=time.time(), **found)

@@ -11,7 +11,7 @@ from amqpmgr.util.errors import Error
 _FRESH_FOR = 1.0  # a client that polls a log must not have the files read for each request
 
 
-class Redaction:
+class Redactor:
     def __init__(self, config: Config) -> None:
         self._first = self._latest = config
         self._turn = asyncio.Lock()

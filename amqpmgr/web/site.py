@@ -7,11 +7,11 @@ from aiohttp import web
 from amqpmgr.config.model import Config
 from amqpmgr.control.web_files import WebFiles
 from amqpmgr.web.credentials import Credentials
-from amqpmgr.web.daemon import Daemon
-from amqpmgr.web.health import Health
+from amqpmgr.web.daemon import DaemonClient
+from amqpmgr.web.health import HealthChecker
 from amqpmgr.web.history import History
-from amqpmgr.web.live import Live
-from amqpmgr.web.redaction import Redaction
+from amqpmgr.web.live import LiveFeed
+from amqpmgr.web.redaction import Redactor
 from amqpmgr.web.throttle import Throttle
 
 _MOST_NODES_VIEWED = 32
@@ -21,25 +21,27 @@ class Site:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.files = WebFiles(config.common.state_dir)
-        self.daemon = Daemon(config)
+        self.daemon = DaemonClient(config)
         self.credentials = Credentials(config.web, config.common.state_dir)
-        self.redaction = Redaction(config)
+        self.redactor = Redactor(config)
         self.throttle = Throttle()
-        self._live = lru_cache(_MOST_NODES_VIEWED)(lambda node: Live(Daemon(config, node)))
-        self.health = Health(self.daemon)
+        self._live = lru_cache(_MOST_NODES_VIEWED)(
+            lambda node: LiveFeed(DaemonClient(config, node))
+        )
+        self.health = HealthChecker(self.daemon)
         self.history = History(self.files.history, self.daemon)
 
-    def live(self, node: str | None) -> Live:
+    def live(self, node: str | None) -> LiveFeed:
         return self._live(None if node == self.config.common.node else node or None)
 
 
 SITE = web.AppKey("site", Site)
 
 
-def live_for(request: web.Request) -> Live:
+def live_for(request: web.Request) -> LiveFeed:
     """Of the node that the request names, or of ours."""
     return request.app[SITE].live(request.query.get("node"))
 
 
-def daemon_for(request: web.Request) -> Daemon:
+def daemon_for(request: web.Request) -> DaemonClient:
     return live_for(request).daemon

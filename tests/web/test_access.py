@@ -192,11 +192,11 @@ def test_a_session_ends_with_time_and_with_a_new_password(mgr, monkeypatch):
 
     mgr.state.mkdir()
     session = credentials("one").new_session("password")
-    assert credentials("one").by_session(session) == "password"
-    assert credentials("two").by_session(session) is None
-    assert credentials("one").by_token("") is None
+    assert credentials("one").kind_of_session(session) == "password"
+    assert credentials("two").kind_of_session(session) is None
+    assert credentials("one").kind_of_token("") is None
     monkeypatch.setattr("time.time", lambda: int(session.split(".")[1]) + 1)
-    assert credentials("one").by_session(session) is None
+    assert credentials("one").kind_of_session(session) is None
 
 
 def test_a_taken_port_is_reported_and_no_link_is_printed_until_it_is_ours(mgr):

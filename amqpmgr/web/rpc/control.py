@@ -6,8 +6,8 @@ from typing import Any
 
 from amqpmgr.config.kinds import checked_signal
 from amqpmgr.util.errors import Error, NoDaemonError, UsageError
-from amqpmgr.web.daemon import Daemon
-from amqpmgr.web.rpc.processes import Code, RpcProcess, Snapshot, whole_group
+from amqpmgr.web.daemon import DaemonClient
+from amqpmgr.web.rpc.processes import FaultCode, RpcProcess, StatusSnapshot, whole_group
 
 Results = list[dict[str, Any]]
 Action = Callable[
@@ -16,12 +16,12 @@ Action = Callable[
 
 
 class Control:
-    def __init__(self, daemon: Daemon, by: str) -> None:
+    def __init__(self, daemon: DaemonClient, by: str) -> None:
         self._daemon = daemon
         self._by = by
 
     async def startProcess(self, name: str, wait: bool = True) -> bool | Results:
-        return await self._on_one(name, lambda e: self._start(e, wait), Code.ALREADY_STARTED)
+        return await self._on_one(name, lambda e: self._start(e, wait), FaultCode.ALREADY_STARTED)
 
     async def startProcessGroup(self, name: str, wait: bool = True) -> Results:
         return await self._start((await self._snapshot()).group(name), wait)
@@ -30,7 +30,7 @@ class Control:
         return await self._start((await self._snapshot()).entries, wait)
 
     async def stopProcess(self, name: str, wait: bool = True) -> bool | Results:
-        return await self._on_one(name, lambda e: self._stop(e, wait), Code.NOT_RUNNING)
+        return await self._on_one(name, lambda e: self._stop(e, wait), FaultCode.NOT_RUNNING)
 
     async def stopProcessGroup(self, name: str, wait: bool = True) -> Results:
         return await self._stop((await self._snapshot()).group(name), wait)
@@ -43,8 +43,8 @@ class Control:
 
     async def signalProcess(self, name: str, signal: str | int) -> bool | Results:
         if not _is_signal(signal) and not whole_group(name):
-            raise Code.BAD_SIGNAL.fault(signal)
-        return await self._on_one(name, lambda e: self._signal(e, signal), Code.NOT_RUNNING)
+            raise FaultCode.BAD_SIGNAL.fault(signal)
+        return await self._on_one(name, lambda e: self._signal(e, signal), FaultCode.NOT_RUNNING)
 
     async def signalProcessGroup(self, name: str, signal: str | int) -> Results:
         return await self._signal((await self._snapshot()).group(name), signal)
@@ -58,44 +58,46 @@ class Control:
 
     async def addProcessGroup(self, name: str) -> bool:
         if name in (await self._snapshot()).groups:
-            raise Code.ALREADY_ADDED.fault(name)
+            raise FaultCode.ALREADY_ADDED.fault(name)
         if name not in (await self._plan())["added"]:
-            raise Code.BAD_NAME.fault(name)
-        await self._tell_whatever_comes("reload", only=[name], wait=False)
+            raise FaultCode.BAD_NAME.fault(name)
+        await self._call_ignoring_failure("reload", only=[name], wait=False)
         return True
 
     async def removeProcessGroup(self, name: str) -> bool:
         entries = (await self._snapshot()).group(name)
         if any(entry.is_running or entry.process["pid"] for entry in entries):
-            raise Code.STILL_RUNNING.fault(name)
-        await self._tell("reload", remove=[name])
+            raise FaultCode.STILL_RUNNING.fault(name)
+        await self._call("reload", remove=[name])
         return True
 
     async def restart(self) -> bool:
         """`supervisorctl reload`: the config is read again, and every process is a new one."""
         await self._plan()
         # One command, given before the answer, so that whatever the client says next overrides it.
-        await self._tell_whatever_comes("reload", restart_all=True, wait=False)
+        await self._call_ignoring_failure("reload", restart_all=True, wait=False)
         return True
 
     async def shutdown(self) -> bool:
         await self._snapshot()
-        await self._tell("shutdown", wait=False)
+        await self._call("shutdown", wait=False)
         return True
 
-    async def _on_one(self, name: str, action: Action, if_skipped: Code) -> bool | Results:
+    async def _on_one(self, name: str, action: Action, if_skipped: FaultCode) -> bool | Results:
         snapshot = await self._snapshot()
         if group := whole_group(name):
             return await action(snapshot.group(group))
         results = await action([snapshot.one(name)])
-        if (code := Code(results[0]["status"]) if results else if_skipped) is not Code.SUCCESS:
+        if (
+            code := FaultCode(results[0]["status"]) if results else if_skipped
+        ) is not FaultCode.SUCCESS:
             raise code.fault(name)
         return True
 
     async def _start(self, entries: list[RpcProcess], wait: bool) -> Results:
         # One that runs may be waiting for its turn to stop, which this calls off.
         if targets := [entry.target for entry in entries if entry.process["state"] != "backoff"]:
-            await self._tell_whatever_comes("start", targets=targets, wait=wait)
+            await self._call_ignoring_failure("start", targets=targets, wait=wait)
         if not (idle := [entry.target for entry in entries if not entry.is_running]):
             return []
         after = await self._snapshot()
@@ -107,13 +109,13 @@ class Control:
         # One that is stopping may be in a restart, and would start again unless told not to.
         active = [e for e in entries if e.is_running or e.process["state"] == "stopping"]
         await self._stop_existing([*programs, *(entry.target for entry in active)], wait)
-        return [entry.result(Code.SUCCESS) for entry in active]
+        return [entry.result(FaultCode.SUCCESS) for entry in active]
 
     async def _stop_existing(self, targets: list[str], wait: bool) -> None:
         """A process that was stopping for good may have gone since the snapshot."""
         while targets:
             try:
-                await self._tell("stop", targets=targets, wait=wait)
+                await self._call("stop", targets=targets, wait=wait)
                 return
             except Error:
                 snapshot = await self._snapshot()
@@ -126,39 +128,39 @@ class Control:
     async def _signal(self, entries: list[RpcProcess], signal: str | int) -> Results:
         alive = [entry for entry in entries if entry.process["pid"]]
         if alive and _is_signal(signal):
-            await self._tell("signal", signal=signal, targets=[entry.target for entry in alive])
-        code = Code.SUCCESS if _is_signal(signal) else Code.BAD_SIGNAL
+            await self._call("signal", signal=signal, targets=[entry.target for entry in alive])
+        code = FaultCode.SUCCESS if _is_signal(signal) else FaultCode.BAD_SIGNAL
         return [entry.result(code) for entry in alive]
 
     async def _plan(self) -> Any:
         try:
-            return await self._tell("reload", dry_run=True)
+            return await self._call("reload", dry_run=True)
         except UsageError as error:
-            raise Code.CANT_REREAD.fault(error) from None
+            raise FaultCode.CANT_REREAD.fault(error) from None
 
-    async def _snapshot(self) -> Snapshot:
-        return await Snapshot.take(self._daemon)
+    async def _snapshot(self) -> StatusSnapshot:
+        return await StatusSnapshot.take(self._daemon)
 
-    async def _tell(self, command: str, **arguments: object) -> Any:
-        return await self._daemon.tell(command, self._by, arguments)
+    async def _call(self, command: str, **arguments: object) -> Any:
+        return await self._daemon.call(command, self._by, arguments)
 
-    async def _tell_whatever_comes(self, command: str, **arguments: object) -> None:
+    async def _call_ignoring_failure(self, command: str, **arguments: object) -> None:
         """For a command whose failures show in the state of each process."""
         try:
-            await self._tell(command, **arguments)
+            await self._call(command, **arguments)
         except (NoDaemonError, UsageError):
             raise
         except Error:
             pass
 
 
-def _start_code(entry: RpcProcess) -> Code:
+def _start_code(entry: RpcProcess) -> FaultCode:
     if entry.process["health"] != "crashing":
-        return Code.SUCCESS
+        return FaultCode.SUCCESS
     reason = entry.process["reason"]
     if "(command, " in reason:
-        return Code.NO_FILE if "no such file" in reason else Code.NOT_EXECUTABLE
-    return Code.SPAWN_ERROR
+        return FaultCode.NO_FILE if "no such file" in reason else FaultCode.NOT_EXECUTABLE
+    return FaultCode.SPAWN_ERROR
 
 
 def _is_signal(signal: str | int) -> bool:

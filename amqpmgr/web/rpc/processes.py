@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from xmlrpc.client import Fault
 
 from amqpmgr.util.errors import NoDaemonError
-from amqpmgr.web.daemon import Daemon
+from amqpmgr.web.daemon import DaemonClient
 
 
-class Code(IntEnum):
+class FaultCode(IntEnum):
     UNKNOWN_METHOD = 1
     INCORRECT_PARAMETERS = 2
     BAD_ARGUMENTS = 3
@@ -56,8 +56,8 @@ class RpcProcess(NamedTuple):
     def is_running(self) -> bool:
         return self.process["state"] in ("starting", "running", "backoff")
 
-    def result(self, code: Code) -> dict[str, Any]:
-        text = "OK" if code is Code.SUCCESS else code.fault(self.process["name"]).faultString
+    def result(self, code: FaultCode) -> dict[str, Any]:
+        text = "OK" if code is FaultCode.SUCCESS else code.fault(self.process["name"]).faultString
         return {"name": self.name, "group": self.group, "status": code.value, "description": text}
 
     def info(self, logs: dict[tuple[str, str], str]) -> dict[str, Any]:
@@ -93,7 +93,7 @@ class RpcProcess(NamedTuple):
         return time.strftime("%b %d %I:%M %p", time.localtime(process["last_exit"]["time"]))
 
 
-class Snapshot:
+class StatusSnapshot:
     def __init__(self, status: dict[str, Any]) -> None:
         self.status = status
         self.groups = {program["prefix"] for program in status["programs"]}
@@ -105,8 +105,8 @@ class Snapshot:
             self._entries.setdefault((entry.group, entry.name), entry)
 
     @classmethod
-    async def take(cls, daemon: Daemon) -> "Snapshot":
-        status = await daemon.ask("status")
+    async def take(cls, daemon: DaemonClient) -> "StatusSnapshot":
+        status = await daemon.query("status")
         if status["shutting_down"]:
             raise NoDaemonError("the daemon is shutting down")
         return cls(status)
@@ -117,12 +117,12 @@ class Snapshot:
 
     def group(self, name: str) -> list[RpcProcess]:
         if name not in self.groups:
-            raise Code.BAD_NAME.fault(name)
+            raise FaultCode.BAD_NAME.fault(name)
         return [entry for entry in self.entries if entry.group == name]
 
     def one(self, namespec: str) -> RpcProcess:
         if not (entry := self._entries.get(_split(namespec))):
-            raise Code.BAD_NAME.fault(namespec)
+            raise FaultCode.BAD_NAME.fault(namespec)
         return entry
 
 

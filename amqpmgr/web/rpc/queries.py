@@ -6,7 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from amqpmgr.control.log_labels import label_logs
-from amqpmgr.web.rpc.processes import Code, Snapshot
+from amqpmgr.web.rpc.processes import FaultCode, StatusSnapshot
 from amqpmgr.web.site import Site
 
 _MAX_READ = 16 * 1024 * 1024
@@ -29,18 +29,18 @@ class Queries:
         return "supervisor"
 
     async def getState(self) -> dict[str, Any]:
-        await Snapshot.take(self._site.daemon)
+        await StatusSnapshot.take(self._site.daemon)
         return {"statecode": 1, "statename": "RUNNING"}
 
     async def getPID(self) -> Any:
-        return (await Snapshot.take(self._site.daemon)).status["pid"]
+        return (await StatusSnapshot.take(self._site.daemon)).status["pid"]
 
     async def getProcessInfo(self, name: str) -> dict[str, Any]:
-        entry = (await Snapshot.take(self._site.daemon)).one(name)
+        entry = (await StatusSnapshot.take(self._site.daemon)).one(name)
         return entry.info(await self._paths(entry.target))
 
     async def getAllProcessInfo(self) -> list[dict[str, Any]]:
-        snapshot, paths = await Snapshot.take(self._site.daemon), await self._paths("all")
+        snapshot, paths = await StatusSnapshot.take(self._site.daemon), await self._paths("all")
         return [entry.info(paths) for entry in snapshot.entries]
 
     async def readLog(self, offset: int, length: int) -> str:
@@ -63,25 +63,25 @@ class Queries:
     tailProcessLog = tailProcessStdoutLog
 
     async def _paths(self, target: str) -> dict[tuple[str, str], str]:
-        logs = (await self._site.daemon.ask("logs", targets=[target]))["logs"]
+        logs = (await self._site.daemon.query("logs", targets=[target]))["logs"]
         kept = (log for log in logs if log["file"] != os.devnull)
         return {(log["name"], log["stream"]): time.strftime(log["file"]) for log in kept}
 
     async def _read(self, pattern: str, offset: int, length: int) -> str:
         """A negative offset counts from the end, and a length of 0 means to the end."""
-        if not (path := readable(pattern)):
-            raise Code.NO_FILE.fault(time.strftime(pattern))
+        if not (path := readable_path(pattern)):
+            raise FaultCode.NO_FILE.fault(time.strftime(pattern))
         if length < 0 or (offset < 0 and length):
-            raise Code.BAD_ARGUMENTS.fault()
+            raise FaultCode.BAD_ARGUMENTS.fault()
         with open(path, "rb") as file:
             file.seek(offset if offset >= 0 else max(os.path.getsize(path) + offset, 0))
             text = file.read(min(length or _MAX_READ, _MAX_READ)).decode(errors="replace")
-        await self._site.redaction.refresh()
-        return self._site.redaction.redact(text)
+        await self._site.redactor.refresh()
+        return self._site.redactor.redact(text)
 
     async def _tail(self, pattern: str, offset: int, length: int) -> list[Any]:
         """The last `length` bytes if there is anything after `offset`, and where to go on."""
-        if not (path := readable(pattern)):
+        if not (path := readable_path(pattern)):
             return ["", 0, False]
         size = os.path.getsize(path)
         has_news = offset < size and length > 0
@@ -91,11 +91,11 @@ class Queries:
 
 
 async def log_pattern(site: Site, name: str, stream: str) -> str:
-    entry = (await Snapshot.take(site.daemon)).one(name)
-    logs = (await site.daemon.ask("logs", targets=[entry.target]))["logs"]
+    entry = (await StatusSnapshot.take(site.daemon)).one(name)
+    logs = (await site.daemon.query("logs", targets=[entry.target]))["logs"]
     return next((log["file"] for log in logs if log["stream"] == stream), "")
 
 
-def readable(pattern: str) -> str | None:
+def readable_path(pattern: str) -> str | None:
     path = time.strftime(pattern)
     return path if os.path.isfile(path) and label_logs([("", path)]) else None

@@ -19,14 +19,14 @@ from amqpmgr.web.credentials import User, is_right_login
 from amqpmgr.web.guard import (
     USER,
     Handler,
-    asker,
-    basic_login,
+    basic_credentials,
     has_session_ended,
-    refuse_other_sites,
+    refuse_cross_site,
+    requester,
 )
 from amqpmgr.web.rpc.control import Control
-from amqpmgr.web.rpc.processes import Code
-from amqpmgr.web.rpc.queries import Queries, log_pattern, readable
+from amqpmgr.web.rpc.processes import FaultCode
+from amqpmgr.web.rpc.queries import Queries, log_pattern, readable_path
 from amqpmgr.web.site import SITE
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -46,9 +46,9 @@ def guard_for(server: HttpServer) -> Middleware:
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        refuse_other_sites(request)
+        refuse_cross_site(request)
         if server.password:
-            login, expected = basic_login(request), (server.username, server.password)
+            login, expected = basic_credentials(request), (server.username, server.password)
             attempt = request.app[SITE].throttle.attempt
             if not login or not await attempt(
                 str(request.remote), lambda: is_right_login(login, expected)
@@ -85,19 +85,19 @@ async def _call(request: web.Request, method: str, arguments: Sequence[Any]) -> 
     if method == "system.multicall":
         return [await _call_within(request, *call) for call in _calls(arguments)]
     if method not in _METHODS:
-        raise Code.UNKNOWN_METHOD.fault()
+        raise FaultCode.UNKNOWN_METHOD.fault()
     owner, name = _METHODS[method]
     if owner is Control and not request[USER].may_change:
         raise web.HTTPForbidden(text="this token can change nothing")
     function = getattr(
-        Control(site.daemon, asker(request)) if owner is Control else Queries(site), name
+        Control(site.daemon, requester(request)) if owner is Control else Queries(site), name
     )
     try:
         return await function(*_checked(function, arguments))
     except NoDaemonError:
-        raise Code.SHUTDOWN_STATE.fault() from None
+        raise FaultCode.SHUTDOWN_STATE.fault() from None
     except (Error, OSError) as error:
-        raise Code.FAILED.fault(error) from None
+        raise FaultCode.FAILED.fault(error) from None
 
 
 def _checked(function: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -108,7 +108,7 @@ def _checked(function: Any, arguments: Sequence[Any]) -> list[Any]:
         kinds = {name: parameter.annotation for name, parameter in signature.parameters.items()}
         return [(kinds[k] if kinds[k] in (int, bool) else str)(v) for k, v in given.items()]
     except (TypeError, ValueError, OverflowError):
-        raise Code.INCORRECT_PARAMETERS.fault() from None
+        raise FaultCode.INCORRECT_PARAMETERS.fault() from None
 
 
 def _calls(arguments: Sequence[Any]) -> list[tuple[str, list[Any]]]:
@@ -118,14 +118,14 @@ def _calls(arguments: Sequence[Any]) -> list[tuple[str, list[Any]]]:
             return [(str(call["methodName"]), list(call.get("params", ()))) for call in calls]
     except (ValueError, TypeError, LookupError, AttributeError):
         pass
-    raise Code.INCORRECT_PARAMETERS.fault()
+    raise FaultCode.INCORRECT_PARAMETERS.fault()
 
 
 async def _call_within(request: web.Request, method: str, arguments: list[Any]) -> Any:
     """Unlike the standard, Supervisor does not wrap each result in a list."""
     try:
         if method == "system.multicall":
-            raise Code.INCORRECT_PARAMETERS.fault()
+            raise FaultCode.INCORRECT_PARAMETERS.fault()
         return await _call(request, method, arguments)
     except Fault as fault:
         return {"faultCode": fault.faultCode, "faultString": fault.faultString}
@@ -139,9 +139,9 @@ async def follow(request: web.Request) -> web.StreamResponse:
         pattern = await log_pattern(site, **where) if where else site.config.common.access_log
     except Fault:
         raise web.HTTPNotFound from None
-    if not readable(pattern):
+    if not readable_path(pattern):
         raise web.HTTPGone
-    await site.redaction.refresh()
+    await site.redactor.refresh()
     tail = Tail(pattern)
     response = web.StreamResponse(headers={"Content-Type": "text/plain; charset=utf-8"})
     await response.prepare(request)
@@ -149,7 +149,7 @@ async def follow(request: web.Request) -> web.StreamResponse:
     while not has_session_ended(request):
         if lines:
             text = b"".join(line + b"\n" for line in lines).decode(errors="replace")
-            await response.write(site.redaction.redact(text).encode())
+            await response.write(site.redactor.redact(text).encode())
         await asyncio.sleep(0 if lines else 0.1)
         lines = tail.new_lines()
     return response
