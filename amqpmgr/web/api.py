@@ -62,7 +62,7 @@ async def nodes(request: web.Request) -> web.Response:
 async def forget_node(request: web.Request) -> web.Response:
     if not (name := (await _arguments(request)).get("name")):
         raise UsageError('name the node, as in {"name": "web2"}')
-    await request.app[SITE].daemon.call("nodes", requester(request), {"forget": name})
+    await request.app[SITE].daemon.call("nodes", {"forget": name}, requester(request))
     return web.json_response({"ok": True, "result": {"done": f"forgot {name}"}})
 
 
@@ -120,7 +120,7 @@ async def change(request: web.Request) -> web.StreamResponse:
     arguments |= _where(request)
     # Shielded, so that it is carried out even if its client has gone.
     if _PROGRESS_TYPE not in request.headers.get("Accept", ""):
-        result = await asyncio.shield(daemon.call(command, by, arguments))
+        result = await asyncio.shield(daemon.call(command, arguments, by))
         return web.json_response({"ok": True, "result": result})
     response = web.StreamResponse(
         headers={"Content-Type": _PROGRESS_TYPE, "X-Accel-Buffering": "no"}
@@ -132,7 +132,7 @@ async def change(request: web.Request) -> web.StreamResponse:
             await response.write(encode(**fields))
 
     try:
-        work = daemon.call(command, by, arguments, lambda text: send(progress=text))
+        work = daemon.call(command, arguments, by, lambda text: send(progress=text))
         await send(ok=True, result=await asyncio.shield(work))
     except Error as error:
         await send(**failure(error))
@@ -153,7 +153,7 @@ async def question(request: web.Request) -> web.Response:
             arguments[name] = float(query[name])
         except ValueError:
             raise UsageError(f"{name} must be a Unix time") from None
-    result = await daemon_for(request).call(_command_of(request), None, arguments | _where(request))
+    result = await daemon_for(request).call(_command_of(request), arguments | _where(request))
     return web.json_response(result)
 
 

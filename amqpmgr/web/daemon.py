@@ -33,19 +33,19 @@ class DaemonClient:
         is_relayed = self.node or command == "nodes" or arguments.get("fleet")
         try:
             async with asyncio.timeout(_QUESTION_TIMEOUT * (3 if is_relayed else 1)):
-                return await self.call(command, None, arguments)
+                return await self.call(command, arguments)
         except TimeoutError:
             raise NoDaemonError("the daemon does not answer") from None
 
     async def call(
         self,
         command: str,
-        by: str | None,
-        arguments: Mapping[str, object],
+        arguments: Mapping[str, object] | None = None,
+        by: str | None = None,
         progress: ProgressCallback | None = None,
     ) -> Any:
         # Ours last, so that no caller's arguments can displace them.
-        request = {**arguments, "command": command, "for": by, "progress": bool(progress)}
+        request = {**(arguments or {}), "command": command, "for": by, "progress": bool(progress)}
         request |= {"node": self.node} if self.node else {}
         with suppress(OSError, ValueError):
             path = socket_path(self._config.common)

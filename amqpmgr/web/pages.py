@@ -94,7 +94,7 @@ async def dead(request: web.Request) -> web.Response:
         if queue := queue or next(iter(counts), None):
             ids = request.query.getall("id", None)
             arguments = {"queue": queue, "ids": ids, "limit": _DEAD_LETTERS_SHOWN}
-            found = await daemon.call("dead list", None, arguments)
+            found = await daemon.call("dead list", arguments)
             counts[queue] = found["total"]
     except Error as error:
         trouble = str(error)
@@ -106,13 +106,13 @@ async def broker(request: web.Request) -> web.Response:
     daemon = request.app[SITE].daemon
     try:
         values: dict[str, Any] = {
-            "health": await daemon.call("broker health", None, {}),
+            "health": await daemon.call("broker health"),
             "trouble": None,
             "unknown": {},
         }
         for name in ("consumers", "connections", "policies"):
             try:
-                values[name] = (await daemon.call(f"broker {name}", None, {}))[name]
+                values[name] = (await daemon.call(f"broker {name}"))[name]
             except NoDaemonError:
                 raise
             except Error as error:  # with its statistics off, the broker lists only policies
@@ -193,15 +193,15 @@ async def jobs(request: web.Request) -> web.Response:
         search["before"] = float(query["before"])
     values: dict[str, Any] = {"asked": asked, "states": STATES, "periods": _PERIODS, "most": _SHOWN}
     try:
-        values |= await daemon.call("jobs stats", None, {})
-        values |= await daemon.call("jobs list", None, search)
+        values |= await daemon.call("jobs stats")
+        values |= await daemon.call("jobs list", search)
         running = {"state": STARTED, "limit": _RUNNING_SHOWN}
-        values["running"] = (await daemon.call("jobs list", None, running))["jobs"]
+        values["running"] = (await daemon.call("jobs list", running))["jobs"]
     except Error as error:
         return _failed(request, "jobs", error, **values)
     if asked["name"] and not values["jobs"]:
         with suppress(Error):  # it may be an id
-            values["jobs"] = [(await daemon.call("jobs show", None, {"id": asked["name"]}))["job"]]
+            values["jobs"] = [(await daemon.call("jobs show", {"id": asked["name"]}))["job"]]
     return render_page(request, "jobs", trouble=None, clock=time.time(), **values)
 
 
@@ -209,7 +209,7 @@ async def jobs(request: web.Request) -> web.Response:
 async def job(request: web.Request) -> web.Response:
     try:
         asked = {"id": request.query.get("id", "")}
-        found = (await request.app[SITE].daemon.call("jobs show", None, asked))["job"]
+        found = (await request.app[SITE].daemon.call("jobs show", asked))["job"]
     except Error as error:
         return _failed(request, "job", error)
     result = json.dumps(found["result"], indent=2, ensure_ascii=False)
@@ -219,7 +219,7 @@ async def job(request: web.Request) -> web.Response:
 @routes.get("/cron")
 async def cron(request: web.Request) -> web.Response:
     try:
-        found = await daemon_for(request).call("cron list", None, {})
+        found = await daemon_for(request).call("cron list")
     except Error as error:
         return _failed(request, "cron", error)
     return render_page(request, "cron", trouble=None, clock=time.time(), **found)

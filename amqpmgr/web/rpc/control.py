@@ -142,7 +142,7 @@ class Control:
         return await StatusSnapshot.take(self._daemon)
 
     async def _call(self, command: str, **arguments: object) -> Any:
-        return await self._daemon.call(command, self._by, arguments)
+        return await self._daemon.call(command, arguments, self._by)
 
     async def _call_ignoring_failure(self, command: str, **arguments: object) -> None:
         """For a command whose failures show in the state of each process."""
