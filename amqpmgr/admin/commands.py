@@ -10,8 +10,7 @@ from weakref import WeakValueDictionary
 from amqpmgr.admin.broker import Broker
 from amqpmgr.admin.cron_runs import CronRuns
 from amqpmgr.admin.jobs import JobCommands
-from amqpmgr.admin.messages import Messages
-from amqpmgr.admin.shown import MOST_LISTED
+from amqpmgr.admin.messages import MOST_LISTED, Messages
 from amqpmgr.brokers.base import MessageFilter
 from amqpmgr.brokers.rabbitmq.management import Management
 from amqpmgr.brokers.routing import RoutingProducer

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
-from amqpmgr.admin.shown import MOST_LISTED
+from amqpmgr.admin.messages import MOST_LISTED
 from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.protocol import Json
 from amqpmgr.jobs.enqueuer import Enqueuer

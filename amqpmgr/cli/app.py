@@ -12,7 +12,7 @@ from amqpmgr.util.errors import Error, cause, suggest
 # Under each heading of --help: the commands, and the module of each.
 _COMMANDS = {
     "Set up": dict.fromkeys(("init", "check", "test-alert", "demo", "completion"), "setup"),
-    "Run": {"start": "daemon", "reload": "daemon", "shutdown": "daemon", "web": "web"},
+    "Run": {"start": "daemon", "reload": "daemon", "shutdown": "daemon", "web": "daemon"},
     "Control": dict.fromkeys(("stop", "restart", "scale", "copy", "signal"), "processes"),
     "Look": {"status": "status", "logs": "logs", "events": "status", "nodes": "fleet"},
     "Send": {"publish": "publish", "cancel": "publish", "report": "report"},

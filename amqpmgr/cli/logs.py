@@ -10,8 +10,7 @@ import click
 from amqpmgr.cli.common import call, config_option, config_path, paint, targets_argument
 from amqpmgr.cli.fleet import answers, where, where_options
 from amqpmgr.config.loader import load
-from amqpmgr.control.log_labels import label_logs
-from amqpmgr.control.tail import Tail
+from amqpmgr.control.logs import Tail, label_logs
 from amqpmgr.control.targets import select
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import Error, NoDaemonError

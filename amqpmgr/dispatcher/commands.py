@@ -11,7 +11,7 @@ from amqpmgr.config import kinds
 from amqpmgr.config.program import MAX_PROCESSES
 from amqpmgr.config.shown import effective_settings
 from amqpmgr.control.arguments import Arguments
-from amqpmgr.control.log_reader import own_log
+from amqpmgr.control.logs import own_log
 from amqpmgr.control.protocol import QUESTIONS, Json, Request
 from amqpmgr.control.server import Caller
 from amqpmgr.control.usage import UsageMeter

@@ -11,7 +11,7 @@ from aiohttp import web
 from amqpmgr import admin
 from amqpmgr.config.kinds import checked_integer
 from amqpmgr.config.shown import without_arguments
-from amqpmgr.control.log_reader import MAX_LINES
+from amqpmgr.control.logs import MAX_LINES
 from amqpmgr.control.protocol import encode, failure
 from amqpmgr.util.errors import Error, UsageError
 from amqpmgr.web.guard import USER, has_session_ended, requester

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
-from amqpmgr.control.log_reader import Line, LogReader, own_log
+from amqpmgr.control.logs import Line, LogReader, own_log
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import Error, UsageError
 from amqpmgr.web.daemon import DaemonClient

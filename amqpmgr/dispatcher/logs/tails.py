@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from amqpmgr.control.log_reader import Line, LogReader
+from amqpmgr.control.logs import Line, LogReader
 from amqpmgr.util.threads import in_thread
 
 _KEPT_FOR = 30.0

@@ -5,7 +5,7 @@ import time
 from importlib.metadata import version
 from typing import Any
 
-from amqpmgr.control.log_labels import label_logs
+from amqpmgr.control.logs import label_logs
 from amqpmgr.web.rpc.processes import FaultCode, StatusSnapshot
 from amqpmgr.web.site import Site
 

@@ -13,7 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Middleware
 
 from amqpmgr.config.supervisor.http_servers import HttpServer
-from amqpmgr.control.tail import Tail
+from amqpmgr.control.logs import Tail
 from amqpmgr.util.errors import Error, NoDaemonError
 from amqpmgr.web.credentials import User, is_right_login
 from amqpmgr.web.guard import (

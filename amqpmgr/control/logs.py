@@ -1,11 +1,15 @@
-"""Reads the end of a log, and then whatever is added to it."""
+"""Reads and follows log files, and labels them with the processes that write to them."""
 
 import itertools
 import os
 import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
-from amqpmgr.util.errors import Error, cause
+from amqpmgr.config.sections import Common
+from amqpmgr.control.protocol import printable
+from amqpmgr.util.errors import Error, UsageError, cause
 
 _BLOCK = 256 * 1024
 _MAX_LOOKED_BACK = 64 * 1024 * 1024
@@ -119,3 +123,57 @@ def _end_of(file: BinaryIO, lines: int) -> bytes:
         lines -= blocks[-1].count(b"\n")
     file.seek(end)
     return b"".join(reversed(blocks))
+
+
+def label_logs(writers: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Takes each process's name and file, and gives a label for each file that can be read."""
+    names = defaultdict(set)
+    for name, pattern in writers:
+        if not pattern.startswith(("/dev/", "/proc/")) or pattern.startswith("/dev/shm/"):
+            names[pattern].add(name)
+    return {
+        pattern: min(group) if len(group) == 1 else f"{min(group)} +{len(group) - 1}"
+        for pattern, group in names.items()
+    }
+
+
+MAX_LINES = 2000
+MAX_FILES = 100
+_MAX_LINE_LENGTH = 4000
+
+Line = dict[str, str]
+
+
+class LogReader:
+    def __init__(self, redact: Callable[[str], str]) -> None:
+        self._redact = redact
+        self._tails: dict[str, Tail] = {}
+
+    def read(self, writers: Iterable[tuple[str, str]], count: int) -> list[Line]:
+        """What is new in each file, or the last `count` lines of one that it has not yet read."""
+        labels = dict(list(label_logs(writers).items())[:MAX_FILES])
+        self._tails = {path: tail for path, tail in self._tails.items() if path in labels}
+        share = MAX_LINES // max(len(labels), 1)
+        return [
+            {"name": name, "line": printable(self._redact(text))}
+            for pattern, name in labels.items()
+            for text in self._texts(pattern, min(count, share), share)
+        ]
+
+    def _texts(self, pattern: str, count: int, share: int) -> Iterator[str]:
+        if tail := self._tails.get(pattern):
+            lines = tail.new_lines()
+            if len(lines) > share * 4:  # a flood: show the present rather than fall behind
+                del self._tails[pattern]
+                lines = [b"[lines are skipped here, as they come too fast to show]"]
+        else:
+            tail = self._tails[pattern] = Tail(pattern)
+            lines = tail.last_lines(count, whole_only=True)
+        for line in lines:
+            yield line[:_MAX_LINE_LENGTH].decode(errors="replace").removesuffix("\r")
+
+
+def own_log(common: Common, which: str) -> list[tuple[str, str]]:
+    if which not in ("access", "error"):
+        raise UsageError("own must be access or error")
+    return [("", common.access_log if which == "access" else common.error_log)]
