@@ -11,11 +11,11 @@ import amqpmgr
 from amqpmgr.cli.app import app
 from amqpmgr.config.alert import Alert
 from amqpmgr.config.cron import Cron
+from amqpmgr.config.formatting import format_value
 from amqpmgr.config.keys import declared
 from amqpmgr.config.loader import SECTIONS
 from amqpmgr.config.program import Program
 from amqpmgr.config.queue import Queue
-from amqpmgr.config.shown import shown
 
 DOCS = Path(__file__).parent.parent / "docs"
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"
@@ -32,7 +32,7 @@ def keys() -> Iterator[str]:
     for heading, settings in sections.items():
         yield f"\n### {heading}\n\n| Key | Default | Meaning |\n|---|---|---|\n"
         for key in declared(settings):
-            default = (text := shown(key, key.default)) and f"`{text}`"
+            default = (text := format_value(key, key.default)) and f"`{text}`"
             yield f"| `{'` or `'.join(key.spellings)}` | {default} | {key.help} |\n"
 
 

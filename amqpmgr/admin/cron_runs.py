@@ -31,7 +31,7 @@ class CronRuns:
         if obstacle := self._probe.of(queue).obstacle():
             raise ServerError(f"{obstacle}, so nothing was published")
         # Only a worker ends a job. Of a command, all that can be known is whether messages wait.
-        will_end = self._destinations.service(queue) and self._destinations.can_end_jobs(queue)
+        will_end = self._destinations.job_support(queue) and self._destinations.can_end_jobs(queue)
         if not will_end and not cron.overlap and producer.has_messages(queue):
             return None, False
         unique = f"cron {cron.series_on(node)}" if will_end and not cron.overlap else job_id

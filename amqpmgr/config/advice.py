@@ -37,7 +37,7 @@ def uses_jobs(config: Config) -> bool:
     if any(p.record or p.max_concurrent or p.rate_limit for p in config.programs.values()):
         return True
     return any(
-        cron.task or destinations.service(cron.queue_on(node)) for cron in config.crons.values()
+        cron.task or destinations.job_support(cron.queue_on(node)) for cron in config.crons.values()
     )
 
 

@@ -16,7 +16,7 @@ from amqpmgr.config.queue import Queue, copies, queue_mistakes
 from amqpmgr.config.servers import Amqp, Beanstalk, amqp_url_keys, beanstalk_url_keys
 
 
-class Service(IntEnum):
+class JobSupport(IntEnum):
     COMMAND = 0
     WORKER = 1  # it ends the jobs that say that they are one
     RECORD = 2
@@ -31,7 +31,7 @@ class Destinations:
     has_only_tubes: bool = False
     store: StoreAddress | None = None
     # For each consumed queue, the most that any of its programs does for a job.
-    served_by: Mapping[str, Service] = field(default_factory=dict)
+    support_by_queue: Mapping[str, JobSupport] = field(default_factory=dict)
     # Quorum queues that may carry tasks. Only their workers can tell, so those create them.
     left_to_workers: frozenset[str] = frozenset()
 
@@ -68,17 +68,19 @@ class Destinations:
         found = self.find(name)
         return found.broker == "beanstalk" if found else self.has_only_tubes
 
-    def service(self, name: str) -> Service | None:
+    def job_support(self, name: str) -> JobSupport | None:
         found = self.find(name)
-        return self.served_by.get(found.name) if found else None
+        return self.support_by_queue.get(found.name) if found else None
 
     def is_recorded(self, name: str) -> bool:
-        return self.service(name) == Service.RECORD
+        return self.job_support(name) == JobSupport.RECORD
 
     def can_end_jobs(self, name: str) -> bool:
         """A queue with no program here may have a worker elsewhere."""
         return (
-            self.is_recorded(name) if self.is_tube(name) else self.service(name) != Service.COMMAND
+            self.is_recorded(name)
+            if self.is_tube(name)
+            else self.job_support(name) != JobSupport.COMMAND
         )
 
     def needed_by(self, queues: Iterable[Queue | None]) -> list[Queue]:
@@ -107,12 +109,12 @@ def read_destinations(
         if queue and (earlier := defined.setdefault(queue.name, queue)) is not queue:
             findings.mistake(section.place, f"{section} is already at {earlier.places['name']}")
     consumed: dict[str, Queue] = {}
-    served_by: dict[str, Service] = {}
+    support_by_queue: dict[str, JobSupport] = {}
     starts_a_function: dict[str, bool] = {}
     for program in programs:
         for name in program.queues:
-            service = Service.RECORD if program.record else Service(program.is_worker)
-            served_by[name] = max(service, served_by.get(name, service))
+            job_support = JobSupport.RECORD if program.record else JobSupport(program.is_worker)
+            support_by_queue[name] = max(job_support, support_by_queue.get(name, job_support))
             is_started = bool(program.function and program.autostart and program.numprocs)
             starts_a_function[name] = is_started and starts_a_function.get(name, True)
             known = defined if name in defined else consumed
@@ -128,7 +130,7 @@ def read_destinations(
         servers,
         defined=defined,
         consumed=consumed,
-        served_by=served_by,
+        support_by_queue=support_by_queue,
         left_to_workers=frozenset(filter(starts_a_function.get, quorum)),
     )
     for queue in defined.values():

@@ -12,10 +12,10 @@ from amqpmgr.config.ini import Section
 from amqpmgr.config.keys import SectionReader
 from amqpmgr.config.kinds import absolute
 from amqpmgr.config.sections import Include
-from amqpmgr.config.supervisor.sections import Reader
+from amqpmgr.config.supervisor.sections import SupervisorReader
 
 
-class Files:
+class ConfigFiles:
     def __init__(self, path: str, findings: Findings) -> None:
         self._folder = os.path.dirname(path)
         self._findings = findings
@@ -77,7 +77,7 @@ class Files:
         includes = [section for section in sections if section.kind == "include"]
         entries = [entry for section in includes for entry in section.entries]
         if _is_supervisord_conf(sections):
-            reader = Reader(self._folder, self._findings)
+            reader = SupervisorReader(self._folder, self._findings)
             if unknown := reader.read(reading, entries):
                 reader.warn_unknown(unknown, includes[0], reading.spellings)
             reading.values.setdefault("files", ())

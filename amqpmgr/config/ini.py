@@ -66,7 +66,7 @@ def read_file(path: str, shown_as: str, findings: Findings) -> list[Section]:
     except LineError as error:
         findings.mistake(Place(shown_as, error.line), str(error))
         return []
-    return _Reader(shown_as, findings).read(lines)
+    return _Parser(shown_as, findings).read(lines)
 
 
 class LineError(ValueError):
@@ -126,7 +126,7 @@ def unquote(value: str) -> str:
     return re.sub(r'\\(["\\$])', r"\1", value[1:-1]) if value[0] == '"' else value[1:-1]
 
 
-class _Reader:
+class _Parser:
     def __init__(self, file: str, findings: Findings) -> None:
         self._file = file
         self._findings = findings

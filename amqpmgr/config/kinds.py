@@ -18,6 +18,7 @@ LOG_PLACEHOLDERS = ("queueName", "program", "index", "node")
 MAX_QUEUE_NAME = 240  # AMQP allows 255 bytes, and `_N` and `.dead` must fit behind the name
 BROKERS = ("amqp", "beanstalk")
 MAX_DELAY = 60 * 86400
+MAX_PROCESSES = 10_000
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False

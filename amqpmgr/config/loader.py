@@ -6,24 +6,31 @@ from dataclasses import replace
 from typing import TypeVar
 
 from amqpmgr.config.alert import read_alerts
-from amqpmgr.config.collisions import refuse_collisions
 from amqpmgr.config.consumers import read_consumer, with_defaults
 from amqpmgr.config.cron import read_crons
 from amqpmgr.config.destinations import Destinations, read_destinations
 from amqpmgr.config.findings import Findings, Place
-from amqpmgr.config.fleet import Fleet, check_fleet
-from amqpmgr.config.includes import Files
+from amqpmgr.config.includes import ConfigFiles
 from amqpmgr.config.ini import Section
 from amqpmgr.config.jobs import Jobs, StoreAddress
 from amqpmgr.config.keys import SectionReader, Settings
+from amqpmgr.config.kinds import MAX_PROCESSES
 from amqpmgr.config.launch import process_name
 from amqpmgr.config.locations import load_common, with_locations
 from amqpmgr.config.model import Config
-from amqpmgr.config.program import MAX_PROCESSES, Program
-from amqpmgr.config.sections import Common, Communication, HandlerSection, Include, Pipe
+from amqpmgr.config.program import Program
+from amqpmgr.config.sections import (
+    Common,
+    Communication,
+    Fleet,
+    HandlerSection,
+    Include,
+    Pipe,
+    Web,
+    check_fleet,
+)
 from amqpmgr.config.servers import Amqp, Beanstalk, Redis, Server
 from amqpmgr.config.supervisor.programs import SupervisorSections
-from amqpmgr.config.web import Web
 from amqpmgr.util.errors import suggest
 
 S = TypeVar("S", bound=Settings)
@@ -67,7 +74,7 @@ class _Loader:
         self.findings = Findings()
         self._path = path
         self._folder = os.path.dirname(path)
-        self._files = Files(path, self.findings)
+        self._files = ConfigFiles(path, self.findings)
         self._sections = self._files.all_sections()
         self._refuse_unknown_sections()
 
@@ -229,3 +236,24 @@ class _Loader:
                         program.place, f"{owners[name].name} already has a process named {name}"
                     )
                     break
+
+
+def refuse_collisions(
+    common: Common, pipe: Pipe, config_files: ConfigFiles, findings: Findings
+) -> None:
+    owners = dict.fromkeys(config_files.seen, "a config file")
+    places = {**common.places, **pipe.places}
+    paths = {key: getattr(common, key) for key in ("pidfile", "unix", "process_file")}
+    paths |= {"pipe_file": pipe.pipe_file, "access_log": common.access_log}
+    if common.error_log != common.access_log:
+        paths["error_log"] = common.error_log
+    # Defaults first, so that the mistake is laid at the line that made it.
+    for key in sorted(paths, key=lambda key: key in places):
+        real = os.path.realpath(paths[key])
+        if config_files.would_include(paths[key]):
+            owners.setdefault(real, "among the files of [include]")
+        if real in owners and not real.startswith(("/dev/", "/proc/")):
+            findings.mistake(
+                places.get(key, Place(paths[key])), f"{key}: {paths[key]} is also {owners[real]}"
+            )
+        owners[real] = f"the path of {key}"

@@ -9,16 +9,14 @@ from functools import cached_property
 from amqpmgr.config.alert import Alert
 from amqpmgr.config.cron import Cron
 from amqpmgr.config.destinations import Destinations
-from amqpmgr.config.fleet import Fleet
 from amqpmgr.config.jobs import Jobs
 from amqpmgr.config.launch import Launch, plan_launch
 from amqpmgr.config.masking import masked_text, secrets_in_command, secrets_in_environment
 from amqpmgr.config.program import Program, Queues
-from amqpmgr.config.sections import Common, Communication, HandlerSection, Pipe
+from amqpmgr.config.sections import Common, Communication, Fleet, HandlerSection, Pipe, Web
 from amqpmgr.config.servers import Amqp, Beanstalk, Redis, Server
 from amqpmgr.config.supervisor.http_servers import HttpServer
 from amqpmgr.config.supervisor.sections import Supervisord
-from amqpmgr.config.web import Web
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from amqpmgr.config import kinds
 from amqpmgr.config.findings import Place
 from amqpmgr.config.keys import Settings, key
-
-MAX_PROCESSES = 10_000
+from amqpmgr.config.kinds import MAX_PROCESSES
 
 Queues = tuple[str, ...]
 

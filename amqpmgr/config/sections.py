@@ -1,10 +1,13 @@
 """The sections of amqp.ini that set up the dispatcher itself."""
 
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from amqpmgr.config import kinds
+from amqpmgr.config.findings import Findings, Place
 from amqpmgr.config.keys import Settings, key
-from amqpmgr.config.program import MAX_PROCESSES
+from amqpmgr.config.kinds import MAX_PROCESSES
+from amqpmgr.config.value import Value
 
 _SERVERS = ("amqp", "redis", "beanstalk")
 
@@ -82,3 +85,53 @@ class Include(Settings):
     files: tuple[str, ...] = key(
         kinds.globs, ("./consumer/*.ini",), "Globs of the files to read as well."
     )
+
+
+def _public_url(value: Value) -> str:
+    parts = urlsplit(value.text)
+    if parts.scheme not in ("http", "https") or not parts.hostname or set(value.text) & set("@?#"):
+        raise ValueError("expected an address such as https://ops.example.com/queues/")
+    return value.text.rstrip("/") + "/"
+
+
+def _token(value: Value) -> str:
+    if not value.text.isascii() or not value.text.isprintable() or " " in value.text:
+        raise ValueError("a token is ASCII text with no space")
+    return value.text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Web(Settings):
+    enabled: bool = key(kinds.boolean, True, "Run the console with the daemon.")
+    host: str = key(kinds.host, "127.0.0.1", "The address to listen on.")
+    port: int = key(kinds.integer(0, 65535), 7865, "The port; 0 for any that is free.")
+    url: str | None = key(_public_url, None, "The address that browsers use, if behind a proxy.")
+    user: str | None = key(kinds.text, None, "The user who signs in with `password`.")
+    password: str | None = key(
+        kinds.text, None, "Plain, or the output of `amqpmgr web --hash-password`.", secret=True
+    )
+    token: str | None = key(
+        _token, None, "Gives full access. Generated if there is no `password` either.", secret=True
+    )
+    read_token: str | None = key(
+        _token, None, "Can look, and change nothing. Generated if unset.", secret=True
+    )
+
+
+_SAFE_LENGTH = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fleet(Settings):
+    name: str = key(kinds.name, "", "Nodes with one name, on one vhost, are a [fleet](fleet.md).")
+    secret: str = key(kinds.text, "", "Signs all that they say to each other.", secret=True)
+
+
+def check_fleet(fleet: Fleet, section: Place, findings: Findings) -> None:
+    if not fleet.name or not fleet.secret:
+        findings.mistake(section, "[fleet] needs a name and a secret")
+    elif len(fleet.secret) < _SAFE_LENGTH:
+        findings.warn(
+            fleet.places["secret"],
+            "a user of the broker could guess so short a secret; try: openssl rand -hex 32",
+        )

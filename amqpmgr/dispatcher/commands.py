@@ -8,8 +8,8 @@ from typing import Protocol
 
 from amqpmgr import admin
 from amqpmgr.config import kinds
-from amqpmgr.config.program import MAX_PROCESSES
-from amqpmgr.config.shown import effective_settings
+from amqpmgr.config.formatting import effective_settings
+from amqpmgr.config.kinds import MAX_PROCESSES
 from amqpmgr.control.arguments import Arguments
 from amqpmgr.control.logs import own_log
 from amqpmgr.control.protocol import QUESTIONS, Json, Request

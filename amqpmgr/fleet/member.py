@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from amqpmgr.config.fleet import Fleet
+from amqpmgr.config.sections import Fleet
 from amqpmgr.config.servers import Amqp
 from amqpmgr.control.protocol import Json
 from amqpmgr.control.server import Execute

@@ -9,7 +9,7 @@ import json
 import time
 import zlib
 
-from amqpmgr.config.fleet import Fleet
+from amqpmgr.config.sections import Fleet
 from amqpmgr.control.protocol import Json
 from amqpmgr.util.digests import digest, is_same_secret
 

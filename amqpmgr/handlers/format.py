@@ -13,7 +13,7 @@ _PLAIN = re.compile(r"[\w.,+@:/-]+", re.ASCII)
 _MARKED_KEY = re.compile(r"\W+\d+_\d+\s*")
 
 
-class Row(NamedTuple):
+class ProcessRow(NamedTuple):
     """What the file says of one process."""
 
     program: str
@@ -24,7 +24,7 @@ class Row(NamedTuple):
     note: str  # what it is doing otherwise, as in "mail:0 is stopped"
 
 
-class Line(NamedTuple):
+class ProcessLine(NamedTuple):
     key: str
     queue: str
     program: str
@@ -32,18 +32,18 @@ class Line(NamedTuple):
 
 class Contents(NamedTuple):
     revision: int | None
-    lines: list[tuple[int, Line]]  # each with its line number
+    lines: list[tuple[int, ProcessLine]]  # each with its line number
 
 
 def queue_label(queues: Iterable[str]) -> str:
     return "+".join(queues) or "-"
 
 
-def line_of(row: Row, parent: int) -> Line:
-    return Line(f"{row.pid}_{parent}", row.queue, row.program)
+def line_of(row: ProcessRow, parent: int) -> ProcessLine:
+    return ProcessLine(f"{row.pid}_{parent}", row.queue, row.program)
 
 
-def render(revision: int, rows: Iterable[Row], parent: int) -> bytes:
+def render(revision: int, rows: Iterable[ProcessRow], parent: int) -> bytes:
     text = [_HEADER.format(revision)]
     for row in rows:
         value = f"{row.queue},{row.program}"
@@ -73,7 +73,7 @@ def parse(content: bytes) -> Contents:
     return Contents(revision, lines)
 
 
-def _parse_line(text: str) -> Line:
+def _parse_line(text: str) -> ProcessLine:
     key, _, value = text.partition("=")
     if _MARKED_KEY.fullmatch(key):  # as a changed line, it would start another process
         raise ValueError("that mark starts no comment; to stop the process, put ; before the line")
@@ -83,4 +83,4 @@ def _parse_line(text: str) -> Line:
     has_stray_sign = unquote(given) == given and given.startswith(("=", '"', "'"))
     if not key or has_stray_sign or len(parts) != 2 or not all(parts):
         raise ValueError("expected anything = QUEUE,PROGRAM")
-    return Line(key.strip(), *parts)
+    return ProcessLine(key.strip(), *parts)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from amqpmgr.config.ini import LineError
-from amqpmgr.handlers.format import Contents, Line
+from amqpmgr.handlers.format import Contents, ProcessLine
 
 REMEMBERED_LINES = 20_000
 _REMEMBERED_EDITS = 1000
@@ -14,11 +14,11 @@ _REMEMBERED_EDITS = 1000
 class Edit(NamedTuple):
     revision: int
     removed: set[int]  # lineages
-    added: list[tuple[int, Line]]  # with the line number of each
+    added: list[tuple[int, ProcessLine]]  # with the line number of each
 
 
 class _Span(NamedTuple):
-    line: Line
+    line: ProcessLine
     lineage: int
     first: int
     last: int
@@ -28,7 +28,7 @@ class _Done(NamedTuple):
     """What the saves of one revision have done so far, as lineages."""
 
     removed: set[int]
-    added: dict[Line, list[int]]
+    added: dict[ProcessLine, list[int]]
 
 
 class Revisions:
@@ -37,11 +37,11 @@ class Revisions:
     def __init__(self, last: int) -> None:
         self.current = last
         self._oldest = last + 1
-        self._standing: dict[tuple[Line, int], int] = {}  # the first revision of each
+        self._standing: dict[tuple[ProcessLine, int], int] = {}  # the first revision of each
         self._ended: deque[_Span] = deque()
         self._done: dict[int, _Done] = {}
 
-    def add(self, lines: Mapping[Line, int]) -> int:
+    def add(self, lines: Mapping[ProcessLine, int]) -> int:
         """Records the next revision, from its lines and their lineages, and returns its number."""
         self.current += 1
         before = self._standing
@@ -62,7 +62,7 @@ class Revisions:
             raise LineError(1, f"revision {revision} is not a recent one; open the file afresh")
         base = self._lines_of(revision)
         done = self._done.get(revision) or _Done(set(), {})
-        seen: Counter[Line] = Counter()
+        seen: Counter[ProcessLine] = Counter()
         added = []
         for number, line in saved.lines:
             seen[line] += 1
@@ -90,7 +90,7 @@ class Revisions:
             del self._done[forgotten]
             self._oldest = max(self._oldest, forgotten + 1)
 
-    def _lines_of(self, revision: int) -> dict[Line, int]:
+    def _lines_of(self, revision: int) -> dict[ProcessLine, int]:
         ended = (span for span in self._ended if span.first <= revision <= span.last)
         standing = (item for item, first in self._standing.items() if first <= revision)
         return {span.line: span.lineage for span in ended} | dict(standing)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from amqpmgr.config.ini import LineError
-from amqpmgr.handlers.format import Row, line_of, parse, render
+from amqpmgr.handlers.format import ProcessRow, line_of, parse, render
 from amqpmgr.handlers.merge import Edit, Revisions
 from amqpmgr.handlers.shared_file import SETTLING_TIME, SharedFile
 from amqpmgr.util import files
@@ -39,7 +39,7 @@ class ProcessFile:
         self._copy_path = copy_path
         self._apply_edit = apply_edit
         self._on_rejected = on_rejected
-        self._rows: dict[int, Row] = {}
+        self._rows: dict[int, ProcessRow] = {}
         self._stale_since: float | None = None
         self._loop = asyncio.get_running_loop()
         self._file = SharedFile(path)
@@ -48,7 +48,7 @@ class ProcessFile:
         self._write()
         self._timer = self._loop.call_later(_LOOK_INTERVAL, self._look)
 
-    def change(self, serial: int, row: Row | None) -> None:
+    def change(self, serial: int, row: ProcessRow | None) -> None:
         if row:
             self._rows[serial] = row
         else:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from amqpmgr.handlers.format import Row
+from amqpmgr.handlers.format import ProcessRow
 from amqpmgr.transports.address import Address
 from amqpmgr.transports.base import TIMEOUT, Transport
 from amqpmgr.util.connection_thread import ConnectionThread, DroppingQueue
@@ -32,12 +32,14 @@ class WriteQueue:
     A change that the server loses or delays reaches the writer directly, in its turn.
     """
 
-    def __init__(self, address: Address | None, write: Callable[[int, Row | None], None]) -> None:
+    def __init__(
+        self, address: Address | None, write: Callable[[int, ProcessRow | None], None]
+    ) -> None:
         """With no address the queue is local: it hands each change straight to the writer."""
         self._write = write
         self._loop = asyncio.get_running_loop()
         self._run = random_hex(8)
-        self._rows: dict[int, Row] = {}
+        self._rows: dict[int, ProcessRow] = {}
         self._last_number = 0
         self._pending: deque[_Change] = deque()
         self._pending_items: set[bytes] = set()
@@ -54,7 +56,7 @@ class WriteQueue:
     def trouble(self) -> str | None:
         return self._thread.error if self._thread else None
 
-    def put(self, serial: int, row: Row | None) -> None:
+    def put(self, serial: int, row: ProcessRow | None) -> None:
         """Sets or removes the row of one process."""
         if self._rows.get(serial) == row:
             return
@@ -130,4 +132,4 @@ class WriteQueue:
         item = self._pending.popleft().item
         self._pending_items.remove(item)
         _, _, serial, row = json.loads(item)
-        self._write(serial, row and Row(*row))
+        self._write(serial, row and ProcessRow(*row))

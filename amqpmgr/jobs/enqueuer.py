@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from amqpmgr.brokers.routing import RoutingProducer
-from amqpmgr.config.destinations import Service
+from amqpmgr.config.destinations import JobSupport
 from amqpmgr.jobs.model import FAILURE, MAX_KEPT_SIZE, REVOKED, WAITING, Job, StoredMessage, preview
 from amqpmgr.jobs.publisher import JobPublisher, QueueJobPublisher, TubeJobPublisher
 from amqpmgr.jobs.repository import Fields, JobRepository, was_abandoned
@@ -163,7 +163,11 @@ class Enqueuer:
     def revoke(self, job_id: str, terminate: bool) -> Job | None:
         """Keeps the job from starting or being retried, and returns it as it was before."""
         job, destinations = self.repository.get(job_id), self.producer.destinations
-        if job and job.is_active and destinations.service(job.queue or "") == Service.COMMAND:
+        if (
+            job
+            and job.is_active
+            and destinations.job_support(job.queue or "") == JobSupport.COMMAND
+        ):
             raise Error(f"cannot revoke job {job_id}: the command on {job.queue} reads no records")
         job = self.repository.revoke(job_id, terminate)
         if job and job.state in WAITING:

@@ -136,7 +136,7 @@ class Usage(NamedTuple):
     memory: int  # resident, in bytes
 
 
-def family(pid: int) -> list[int]:
+def process_tree(pid: int) -> list[int]:
     """It and its descendants."""
     pids = [pid]
     for member in pids:  # grows
@@ -147,7 +147,7 @@ def family(pid: int) -> list[int]:
 
 def with_descendants(roots: Iterable[Stat]) -> list[Stat]:
     alive = (root for root in roots if root.is_same(stat(root.pid)))
-    return stats({pid for root in alive for pid in family(root.pid)})
+    return stats({pid for root in alive for pid in process_tree(root.pid)})
 
 
 def kill_all(find: Callable[[], Iterable[Stat]]) -> None:
@@ -179,7 +179,7 @@ def children(pid: int, thread: int) -> list[int]:
 def usage(pid: int) -> Usage:
     """With that of its descendants, since the consumer may be behind a wrapper."""
     ticks = pages = 0
-    for fields in filter(None, map(_stat_fields, family(pid))):
+    for fields in filter(None, map(_stat_fields, process_tree(pid))):
         ticks += sum(map(int, fields[11:15]))
         pages += int(fields[21])
     return Usage(ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE"))
@@ -200,7 +200,9 @@ class TcpConnection(NamedTuple):
 
 def connections(pids: Iterable[int]) -> Iterator[TcpConnection]:
     """Their TCP connections, and those of their descendants."""
-    owners = {path: pid for pid in pids for member in family(pid) for path in _open_files(member)}
+    owners = {
+        path: pid for pid in pids for member in process_tree(pid) for path in _open_files(member)
+    }
     for table in ("tcp", "tcp6"):
         with suppress(OSError), open(f"/proc/net/{table}") as file:
             for _, local, remote, *rest in map(str.split, list(file)[1:]):

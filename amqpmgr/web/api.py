@@ -9,8 +9,8 @@ from typing import Any
 from aiohttp import web
 
 from amqpmgr import admin
+from amqpmgr.config.formatting import without_arguments
 from amqpmgr.config.kinds import checked_integer
-from amqpmgr.config.shown import without_arguments
 from amqpmgr.control.logs import MAX_LINES
 from amqpmgr.control.protocol import encode, failure
 from amqpmgr.util.errors import Error, UsageError

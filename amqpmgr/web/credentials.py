@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote
 
-from amqpmgr.config.web import Web
+from amqpmgr.config.sections import Web
 from amqpmgr.control.web_files import WebFiles
 from amqpmgr.util import files
 from amqpmgr.util.digests import digest, is_same_secret

@@ -7,7 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
-from amqpmgr.config.shown import without_arguments
+from amqpmgr.config.formatting import without_arguments
 from amqpmgr.jobs.model import STARTED, STATES
 from amqpmgr.util.errors import Error, NoDaemonError
 from amqpmgr.web.charts import charts, marks

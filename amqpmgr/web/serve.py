@@ -13,8 +13,8 @@ from contextlib import AsyncExitStack
 from aiohttp import web
 
 from amqpmgr.config.model import Config
+from amqpmgr.config.sections import Web
 from amqpmgr.config.supervisor.http_servers import HttpServer
-from amqpmgr.config.web import Web
 from amqpmgr.control.listening import listen
 from amqpmgr.control.web_files import Announcement
 from amqpmgr.util import files

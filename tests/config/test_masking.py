@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from amqpmgr.config.shown import effective_settings
+from amqpmgr.config.formatting import effective_settings
 
 
 def shown(config, key="command"):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from amqpmgr.config.fleet import Fleet
+from amqpmgr.config.sections import Fleet
 from amqpmgr.control.protocol import Request
 from amqpmgr.control.server import Caller
 from amqpmgr.dispatcher.autoscale.split import Part, own_share

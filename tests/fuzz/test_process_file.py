@@ -2,9 +2,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from amqpmgr.config.ini import LineError
-from amqpmgr.handlers.format import Row, line_of, parse, render
+from amqpmgr.handlers.format import ProcessRow, line_of, parse, render
 
-_ROWS = [Row("mail", 0, 0, "mail", 11, ""), Row("é", 1, 1, 'a"$b', 12, "")]
+_ROWS = [ProcessRow("mail", 0, 0, "mail", 11, ""), ProcessRow("é", 1, 1, 'a"$b', 12, "")]
 _WRITTEN = render(7, _ROWS, 10)
 _NOISE = st.sampled_from([b"", b"\n", b"\r", b"=", b",", b'"', b";", b"\\", b"\0", b"\xff\xfe"])
 _EDITS = st.tuples(st.integers(0, len(_WRITTEN)), st.integers(0, 9), _NOISE | st.binary(max_size=3))

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from amqpmgr.config.ini import LineError
 from amqpmgr.handlers import merge
-from amqpmgr.handlers.format import Line, Row, parse, render
+from amqpmgr.handlers.format import ProcessLine, ProcessRow, parse, render
 from amqpmgr.handlers.merge import Revisions
 
-A, B, C = (Line(f"{pid}_9", "q", "p") for pid in (1, 2, 3))
+A, B, C = (ProcessLine(f"{pid}_9", "q", "p") for pid in (1, 2, 3))
 
 
 def save(revisions, revision, *lines):
@@ -46,14 +46,14 @@ def test_a_changed_line_is_a_removal_and_an_addition(revisions):
 
 
 def test_a_second_save_can_correct_a_line_that_the_first_added(revisions):
-    typo, meant = Line("new", "qq", "p"), Line("new", "q", "p")
+    typo, meant = ProcessLine("new", "qq", "p"), ProcessLine("new", "q", "p")
     assert save(revisions, 2, A, C, typo) == ([], [typo])
     assert save(revisions, 2, A, C, meant) == ([104], [meant])
     assert save(revisions, 2, A, C, meant) == ([], [])
 
 
 def test_two_editors_of_one_revision_do_not_undo_each_other(revisions):
-    first, second = Line("first", "q", "p"), Line("second", "q", "p")
+    first, second = ProcessLine("first", "q", "p"), ProcessLine("second", "q", "p")
     assert save(revisions, 2, A, first) == ([20], [first])
     assert save(revisions, 2, C, second) == ([10], [second])
 
@@ -77,7 +77,7 @@ def test_a_revision_that_is_forgotten_or_never_was_is_refused(revisions, monkeyp
 def test_every_revision_is_remembered_exactly(history, data):
     revisions = Revisions(0)
     for lineages in history:
-        revisions.add({Line(str(n), "q", "p"): n for n in lineages})
+        revisions.add({ProcessLine(str(n), "q", "p"): n for n in lineages})
     number = data.draw(st.integers(1, len(history)))
     assert save(revisions, number) == (sorted(history[number - 1]), [])
 
@@ -92,7 +92,7 @@ def test_every_revision_is_remembered_exactly(history, data):
 )
 def test_the_file_reads_the_same_however_it_was_saved(text):
     revision, ((_, line),) = parse(text.encode())
-    assert (revision, line) == (1, Line("x", "q", "p"))
+    assert (revision, line) == (1, ProcessLine("x", "q", "p"))
 
 
 @pytest.mark.parametrize(
@@ -107,8 +107,8 @@ def test_a_line_that_cannot_be_understood_is_named(text):
 def test_php_and_we_read_back_any_queue_name(tmp_path):
     names = ["-", "a+b", "no", "E_ALL", "007", "a b", "订单", "${HOME}", "a\\", '\\"', "a\\$b"]
     names += [f"a{char}b" for char in "!\"#$%&'()*./:;<=>?@[\\]^`{|}~"]
-    rows = [Row("null", 0, 0, name, pid, "") for pid, name in enumerate(names, 1)]
-    stopped = Row("p", 0, 0, "q", None, "p:0 is stopped")
+    rows = [ProcessRow("null", 0, 0, name, pid, "") for pid, name in enumerate(names, 1)]
+    stopped = ProcessRow("p", 0, 0, "q", None, "p:0 is stopped")
     (tmp_path / "file").write_bytes(content := render(1, [*rows, stopped], 9))
     php = ["php", "-r", "echo json_encode(parse_ini_file($argv[1]));", tmp_path / "file"]
     assert json.loads(subprocess.check_output(php)) == {

@@ -7,7 +7,7 @@ import time
 from amqpmgr.brokers.rabbitmq import ladder
 from amqpmgr.brokers.rabbitmq.management import Management
 from amqpmgr.brokers.rabbitmq.policies import Policies
-from amqpmgr.config.destinations import Destinations, Service
+from amqpmgr.config.destinations import Destinations, JobSupport
 from amqpmgr.message.batch import PublishBatch
 from amqpmgr.util.errors import Error, ServerError
 
@@ -35,7 +35,7 @@ class DelayPolicies:
             )
         # A worker sends a message back that comes early, and a command cannot know.
         found = policies.lowest("message-ttl", step.name, "quorum")
-        is_for_command = destinations.service(batch.queue) == Service.COMMAND
+        is_for_command = destinations.job_support(batch.queue) == JobSupport.COMMAND
         if found and found[0] < step.seconds * 1000 and is_for_command:
             raise ServerError(
                 f"{found[1]} lets a message wait only {found[0] / 1000:g} s, so one with a delay "

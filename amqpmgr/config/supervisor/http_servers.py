@@ -6,7 +6,7 @@ from amqpmgr.config import kinds
 from amqpmgr.config.findings import Findings
 from amqpmgr.config.ini import Section
 from amqpmgr.config.keys import SectionReader, Settings, key
-from amqpmgr.config.supervisor.sections import Reader
+from amqpmgr.config.supervisor.sections import SupervisorReader
 from amqpmgr.config.value import Value
 
 KINDS = ("unix_http_server", "inet_http_server")
@@ -32,7 +32,9 @@ class HttpServer(Settings):
         return f"unix://{self.file}" if self.file else f"http://{host or 'localhost'}:{port}"
 
 
-def read_http_server(section: Section, reader: Reader, findings: Findings) -> HttpServer | None:
+def read_http_server(
+    section: Section, reader: SupervisorReader, findings: Findings
+) -> HttpServer | None:
     reading = SectionReader(HttpServer, findings)
     reader.warn_unknown(reader.read(reading, section.entries), section, reading.spellings)
     needed, other = ("file", "port") if section.kind == KINDS[0] else ("port", "file")

@@ -15,8 +15,8 @@ from amqpmgr.config.supervisor.http_servers import KINDS, HttpServer, read_http_
 from amqpmgr.config.supervisor.sections import (
     Group,
     Naming,
-    Reader,
     Supervisord,
+    SupervisorReader,
     expanded_once,
     variables,
 )
@@ -38,7 +38,7 @@ _NAME = re.compile(r"[^\s:/,]{1,100}")
 class SupervisorSections:
     def __init__(self, sections: list[Section], folder: str, findings: Findings) -> None:
         self._findings = findings
-        self._reader = Reader(folder, findings)
+        self._reader = SupervisorReader(folder, findings)
         # Supervisor joins sections of one name, even across files.
         self._sections: dict[tuple[str, str | None], Section] = {}
         for section in sections:

@@ -71,7 +71,7 @@ class Naming(Settings):
     numprocs_start: int = key(kinds.integer(-(10**6), 10**9), 0, "The first process_num.")
 
 
-class Reader:
+class SupervisorReader:
     """Reads entries as Supervisor does: the last of a key wins, and an unknown key is no error."""
 
     def __init__(self, folder: str, findings: Findings) -> None:

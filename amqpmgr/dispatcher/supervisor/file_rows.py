@@ -12,14 +12,14 @@ from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.scaling import add_running
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.handlers.format import Line, Row, queue_label
+from amqpmgr.handlers.format import ProcessLine, ProcessRow, queue_label
 from amqpmgr.handlers.merge import Edit
 from amqpmgr.util.errors import Error, suggest
 
 _BY = "an edit of the process file"
 
 
-def row_of(process: Process) -> Row | None:
+def row_of(process: Process) -> ProcessRow | None:
     if process.is_retired and not process.child:
         return None
     if process.is_live:
@@ -32,7 +32,7 @@ def row_of(process: Process) -> Row | None:
         note = f"{process.name} is {process.state}"
     pid = process.pid if process.is_live else None
     label = queue_label(process.queues)
-    return Row(process.program.name, process.index, process.lineage, label, pid, note)
+    return ProcessRow(process.program.name, process.index, process.lineage, label, pid, note)
 
 
 def apply_edit(table: Table, edit: Edit) -> list[int]:
@@ -62,7 +62,7 @@ def note_rejected(table: Table, text: str) -> None:
     table.events.emit("command", "process file", text, level=logging.ERROR)
 
 
-def _destination(table: Table, number: int, line: Line) -> tuple[str, Queues]:
+def _destination(table: Table, number: int, line: ProcessLine) -> tuple[str, Queues]:
     programs = table.config.programs
     if not (program := programs.get(line.program)):
         hint = suggest(line.program, programs)

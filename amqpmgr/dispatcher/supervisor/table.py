@@ -7,9 +7,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from amqpmgr.comm.inbox import Inbox
+from amqpmgr.config.kinds import MAX_PROCESSES
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.model import Config
-from amqpmgr.config.program import MAX_PROCESSES, Program, Queues
+from amqpmgr.config.program import Program, Queues
 from amqpmgr.dispatcher.logs.events import Events
 from amqpmgr.dispatcher.monitor.declaring import Declaring
 from amqpmgr.dispatcher.spawn.child import Child

@@ -25,7 +25,9 @@ class Descendants:
     def __init__(self, is_threaded: bool) -> None:
         self._is_threaded = is_threaded
         self._pid = os.getpid()
-        self._helpers = set(procfs.stats(procfs.family(self._pid) + procfs.session(self._pid)))
+        self._helpers = set(
+            procfs.stats(procfs.process_tree(self._pid) + procfs.session(self._pid))
+        )
         self._helper_threads = set(procfs.threads(self._pid)) - {self._pid}
         self._noted: dict[Call, list[Stat]] = {}
 
@@ -65,7 +67,7 @@ def _without_pools(roots: Iterable[Stat]) -> list[Stat]:
     """A ProcessPoolExecutor starts its processes at first use, and is broken once one is killed."""
     tables = (getattr(thread, "processes", None) for thread in threading.enumerate())
     pooled = {pid for table in tables if isinstance(table, dict) for pid in list(table)}
-    return [root for root in roots if pooled.isdisjoint(procfs.family(root.pid))]
+    return [root for root in roots if pooled.isdisjoint(procfs.process_tree(root.pid))]
 
 
 def track_subprocesses() -> None:

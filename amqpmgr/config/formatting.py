@@ -15,7 +15,7 @@ _TEMPLATES = (kinds.command, kinds.path_template, kinds.log_template)
 _HIDDEN = "(arguments hidden)"
 
 
-def shown(key: Key, value: Any) -> str:
+def format_value(key: Key, value: Any) -> str:
     """Empty for a key that is not set. The values of `environment` are masked."""
     if value in (None, "", ()) or (key.attribute.startswith(("max_", "min_")) and not value):
         return ""
@@ -63,7 +63,7 @@ def without_arguments(setting: dict[str, Any]) -> dict[str, Any]:
 
 def _setting(program: Program, key: Key) -> str:
     if not (written := program.written.get(key.attribute)):
-        return shown(key, getattr(program, key.attribute))
+        return format_value(key, getattr(program, key.attribute))
     with suppress(ValueError):  # Supervisor's files have other rules for quotes
         written = unquote(written)
     return masked_command(words_of(written))
