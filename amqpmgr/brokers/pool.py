@@ -1,4 +1,4 @@
-"""Lends each thread a connection of its own, and keeps it for the next use."""
+"""A pool of connections, in which each is used by one thread at a time."""
 
 import os
 import time
@@ -16,7 +16,7 @@ _RECONNECT_DELAY = 0.2
 
 class Poolable(Protocol):
     def check(self, idle_seconds: float) -> None:
-        """Raises ServerError if it is no longer usable."""
+        """Raises ServerError if the connection is no longer usable."""
 
     def close(self) -> None: ...
 
@@ -25,18 +25,18 @@ T = TypeVar("T", bound=Poolable)
 
 
 class ConnectionPool(Generic[T]):
-    """It takes no lock, so a fork at any moment finds it usable."""
+    """The pool takes no lock, so it is usable after a fork at any moment."""
 
-    def __init__(self, connect: Callable[[], T], patience: float) -> None:
-        """A server that has answered before gets `patience` seconds to come back."""
+    def __init__(self, connect: Callable[[], T], reconnect_for: float) -> None:
+        """A server that has answered before gets `reconnect_for` seconds to come back."""
         self._connect = connect
-        self._patience = patience
+        self._reconnect_for = reconnect_for
         self._has_connected = False
-        self._idle: deque[tuple[T, int, float]] = deque()  # with its process, and since when
+        self._idle: deque[tuple[T, int, float]] = deque()  # with its pid and last use
 
     @contextmanager
     def borrow(self) -> Iterator[T]:
-        """After any failure the connection is closed, as its state is then unknown."""
+        """Gives a connection. One whose block fails is closed, as its state is then unknown."""
         connection = self._reused() or self._new()
         try:
             yield connection
@@ -56,7 +56,7 @@ class ConnectionPool(Generic[T]):
         with suppress(IndexError):
             while True:
                 connection, pid, since = self._idle.pop()
-                if pid == os.getpid():  # a fork must not even say goodbye on its parent's
+                if pid == os.getpid():  # a fork must not even close a connection of its parent
                     yield connection, time.monotonic() - since
 
     def _reused(self) -> T | None:
@@ -65,13 +65,13 @@ class ConnectionPool(Generic[T]):
                 connection.check(idle_seconds)
             except ServerError:
                 connection.close()
-                self.close()  # the others have most likely gone the same way
+                self.close()  # the other idle connections are most likely dead too
             else:
                 return connection
         return None
 
     def _new(self) -> T:
-        deadline = time.monotonic() + self._patience * self._has_connected
+        deadline = time.monotonic() + (self._reconnect_for if self._has_connected else 0)
         while True:
             try:
                 connection = self._connect()

@@ -22,7 +22,7 @@ R = TypeVar("R")
 
 
 class UnknownTask(Exception):
-    """It is retried, since the code that has it may be on its way."""
+    """The worker has no such task. The message is retried, as a deploy may bring the task."""
 
 
 class _Decorator(Protocol):

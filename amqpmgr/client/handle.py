@@ -1,4 +1,4 @@
-"""What a caller holds of a job."""
+"""The handle by which a caller follows a job."""
 
 import time
 from typing import Generic, TypeVar, cast

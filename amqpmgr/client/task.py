@@ -36,11 +36,14 @@ _FOR_CELERYS = {
 
 class TaskOptions(TypedDict, total=False):
     name: str
-    """`module.function` if unset."""
+    """The name is `module.function` if this is unset."""
     queue: str
     priority: int
     retries: int
-    """Like `retry_delay` and `timeout`, its program's if unset."""
+    """If unset, the worker's own setting applies.
+
+    The same holds for `retry_delay` and `timeout`.
+    """
     retry_delay: float
     timeout: float
     max_concurrent: int
@@ -50,7 +53,7 @@ class TaskOptions(TypedDict, total=False):
 
 class TaskRequest(NamedTuple):
     id: str | None  # None if it was called directly
-    retries: int  # so far
+    retries: int  # how many there have been so far
 
 
 class TaskDefinition(NamedTuple):
@@ -64,7 +67,7 @@ class TaskDefinition(NamedTuple):
     def run(
         self, request: TaskRequest, retries: int, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        """`retries` applies unless the task has its own."""
+        """Calls the function. `retries` applies unless the task has its own setting."""
         if self.is_bound:
             args = (RunningTask(self.task, request, self.options.get("retries", retries)), *args)
         return self.function(*args, **kwargs)
@@ -158,7 +161,10 @@ class RunningTask:
 
 
 def _module_of(function: Callable[..., object]) -> str:
-    """For a script, the name by which a worker imports it."""
+    """Returns the function's module.
+
+    For a script, that is the name by which a worker imports it.
+    """
     if function.__module__ != "__main__":
         return function.__module__
     main = sys.modules["__main__"]

@@ -79,7 +79,7 @@ class Bus:
             self._outbox.clear()
             self._heard_at = time.monotonic()
         while self._outbox:
-            channel.tell(self._exchange, *self._outbox.popleft())
+            channel.publish_unconfirmed(self._exchange, *self._outbox.popleft())
         connection.poll(1)
         if time.monotonic() - self._heard_at > _LONGEST_SILENCE:
             raise ServerError(f"{connection} has delivered nothing for {_LONGEST_SILENCE:g} s")

@@ -1,1 +1,1 @@
-"""Tasks, job records, unique keys and limits, on top of the client."""
+"""Job records: their states, their stores, and how the message of a job is published."""

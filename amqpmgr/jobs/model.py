@@ -36,22 +36,22 @@ class Job:
     due: float | None = None
     started: float | None = None
     finished: float | None = None
-    seconds: float | None = None  # that its last attempt took
+    seconds: float | None = None  # how long its last attempt took
 
-    parcel: str | None = None  # its message, so that it can be published again
-    sent: float | None = None  # when a publisher last set out to do that
-    is_queued: bool | None = None  # False until the broker has confirmed it
-    key: str | None = None  # while it is active, no other job can have this
-    alias: str | None = None  # names its message, if that cannot carry the id
+    parcel: str | None = None  # a packed StoredMessage, so that the job can be published again
+    sent: float | None = None  # when a publisher last began to send the message
+    is_queued: bool | None = None  # False until the broker has confirmed the message
+    key: str | None = None  # its unique key, which no other active job can have
+    alias: str | None = None  # identifies its message, if that cannot carry the id
     tube_id: int | None = None
-    copy: str | None = None  # of its messages, the one that runs it; the others are dropped
-    owner: str | None = None  # the attempt that has it: a process's lease, a dot and a number
-    is_acked: bool | None = None  # before it ran, so no message follows a crash
-    revoked: str | None = None  # asked while it ran: "after" this attempt, or "now"
+    copy: str | None = None  # which copy of its message runs it; the others are dropped
+    owner: str | None = None  # the attempt that runs it: a worker's lease, a dot and a number
+    is_acked: bool | None = None  # its message was acked before it ran, so a crash is final
+    revoked: str | None = None  # if it was revoked while running: "after" this attempt, or "now"
 
     @classmethod
     def of(cls, job_id: str, values: Mapping[str, Any]) -> Self:
-        """A newer release may have stored fields that this one does not know."""
+        """Builds a job from stored fields, and ignores those that a newer release has added."""
         return cls(id=job_id, **{name: values[name] for name in _FIELDS if name in values})
 
     @property
@@ -79,7 +79,7 @@ _SHOWN = ("id", *_FIELDS[: _FIELDS.index("parcel")])
 
 def preview(body: bytes) -> str:
     text = body[:_SHOWN_OF_ARGUMENTS].decode(errors="replace")
-    return text + "…" * (len(body) > _SHOWN_OF_ARGUMENTS)
+    return f"{text}…" if len(body) > _SHOWN_OF_ARGUMENTS else text
 
 
 class StoredMessage(NamedTuple):
@@ -88,7 +88,7 @@ class StoredMessage(NamedTuple):
     options: Mapping[str, Any]  # for `publish`, without the delay
 
     def packed(self) -> str | None:
-        """None if it cannot be kept."""
+        """Returns the message as text for the record, or None if it is too large or unusual."""
         try:
             return typed_json.dumps(list(self)) if len(self.body) <= MAX_KEPT_SIZE else None
         except (TypeError, ValueError):  # a header of a foreign message can be anything

@@ -17,14 +17,14 @@ _WORKFLOWS = ("callbacks", "errbacks", "chain", "chord")
 def task_message(
     name: str, job_id: str, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> tuple[bytes, dict[str, Any]]:
-    """The body, and the options to publish it with."""
+    """Returns the body of a task's message, and the options to publish it with."""
     body = typed_json.dumps([list(args), dict(kwargs), dict.fromkeys(_WORKFLOWS)]).encode()
     headers = {"lang": "py", "task": name, "id": job_id, "root_id": job_id, "retries": 0}
     return body, {"content_type": JSON, "headers": headers}
 
 
 def read_call(message: Message) -> tuple[str, list[Any], dict[str, Any]]:
-    """The task's name and arguments. What could never run is a `Reject`."""
+    """Returns the task's name and arguments. Raises `Reject` if the message could never run."""
     if not isinstance(name := message.headers.get("task"), str):
         raise Reject("it is not a task: it has no header `task`, as in Celery's protocol 2")
     if format_of(message.content_type) != "json" or message.headers.get("compression"):
@@ -42,13 +42,13 @@ def read_call(message: Message) -> tuple[str, list[Any], dict[str, Any]]:
 
 
 def arguments_text(body: bytes) -> str:
-    """The arguments and keyword arguments, without the part that is the same for all."""
+    """Returns the arguments in a task's body as short text, for people to read."""
     head, found, _ = body.rpartition(b'{"callbacks"')
     return preview(head[1:].rstrip(b", ") if found else body)
 
 
 def header_time(headers: Mapping[str, Any], name: str) -> float | None:
-    """Of `eta` or `expires`. With no zone it is UTC, as for Celery."""
+    """Reads the header `eta` or `expires`. A time with no zone is in UTC, as for Celery."""
     if not isinstance(text := headers.get(name), str):
         return None
     try:

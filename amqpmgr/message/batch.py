@@ -1,4 +1,4 @@
-"""The messages of one call to publish, and the account of what became of each."""
+"""The messages of one call to publish, and the record of what became of each."""
 
 import itertools
 import random
@@ -16,7 +16,7 @@ from amqpmgr.util.errors import ServerError
 
 PublishOutcome = Literal["confirmed", "refused", "unroutable", "unknown"]
 
-_MOST_FAILURES = 10_000  # then the rest stays unsent, so that an endless stream ends
+_MOST_FAILURES = 10_000  # the rest then stays unsent, so that an endless stream ends
 _POSITIONS_SHOWN = 5
 
 
@@ -31,7 +31,7 @@ class PublishError(ServerError):
     unknown: dict[int, Any]
     """These may have arrived, so publishing them again may repeat them."""
     unsent: Iterator[Any]
-    """The rest of the iterable."""
+    """The bodies that were not sent, as the rest of the iterable that was given."""
 
 
 def place_in_batch(error: PublishError, position: int, item: Any, rest: Iterator[Any]) -> None:
@@ -58,23 +58,23 @@ class Outgoing:
     content_type: str | None
     headers: dict[str, Any] | None
     id: str | None
-    shown: Message | None = None  # only if there are hooks to show it to
+    message: Message | None = None  # only if there are hooks to show it to
 
 
 class Spread:
-    """Picks among a queue's copies."""
+    """Picks one of a queue's `duplicate` copies for each message."""
 
     def __init__(self, keys: Sequence[str], at_random: bool = False) -> None:
         self._keys = keys
         self._at_random = at_random
-        # Or producers that send one message and exit would all fill the first copy.
-        self._turns = itertools.count(random.randrange(len(keys)))
+        # A random start, or producers that send one message would all fill the first copy.
+        self._round_robin = itertools.count(random.randrange(len(keys)))
 
     def pick(self, key: object) -> str:
         if key is not None:  # CRC-32, which producers in any language can match
             number = zlib.crc32(key if isinstance(key, bytes) else str(key).encode())
         else:
-            number = random.getrandbits(32) if self._at_random else next(self._turns)
+            number = random.getrandbits(32) if self._at_random else next(self._round_robin)
         return self._keys[number % len(self._keys)]
 
 
@@ -96,7 +96,7 @@ class PublishBatch:
         self._items = iter(items)
         self._spread = spread
         self._hooks = hooks
-        self._in_hand: list[Any] = []  # taken from the items, and not yet sent
+        self._unsent: list[Any] = []  # taken from the items, and not yet sent
         self._failed: dict[str, dict[int, Any]] = {"refused": {}, "unroutable": {}, "unknown": {}}
         self._reasons: list[str] = []
 
@@ -104,7 +104,7 @@ class PublishBatch:
         options, spread, key = self.options, self._spread, self.options.key
         headers = dict(options.headers) if options.headers else None
         for position, item in enumerate(self._items):
-            self._in_hand = [item]
+            self._unsent = [item]
             body, content_type = encode(item, options.serializer)
             outgoing = Outgoing(
                 position,
@@ -116,31 +116,31 @@ class PublishBatch:
                 options.message_id or next(ids),
             )
             if self._hooks:
-                self._show(outgoing)
+                self._run_hooks(outgoing)
             yield outgoing
             if len(self._reasons) >= _MOST_FAILURES:
                 return
 
     def note_sent(self, outgoing: Outgoing) -> None:
-        self._in_hand = []
+        self._unsent = []
         self.last_id, self.last_key = outgoing.id or "", outgoing.key
-        if outgoing.shown:
-            outgoing.shown.message_id = outgoing.id
-            notify(self._hooks, "after_publish", outgoing.shown)
+        if outgoing.message:
+            outgoing.message.message_id = outgoing.id
+            notify(self._hooks, "after_publish", outgoing.message)
 
     def note_failed_send(self, outgoing: Outgoing, outcome: PublishOutcome, reason: str) -> None:
-        self._in_hand = []
-        self.settle(outgoing, outcome, reason)
+        self._unsent = []
+        self.record_outcome(outgoing, outcome, reason)
 
-    def settle(self, outgoing: Outgoing, outcome: PublishOutcome, reason: str = "") -> None:
+    def record_outcome(self, outgoing: Outgoing, outcome: PublishOutcome, reason: str = "") -> None:
         if outcome == "confirmed":
             self.confirmed += 1
-            if outgoing.shown:
-                notify(self._hooks, "on_confirm", outgoing.shown)
+            if outgoing.message:
+                notify(self._hooks, "on_confirm", outgoing.message)
             return
         self._failed[outcome][outgoing.position] = outgoing.item
         self._reasons.append(reason)
-        notify(self._hooks, "on_refusal", outgoing.shown, outcome)
+        notify(self._hooks, "on_refusal", outgoing.message, outcome)
 
     @contextmanager
     def accounting(self) -> Iterator[None]:
@@ -173,11 +173,11 @@ class PublishBatch:
         why = stopped_by or self._reasons[0]
         error = kind(f"cannot publish to {self.queue}: {why} ({'; '.join(account)})")
         vars(error).update(self._failed, confirmed=self.confirmed)
-        error.unsent = itertools.chain(self._in_hand, self._items)
+        error.unsent = itertools.chain(self._unsent, self._items)
         raise error
 
-    def _show(self, outgoing: Outgoing) -> None:
-        outgoing.shown = message = Message(
+    def _run_hooks(self, outgoing: Outgoing) -> None:
+        outgoing.message = message = Message(
             outgoing.body,
             headers=dict(outgoing.headers or ()),
             content_type=outgoing.content_type,

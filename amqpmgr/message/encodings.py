@@ -1,4 +1,4 @@
-"""Undoes what a message says was done to its bytes: compression, and a character set."""
+"""Reads the compression and the character set that a message declares for its body."""
 
 import codecs
 import re
@@ -27,7 +27,7 @@ def decompressed(body: bytes, content_encoding: str, limit: int = MAX_EXPANDED_S
 
 @lru_cache(64)
 def charset_of(content_type: str | None, content_encoding: str | None) -> str | None:
-    """None for UTF-8. Celery and Spring name theirs in the content encoding."""
+    """Returns the character set, or None for UTF-8. Celery and Spring put it in the encoding."""
     declared = _CHARSET.findall(content_type or "")
     for word in (*declared, *_words(content_encoding or "")):
         with suppress(LookupError, ValueError):  # such as "binary"
@@ -37,7 +37,7 @@ def charset_of(content_type: str | None, content_encoding: str | None) -> str | 
 
 
 def _words(content_encoding: str) -> list[str]:
-    """Spring writes `gzip, UTF-8` or `gzip:UTF-8`."""
+    """Splits a content encoding. Spring writes `gzip, UTF-8` or `gzip:UTF-8`."""
     return re.findall(r"[^\s,:]+", content_encoding.lower())
 
 

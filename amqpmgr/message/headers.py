@@ -23,22 +23,22 @@ DEATHS = ("x-death", "x-first-death-", "x-last-death-")  # prefixes of RabbitMQ'
 
 
 def due(table: dict[Any, Any]) -> float | None:
-    """The Unix time at which a delayed message is due. The first release did not write it."""
+    """Returns the Unix time at which a delayed message is due. Version 0.1 did not write it."""
     milliseconds = table.get(DUE)
     return milliseconds / 1000 if isinstance(milliseconds, int) else None
 
 
 def users_headers(headers: dict[Any, Any]) -> dict[str, Any]:
-    """Without ours, and without the broker's record of each step of a delay."""
+    """Returns the headers without amqpmgr's, and without the broker's record of a delay."""
     hidden = (PREFIX, *DEATHS) if DELAYED_TO in headers else PREFIX
     return {name: value for name, value in headers.items() if not str(name).startswith(hidden)}
 
 
 def text(value: object) -> str | None:
-    """pika gives bytes for a property that is not UTF-8, and a header can be anything."""
+    """Returns the value if it is text. A header or a property from elsewhere can be anything."""
     return value if isinstance(value, str) else None
 
 
 def count(value: object) -> int:
-    """From a header that can be anything. One more must still fit into a header."""
+    """Reads a count from a header that can be anything, leaving room to add one."""
     return min(max(int(value), 0), 2**31) if isinstance(value, int) else 0

@@ -11,22 +11,22 @@ class Hooks:
     """
 
     def before_publish(self, message: Message) -> None:
-        """It may change `headers` and `body`."""
+        """The message is about to be sent. The hook may change its `headers` and `body`."""
 
     def after_publish(self, message: Message) -> None:
         """The message is on its way, and not yet confirmed."""
 
     def on_confirm(self, message: Message) -> None:
-        """The broker has it."""
+        """The broker has confirmed the message."""
 
     def on_refusal(self, message: Message, reason: str) -> None:
-        """`reason` is `refused`, `unroutable` or `unknown`, as in `PublishError`."""
+        """The message is not safe. `reason` is `refused`, `unroutable` or `unknown`."""
 
     def before_handle(self, message: Message) -> None:
         """The function or command is about to run."""
 
     def after_handle(self, message: Message, result: object) -> None:
-        """It has succeeded."""
+        """The function or command has succeeded."""
 
     def on_failure(self, message: Message, error: BaseException) -> None:
         """The attempt has failed, and a retry or a dead letter follows."""

@@ -1,4 +1,4 @@
-"""What a consumer function or a hook is given."""
+"""The message that a consumer function or a hook is given."""
 
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -21,14 +21,14 @@ class Message:
     """Such as `gzip`. `data` undoes it, and `body` is as it came."""
     queue: str = ""
     redelivered: bool = False
-    """It was delivered before, so its handler may have run in part or in full."""
+    """The message was delivered before, so its handler may have run in part or in full."""
     attempt: int = 1
     message_id: str | None = None
     correlation_id: str | None = None
     reply_to: str | None = None
     priority: int | None = None
     exchange: str = ""
-    """Like `routing_key`, as it was first published, even in a retry."""
+    """Where the message was first published, even in a retry. The same holds for `routing_key`."""
     routing_key: str = ""
 
     __decoding__ = Decoding()  # a worker sets it, and it is not public
@@ -45,5 +45,5 @@ class Message:
 
 
 def alias_of(message_id: str | None, queue: str, body: bytes) -> str:
-    """Recognises a message that does not carry its job's id, when it is delivered again."""
+    """Returns a name by which to recognize a message that does not carry the id of its job."""
     return f"message {digest(repr((queue, message_id)).encode() + body, 16)}"

@@ -1,4 +1,4 @@
-"""What can be said about a message that is being published."""
+"""The options of a publish, and their checks."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
@@ -14,7 +14,7 @@ _MAX_NAME_SIZE = 255
 
 class PublishOptions(TypedDict, total=False):
     exchange: str
-    """Publish there, with `queue` as the routing key."""
+    """Publishes to this exchange, with `queue` as the routing key."""
     key: str | int | Callable[[Any], object] | None
     """Messages with one key go to one `duplicate` copy. A function is given each body."""
     headers: Mapping[str, Any] | None

@@ -35,7 +35,7 @@ def _php_dumps(value: object) -> Any:
 
 
 def _php_loads(body: bytes) -> object:
-    """An object becomes a dict of its properties, so no class is ever loaded."""
+    """Reads PHP's format. An object becomes a dict of its properties, so no class is loaded."""
     import phpserialize
 
     def array(pairs: list[tuple[object, object]]) -> object:
@@ -92,7 +92,7 @@ def checked_serializer(name: str | None) -> str | None:
 
 
 def encode(value: object, serializer: str | None) -> tuple[bytes, str | None]:
-    """The body and its content type."""
+    """Returns the body and its content type."""
     if serializer is None:
         if isinstance(value, bytes | bytearray | memoryview):
             return bytes(value), None
@@ -104,7 +104,7 @@ def encode(value: object, serializer: str | None) -> tuple[bytes, str | None]:
 
 @lru_cache(64)
 def format_of(content_type: str | None) -> str | None:
-    """The name of a serializer, or `text`."""
+    """Returns the name of the serializer for that content type, `text`, or None."""
     media_type = (content_type or "").partition(";")[0].strip().lower()
     for name, serializer in SERIALIZERS.items():
         if media_type in serializer.content_types:
@@ -115,7 +115,7 @@ def format_of(content_type: str | None) -> str | None:
 
 
 def content_type_of_text(body: bytes) -> str | None:
-    """For a body that can have none, from a command line or a tube."""
+    """Guesses the content type of a body from a command line or a tube, where it has none."""
     try:
         text = body.decode()
     except UnicodeDecodeError:
@@ -127,7 +127,7 @@ def content_type_of_text(body: bytes) -> str | None:
 
 
 class Decoding(NamedTuple):
-    """What a reader has agreed to."""
+    """The settings by which a worker or a caller decodes bodies."""
 
     untyped: str | None = None  # the serializer for a body with no content type
     accept_pickle: bool = False
@@ -149,5 +149,5 @@ class Decoding(NamedTuple):
             if name == "json" and charset:
                 return json.loads(body.decode(charset))
             return SERIALIZERS[name].loads(body)
-        except Exception as error:  # each library has its own, and deep nesting has another
+        except Exception as error:  # each library has its own error, and deep nesting has another
             raise UndecodableError(f"the body is not valid {name}: {cause(error)}") from None

@@ -78,7 +78,7 @@ def test_jobs_end_in_a_redis_that_was_flushed_while_they_ran(mgr, start_tasks, o
 
 def test_a_turn_that_was_given_under_a_wrong_clock_stops_nothing(raw, store):
     raw.set("amqpmgr:turn:n", time.time() + YEAR, ex=YEAR)
-    wait_for(lambda: store.turn("n", 0.2, 0) == 0, timeout=10)
+    wait_for(lambda: store.reserve("n", 0.2, 0) == 0, timeout=10)
 
 
 def test_a_lease_that_was_taken_under_a_wrong_clock_ends(raw, store):

@@ -96,7 +96,7 @@ def test_leases(store):
 
 
 def test_turns(store):
-    waits = [store.turn("n", 100, 150) for _ in range(4)]
+    waits = [store.reserve("n", 100, 150) for _ in range(4)]
     assert [round(wait, -2) for wait in waits] == [0, 100, 200, 200]
 
 

@@ -108,7 +108,7 @@ class ReadyJobs(_Jobs):
 
 
 class BuriedJobs(_Jobs):
-    """The worker leaves a note with the id and error of each in `TUBE.dead`."""
+    """The dead letters of a tube. The worker leaves a note with each one's error in `TUBE.dead`."""
 
     def count(self) -> int:
         return self._connection.depth(self._name).buried or 0
@@ -117,7 +117,7 @@ class BuriedJobs(_Jobs):
         return (self._browsed(job, note) for job, note in self._chosen(wanted, False))
 
     def move(self, wanted: MessageFilter, to: str, on_job: OnJob | None = None) -> int:
-        """Back to their own tube, which is all that a kick can do."""
+        """Kicks the jobs back into their own tube, which is the only place where a kick can go."""
         return self._each(wanted, lambda client, job: client.kick_job(job))
 
     def purge(self, wanted: MessageFilter, on_job: OnJob | None = None) -> int:
@@ -135,7 +135,7 @@ class BuriedJobs(_Jobs):
         seen: set[int] = set()
         for holder, note_job in self._reserved(dead_queue(self._name)):
             note = _note(note_job.body)
-            if "job" not in note:  # somebody else's use of that name
+            if "job" not in note:  # somebody else uses a tube of that name
                 continue
             job = None if note["job"] in seen else self._buried(note["job"], note.get("burial"))
             is_taken = job and wanted.takes(str(job.id))
@@ -152,7 +152,7 @@ class BuriedJobs(_Jobs):
                 yield job, {}
 
     def _without_notes(self, wanted: MessageFilter, seen: set[int]) -> Iterator[Job]:
-        """Those that another consumer buried: by id, or each as it becomes the first."""
+        """Yields jobs that another consumer buried: by id, or each as it becomes the first."""
         if wanted.is_by_id:
             numbers = (int(text) for text in wanted.missing if text.isdecimal() and len(text) < 19)
             yield from filter(None, map(self._buried, numbers))

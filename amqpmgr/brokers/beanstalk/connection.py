@@ -15,7 +15,7 @@ from amqpmgr.util.errors import ServerError, ServerTimeoutError, cause
 # beanstalkd accepts two bytes more, and then cannot replay its binlog past that job.
 MAX_JOB_SIZE = 65_533
 DEFAULT_TTR = 60
-# There the lowest number goes first, and clients commonly default to this one.
+# In beanstalkd the lowest number goes first, and clients commonly default to this one.
 _NORMAL_PRIORITY = 1024
 
 
@@ -28,7 +28,7 @@ def message_priority(number: int) -> int:
 
 
 def whole_seconds(seconds: float) -> int:
-    """beanstalkd would round down, and so be early."""
+    """Rounds up, since beanstalkd would round down and deliver early."""
     return math.ceil(seconds)
 
 
@@ -42,7 +42,7 @@ class _GreenstalkClient(greenstalk.Client[bytes]):
         self.encoding = None
 
     def stats_job(self, job: greenstalk.Job[bytes] | int) -> greenstalk.StatsJob:
-        """greenstalk would read the tube `007` as the number 7."""
+        """Like greenstalk's, which would read the tube `007` as the number 7."""
         size = self._int_cmd(b"stats-job %d" % (job if isinstance(job, int) else job.id), b"OK")
         stats: dict[str, str | int] = {}
         for line in self._read_chunk(size).decode().splitlines()[1:]:
@@ -69,7 +69,7 @@ class BeanstalkConnection(DepthReader):
 
     @contextmanager
     def client(self, tube: str | None = None) -> Iterator["greenstalk.Client[bytes]"]:
-        """Gives the client, set to put into, peek at and kick that tube."""
+        """Gives greenstalk's client, set to use that tube. Its errors become ServerError."""
         with self._explained():
             if tube and tube != self._used:
                 self._client.use(tube)
@@ -77,7 +77,7 @@ class BeanstalkConnection(DepthReader):
             yield self._client
 
     def watch(self, names: list[str]) -> None:
-        """Call it once."""
+        """Watches only these tubes. Call it once for each connection."""
         with self.client() as client:
             for name in names:
                 client.watch(name)
@@ -100,7 +100,10 @@ class BeanstalkConnection(DepthReader):
         return {name: self.depth(name) for name in names}
 
     def depth(self, name: str) -> Depth:
-        """A tube exists only while it is in use, so a missing one is just empty."""
+        """Returns the tube's figures.
+
+        A tube exists only while in use, so a missing one is empty.
+        """
         with self.client() as client, suppress(greenstalk.NotFoundError):
             stats = client.stats_tube(name)
             return Depth(

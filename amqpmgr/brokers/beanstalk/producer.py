@@ -42,7 +42,7 @@ class TubeProducer(Producer):
     def __init__(self, destinations: Destinations, timeout: float) -> None:
         self.destinations = destinations
         self._connections = ConnectionPool(
-            lambda: BeanstalkConnection(self.destinations.beanstalk, timeout), patience=timeout
+            lambda: BeanstalkConnection(self.destinations.beanstalk, timeout), reconnect_for=timeout
         )
 
     def check(self, queue: str, options: Options) -> None:
@@ -66,7 +66,7 @@ class TubeProducer(Producer):
                     batch.note_failed_send(outgoing, "refused", refusal)
                 else:
                     batch.note_sent(outgoing)
-                    batch.settle(outgoing, "confirmed")
+                    batch.record_outcome(outgoing, "confirmed")
 
     def call(self, batch: PublishBatch, timeout: float) -> list[Any]:
         raise ValueError(f"{batch.queue} is a tube, and a job there cannot ask for a reply")

@@ -41,7 +41,7 @@ from amqpmgr.util.errors import Error, ServerError
 
 _TIMEOUT = 10.0
 _MOST_HELD_BYTES = 4 * 1024 * 1024
-_MOST_KEPT_IN_ORDER = 1000  # up to this many, all go round when one has to
+_MOST_KEPT_IN_ORDER = 1000  # a queue up to this long is copied whole, to keep its order
 _OF_A_FAILURE = (
     headers.ATTEMPT,
     headers.CRASHED,
@@ -83,7 +83,7 @@ class QueueInspector(Inspector):
         return self.enter_context(closing(session))
 
 
-class _Got(NamedTuple):
+class _Fetched(NamedTuple):
     tag: int
     exchange: str
     routing_key: str
@@ -113,7 +113,7 @@ class RabbitQueueBrowser(QueueBrowser):
         session: Callable[[], PublishSession],
         likely_arguments: Arguments,
     ) -> None:
-        """Copies go over the `line`, since an alarm would also block the acks on `queues`."""
+        """Copies are published on `session`, since an alarm would block the acks on `queues`."""
         self._queues = queues
         self._name = name
         self._session = session
@@ -124,61 +124,69 @@ class RabbitQueueBrowser(QueueBrowser):
         return depth.ready if depth else None
 
     def look(self, wanted: MessageFilter) -> Iterator[BrowsedMessage]:
-        with self._visit() as visit:
-            for got in visit.chosen(wanted, self._depth_to_visit(wanted, leaves_some=True)):
-                visit.leave(got)
-                properties = got.properties
+        with self._scan() as scan:
+            for fetched in scan.matches(wanted, self._depth_to_scan(wanted, leaves_some=True)):
+                scan.leave(fetched)
+                properties = fetched.properties
                 route = {
                     "message_id": headers.text(properties.message_id),
-                    "exchange": str(got.table.get(headers.EXCHANGE, got.exchange)),
-                    "routing_key": str(got.table.get(headers.ROUTING_KEY, got.routing_key)),
+                    "exchange": str(fetched.table.get(headers.EXCHANGE, fetched.exchange)),
+                    "routing_key": str(fetched.table.get(headers.ROUTING_KEY, fetched.routing_key)),
                 }
                 content_type = headers.text(properties.content_type)
                 encoding = headers.text(properties.content_encoding)
                 yield BrowsedMessage(
-                    got.id, self._name, got.body, content_type, encoding, got.table, route
+                    fetched.id,
+                    self._name,
+                    fetched.body,
+                    content_type,
+                    encoding,
+                    fetched.table,
+                    route,
                 )
 
     def look_at_head(self) -> None:
-        """Only a get or a consumer keeps a quorum queue from expiring, even an empty one."""
+        """Looks at the first message. Only that, or a consumer, renews a quorum queue's lease."""
         depth = self._queues.depth(self._name) or Depth(0, 0)
-        with self._visit() as visit:
-            for got in visit.chosen(MessageFilter(None, 1), depth._replace(ready=depth.ready or 1)):
-                visit.leave(got)
+        with self._scan() as scan:
+            for fetched in scan.matches(
+                MessageFilter(None, 1), depth._replace(ready=depth.ready or 1)
+            ):
+                scan.leave(fetched)
 
     def move(self, wanted: MessageFilter, to: str, on_job: OnJob | None = None) -> int:
-        """They start afresh there, with all of their attempts."""
+        """Moves messages to that queue, where they have all of their attempts again."""
         if self._queues.depth(to) is None:
             raise Error(f"there is no queue named {to}")
         if obstacle := self._session().obstacle():
             raise Error(f"cannot move to {to}: {obstacle}; nothing was moved")
-        with self._visit() as visit:
+        with self._scan() as scan:
             try:
-                for got in visit.chosen(wanted, self._depth_to_visit(wanted, leaves_some=False)):
-                    visit.move(got, to)
-                visit.settle()
+                for fetched in scan.matches(wanted, self._depth_to_scan(wanted, leaves_some=False)):
+                    scan.move(fetched, to)
+                scan.flush()
             except ServerError as error:
-                done = f"{visit.moved} were moved, and the rest are still in {self._name}"
+                done = f"{scan.moved} were moved, and the rest are still in {self._name}"
                 if isinstance(error, TimeoutError):
                     done += "; some of those may still arrive as well"
                 raise Error(f"cannot move to {to}: {error}; {done}") from None
-        return visit.moved
+        return scan.moved
 
     def purge(self, wanted: MessageFilter, on_job: OnJob | None = None) -> int:
         if not self.count():
             return 0
         if wanted.is_everything and not on_job:
             return int(self._queues.request("queue_purge", self._name).message_count)
-        with self._visit() as visit:
+        with self._scan() as scan:
             taken_before = wanted.taken
-            for got in visit.chosen(wanted, self._depth_to_visit(wanted, wanted.is_by_id)):
-                if on_job and (job_id := headers.text(got.table.get(headers.JOB))):
+            for fetched in scan.matches(wanted, self._depth_to_scan(wanted, wanted.is_by_id)):
+                if on_job and (job_id := headers.text(fetched.table.get(headers.JOB))):
                     on_job(job_id)
-                visit.remove(got)
+                scan.remove(fetched)
         return wanted.taken - taken_before
 
-    def _depth_to_visit(self, wanted: MessageFilter, leaves_some: bool) -> Depth:
-        """Raises if a look would count as a delivery, and no copy could make up for that."""
+    def _depth_to_scan(self, wanted: MessageFilter, leaves_some: bool) -> Depth:
+        """Returns the depth. Raises if a look could drop a message and no copy can be sent."""
         depth = self._queues.depth(self._name) or Depth(0, 0)
         if leaves_some and depth.ready and not wanted.is_met:
             arguments = self._queues.arguments(self._name, self._likely_arguments) or {}
@@ -192,20 +200,20 @@ class RabbitQueueBrowser(QueueBrowser):
         return depth
 
     @contextmanager
-    def _visit(self) -> Iterator["_Pass"]:
-        # A copy starts its queue's TTL again, so there only those that need one get one.
+    def _scan(self) -> Iterator["_Scan"]:
+        # A copy restarts a message's TTL, so a queue that has one is never copied whole.
         keeps_order = "x-message-ttl" not in self._likely_arguments
-        visit = _Pass(self._queues, self._name, self._session, keeps_order)
+        scan = _Scan(self._queues, self._name, self._session, keeps_order)
         try:
-            yield visit
+            yield scan
         except BaseException:
             with suppress(ServerError):  # the first error says how far it got
-                visit.close()
+                scan.close()
             raise
-        visit.close()
+        scan.close()
 
 
-class _Pass:
+class _Scan:
     """One pass over a queue, on a channel of its own."""
 
     def __init__(
@@ -216,51 +224,52 @@ class _Pass:
         self._session = session
         self._channel = queues.connection.channel()
         self._publisher: Publisher | None = None
-        self._copies: list[Envelope] = []  # not yet sent, each with its original
-        self._may_go_round, self._goes_round = keeps_order, False
+        self._copies: list[Envelope] = []  # not yet sent; each token is the original
+        self._may_copy_all, self._copies_all = keeps_order, False
 
-    def chosen(self, wanted: MessageFilter, depth: Depth) -> Iterator[_Got]:
-        """It stops at that depth, or a message that fails again at once would come for ever."""
-        self._may_go_round &= depth.ready <= _MOST_KEPT_IN_ORDER and not depth.consumers
+    def matches(self, wanted: MessageFilter, depth: Depth) -> Iterator[_Fetched]:
+        """Yields the wanted messages among the first `depth`, as a retry may come back at once."""
+        self._may_copy_all &= depth.ready <= _MOST_KEPT_IN_ORDER and not depth.consumers
         for _ in range(depth.ready):
-            if (wanted.is_met and not self._goes_round) or not (got := self._get()):
+            if (wanted.is_met and not self._copies_all) or not (fetched := self._get()):
                 return
-            if wanted.takes(got.id):
-                yield got
+            if wanted.takes(fetched.id):
+                yield fetched
             else:
-                self.leave(got)
+                self.leave(fetched)
 
-    def leave(self, got: _Got) -> None:
-        """If the first one that stays needs a copy, all behind it get one too, for their order."""
-        self._goes_round |= self._may_go_round and bool(got.delivery_count)
-        self._may_go_round = False
-        if got.delivery_count or self._goes_round:
-            self._add(got.copy_for(self._name))
+    def leave(self, fetched: _Fetched) -> None:
+        """Keeps a message in the queue. If the first one needs a copy, all get one, for order."""
+        self._copies_all |= self._may_copy_all and bool(fetched.delivery_count)
+        self._may_copy_all = False
+        if fetched.delivery_count or self._copies_all:
+            self._add(fetched.copy_for(self._name))
 
-    def remove(self, got: _Got) -> None:
-        self._ack(got.tag)
+    def remove(self, fetched: _Fetched) -> None:
+        self._ack(fetched.tag)
 
-    def move(self, got: _Got, to: str) -> None:
-        origin = {headers.EXCHANGE: got.exchange, headers.ROUTING_KEY: got.routing_key}
-        added = {name: got.table.get(name, value) for name, value in origin.items()}
-        properties = for_new_trip(got.properties, added)
+    def move(self, fetched: _Fetched, to: str) -> None:
+        origin = {headers.EXCHANGE: fetched.exchange, headers.ROUTING_KEY: fetched.routing_key}
+        added = {name: fetched.table.get(name, value) for name, value in origin.items()}
+        properties = for_new_trip(fetched.properties, added)
         table = (properties.headers or {}).items()
         properties.headers = {name: value for name, value in table if name not in _OF_A_FAILURE}
-        self._add(Envelope("", to, got.body, properties, got))
+        self._add(Envelope("", to, fetched.body, properties, fetched))
 
-    def settle(self) -> None:
-        """Sends the copies, and removes each original whose copy is safe. The others stay."""
+    def flush(self) -> None:
+        """Publishes the copies, and acknowledges each original whose copy is confirmed."""
         if not self._copies:
             return
         publisher, self._publisher = self._publisher or Publisher(self._session().connection), None
         for envelope in self._copies:
             publisher.publish(envelope)
-        self._copies = []  # one whose outcome is unknown must not be sent again
+        self._copies = []  # a copy whose outcome is unknown must not be sent again
         publisher.flush()
         # A quorum queue that was full refuses the same channel until it is a fifth emptier.
         if not publisher.was_refused:
             self._publisher = publisher
-        outcomes, publisher.outcomes = publisher.outcomes, []  # or the bodies wait for gc
+        # Frees the bodies without waiting for gc.
+        outcomes, publisher.outcomes = publisher.outcomes, []
         failed = [(envelope, outcome) for envelope, outcome in outcomes if outcome != "confirmed"]
         for envelope, outcome in outcomes:
             if outcome == "confirmed":
@@ -272,7 +281,7 @@ class _Pass:
             raise NotTakenError(publisher.explain(*failed[0]))
 
     def close(self) -> None:
-        """Those that were left and not copied go back to the head."""
+        """Ends the pass. Messages that were not copied go back to the head of the queue."""
         if self._channel.raw.is_open:
             with closing(self._channel):
                 self._keep_what_is_left()
@@ -280,19 +289,19 @@ class _Pass:
             self._publisher.channel.close()
 
     def _keep_what_is_left(self) -> None:
-        """A message that has come back before must not go back again, whatever was refused."""
+        """Copies each message that must not go back, to `UNDELIVERED` if there is no room."""
         left = [
-            copy.token for copy in self._copies if copy.token.delivery_count or self._goes_round
+            copy.token for copy in self._copies if copy.token.delivery_count or self._copies_all
         ]
-        self._copies = [got.copy_for(self._name) for got in left]
+        self._copies = [fetched.copy_for(self._name) for fetched in left]
         try:
-            self.settle()
+            self.flush()
         except NotTakenError:
             if not (at_risk := [copy.token for copy in self._copies if copy.token.delivery_count]):
                 return
             self._session().queues.ensure(UNDELIVERED, UNLIMITED_QUORUM)
-            self._copies = [got.copy_for(UNDELIVERED) for got in at_risk]
-            self.settle()
+            self._copies = [fetched.copy_for(UNDELIVERED) for fetched in at_risk]
+            self.flush()
             raise Error(
                 f"{self._name} is over its length limit and refused to take back {len(at_risk)} "
                 f"messages, which are now in {UNDELIVERED}"
@@ -302,15 +311,15 @@ class _Pass:
         self._copies.append(envelope)
         size = sum(len(copy.body) for copy in self._copies)
         if len(self._copies) >= ACKS_AT_ONCE or size >= _MOST_HELD_BYTES:
-            self.settle()
+            self.flush()
 
     def _ack(self, tag: int) -> None:
         self._channel.raise_if_closed()
         self._channel.ack([tag], multiple=False)
 
-    def _get(self) -> _Got | None:
+    def _get(self) -> _Fetched | None:
         if not (found := self._channel.get(self._name)):
             return None
         method, properties, body = found
         route, count = (method.exchange, method.routing_key), delivery_count(*found[:2])
-        return _Got(method.delivery_tag, *route, properties, body, count)
+        return _Fetched(method.delivery_tag, *route, properties, body, count)

@@ -38,7 +38,7 @@ ACKS_AT_ONCE = 16
 
 
 class RefusedError(ServerError):
-    """The broker is there and said no. If that was to a request, the connection is usable."""
+    """The broker refused a login or a request. After a request, the connection is still usable."""
 
     def __init__(self, message: str, code: int) -> None:
         super().__init__(message)
@@ -109,19 +109,19 @@ class Connection:
 
     @property
     def unsent_bytes(self) -> int:
-        """What waits for the socket. pika's public calls show only whether anything does."""
+        """The bytes that wait for the socket. pika's public calls show only whether any do."""
         if self.direct:
             return self.direct.unsent_bytes
         return sys.maxsize if self._loop.is_writing else 0
 
     @property
     def max_header_size(self) -> int:
-        """Properties that do not fit in one frame make the broker close the connection."""
+        """The room for a message's properties. The broker closes a connection that sends more."""
         return int(self._raw.params.frame_max) - 100
 
     @property
     def has_default_delivery_limit(self) -> bool:
-        """From RabbitMQ 4 on, a quorum queue gives up on a message after 20 redeliveries."""
+        """Whether a quorum queue drops a message after 20 redeliveries, as from RabbitMQ 4 on."""
         version = str((self._raw.server_properties or {}).get("version", ""))
         return not version.startswith(("0.", "1.", "2.", "3."))
 
@@ -244,7 +244,8 @@ class Channel:
         self.raw = raw
         self._closed_by: Exception | None = None
         self._prefetch = 0
-        self._answers: list[tuple[Any, pika.BasicProperties, bytes] | None] = []  # to `get`
+        # The replies to `get`.
+        self._answers: list[tuple[Any, pika.BasicProperties, bytes] | None] = []
         raw.add_callback(lambda _: self._answers.append(None), [Basic.GetEmpty], one_shot=False)
         raw.add_on_close_callback(self._note_close)
 
@@ -256,7 +257,7 @@ class Channel:
         self.wait(lambda: replies)
         return replies[0].method
 
-    def tell(self, exchange: str, key: str, body: bytes) -> None:
+    def publish_unconfirmed(self, exchange: str, key: str, body: bytes) -> None:
         """Publishes a message that may be lost. It is sent at the next poll."""
         self.raw.basic_publish(exchange, key, body)
 
@@ -283,7 +284,7 @@ class Channel:
 
     @property
     def is_listening(self) -> bool:
-        """False once the queue has been deleted."""
+        """Whether `listen` still has its subscription, which ends when the queue is deleted."""
         return bool(self.raw.consumer_tags)
 
     def wait(self, done: Callable[[], object], timeout: float | None = None) -> None:
@@ -300,7 +301,7 @@ class Channel:
                 self.raw.basic_ack(tag, multiple)
 
     def get(self, queue: str) -> tuple[Any, pika.BasicProperties, bytes] | None:
-        """Takes the first message, with its method and properties, until it is acked or closed."""
+        """Takes the first message of a queue, and returns its method, properties and body."""
         self.raise_if_closed()
         self.raw.basic_get(queue, lambda _channel, *message: self._answers.append(message))
         self.wait(lambda: self._answers)
@@ -319,7 +320,7 @@ class Channel:
                 self.raw.basic_cancel(tag)
 
     def close(self) -> None:
-        """What was not acked goes back to the head of its queue."""
+        """Closes the channel. Unacknowledged messages go back to the head of their queues."""
         if self.raw.is_open:
             self.raw.close()
             self.connection.wait(lambda: self.raw.is_closed)
@@ -375,7 +376,7 @@ def _parameters(settings: Amqp, name: str, timeout: float) -> list[pika.Connecti
             socket_timeout=timeout,
             stack_timeout=timeout * 2,
             client_properties={"connection_name": name},
-            # Below the broker's own limit, one large message would end every connection.
+            # With a limit below the broker's, one large message would end every connection.
             max_inbound_message_body_size=512 * 1024 * 1024,
         )
         for host, port in settings.addresses
@@ -393,7 +394,7 @@ def tls_context(settings: Amqp) -> ssl.SSLContext:
 
 
 def _explain(error: BaseException) -> str:
-    """Digs the cause out of the layers that pika wraps it in."""
+    """Returns the cause of an error, which pika wraps in several layers."""
     if attempts := getattr(error, "exceptions", None):
         return _explain(attempts[-1])
     if inner := getattr(error, "exception", None):

@@ -1,4 +1,4 @@
-"""Refuses a delay that the broker's policies would not let a message sit out."""
+"""Refuses a delay that the broker's policies would cut short, or lose the message in."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ log = logging.getLogger("amqpmgr")
 
 
 class DelayPolicies:
-    """An API that is away stops no publish."""
+    """Reads the policies from the management API. While that is away, every delay is allowed."""
 
     def __init__(self) -> None:
         self._policies = Policies([])
@@ -33,7 +33,7 @@ class DelayPolicies:
                 f"{found[1]} deletes an idle queue after {found[0] / 1000:g} s, so a delay of "
                 f"{delay:g} s could lose the message; {_ADVICE}"
             )
-        # A worker sends a message back that comes early, and a command cannot know.
+        # A worker delays a message again if it comes early, but a command cannot tell.
         found = policies.lowest("message-ttl", step.name, "quorum")
         is_for_command = destinations.job_support(batch.queue) == JobSupport.COMMAND
         if found and found[0] < step.seconds * 1000 and is_for_command:

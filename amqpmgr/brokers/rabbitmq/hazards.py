@@ -48,7 +48,10 @@ class Subject(NamedTuple):
         return f"x-{key}" in self.arguments or key in definition
 
     def refuses_when_full(self, definition: Mapping[str, Any]) -> bool:
-        """On a quorum queue the policy goes first, and on a classic one the argument."""
+        """Whether the queue refuses a message when full.
+
+        Only on a quorum queue does a policy win.
+        """
         values = [self.arguments.get("x-overflow"), definition.get("overflow")]
         chosen = next(filter(None, values[::-1] if self.kind == "quorum" else values), "")
         return str(chosen).startswith("reject-publish")
@@ -57,7 +60,7 @@ class Subject(NamedTuple):
 def policy_warnings(
     destinations: Destinations, policies: Policies, existing: Mapping[str, Arguments]
 ) -> Iterator[str]:
-    """One for each policy that does harm. `existing` has the arguments of the broker's queues."""
+    """Yields a warning for each harmful policy. `existing` has the arguments of each queue."""
     harms: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
     for subject in _subjects(destinations, existing) if policies.listed else ():
         applied = policies.of(subject.name, subject.kind)
@@ -77,7 +80,7 @@ def policy_warnings(
 
 
 def _harm(subject: Subject, key: str, value: Any, definition: Mapping[str, Any]) -> str | None:
-    """What that key does to the subject, as a template for its name."""
+    """Returns the harm that a policy's key does to the subject, with `{}` for its name."""
     role = subject.role
     is_delay = role in (Role.LADDER, Role.FIXED_DELAY)
     drops = not subject.has("dead-letter-exchange", definition)
@@ -143,17 +146,19 @@ def _some(names: Iterable[str]) -> str:
 def _exemption(
     destinations: Destinations, policies: Policies, policy: Policy, names: list[str], keys: set[str]
 ) -> Iterator[str]:
-    """Only the highest policy applies, so one above it with its harmless keys takes its place."""
+    """Yields the commands that add a higher policy, with only the harmless keys of this one."""
     pattern = _pattern(names)
     kept = {key: value for key, value in policy.definition.items() if key not in keys}
-    peers = (other for other in policies.listed if other.is_operators == policy.is_operators)
+    peers = (
+        other for other in policies.listed if other.is_operator_policy == policy.is_operator_policy
+    )
     priority = max(0, *(other.priority + 1 for other in peers))
     words = [f"amqpmgr-not-{policy.name}", pattern, json.dumps(kept or _HARMLESS)]
     words += "--priority", str(priority), "--apply-to", policy.apply_to
     in_vhost = shlex.join(["-p", destinations.amqp.vhost, *words])
     stand_in = "" if kept else "; its max-length is a stand-in, as a policy must set something"
     yield f"  the command below frees those queues from these keys{stand_in}"
-    if policy.is_operators:
+    if policy.is_operator_policy:
         yield f"  ask the broker's operator for: rabbitmqctl set_operator_policy {in_vhost}"
     else:
         yield f"  try: amqpmgr broker set-policy {shlex.join(words)}"

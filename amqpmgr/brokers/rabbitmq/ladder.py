@@ -49,7 +49,7 @@ class NoDestinationError(NotTakenError):
 
 
 def units(delay: float) -> int:
-    """Rounded up, so that a message is never early."""
+    """Returns the delay in units of 10 ms, rounded up so that a message is never early."""
     return max(math.ceil(round(delay * 1000 / _UNIT_MS, 6)), 1)
 
 
@@ -73,7 +73,7 @@ class Step(NamedTuple):
 
     @property
     def arguments(self) -> Arguments:
-        # One more, since the broker cuts the time of arrival to whole milliseconds.
+        # One millisecond more, since the broker rounds the time of arrival down.
         expiry = {"x-message-ttl": (_UNIT_MS << self.number) + 1}
         return SAFE_QUORUM | expiry | {"x-dead-letter-exchange": self.below}
 
@@ -90,12 +90,12 @@ def first_step(delay: float, priority: int | None) -> Step:
 
 
 def delay_of(table: dict[str, Any], height: int = HEIGHT) -> float:
-    """The seconds that a message with these headers waits in the steps below that height."""
+    """Returns how long a message with these headers waits in the steps below that height."""
     return sum(Step("", n).seconds for n in range(height) if table.get(_bit(n)) is True)
 
 
 def for_rest_of_wait(waiting: Envelope, step: Step) -> Envelope:
-    """A copy of a message from that step, for the time that is left. It enters at the same step."""
+    """Returns a copy of a waiting message that enters the same step, for the time that is left."""
     table = waiting.properties.headers or {}
     left = min(delay_of(table, step.number + 1), (headers.due(table) or math.inf) - time.time())
     route = {_bit(number): False for number in range(step.number + 1)} | _route(units(left))
@@ -105,13 +105,13 @@ def for_rest_of_wait(waiting: Envelope, step: Step) -> Envelope:
 
 
 def growth(delay: float, routing_key: str) -> int:
-    """The most bytes that the broker adds to a message's headers on its way down."""
+    """Returns the most bytes that the broker adds to a message's headers during that delay."""
     each = _SIZE_OF_A_DEATH + len(routing_key.encode())
     return units(delay).bit_count() * each + _SIZE_OF_FIRST_AND_LAST_DEATH
 
 
 def tracer(step: Step) -> Envelope:
-    """A message that leaves that step as soon as it is at its head, and goes to the monitors."""
+    """Returns a message that goes to the monitors as soon as it reaches the head of that step."""
     route = _route(1 << step.number) | {headers.DELAYED_TO: MONITORS}
     body = json.dumps({"passed": step.name}).encode()
     return Envelope(step.name, "", body, BasicProperties(headers=route, expiration="1"))
@@ -129,16 +129,16 @@ class Ladder:
         self._announced: set[tuple[Step, str]] = set()
 
     def recheck(self) -> None:
-        """Has the next message look at its steps, however lately another one did."""
+        """Makes the next message check that its steps exist, even if another one just did."""
         self._checked_at = {k: at for k, at in self._checked_at.items() if not isinstance(k, Step)}
 
     def delayed(self, envelope: Envelope, delay: float) -> Envelope:
-        """The same message, addressed to the ladder. Raises if its destination is missing."""
+        """Returns the message, addressed to the ladder. Raises if its destination is missing."""
         due = _due(delay)
         count, first = units(delay), first_step(delay, envelope.properties.priority)
         self._prepare(first, count)
         route = _route(count) | {headers.DUE: due}
-        route[headers.DELAYED_TO] = self._way_out(envelope.exchange, envelope.key)
+        route[headers.DELAYED_TO] = self._bind_destination(envelope.exchange, envelope.key)
         self._announce(first, "" if envelope.exchange else envelope.key)
         properties = for_new_trip(envelope.properties, route)
         assert properties.headers
@@ -148,26 +148,28 @@ class Ladder:
         return envelope._replace(exchange=first.name, properties=properties)
 
     def repair(self, heights: dict[str, int]) -> None:
-        """Declares the lanes up to those heights, with the way that tracers take from them."""
+        """Declares each lane up to its height, and the binding by which tracers leave."""
         self._heights = {}
         for lane, height in heights.items():
             self._build(lane, height)
         self._bind_exchange(MONITORS)
 
     def _prepare(self, first: Step, count: int) -> None:
-        """A message that meets a missing step waits there for minutes, and so do all behind it."""
+        """Makes sure that the steps exist, as a missing one holds up all messages for minutes."""
         now = time.monotonic()
         steps = [Step(first.lane, n) for n in range(first.number + 1) if count >> n & 1]
         if now - self._declared_at > _REDECLARE_AFTER:
             self._heights = {}
         built = self._heights.get(first.lane, 0)
-        unsure = [step.name for step in steps if step.number < built and self._is_unsure(step)]
-        if not all(map(self._depths.read(unsure).get, unsure)):
+        unchecked = [
+            step.name for step in steps if step.number < built and self._is_due_for_check(step)
+        ]
+        if not all(map(self._depths.read(unchecked).get, unchecked)):
             self._heights = {}
         self._build(first.lane, first.number + 1)
 
-    def _is_unsure(self, subject: object) -> bool:
-        """True at most once a second, and the caller must then make sure."""
+    def _is_due_for_check(self, subject: object) -> bool:
+        """Returns True at most once a second for each subject. The caller must then check it."""
         now = time.monotonic()
         if now - self._checked_at.get(subject, -math.inf) < _RECHECK_AFTER:
             return False
@@ -202,16 +204,16 @@ class Ladder:
                 for name in empty:
                     channel.get(name)
 
-    def _way_out(self, exchange: str, key: str) -> str:
-        """Binds whatever takes the message when it is due, and returns the name it is bound by."""
+    def _bind_destination(self, exchange: str, key: str) -> str:
+        """Binds the destination to the end of the ladder, and returns the name in the binding."""
         name = f"{_PREFIX}.to.{exchange}" if exchange else key
-        if not self._is_unsure((exchange, name)):
+        if not self._is_due_for_check((exchange, name)):
             return name
         try:
             if exchange:
                 if not self._queues.if_found("exchange_declare", exchange, passive=True):
                     raise NoDestinationError(f"there is no exchange named {exchange}")
-                # Its alternate takes over if that exchange is deleted.
+                # The alternate exchange takes the message if the destination has been deleted.
                 self._exchange(name, "fanout", {"alternate-exchange": UNDELIVERED})
                 self._queues.request("exchange_bind", exchange, name, "")
                 self._bind_exchange(name)
@@ -227,15 +229,17 @@ class Ladder:
     def _bind_exchange(self, name: str) -> None:
         match = {headers.DELAYED_TO: name}
         self._queues.request("exchange_bind", name, _DUE, "", arguments=match)
-        # The last step keeps what reaches no queue, and 32 of those stop it for good.
+        # The last step keeps messages that reach no queue, and 32 of those stop it for good.
         self._queues.ensure(SINK, _SINK_ARGUMENTS)
         self._queues.request("queue_bind", SINK, _DUE, "", arguments=match)
 
     def _announce(self, first: Step, queue: str) -> None:
-        """Tells the daemons what is in use. Asking would put an error in the broker's log."""
+        """Tells the daemons which steps are in use. A look for a missing one would log an error."""
         if (first, queue) not in self._announced and len(self._announced) < _MOST_REMEMBERED:
             self._announced.add((first, queue))
-            self._queues.tell(MONITORS, json.dumps({"used": first.name, "to": queue}).encode())
+            self._queues.publish_unconfirmed(
+                MONITORS, json.dumps({"used": first.name, "to": queue}).encode()
+            )
 
     def _exchange(self, name: str, kind: str, arguments: dict[str, str] | None = None) -> None:
         self._queues.request("exchange_declare", name, kind, durable=True, arguments=arguments)

@@ -35,7 +35,7 @@ _SHORTEST_WAIT = 1.0
 _SHORTEST_WAIT_IN_CASE, _LONGEST_WAIT = 3600.0, 86400.0  # while no queue is known to expire
 _HEAD_START = 30.0  # the probe must expire this long before any other queue
 _PROBE = {"x-queue-type": "classic"}
-# A message that does not say when it is due can only start its step again, and so be late.
+# A copy of a message with no due time must start its step again, so it is copied rarely.
 _MOST_RETURNS_IF_UNDATED = 10
 
 log = logging.getLogger(__name__)
@@ -57,10 +57,10 @@ class LeaseRenewer:
         self._new_probe()
         # At once, since a probe ends with its connection, and may never live long enough to expire.
         self._renewed_at = -math.inf
-        self._put_off_since: dict[str, float] = {}
+        self._skipped_since: dict[str, float] = {}
 
     def note_expiry(self) -> None:
-        """A queue has gone, and an `expires` policy may be the cause."""
+        """Notes that a queue has gone, for which an `expires` policy may be the cause."""
         self._do_queues_expire, self._renewed_at = True, -math.inf
         self._safe_since = time.monotonic()
 
@@ -68,7 +68,7 @@ class LeaseRenewer:
         self, destinations: Destinations, steps: Sequence[Step], policies: Policies | None
     ) -> None:
         """Renews every lease if that is due. Call it often."""
-        if not self._queues.if_found("queue_purge", self._probe):  # that renews nothing
+        if not self._queues.if_found("queue_purge", self._probe):  # a purge does not renew a lease
             self._probe_life = time.monotonic() - self._probe_made_at
             self.note_expiry()
             self._new_probe()
@@ -78,16 +78,16 @@ class LeaseRenewer:
         if now - self._renewed_at < self._wait(stated):
             return
         self._renewed_at = now
-        # Looking at a live queue can change its order, so that is not done just in case.
+        # A look at a live queue can change its order, so that waits until a policy is known.
         is_known = self._do_queues_expire or stated < math.inf
         for step in steps:
             if is_known or now > self._undated_until.get(step, 0):
-                with suppress(RefusedError):  # the monitor finds a missing one
+                with suppress(RefusedError):  # the ladder monitor deals with a missing step
                     self._renew_step(step)
-        for name in _kept(destinations, has_ladder=bool(steps), with_live=is_known):
+        for name in _queues_to_renew(destinations, has_ladder=bool(steps), with_live=is_known):
             try:
                 self._renew(name, min(stated, self._probe_life))
-            except Error as error:  # one queue's trouble must not cost the others their lease
+            except Error as error:  # one failure must not cost the other queues their leases
                 self._queues.connection.raise_if_lost()
                 log.warning("cannot renew the lease of %s: %s", name, error)
 
@@ -119,13 +119,13 @@ class LeaseRenewer:
             return
         with self._sessions.borrow() as session:
             if not depth.ready or not session.obstacle():
-                self._put_off_since.pop(name, None)
+                self._skipped_since.pop(name, None)
                 RabbitQueueBrowser(self._queues, name, lambda: session, arguments).look_at_head()
                 return
-        # With no copy a get risks the first message, which is better only than losing them all.
+        # Without a copy, a get puts the first message at risk. Expiry would lose them all.
         now = time.monotonic()
-        if now - self._put_off_since.setdefault(name, now) > lease / 4:
-            del self._put_off_since[name]
+        if now - self._skipped_since.setdefault(name, now) > lease / 4:
+            del self._skipped_since[name]
             self._get(name)
 
     def _get(self, name: str) -> None:
@@ -133,11 +133,11 @@ class LeaseRenewer:
             channel.get(name)
 
     def _renew_step(self, step: Step) -> None:
-        """At its delivery limit, a step would let its first message go early."""
+        """Looks at a step's first message, and replaces it before a delivery limit lets it out."""
         with closing(self._queues.connection.channel()) as channel:
-            if not (got := channel.get(step.name)):
+            if not (head := channel.get(step.name)):
                 return
-            method, properties, body = got
+            method, properties, body = head
             most_returns = 1
             if headers.due(properties.headers or {}) is None:
                 most_returns = _MOST_RETURNS_IF_UNDATED
@@ -157,7 +157,9 @@ def _shortest_lease(policies: Policies | None) -> float:
     return min((value / 1000 for value in values if isinstance(value, int)), default=math.inf)
 
 
-def _kept(destinations: Destinations, has_ladder: bool, with_live: bool) -> Iterator[str]:
+def _queues_to_renew(
+    destinations: Destinations, has_ladder: bool, with_live: bool
+) -> Iterator[str]:
     if has_ladder:
         yield from (UNDELIVERED, ladder.SINK)
     for queue in destinations.known.values():

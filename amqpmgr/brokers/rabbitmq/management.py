@@ -31,7 +31,7 @@ def alarm_text(alarm: dict[str, str]) -> str:
 class Management:
     def __init__(self, settings: Amqp, timeout: float = _TIMEOUT) -> None:
         if not settings.management_url:
-            # It is not guessed, since the password would go to whoever has that port.
+            # The URL is not guessed, since the password would go to whoever has that port.
             raise Error(
                 f"this needs RabbitMQ's management plugin: {_HOW_TO_GET_IT}, and set "
                 "management_url in [amqp], as in http://127.0.0.1:15672"
@@ -48,18 +48,18 @@ class Management:
         return self.request("GET", *path, query=f"?columns={','.join(columns)}" if columns else "")
 
     def require_statistics(self) -> None:
-        """Without them, some lists are refused and others are empty."""
+        """Raises if statistics are off, as some lists are then refused and others empty."""
         if self.get("overview", columns=["disable_stats"]).get("disable_stats"):
             raise NoStatisticsError(f"{self} has its statistics turned off")
 
     def alarms(self) -> list[dict[str, str]]:
-        """Not from aliveness-test, which passes even in a memory alarm."""
+        """Returns the memory and disk alarms. The API's aliveness test passes in spite of them."""
         return list(self.request("GET", "health", "checks", "alarms", also=503).get("alarms", ()))
 
     def request(
         self, method: str, *path: str, query: str = "", body: object = None, also: int = 200
     ) -> Any:
-        """`also` is another status whose body is an answer."""
+        """Returns the decoded answer. `also` is one more status that counts as success."""
         if any(not part.strip(".") or not part.isprintable() for part in path):
             raise UsageError("a name must be printable text, and not only dots")
         target = "/".join((self._url.path, "api", *(quote(part, safe="") for part in path))) + query
@@ -79,7 +79,7 @@ class Management:
         raise ServerError(f"{self} refused: {' '.join(html.unescape(reason).split())}")
 
     def _exchange(self, method: str, target: str, body: object) -> tuple[int, bytes]:
-        """Not urllib, which would take the password through proxies and redirects."""
+        """Sends one request. urllib would pass the password on to proxies and redirects."""
         url, settings, timeout = self._url, self.settings, self._timeout
         connection = (
             http.client.HTTPSConnection(url.netloc, timeout=timeout, context=tls_context(settings))
@@ -105,7 +105,7 @@ class Management:
 def connection_owners(
     settings: Amqp, pids: Iterable[int], listed: Iterable[Mapping[str, Any]]
 ) -> dict[str, int]:
-    """The pid behind each connection, by its name. Behind NAT, only the port is the same."""
+    """Returns the pid behind each connection, by its name. Behind NAT, it goes by the port."""
     by_port = defaultdict(list)
     for connection in listed:
         by_port[connection.get("peer_port")].append(connection)

@@ -21,7 +21,7 @@ class Permission(NamedTuple):
 
 
 def for_bindings(queue: Queue) -> Iterator[Permission]:
-    """A binding needs to read its exchange, and to write its queue."""
+    """Yields what the queue's bindings need: to read the exchange, and to write the queue."""
     if queue.exchange:
         yield Permission("read", queue.exchange)
         yield from (Permission("write", name) for name in copies(queue.name, queue.duplicate))
@@ -47,7 +47,7 @@ def for_creating(queue: Queue) -> Iterator[Permission]:
 
 
 def for_worker(queues: Queues, name: str, ladder: Iterable[str]) -> Iterator[Permission]:
-    """`ladder` has the names that its retries pass through."""
+    """Yields what a worker on that queue needs. `ladder` names what its retries pass through."""
     dead = dead_queue(name)
     yield from (Permission("read", name), Permission("read", dead))
     yield Permission("write", DEFAULT_EXCHANGE)
@@ -58,7 +58,7 @@ def for_worker(queues: Queues, name: str, ladder: Iterable[str]) -> Iterator[Per
 
 
 def for_definitions(queues: Queues, destinations: Destinations) -> Iterator[Permission]:
-    """None for a queue that exists, since somebody else may have set it up for this user."""
+    """Yields what creating the missing queues needs. Somebody else may have made the others."""
     for queue in destinations.defined.values():
         names = copies(queue.name, queue.duplicate)
         if queue.broker == "amqp" and not all(map(queues.depth, names)):
@@ -70,7 +70,7 @@ def missing(queues: Queues, needed: Iterable[Permission]) -> list[Permission]:
 
 
 def described(permissions: Iterable[Permission]) -> str:
-    """Such as "configure and write mail; read mail.dead"."""
+    """Returns text such as "configure and write mail; read mail.dead"."""
     kinds: dict[str, list[str]] = defaultdict(list)
     for kind, name in sorted(permissions, key=lambda p: _ALL.index(p.kind)):
         kinds[name].append(kind)
@@ -81,7 +81,7 @@ def described(permissions: Iterable[Permission]) -> str:
 
 
 def _is_denied(queues: Queues, kind: str, name: str) -> bool:
-    """The broker checks a permission before it finds that the request is invalid or pointless."""
+    """Tries a request that is invalid or does nothing, as the broker checks permissions first."""
 
     def denial(method: str, *args: Any, **options: Any) -> str:
         try:

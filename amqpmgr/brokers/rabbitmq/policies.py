@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from amqpmgr.brokers.rabbitmq.management import Management
 from amqpmgr.util.errors import ServerError
 
-EXCHANGE = "exchange"  # beside the types of queue
+EXCHANGE = "exchange"  # used where a type of queue is expected
 
 _APPLIES_TO = {
     "classic": ("all", "queues", "classic_queues"),
@@ -27,7 +27,9 @@ class Policy(NamedTuple):
     apply_to: str
     priority: int
     definition: dict[str, Any]
-    is_operators: bool  # it applies beside a user's, and only the broker's operator can change it
+    is_operator_policy: (
+        bool  # it applies beside a user's, and only the broker's operator can change it
+    )
 
     def applies(self, name: str, kind: str) -> bool:
         if self.apply_to not in _APPLIES_TO.get(kind, ()):
@@ -40,7 +42,7 @@ class Policy(NamedTuple):
             return True
 
     def __str__(self) -> str:
-        return f"{'operator policy' if self.is_operators else 'policy'} {self.name}"
+        return f"{'operator policy' if self.is_operator_policy else 'policy'} {self.name}"
 
 
 class Policies(NamedTuple):
@@ -60,15 +62,15 @@ class Policies(NamedTuple):
         return cls(sorted(listed, key=lambda policy: -policy.priority))
 
     def of(self, name: str, kind: str) -> list[Policy]:
-        """The user's policy with the highest priority, and the operator's."""
+        """Returns the policies that apply: the highest of the user's, and of the operator's."""
         chosen: dict[bool, Policy] = {}
         for policy in self.listed:
-            if policy.is_operators not in chosen and policy.applies(name, kind):
-                chosen[policy.is_operators] = policy
+            if policy.is_operator_policy not in chosen and policy.applies(name, kind):
+                chosen[policy.is_operator_policy] = policy
         return list(chosen.values())
 
     def lowest(self, key: str, name: str, kind: str) -> tuple[int, Policy] | None:
-        """The lowest limit that the queue gets under that key, and the policy that sets it."""
+        """Returns the lowest limit that the queue gets under that key, and the policy behind it."""
         values = ((policy.definition.get(key), policy) for policy in self.of(name, kind))
         limits = [(value, policy) for value, policy in values if isinstance(value, int)]
         return min((pair for pair in limits if pair[0] >= 0), key=lambda p: p[0], default=None)

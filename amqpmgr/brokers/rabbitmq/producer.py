@@ -44,7 +44,7 @@ class QueueProducer(Producer):
         self._persistent = persistent
         self._sessions = ConnectionPool(
             lambda: PublishSession(self.destinations.amqp, "amqpmgr client", timeout, confirm),
-            patience=timeout,
+            reconnect_for=timeout,
         )
 
     def check(self, queue: str, options: Options) -> None:
@@ -133,17 +133,19 @@ def _send(
             raise
         session.publisher.flush()
     except ServerError as error:
-        _enter_outcomes(batch, session)
+        _record_outcomes(batch, session)
         in_flight = session.publisher.unconfirmed.values()
         # The broker drops all that follows the message which it closed the channel for.
         is_all_refused = isinstance(error, RefusedError) and (
             len(in_flight) == 1 or (error.code in _WRONG_EXCHANGE and not batch.confirmed)
         )
         for envelope in in_flight:
-            batch.settle(envelope.token, "refused" if is_all_refused else "unknown", str(error))
+            batch.record_outcome(
+                envelope.token, "refused" if is_all_refused else "unknown", str(error)
+            )
         raise
     finally:
-        _enter_outcomes(batch, session)
+        _record_outcomes(batch, session)
 
 
 def _publish_each(
@@ -153,7 +155,7 @@ def _publish_each(
     if options.delay:
         session.ladder.recheck()
     for outgoing in batch.messages(session.ids):
-        if outgoing.shown:  # a hook may have changed them
+        if outgoing.message:  # a hook may have changed them
             check_headers(outgoing.headers or {})
         properties = BasicProperties(
             content_type=outgoing.content_type,
@@ -180,13 +182,13 @@ def _publish_each(
         if not publisher.confirms:
             batch.unconfirmed += 1
         elif publisher.outcomes:
-            _enter_outcomes(batch, session)
+            _record_outcomes(batch, session)
 
 
-def _enter_outcomes(batch: PublishBatch, session: PublishSession) -> None:
+def _record_outcomes(batch: PublishBatch, session: PublishSession) -> None:
     outcomes, session.publisher.outcomes = session.publisher.outcomes, []
     for envelope, outcome in outcomes:
         reason = "" if outcome == "confirmed" else session.publisher.explain(envelope, outcome)
-        batch.settle(envelope.token, outcome, reason)
+        batch.record_outcome(envelope.token, outcome, reason)
         if outcome == "unroutable":  # something may have been deleted
             session.forget_declarations()

@@ -19,7 +19,7 @@ _PREFIXES_OF_THE_LAST_TRIP = (*headers.DEATHS, "amqpmgr-delay-")
 
 
 def for_new_trip(original: BasicProperties, added: dict[str, Any]) -> BasicProperties:
-    """Properties with which a received message can be published again."""
+    """Returns the properties with which a received message can be published again."""
     properties = copy.copy(original)
     properties.expiration = None  # or it would vanish, or leave a delay queue early
     properties.user_id = None  # the broker refuses a user other than the publisher
@@ -32,7 +32,7 @@ def for_new_trip(original: BasicProperties, added: dict[str, Any]) -> BasicPrope
 
 
 def for_same_queue(original: BasicProperties, exchange: str, routing_key: str) -> BasicProperties:
-    """Properties for a copy that replaces a message, and has a delivery count of zero."""
+    """Returns the properties for a copy that replaces a message, with no delivery count."""
     properties = copy.copy(original)
     properties.user_id = None
     given = (original.headers or {}).items()
@@ -47,7 +47,7 @@ def for_same_queue(original: BasicProperties, exchange: str, routing_key: str) -
 
 
 def delivery_count(method: Any, properties: BasicProperties) -> int:
-    """How often a quorum queue has got the message back. Any other queue counts nothing."""
+    """Returns how often a quorum queue has got the message back. For other queues it is 0."""
     return (
         headers.count((properties.headers or {}).get(headers.DELIVERY_COUNT))
         if method.redelivered
@@ -60,7 +60,7 @@ def size_of(properties: BasicProperties) -> int:
 
 
 def check_headers(table: Mapping[str, Any]) -> None:
-    """Sent unchecked, a bad one would end the connection, with other messages in flight."""
+    """Raises ValueError for a header that would end the connection, with others in flight."""
     if not isinstance(table, Mapping):
         raise ValueError("headers must map names to values")
     size = 0

@@ -19,7 +19,7 @@ class Envelope(NamedTuple):
     key: str
     body: bytes
     properties: BasicProperties
-    token: Any = None  # for the caller to know it by
+    token: Any = None  # lets the caller recognize the message in `outcomes`
 
     @classmethod
     def plain(cls, queue: str, body: bytes) -> "Envelope":
@@ -31,7 +31,7 @@ class NotTakenError(ServerError):
 
 
 class Publisher:
-    """A message is safe only once `outcomes` has it as confirmed. The caller empties that."""
+    """A message is safe once `outcomes` lists it as confirmed. The caller empties that list."""
 
     def __init__(
         self, connection: Connection, timeout: float = _CONFIRM_TIMEOUT, confirm: bool = True
@@ -50,7 +50,7 @@ class Publisher:
             channel.request("confirm_delivery", self._note_confirm)
 
     def publish(self, envelope: Envelope, mandatory: bool = True) -> None:
-        """If this raises, the message was not sent."""
+        """Starts to publish a message. If this raises, the message was not sent."""
         channel = self.channel
         if len(self.unconfirmed) >= _MOST_IN_FLIGHT:
             channel.wait(lambda: len(self.unconfirmed) < _MOST_IN_FLIGHT, self._timeout)
@@ -99,7 +99,10 @@ class Publisher:
                 self._returned.discard(tag)
 
     def _note_return(self, _channel: object, method: Any, properties: Any, body: bytes) -> None:
-        """A return has no tag, and comes before the confirm of its message."""
+        """Matches a returned message by its content, as a return has no tag.
+
+        Its confirm follows.
+        """
         returned = (method.exchange, method.routing_key, body, properties.message_id or None)
         for tag, sent in self.unconfirmed.items():
             is_same = (*sent[:3], sent.properties.message_id or None) == returned

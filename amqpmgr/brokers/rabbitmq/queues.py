@@ -23,7 +23,7 @@ Arguments = dict[str, Any]
 
 
 class Difference(NamedTuple):
-    """The first argument in which a declaration differs from what exists. None if it is unset."""
+    """The first argument in which a declaration differs from the queue. None stands for unset."""
 
     argument: str
     wanted: str | None
@@ -53,12 +53,12 @@ class Queues:
         """Calls that method of a pika channel, and returns the broker's reply."""
         return self._open_channel().request(method, *args, **options)
 
-    def tell(self, exchange: str, body: bytes) -> None:
-        """Publishes a notice that nobody need hear, and does not wait."""
-        self._open_channel().tell(exchange, "", body)
+    def publish_unconfirmed(self, exchange: str, body: bytes) -> None:
+        """Publishes a message that may be lost, and does not wait."""
+        self._open_channel().publish_unconfirmed(exchange, "", body)
 
     def if_found(self, method: str, *args: Any, **options: Any) -> Any:
-        """None if what the request names does not exist."""
+        """Like `request`, but returns None if the queue or exchange does not exist."""
         try:
             return self.request(method, *args, **options)
         except RefusedError as refusal:
@@ -67,7 +67,7 @@ class Queues:
             raise
 
     def depth(self, name: str) -> Depth | None:
-        """None if there is no such queue."""
+        """Returns the queue's figures, or None if there is no such queue."""
         reply = self.if_found("queue_declare", name, passive=True)
         return Depth(reply.message_count, reply.consumer_count) if reply else None
 
@@ -124,11 +124,11 @@ class Queues:
         return self._channel
 
     def _unlock(self, name: str) -> None:
-        """Frees our own lock, or waits until another's is free."""
+        """Frees the lock of that queue, or waits until the connection that holds it does."""
         self._wait(lambda: self._on_lock("delete", name))
 
     def _on_lock(self, action: str, name: str, **options: Any) -> bool:
-        """False while another holds it. A user with no permission for it goes without."""
+        """Declares or deletes the lock. Returns False only while another connection holds it."""
         try:
             self.request(f"queue_{action}", f"amqpmgr.lock.{digest(name.encode(), 8)}", **options)
         except RefusedError as refusal:
@@ -136,7 +136,7 @@ class Queues:
         return True
 
     def _wait(self, is_free: Callable[[], object]) -> None:
-        """Not for ever: the holder may be frozen, and the broker finishes without it."""
+        """Waits for a lock, but only until the timeout, as its holder may be frozen."""
         deadline = time.monotonic() + self.connection.timeout
         while not is_free() and time.monotonic() < deadline:
             time.sleep(_LOCK_RETRY)

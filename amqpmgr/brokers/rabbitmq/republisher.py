@@ -52,7 +52,7 @@ class Republisher:
         self._destinations = destinations
         self._hold_on = hold_on
         self._sessions = ConnectionPool(
-            lambda: PublishSession(broker, f"{name} (publishing)", _TIMEOUT), patience=0
+            lambda: PublishSession(broker, f"{name} (publishing)", _TIMEOUT), reconnect_for=0
         )
 
     def retry(self, received: Received, failure: Failure, delay: float) -> None:

@@ -30,7 +30,7 @@ class Calls:
         self._deadline = time.monotonic() + timeout
         self._ids: list[str] = []
         if session.replies is None:
-            # It works only with auto-ack, on the publishing channel, and before the publish.
+            # Direct reply-to needs auto-ack, the publishing channel, and a consumer beforehand.
             channel = session.publisher.channel
             replies: dict[object, tuple[BasicProperties, bytes]] = {}
 
@@ -40,7 +40,7 @@ class Calls:
             channel.listen(_DIRECT_REPLY_TO, keep)
             session.replies = replies
         self._replies = session.replies
-        self._replies.clear()  # those that came too late for an earlier call
+        self._replies.clear()  # drops replies that came too late for an earlier call
 
     def ask_for_reply(self, properties: BasicProperties) -> None:
         self._ids.append(next(self._session.ids))
@@ -49,7 +49,7 @@ class Calls:
         properties.expiration = str(math.ceil(self._timeout * 1000))
 
     def results(self, decoding: Decoding) -> list[Any]:
-        """Each is a reply, or an exception in its place."""
+        """Returns the reply to each request, or an exception in its place."""
         return [self._result(correlation_id, decoding) for correlation_id in self._ids]
 
     def _result(self, correlation_id: str, decoding: Decoding) -> Any:

@@ -1,4 +1,4 @@
-"""A connection for publishing, with all that is remembered about it."""
+"""A connection for publishing, which remembers what has been declared on it."""
 
 import itertools
 import time
@@ -22,12 +22,12 @@ from amqpmgr.util.errors import ServerError
 
 _TRUSTED_FOR = 1.0
 _PING_TIMEOUT = 2.0
-_BLOCKED_TRUSTED_FOR = 60.0  # it cannot be pinged, and may have died unnoticed
+_BLOCKED_TRUSTED_FOR = 60.0  # a blocked connection cannot be pinged, and may be dead
 
 
 class PublishSession:
     def __init__(self, settings: Amqp, name: str, timeout: float, confirm: bool = True) -> None:
-        # Nobody polls it between uses, so it could not keep heartbeats. It is pinged instead.
+        # Nobody polls an idle session, so it cannot keep heartbeats. `check` pings it instead.
         self.connection = Connection(replace(settings, heartbeat=0), name, min(timeout, TIMEOUT))
         try:
             self.publisher = Publisher(self.connection, timeout, confirm)
@@ -39,7 +39,7 @@ class PublishSession:
         self.ids = map(f"{random_hex(10)}{{:012x}}".format, itertools.count())
         self.replies: dict[object, tuple[BasicProperties, bytes]] | None = None
         self._timeout = timeout
-        self._trial: Channel | None = None
+        self._probe_channel: Channel | None = None
         self._opened_at = time.monotonic()
 
     def forget_declarations(self) -> None:
@@ -47,7 +47,7 @@ class PublishSession:
         self.declared: set[str] = set()
 
     def check(self, idle_seconds: float) -> None:
-        """Finds a dead connection before a message is sent, when another try repeats nothing."""
+        """Raises if the connection is dead. Nothing has been sent yet, so another one is safe."""
         # On RabbitMQ 3.10, a channel that first met a quorum queue with no leader refuses for ever.
         if self.publisher.was_refused and time.monotonic() - self._opened_at > _TRUSTED_FOR:
             raise ServerError("it has refused a message")
@@ -78,13 +78,13 @@ class PublishSession:
         return f"{connection} is in a memory or disk alarm" if connection.is_blocked else None
 
     def _publish_and_roll_back(self) -> None:
-        if not self._trial or not self._trial.raw.is_open:
-            self._trial = self.connection.channel()
-            self._trial.request("tx_select")
+        if not self._probe_channel or not self._probe_channel.raw.is_open:
+            self._probe_channel = self.connection.channel()
+            self._probe_channel.request("tx_select")
         replies: list[object] = []
-        self._trial.raw.basic_publish("", "", b"")
-        self._trial.raw.tx_rollback(replies.append)
-        self._trial.wait(lambda: replies or self.connection.is_blocked)
+        self._probe_channel.raw.basic_publish("", "", b"")
+        self._probe_channel.raw.tx_rollback(replies.append)
+        self._probe_channel.wait(lambda: replies or self.connection.is_blocked)
 
     def close(self) -> None:
         self.connection.close()

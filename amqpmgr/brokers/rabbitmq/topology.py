@@ -22,14 +22,14 @@ from amqpmgr.config.queue import (
 # Under a policy's max-length, a queue that lacks this drops its oldest message.
 _REFUSE_WHEN_FULL = {"x-overflow": "reject-publish"}
 _QUORUM = {"x-queue-type": "quorum"}
-# Otherwise dead-lettering drops a message whose destination is gone or full.
+# Without this strategy, dead-lettering drops a message whose destination is gone or full.
 SAFE_QUORUM = _QUORUM | {"x-dead-letter-strategy": "at-least-once"} | _REFUSE_WHEN_FULL
 # This lifts RabbitMQ 4's default of 20. A policy's limit still wins, even over -1.
 UNLIMITED_QUORUM = _QUORUM | {"x-delivery-limit": 2**31 - 1} | _REFUSE_WHEN_FULL
 
 
 def dead_letter_arguments(queue: Queue | None) -> Arguments:
-    """Dead letters are as safe as the queue that they came from."""
+    """Returns the arguments that keep dead letters as safe as they were in their own queue."""
     kind = stated_type(queue) if queue else None
     if kind == "quorum":
         return UNLIMITED_QUORUM
@@ -51,7 +51,7 @@ def queue_arguments(destinations: Destinations, name: str, for_tasks: bool = Fal
 
 
 class Declared(NamedTuple):
-    mismatches: list[str]  # about queues that can be used all the same
+    mismatches: list[str]  # about queues that differ from their definitions, but can be used
     failures: list[str]  # about queues that are still missing
 
 
@@ -62,7 +62,7 @@ class Topology:
         self._is_for_tasks = for_tasks
 
     def declare(self, wanted: Iterable[Queue | None]) -> Declared:
-        """Declares all that it can, and says in words what it could not."""
+        """Declares all that it can, and returns a text for each difference and each failure."""
         mismatches: list[str] = []
         failures: list[str] = []
         for queue in self._needed(wanted):
@@ -134,7 +134,7 @@ class Topology:
                 request("queue_bind", name, queue.exchange, key, arguments=match)
 
     def _refuse_unbound(self, queue: Queue) -> None:
-        """A queue that could be created and not bound would look well, and get nothing."""
+        """Raises if the queue could be created but not bound, as it would then get nothing."""
         lacking = permissions.missing(self._queues, permissions.for_bindings(queue))
         if lacking:
             reason = f"the broker's user may not {permissions.described(lacking)}"
@@ -154,7 +154,7 @@ class Topology:
         preferred = queue_arguments(self._destinations, name, self._is_for_tasks)
         if not (found := _difference(self._queues.declare, name, preferred)):
             return
-        # One that has all that was asked for, and no more, matches too. So does our usual one.
+        # A queue also matches if it has only the arguments asked for, or our usual ones.
         plain = _asked(self._destinations, queue, name) | {"x-queue-type": str(queue.type)}
         usual = queue_arguments(self._destinations, name)
         if not (least := _difference(self._queues.declare, name, plain)):

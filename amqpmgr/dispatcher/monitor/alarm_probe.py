@@ -49,7 +49,7 @@ class AlarmProbe:
     def _try(self, channel: "Channel") -> None:
         channel.raise_if_closed()
         if not self.is_blocked:
-            channel.tell("", self._queue, b"")
+            channel.publish_unconfirmed("", self._queue, b"")
         deadline = time.monotonic() + _INTERVAL
         while (left := deadline - time.monotonic()) > 0:
             channel.connection.poll(left)

@@ -69,7 +69,7 @@ class Upkeep:
         amqp = replace(self._table.config.amqp, heartbeat=30)
         # Publishing has a connection of its own, as an alarm would block it.
         sessions = ConnectionPool(
-            lambda: PublishSession(amqp, "amqpmgr upkeep (publishing)", _TIMEOUT), patience=0
+            lambda: PublishSession(amqp, "amqpmgr upkeep (publishing)", _TIMEOUT), reconnect_for=0
         )
         with closing(sessions), Connection(amqp, "amqpmgr upkeep", _TIMEOUT) as connection:
             queues = Queues(connection)

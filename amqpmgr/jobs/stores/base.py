@@ -24,7 +24,7 @@ class Total(NamedTuple):
 
 
 class JobStore(ABC):
-    """Safe across threads and forks. Leases and turns go by the store's own clock."""
+    """Safe across threads and forks. Leases and reservations go by the store's own clock."""
 
     @abstractmethod
     def put(self, job_id: str, fields: Mapping[str, Any], expected: Expected) -> bool:
@@ -35,7 +35,7 @@ class JobStore(ABC):
 
     @abstractmethod
     def get(self, job_ids: Sequence[str]) -> list[Job]:
-        """Those that exist, in that order."""
+        """Returns those of the jobs that exist, in that order."""
 
     @abstractmethod
     def summaries(self, job_ids: Sequence[str]) -> list[Job]:
@@ -43,25 +43,25 @@ class JobStore(ABC):
 
     @abstractmethod
     def find(self, key: str) -> str | None:
-        """The id of the job that was last given that `key` or `alias`."""
+        """Returns the id of the job that was last given that `key` or `alias`."""
 
     @abstractmethod
     def totals(self) -> dict[JobGroup, Total]:
-        """Of each group that has jobs."""
+        """Returns the totals of each group that has jobs."""
 
     @abstractmethod
     def newest(
         self, groups: Collection[JobGroup], since: float, before: float, limit: int
     ) -> Iterator[tuple[float, str]]:
-        """`updated` and the id of up to `limit` jobs of each group, a few groups at a time."""
+        """Yields `updated` and the id of the newest `limit` jobs of each group."""
 
     @abstractmethod
     def delete(self, group: JobGroup, before: float, limit: int) -> int:
-        """Returns how many went."""
+        """Deletes up to `limit` jobs that last changed before that time, and returns how many."""
 
     @abstractmethod
     def hold(self, name: str, token: str, seconds: float, limit: int) -> int:
-        """Takes or renews a lease. Returns how many that name has, or 0 if it has no room."""
+        """Takes or renews a lease. Returns how many leases that name has, or 0 if it is full."""
 
     @abstractmethod
     def holders(self, name: str) -> set[str]: ...
@@ -71,19 +71,22 @@ class JobStore(ABC):
 
     @abstractmethod
     def release_all(self, prefix: str) -> None:
-        """Every lease whose token starts so."""
+        """Releases every lease whose token starts with that prefix."""
 
     @abstractmethod
-    def turn(self, name: str, interval: float, longest: float) -> float:
-        """The wait for the next of turns that are `interval` apart. Up to `longest`, it is ours."""
+    def reserve(self, name: str, interval: float, longest: float) -> float:
+        """Reserves the next start under a limit of one for each `interval` seconds.
+
+        Returns the seconds until then. If that exceeds `longest`, it reserves nothing.
+        """
 
     @abstractmethod
     def close(self) -> None:
-        """Other threads may still be using it."""
+        """Closes the idle connections. Other threads may still be using the store."""
 
 
 def open_store(address: StoreAddress) -> JobStore:
-    """It connects on first use."""
+    """Returns the store at that address, which connects on first use."""
     if address.redis:
         from amqpmgr.jobs.stores.redis import RedisStore
 

@@ -94,7 +94,7 @@ function operations.release_all(start)
   end
 end
 
-function operations.turn(name, interval, longest)
+function operations.reserve(name, interval, longest)
   local key, time = prefix .. 'turn:' .. name, now()
   local wait = math.max((call('GET', key) or 0) - time, 0)
   if wait > longest + interval + 1 then -- no turn is given so far ahead, so the clock was set back

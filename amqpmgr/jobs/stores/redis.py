@@ -12,7 +12,7 @@ from amqpmgr.brokers.pool import ConnectionPool
 from amqpmgr.config.servers import Redis
 from amqpmgr.jobs.model import SUMMARY_FIELDS, Job
 from amqpmgr.jobs.stores.base import FORMAT, Expected, JobGroup, JobStore, Total, refuse_newer
-from amqpmgr.transports.redis_client import Wire, explained, redis_client, refuse_cluster
+from amqpmgr.transports.redis_client import RedisConnection, explained, redis_client, refuse_cluster
 
 _TIMEOUT = 3.0
 _GROUPS_AT_ONCE = 20
@@ -26,7 +26,7 @@ class RedisStore(JobStore):
         self._server = server
         self._prefix = f"{prefix}:"
         self._client = redis_client(server, _TIMEOUT)
-        self._wires = ConnectionPool(lambda: Wire(self._client), patience=0)
+        self._connections = ConnectionPool(lambda: RedisConnection(self._client), reconnect_for=0)
         self._script: bytes | None = None  # its hash, once the server is known to be usable
 
     def put(self, job_id: str, fields: Mapping[str, Any], expected: Expected) -> bool:
@@ -93,11 +93,11 @@ class RedisStore(JobStore):
     def release_all(self, prefix: str) -> None:
         self._run("release_all", prefix)
 
-    def turn(self, name: str, interval: float, longest: float) -> float:
+    def reserve(self, name: str, interval: float, longest: float) -> float:
         return float(self._run("turn", name, interval, longest))
 
     def close(self) -> None:
-        self._wires.close()
+        self._connections.close()
         self._client.connection_pool.disconnect(inuse_connections=False)
 
     def _run(self, *arguments: str | float) -> Any:
@@ -112,8 +112,8 @@ class RedisStore(JobStore):
 
     def _evaluate(self, arguments: tuple[str | float, ...]) -> Any:
         script = self._ready()
-        with self._wires.borrow() as wire:
-            return wire.ask("EVALSHA", script, 0, self._prefix, *arguments)
+        with self._connections.borrow() as connection:
+            return connection.ask("EVALSHA", script, 0, self._prefix, *arguments)
 
     def _ask_all(self, requests: Iterable[tuple[str, ...]]) -> list[Any]:
         commands: Any = self._client.pipeline(transaction=False)
@@ -142,7 +142,7 @@ class RedisStore(JobStore):
 
 
 def _encode(value: object) -> str:
-    """The encoder is quick only with text."""
+    """Encodes a value as JSON, with short cuts for numbers and None, where the encoder is slow."""
     if type(value) in (int, float):
         return repr(value)
     return "null" if value is None else _to_json(value)

@@ -61,7 +61,7 @@ os.register_at_fork(before=_close_all, after_in_parent=_lock.release, after_in_c
 
 
 class SqliteStore(JobStore):
-    """Its clock is the monotonic one, which all processes of a boot share."""
+    """Its leases go by the monotonic clock, which all processes share until the next boot."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -143,13 +143,13 @@ class SqliteStore(JobStore):
     def release_all(self, prefix: str) -> None:
         self._column("DELETE FROM leases WHERE instr(token, ?) = 1", prefix)
 
-    def turn(self, name: str, interval: float, longest: float) -> float:
+    def reserve(self, name: str, interval: float, longest: float) -> float:
         with self._using(write=True) as database:
             now = time.monotonic()
-            ours = max([now, *self._column("SELECT next FROM turns WHERE name = ?", name)])
-            if ours - now <= longest:
-                database.execute("REPLACE INTO turns VALUES (?, ?)", (name, ours + interval))
-            return float(ours - now)
+            start = max([now, *self._column("SELECT next FROM turns WHERE name = ?", name)])
+            if start - now <= longest:
+                database.execute("REPLACE INTO turns VALUES (?, ?)", (name, start + interval))
+            return float(start - now)
 
     def close(self) -> None:
         with _lock:
@@ -171,7 +171,7 @@ class SqliteStore(JobStore):
     def _using(self, write: bool = False) -> Iterator[sqlite3.Connection]:
         try:
             with _lock:
-                # Once the file is deleted, those who open it anew would have a store of their own.
+                # A deleted file is opened anew, or this process would no longer share the store.
                 if self._inode != _inode_of(self._path):
                     self.close()
                 database = self._database = self._database or self._open()
@@ -189,10 +189,10 @@ class SqliteStore(JobStore):
         files.make_folder(folder := os.path.dirname(self._path), 0o700)
         with ExitStack() as cleanup, ExitStack() as on_failure:
             # SQLite does not wait for another process that is turning on WAL.
-            cleanup.callback(os.close, turn := os.open(folder, os.O_RDONLY))
-            fcntl.flock(turn, fcntl.LOCK_EX)
+            cleanup.callback(os.close, lock := os.open(folder, os.O_RDONLY))
+            fcntl.flock(lock, fcntl.LOCK_EX)
             if not os.path.lexists(self._path):
-                _create(self._path, os.fstat(turn))
+                _create(self._path, os.fstat(lock))
             database = sqlite3.connect(
                 self._path, timeout=_BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
             )
@@ -211,7 +211,7 @@ def _inode_of(path: str) -> int | None:
 
 
 def _create(path: str, folder: os.stat_result) -> None:
-    """Whoever may write in the folder may use the store, whichever of them made it."""
+    """Creates the file so that every user who may write in the folder can use it."""
     for of_a_deleted_one in ("-wal", "-shm"):
         files.remove(path + of_a_deleted_one)
     with open(path, "xb") as file:

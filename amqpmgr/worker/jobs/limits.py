@@ -63,12 +63,12 @@ class Limits:
                     self._refused_at[task.name] = time.monotonic()
                 return self._place_in_line(task, _BRIEF / task.slots, 0)
         while program and program.interval:
-            ahead = self._store.turn(program.rate, program.interval, _LONGEST_TURN_AHEAD)
+            ahead = self._store.reserve(program.rate, program.interval, _LONGEST_TURN_AHEAD)
             wait(ahead if ahead <= _LONGEST_TURN_AHEAD else ahead - _LONGEST_TURN_AHEAD / 2)
             if ahead <= _LONGEST_TURN_AHEAD:
                 break
         if task and task.interval:
-            if (ahead := self._store.turn(task.rate, task.interval, _BRIEF)) > _BRIEF:
+            if (ahead := self._store.reserve(task.rate, task.interval, _BRIEF)) > _BRIEF:
                 return self._place_in_line(task, task.interval / 2, ahead)
             wait(ahead)
         return 0
@@ -90,5 +90,5 @@ class Limits:
 
     def _place_in_line(self, limit: Limit, spacing: float, at_least: float) -> float:
         """Those that wait come back spaced out, however many they are."""
-        ahead = self._store.turn(f"line of {limit.rate}", spacing, _LONGEST_DELAY)
+        ahead = self._store.reserve(f"line of {limit.rate}", spacing, _LONGEST_DELAY)
         return min(max(ahead, at_least, _SHORTEST_DELAY), _LONGEST_DELAY)
