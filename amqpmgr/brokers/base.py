@@ -106,7 +106,7 @@ class Consumer(ABC, Generic[R]):
         """What is still waiting then must not run: the server has given it to others."""
 
     @abstractmethod
-    def wake(self, for_good: bool = False) -> None:
+    def wake(self, is_stopping: bool = False) -> None:
         """Ends a `fetch`. Safe from a signal handler."""
 
     @abstractmethod

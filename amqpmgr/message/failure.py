@@ -29,6 +29,25 @@ class ConsumerTimeout(Exception):
         )
 
 
+class Interruption(BaseException):
+    """Not an Exception, so that a handler's own `except Exception` cannot swallow it."""
+
+
+class HandlerTimeout(Interruption):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"it ran for longer than timeout = {seconds:g}s")
+
+
+class Revoked(Interruption):
+    def __init__(self) -> None:
+        super().__init__("it was terminated")
+
+
+class LeaseLost(Interruption):
+    def __init__(self) -> None:
+        super().__init__("its lease under max_concurrent could not be renewed")
+
+
 class Failure(NamedTuple):
     error: BaseException
     attempt: int
@@ -40,11 +59,11 @@ class Failure(NamedTuple):
             text = str(self.error)
         except Exception:
             text = ""
-        return _cut(": ".join(filter(None, (type(self.error).__name__, text))), _MAX_ERROR)
+        return _truncate(": ".join(filter(None, (type(self.error).__name__, text))), _MAX_ERROR)
 
     @property
     def traceback(self) -> str:
-        return _cut("".join(traceback.format_exception(self.error)), -_MAX_TRACEBACK)
+        return _truncate("".join(traceback.format_exception(self.error)), -_MAX_TRACEBACK)
 
     def as_headers(self) -> dict[str, Any]:
         return {
@@ -57,7 +76,7 @@ class Failure(NamedTuple):
 
 
 def retry_delay(
-    failure: Failure, program: Program, is_awaited: bool, chance: random.Random
+    failure: Failure, program: Program, is_awaited: bool, rng: random.Random
 ) -> float | None:
     """None for no retry. A caller that waits is told at once, and can try again itself."""
     error = failure.error
@@ -69,10 +88,10 @@ def retry_delay(
         return None
     grown = program.retry_delay * 2.0 ** min(failure.attempt - 1, 50)
     longest = max(MAX_RETRY_DELAY, program.retry_delay)
-    return min(grown, longest) * chance.uniform(1, _JITTER)
+    return min(grown, longest) * rng.uniform(1, _JITTER)
 
 
-def _cut(text: str, size: int) -> str:
+def _truncate(text: str, size: int) -> str:
     """The first `size` bytes, or the last if it is negative."""
     data = text.encode(errors="backslashreplace")
     return (data[:size] if size > 0 else data[size:]).decode(errors="ignore")

@@ -28,8 +28,8 @@ from amqpmgr.worker.handlers.exec import ExecHandler
 from amqpmgr.worker.handlers.function import FunctionHandler
 from amqpmgr.worker.loading import load_function, load_hooks, print_tasks
 from amqpmgr.worker.processor import Attempt, Processor
+from amqpmgr.worker.runtime import StopFlag, stop_on
 from amqpmgr.worker.settings import WorkerSettings, read_settings
-from amqpmgr.worker.stopping import Stopping, stop_on
 from amqpmgr.worker.worker import Worker
 
 if TYPE_CHECKING:
@@ -65,15 +65,15 @@ def main() -> None:
         return
     if options.preload is not None:
         serve_forks(options.preload)
-    settings, stopping = read_settings(), Stopping()
+    settings, stop_flag = read_settings(), StopFlag()
     remove_old_notes(settings.crash_folder)
     process = f"{os.environ['AMQPMGR_NODE']}/{os.environ['AMQPMGR_PROCESS']}"
     processor = Processor(
-        handler, hooks, settings.program, process, settings.crash_folder, stopping.pause
+        handler, hooks, settings.program, process, settings.crash_folder, stop_flag.pause
     )
-    connect = _connector(settings, processor, stopping, runs_tasks=bool(app))
+    connect = _connector(settings, processor, stop_flag, runs_tasks=bool(app))
     run = _runner(settings, processor, app)
-    worker = Worker(connect, processor, settings.program, stopping, run)
+    worker = Worker(connect, processor, settings.program, stop_flag, run)
     # After the import, so that the application's own handlers cannot displace these.
     numbers = {signal.SIGTERM, signal.SIGINT, signal.Signals[options.stop_signal]}
     stop_on(numbers - {signal.SIGKILL, signal.SIGSTOP}, worker.stop)
@@ -104,7 +104,7 @@ def _runner(
 
 
 def _connector(
-    settings: WorkerSettings, processor: Processor, stopping: Stopping, runs_tasks: bool
+    settings: WorkerSettings, processor: Processor, stop_flag: StopFlag, runs_tasks: bool
 ) -> Callable[[], AnyConsumer]:
     program, destinations, *_ = settings
     queues = os.environ["AMQPMGR_QUEUE"].split(",")
@@ -116,7 +116,7 @@ def _connector(
         return lambda: TubeConsumer(broker, queues, program.retries, not program.serializer)
     assert isinstance(broker, Amqp)
     name = f"amqpmgr worker {os.environ['AMQPMGR_NODE']}/{os.environ['AMQPMGR_PROCESS']}"
-    republisher = Republisher(broker, name, destinations, processor.hold_on)
+    republisher = Republisher(broker, name, destinations, processor.hold)
     atexit.register(republisher.close)
     qos = int(os.environ["AMQPMGR_QOS"])
     definitions = map(destinations.definition, queues)
@@ -129,7 +129,7 @@ def _connector(
     )
 
     def connect() -> AnyConsumer:
-        connection = Connection(broker, name, give_up=lambda: stopping.is_asked)
+        connection = Connection(broker, name, give_up=lambda: stop_flag.is_set)
         try:
             Topology(Queues(connection), destinations, runs_tasks).create_missing(queues)
             return QueueConsumer(connection, republisher, subscription)

@@ -18,34 +18,34 @@ _KEPT_FOR = 7 * 86400  # its message may have been dealt with on another machine
 _CRASHED, _TIMED_OUT = 1, 2
 
 
-class Note:
+class CrashNote:
     """If it cannot be written, the message runs all the same."""
 
     def __init__(self, folder: str, message: Message) -> None:
         identity = repr((message.queue, message.message_id, message.attempt)).encode()
         self._path = f"{folder}/{digest(identity + message.body, 16)}"
         self._descriptor: int | None = None
-        self.was_standing = self.had_timed_out = False
+        self.existed = self.had_timed_out = False
         with suppress(OSError):
-            self._take()
+            self._lock()
 
     def remove(self) -> None:
         if self._descriptor is not None:
             files.remove(self._path)
-        self.leave()
+        self.keep()
 
-    def leave_as_timed_out(self) -> None:
+    def keep_as_timed_out(self) -> None:
         if self._descriptor is not None:
             with suppress(OSError):
                 os.ftruncate(self._descriptor, _TIMED_OUT)
-        self.leave()
+        self.keep()
 
-    def leave(self) -> None:
+    def keep(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def _take(self) -> None:
+    def _lock(self) -> None:
         descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails if its twin is running
@@ -55,7 +55,7 @@ class Note:
             os.close(descriptor)
             raise
         if info.st_nlink:
-            self._descriptor, self.was_standing = descriptor, bool(info.st_size)
+            self._descriptor, self.existed = descriptor, bool(info.st_size)
             self.had_timed_out = info.st_size == _TIMED_OUT
         else:  # its twin has just finished
             os.close(descriptor)

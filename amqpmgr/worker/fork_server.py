@@ -12,7 +12,7 @@ import sys
 import threading
 from contextlib import suppress
 
-from amqpmgr.worker.processor import say
+from amqpmgr.worker.runtime import log
 
 _MAX_PACKET = 256 * 1024
 
@@ -20,7 +20,7 @@ _MAX_PACKET = 256 * 1024
 def serve_forks(descriptor: int) -> None:
     """Returns only in a fork, which is then a process of its own in every way."""
     if threading.active_count() > 1:
-        say("the application starts threads as it is imported; with preload, no worker has them")
+        log("the application starts threads as it is imported; with preload, no worker has them")
     gc.collect()
     gc.freeze()  # or the first collection in each fork would copy every page
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)

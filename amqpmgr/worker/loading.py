@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import json
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -80,3 +81,20 @@ def _takes_one_argument(function: Callable[..., object]) -> bool:
     except ValueError:  # some built-in functions have no signature
         pass
     return True
+
+
+def set_default_logging() -> None:
+    """Call it once the application is imported. What that has configured stays as it is.
+
+    The root logger gets no handler, since `logging.basicConfig` would then do nothing later.
+    """
+    pika = logging.getLogger("pika")
+    if pika.level == logging.NOTSET:  # it logs many lines for each connection, and we log one
+        pika.setLevel(logging.CRITICAL)
+    root = logging.getLogger()
+    if root.handlers:
+        return
+    if root.level == logging.WARNING:
+        root.setLevel(logging.INFO)
+    logging.lastResort = handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))

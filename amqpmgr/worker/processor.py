@@ -16,12 +16,21 @@ from amqpmgr.brokers.rabbitmq.publisher import NotTakenError
 from amqpmgr.brokers.rabbitmq.republisher import TooLargeError
 from amqpmgr.config.program import Program
 from amqpmgr.message.exceptions import Reject, Retry
-from amqpmgr.message.failure import ConsumerTimeout, Crashed, Failure, retry_delay
+from amqpmgr.message.failure import (
+    ConsumerTimeout,
+    Crashed,
+    Failure,
+    Interruption,
+    LeaseLost,
+    Revoked,
+    retry_delay,
+)
 from amqpmgr.message.hooks import Hooks, notify
 from amqpmgr.message.serializers import Decoding, content_type_of_text, encode, format_of
 from amqpmgr.util.errors import ServerError, cause
-from amqpmgr.worker.crash_notes import Note
-from amqpmgr.worker.handlers.base import Handler, Interruption, LeaseLost, Revoked
+from amqpmgr.worker.crash_notes import CrashNote
+from amqpmgr.worker.handlers.base import Handler
+from amqpmgr.worker.runtime import log
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _AFTER_A_LOST_LEASE = 1.0
@@ -48,18 +57,18 @@ class Attempt:
     policy: Program  # its retries and timeout
     began: float | None = None  # only while the handler runs
     seconds: float = 0.0  # that the handler ran
-    note: Note | None = None
-    ending: Interruption | None = None
-    ending_since: float = 0.0
+    note: CrashNote | None = None
+    interruption: Interruption | None = None
+    interrupted_at: float = 0.0
     cancel: Callable[[], object] | None = None
     # Only for a job, or under a limit.
     recorder: Recorder | None = None
-    lease_ends: float | None = None
+    lease_deadline: float | None = None
     on_return: Callable[[], None] | None = None
 
-    def end_with(self, ending: Interruption) -> None:
-        if not self.ending:
-            self.ending_since, self.ending = time.monotonic(), ending
+    def request_interruption(self, interruption: Interruption) -> None:
+        if not self.interruption:
+            self.interrupted_at, self.interruption = time.monotonic(), interruption
 
 
 class Processor:
@@ -108,11 +117,11 @@ class Processor:
         delivery, message = attempt.delivery, attempt.delivery.message
         message.__decoding__ = self._decoding
         if delivery.is_suspect:
-            attempt.note = Note(self._crash_folder, message)
+            attempt.note = CrashNote(self._crash_folder, message)
             if attempt.note.had_timed_out:
                 self.fail(attempt, ConsumerTimeout())
                 return False
-            if attempt.note.was_standing:
+            if attempt.note.existed:
                 attempt.number += not delivery.has_crashed  # the first crash left no note
                 self.fail(attempt, Crashed())
                 return False
@@ -161,12 +170,12 @@ class Processor:
             delay = _AFTER_A_LOST_LEASE
         sequel = self.retry_until_safe(attempt, lambda: self._pass_on(attempt, failure, delay))
         what = f"attempt {failure.attempt} at {message.message_id or 'a message'} failed"
-        say(f"{what}, {sequel or 'so it stays in its queue'}: {failure.summary.splitlines()[0]}")
+        log(f"{what}, {sequel or 'so it stays in its queue'}: {failure.summary.splitlines()[0]}")
         self.finish(attempt, is_safe=bool(sequel))
 
-    def hold_on(self, why: str, seconds: float = 0) -> bool:
+    def hold(self, why: str, seconds: float = 0) -> bool:
         if self.held_up.get(threading.get_ident()) != why:
-            say(f"holding on to a message until its outcome is safe: {why}")
+            log(f"holding on to a message until its outcome is safe: {why}")
         self.held_up[threading.get_ident()] = why
         return self.pause(seconds)
 
@@ -187,7 +196,7 @@ class Processor:
                     attempt.consumer.retry(attempt.delivery, failure, delay)
                 return f"so it runs again in {delay:.3g} s"
             except TooLargeError as error:  # any other refusal is no fault of this message
-                say(f"cannot retry a message: {error}")
+                log(f"cannot retry a message: {error}")
         return f"so it is now in {attempt.consumer.dead_letter(attempt.delivery, failure)}"
 
     def _reply(self, attempt: Attempt, body: bytes, content_type: str | None) -> bool:
@@ -195,7 +204,7 @@ class Processor:
             try:
                 attempt.consumer.reply(attempt.delivery, body, content_type)
             except _REFUSALS as error:  # the work is done, and must not be done again for this
-                say(f"cannot reply: {error}")
+                log(f"cannot reply: {error}")
             return "done"
 
         return bool(self.retry_until_safe(attempt, send))
@@ -208,7 +217,7 @@ class Processor:
                 try:
                     return action()
                 except ServerError as error:
-                    if not self.hold_on(str(error), pause):
+                    if not self.hold(str(error), pause):
                         break
                     pause = min(pause * 2, _LONGEST_PAUSE)
             return None
@@ -221,11 +230,11 @@ class Processor:
         limit = attempt.consumer.consumer_timeout
         if limit and attempt.seconds >= limit and not attempt.delivery.is_acked:
             # It comes again as the same attempt, and would run as long each time.
-            note = attempt.note or Note(self._crash_folder, attempt.delivery.message)
-            note.leave_as_timed_out()
+            note = attempt.note or CrashNote(self._crash_folder, attempt.delivery.message)
+            note.keep_as_timed_out()
         elif attempt.note:
             note = attempt.note
-            (note.leave if note.was_standing and not is_safe else note.remove)()
+            (note.keep if note.existed and not is_safe else note.remove)()
 
     def _encoded(self, result: object, asked_in: str | None) -> tuple[bytes, str | None]:
         """A reply is in the format of its request."""
@@ -238,7 +247,3 @@ class Processor:
             return encode(result, None if is_plain else name)
         except Exception as error:
             raise Reject(f"the result cannot be sent as a reply: {cause(error)}") from error
-
-
-def say(text: str) -> None:
-    print(f"amqpmgr: {text}\n", end="", file=sys.stderr)  # one write, as threads share the stream

@@ -23,14 +23,13 @@ from amqpmgr.brokers.rabbitmq.connection import RefusedError
 from amqpmgr.comm.report import Report
 from amqpmgr.comm.reporter import Reporter
 from amqpmgr.config.program import Program
+from amqpmgr.message.failure import HandlerTimeout, Interruption, LeaseLost
 from amqpmgr.util.errors import ServerError
 from amqpmgr.worker import EXIT_HUNG
-from amqpmgr.worker.guard import Guard
-from amqpmgr.worker.handlers.base import HandlerTimeout, Interruption, LeaseLost
 from amqpmgr.worker.handlers.descendants import kill_rest_of_session
-from amqpmgr.worker.processor import Attempt, Processor, say
-from amqpmgr.worker.stopping import Stopping
-from amqpmgr.worker.threads import start_thread
+from amqpmgr.worker.pause import ResourceGuard
+from amqpmgr.worker.processor import Attempt, Processor
+from amqpmgr.worker.runtime import StopFlag, log, start_thread
 from amqpmgr.worker.watchdog import GRACE, Watchdog
 
 _KEEPER_INTERVAL = 0.25
@@ -46,17 +45,17 @@ class Worker:
         connect: Callable[[], AnyConsumer],
         processor: Processor,
         program: Program,
-        stopping: Stopping,
+        stop_flag: StopFlag,
         run: Callable[[Attempt], bool],
     ) -> None:
         """`run` sees an attempt through, and says whether it simply succeeded."""
         self._run = run
-        self._guard = Guard(program) if Guard.is_needed(program) else None
-        self._objection: str | None = None  # the guard's, as last logged
+        self._guard = ResourceGuard(program) if ResourceGuard.is_needed(program) else None
+        self._reason: str | None = None  # the guard's, as last logged
         self._connect = connect
         self._processor = processor
         self._program = program
-        self._stopping = stopping
+        self._stop_flag = stop_flag
         self._reporter = Reporter()
         self._lock = threading.Lock()
         self._consumer: AnyConsumer | None = None
@@ -82,9 +81,9 @@ class Worker:
 
     def stop(self) -> None:
         """Safe from any thread, and from a signal handler."""
-        self._stopping.is_asked = True
+        self._stop_flag.is_set = True
         if consumer := self._consumer:
-            consumer.wake(for_good=True)
+            consumer.wake(is_stopping=True)
 
     def _work(self) -> None:
         lock, is_plain = self._lock, True
@@ -102,7 +101,7 @@ class Worker:
 
     def _next(self, must_flush: bool) -> Attempt | None:
         """None once the worker is to stop."""
-        while not self._stopping.is_asked:
+        while not self._stop_flag.is_set:
             try:
                 if self._guard and self._stands_by(self._guard):
                     continue
@@ -131,9 +130,9 @@ class Worker:
             return attempt
         return None
 
-    def _stands_by(self, guard: Guard) -> bool:
+    def _stands_by(self, guard: ResourceGuard) -> bool:
         consumer = self._consumer
-        if not guard.objection:
+        if not guard.reason:
             if consumer:
                 consumer.resume()
             return False
@@ -147,7 +146,7 @@ class Worker:
             self._consumer = None
             consumer.close()
         self._lock.release()
-        self._stopping.pause(_KEEPER_INTERVAL)
+        self._stop_flag.pause(_KEEPER_INTERVAL)
         self._lock.acquire()
         return True
 
@@ -165,7 +164,7 @@ class Worker:
         self._consumer = consumer
         self._connected_at = time.monotonic()
         self._note_trouble(None)
-        if self._stopping.is_asked:
+        if self._stop_flag.is_set:
             self.stop()  # it came too early to wake this source
         return consumer
 
@@ -179,7 +178,7 @@ class Worker:
         self._is_refused = isinstance(error, RefusedError)
         self._note_trouble(str(error))
         self._reconnect_delay = min(self._reconnect_delay * 2 or 0.2, _MAX_RECONNECT_DELAY)
-        self._stopping.pause(self._reconnect_delay * random.uniform(0.5, 1))
+        self._stop_flag.pause(self._reconnect_delay * random.uniform(0.5, 1))
 
     def _finish(self) -> None:
         with self._lock:
@@ -195,20 +194,20 @@ class Worker:
         last_report, due = None, 0.0
         while True:
             time.sleep(_KEEPER_INTERVAL)
-            objection = self._guard.objection if self._guard else None
-            if objection != self._objection:
-                say(f"taking no messages: {objection}" if objection else "taking messages again")
-                self._objection = objection
+            reason = self._guard.reason if self._guard else None
+            if reason != self._reason:
+                log(f"taking no messages: {reason}" if reason else "taking messages again")
+                self._reason = reason
             if self._lock.acquire(blocking=False):
                 try:
                     with suppress(ServerError):  # a working thread finds it when its handler ends
                         if consumer := self._consumer:
-                            if objection:
+                            if reason:
                                 consumer.pause()
                             consumer.keep_alive()
                 finally:
                     self._lock.release()
-            elif objection and (consumer := self._consumer):
+            elif reason and (consumer := self._consumer):
                 consumer.wake()
             self._watchdog.reset()
             self._end_overdue()
@@ -228,16 +227,16 @@ class Worker:
                 continue
             now = time.monotonic()
             if 0 < attempt.policy.timeout < now - began:
-                attempt.end_with(HandlerTimeout(attempt.policy.timeout))
-            if attempt.lease_ends and now > attempt.lease_ends:
-                attempt.end_with(LeaseLost())
-            if attempt.ending:
+                attempt.request_interruption(HandlerTimeout(attempt.policy.timeout))
+            if attempt.lease_deadline and now > attempt.lease_deadline:
+                attempt.request_interruption(LeaseLost())
+            if attempt.interruption:
                 self._processor.handler.interrupt(attempt)
-                if now - attempt.ending_since > GRACE:
-                    stuck[attempt] = attempt.ending
+                if now - attempt.interrupted_at > GRACE:
+                    stuck[attempt] = attempt.interruption
         if stuck and not self._has_hung:
-            ending = next(iter(stuck.values()))
-            say(f"a handler cannot be interrupted, so this process will end: {ending}")
+            interruption = next(iter(stuck.values()))
+            log(f"a handler cannot be interrupted, so this process will end: {interruption}")
             self._has_hung = True
             self.stop()
         # The others finish first. Until then it still runs, so no retry may begin beside it.
@@ -248,8 +247,8 @@ class Worker:
 
     def _abandon(self, stuck: dict[Attempt, Interruption]) -> None:
         """Only the end of their process can stop these handlers."""
-        for attempt, ending in stuck.items():
-            self._processor.fail(attempt, ending.with_traceback(_stack_of(attempt.thread)))
+        for attempt, interruption in stuck.items():
+            self._processor.fail(attempt, interruption.with_traceback(_stack_of(attempt.thread)))
             self._running.discard(attempt)
         while self._running:
             time.sleep(0.05)
@@ -275,16 +274,16 @@ class Worker:
             stats["early"] = round(early[1], 1)
         if processor.limited:
             stats["limited"] = True
-        if objection := self._objection:
-            stats |= {"subscribed": False, "trouble": None, "held": objection[:300], "paused": True}
+        if reason := self._reason:
+            stats |= {"subscribed": False, "trouble": None, "held": reason[:300], "paused": True}
             return Report("busy" if self._running else "idle", stats)
         if not consumer:
             return Report("stats", stats | {"refused": self._is_refused})
         return Report("busy" if self._running or consumer.waiting else "idle", stats)
 
     def _note_trouble(self, trouble: str | None) -> None:
-        if trouble != self._trouble and not self._stopping.is_asked:
-            say(f"{trouble}; trying again" if trouble else "subscribed again")
+        if trouble != self._trouble and not self._stop_flag.is_set:
+            log(f"{trouble}; trying again" if trouble else "subscribed again")
         self._trouble = trouble
         self._reporter.send(self._report())
 

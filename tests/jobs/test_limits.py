@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from amqpmgr.config.program import Program
-from amqpmgr.worker import guard
+from amqpmgr.worker import pause
 from tests.support.scripts import NAPPER
 from tests.support.waiting import wait_for
 
@@ -125,14 +125,14 @@ def test_a_busy_worker_hands_back_what_it_prefetched(mgr, start_worker, broker, 
 
 
 def test_a_hung_mount_counts_as_missing(monkeypatch):
-    monkeypatch.setattr(guard, "_HUNG_AFTER", 0.05)
+    monkeypatch.setattr(pause, "_HUNG_AFTER", 0.05)
     monkeypatch.setattr(os, "statvfs", lambda _: threading.Event().wait())
-    assert guard.Guard(Program(require_mount=("/proc",))).objection == "/proc does not answer"
+    assert pause.ResourceGuard(Program(require_mount=("/proc",))).reason == "/proc does not answer"
 
 
 def test_a_high_load(monkeypatch):
     monkeypatch.setattr(os, "getloadavg", lambda: (9, 0, 0))
-    assert guard.Guard(Program(max_load=8)).objection == "the load is over max_load = 8"
+    assert pause.ResourceGuard(Program(max_load=8)).reason == "the load is over max_load = 8"
 
 
 def test_a_raised_rate_holds_at_once(mgr, start_worker, broker, queue):

@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from amqpmgr import Message
-from amqpmgr.worker.handlers.exec import error_line
-from amqpmgr.worker.handlers.variables import variables
+from amqpmgr.worker.handlers.exec import error_line, variables
 
 names = st.text(max_size=8) | st.binary(max_size=8)
 large = st.builds(

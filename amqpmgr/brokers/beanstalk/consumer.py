@@ -36,7 +36,7 @@ class Reserved:
     ttr: int
     burials: int
     touched: float
-    ending: Callable[["greenstalk.Client[bytes]"], object] | None = None  # if not a delete
+    ack_command: Callable[["greenstalk.Client[bytes]"], object] | None = None  # if not a delete
 
 
 class TubeConsumer(Consumer[Reserved]):
@@ -47,10 +47,10 @@ class TubeConsumer(Consumer[Reserved]):
         self._retries = retries
         self._guess_types = guess_types
         self._held: set[Reserved] = set()
-        self._owed: deque[Callable[[greenstalk.Client[bytes]], object]] = deque()
-        self._wakings: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
+        self._pending_acks: deque[Callable[[greenstalk.Client[bytes]], object]] = deque()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
         self._failure: str | None = None
-        self._is_in_long_wait = self._is_ending = False
+        self._is_in_long_wait = self._is_stopping = False
         self._tubes = BeanstalkConnection(server, _TIMEOUT)
         try:
             self._tubes.watch(list(tubes))
@@ -60,25 +60,25 @@ class TubeConsumer(Consumer[Reserved]):
 
     def fetch(self) -> None:
         self.keep_alive()
-        if not self._wakings.empty():
-            self._wakings.get()
+        if not self._wakeups.empty():
+            self._wakeups.get()
             return
         if not self.waiting:
-            self._ask(self._reserve)
+            self._request(self._reserve)
             if self.waiting:
                 return
         if self._held:
             with suppress(queue.Empty):
-                self._wakings.get(timeout=_BUSY_WAIT)
+                self._wakeups.get(timeout=_BUSY_WAIT)
 
     def keep_alive(self) -> None:
-        while self._owed:
-            self._ask(self._owed.popleft())
+        while self._pending_acks:
+            self._request(self._pending_acks.popleft())
         now = time.monotonic()
         for reserved in self._held:
             if now - reserved.touched > reserved.ttr / 3:
                 reserved.touched = now
-                self._ask(lambda client: client.touch(reserved.job))  # noqa: B023
+                self._request(lambda client: client.touch(reserved.job))  # noqa: B023
 
     flush = keep_alive
 
@@ -99,10 +99,10 @@ class TubeConsumer(Consumer[Reserved]):
         if self._failure:
             raise ServerError(self._failure)
 
-    def wake(self, for_good: bool = False) -> None:
-        self._wakings.put(None)
-        self._is_ending |= for_good
-        if for_good and self._is_in_long_wait:
+    def wake(self, is_stopping: bool = False) -> None:
+        self._wakeups.put(None)
+        self._is_stopping |= is_stopping
+        if is_stopping and self._is_in_long_wait:
             self._tubes.break_off()
 
     def ack(self, delivery: Delivery[Reserved]) -> None:
@@ -110,9 +110,9 @@ class TubeConsumer(Consumer[Reserved]):
 
         def end(client: "greenstalk.Client[bytes]") -> None:
             self._held.discard(reserved)
-            (reserved.ending or (lambda client: client.delete(reserved.job)))(client)
+            (reserved.ack_command or (lambda client: client.delete(reserved.job)))(client)
 
-        self._owed.append(end)
+        self._pending_acks.append(end)
 
     def reply(self, delivery: Delivery[Reserved], body: bytes, content_type: str | None) -> None:
         """A job cannot ask for one."""
@@ -126,7 +126,7 @@ class TubeConsumer(Consumer[Reserved]):
     def postpone(self, delivery: Delivery[Reserved], delay: float) -> None:
         reserved = delivery.receipt
         # Without the priority, a release would reset it.
-        reserved.ending = lambda client: client.release(
+        reserved.ack_command = lambda client: client.release(
             reserved.job, reserved.priority, whole_seconds(delay)
         )
 
@@ -141,10 +141,10 @@ class TubeConsumer(Consumer[Reserved]):
                 client.use(dead_queue(reserved.tube))
                 client.put(json.dumps(note).encode())
 
-        reserved.ending = bury
+        reserved.ack_command = bury
         return f"{reserved.tube}, buried"
 
-    def _ask(self, request: Callable[["greenstalk.Client[bytes]"], object]) -> None:
+    def _request(self, request: Callable[["greenstalk.Client[bytes]"], object]) -> None:
         self.raise_if_ended()
         try:
             # Not found: its time ran out while we were frozen, and it is somebody else's now.
@@ -158,7 +158,7 @@ class TubeConsumer(Consumer[Reserved]):
         # A wait in the server cannot be woken, and would hold up the jobs that are running.
         self._is_in_long_wait = not self._held
         try:
-            job = client.reserve(_IDLE_WAIT * (self._is_in_long_wait and not self._is_ending))
+            job = client.reserve(_IDLE_WAIT * (self._is_in_long_wait and not self._is_stopping))
         except (greenstalk.TimedOutError, greenstalk.DeadlineSoonError):
             return
         finally:

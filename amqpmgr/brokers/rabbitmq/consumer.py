@@ -1,11 +1,11 @@
-"""A worker's consumers on one connection to RabbitMQ.
+"""Consumes a worker's queues on one connection to RabbitMQ.
 
-A quorum queue counts each time that it gets a message back, and at its delivery limit it drops the
-message, or dead-letters it. That befalls every prefetched message at each stop or crash, and no
-AMQP request tells the limit. So a message that has come back is replaced by a copy, with no count.
+A quorum queue counts how often each message is requeued, and drops or dead-letters the message at
+its delivery limit. Every stop or crash requeues all prefetched messages, and AMQP cannot ask for
+the limit. So the consumer replaces a message that has a count with a copy, which has none.
 
-A worker that is about to crash cannot copy what another's crash sends it. So while it has a
-redelivered message of such a queue in hand, it unsubscribes.
+A worker that is about to crash cannot copy the messages that another worker's crash sends to it.
+So the consumer unsubscribes while a suspect from a quorum queue is running.
 """
 
 import re
@@ -28,7 +28,7 @@ from amqpmgr.message.headers import text
 from amqpmgr.message.message import Message
 from amqpmgr.util.errors import ServerError
 
-_RECENT = 5.0
+_RECENT = 5.0  # a close waits for the broker to take acks that are newer than this
 _LAST_ACKS_TIMEOUT = 10.0
 _REPUBLISH_PAUSE = 2.0  # after the broker has not taken a copy
 # This is the default. A stream refuses it, which is the one way to tell a stream by consuming.
@@ -40,8 +40,8 @@ _TIMED_OUT = re.compile(r"acknowledgement on channel \d+ timed out\. Timeout val
 class Subscription(NamedTuple):
     queues: Sequence[str]
     prefetch: int
-    is_serial: bool  # deliveries are settled in order, so one ack covers all before it
-    keeps_order: bool  # it is also the only consumer, so a copy at the end would break the order
+    is_serial: bool  # messages finish in order, so one ack covers all before it
+    keeps_order: bool  # it is serial and the only consumer, so a copy would break the order
 
 
 class QueueConsumer(Consumer[Received]):
@@ -53,27 +53,29 @@ class QueueConsumer(Consumer[Received]):
         self._republisher = republisher
         self._queues, prefetch, self._is_serial, self._keeps_order = subscription
         self._acks_at_once = max(prefetch // 2, 1)  # the broker refills while the rest runs
-        self._owed: deque[int] = deque()
+        self._pending_acks: deque[int] = deque()
         self._last_ack_time = self._republish_after = float("-inf")
         self._is_cancelled = False
-        self._counted: dict[Delivery[Received], int] = {}  # unsettled, with their delivery counts
-        self._is_withdrawn = False  # unsubscribed for the sake of a suspect
+        self._counts: dict[Delivery[Received], int] = {}  # of unacked messages that came back
+        self._is_isolating = False  # unsubscribed while a suspect runs
         self._suspect: Delivery[Received] | None = None
         self._channel = channel = connection.channel()
         # Without this, a worker whose queue was deleted would live on and consume nothing.
-        channel.raw.add_on_cancel_callback(self._note_cancel)
+        channel.raw.add_on_cancel_callback(self._on_cancel)
         channel.set_prefetch(prefetch)
         self._tags: list[str] = []
 
     def resume(self) -> None:
-        if self._is_withdrawn and (self._suspect or self.waiting):
+        if self._is_isolating and (self._suspect or self.waiting):
             return
-        self._is_withdrawn = False
+        self._is_isolating = False
         channel = self._channel
         for queue in self._queues[len(self._tags) :]:
-            keep = partial(self._keep, queue)
+            receive = partial(self._on_delivery, queue)
             try:
-                reply = channel.request("basic_consume", queue, keep, arguments=_CONSUMER_ARGUMENTS)
+                reply = channel.request(
+                    "basic_consume", queue, receive, arguments=_CONSUMER_ARGUMENTS
+                )
             except RefusedError as refusal:
                 if _STREAM_REFUSAL.search(str(refusal)):
                     raise RefusedError(stream_refusal(queue), refusal.code) from None
@@ -85,16 +87,16 @@ class QueueConsumer(Consumer[Received]):
         self._channel.raise_if_closed()
         while self._tags:  # pika rejects what is still on its way to a cancelled consumer
             self._channel.raw.basic_cancel(self._tags.pop())
-        self._republish([delivery for delivery in self.waiting if delivery in self._counted])
+        self._republish([delivery for delivery in self.waiting if delivery in self._counts])
         while self.waiting:
-            self._counted.pop(delivery := self.waiting.popleft(), None)
+            self._counts.pop(delivery := self.waiting.popleft(), None)
             self._channel.raw.basic_reject(delivery.receipt.tag)
 
     def fetch(self) -> None:
         self._send_acks()
-        if self._is_withdrawn:
+        if self._is_isolating:
             self.resume()
-            if not self._is_withdrawn:  # messages may have come with the answer
+            if not self._is_isolating:  # messages may have come with the answer
                 return
         self._connection.poll()
         self._republish_waiting()
@@ -108,8 +110,8 @@ class QueueConsumer(Consumer[Received]):
         delivery = self.waiting.popleft()
         if delivery.is_suspect and not self._keeps_order and _is_from_quorum_queue(delivery):
             self._suspect = delivery
-            self._withdraw()
-        if len(self._owed) >= self._acks_at_once:
+            self._isolate()
+        if len(self._pending_acks) >= self._acks_at_once:
             self.keep_alive()
         return delivery
 
@@ -120,7 +122,7 @@ class QueueConsumer(Consumer[Received]):
 
     def close(self) -> None:
         # A cancel would let the messages that are on their way overtake those that wait here.
-        cancels = not (self._keeps_order and self.waiting) or bool(self._counted)
+        cancels = not (self._keeps_order and self.waiting) or bool(self._counts)
         if cancels:
             with suppress(ServerError):
                 self._unsubscribe()
@@ -141,15 +143,15 @@ class QueueConsumer(Consumer[Received]):
         if self._is_cancelled:
             raise ServerError(f"{self._connection} ended the subscription; was the queue deleted?")
 
-    def wake(self, for_good: bool = False) -> None:
+    def wake(self, is_stopping: bool = False) -> None:
         self._connection.wake()
 
     def ack(self, delivery: Delivery[Received]) -> None:
-        if self._counted:
-            self._counted.pop(delivery, None)
+        if self._counts:
+            self._counts.pop(delivery, None)
         if delivery is self._suspect:
             self._suspect = None
-        self._owed.append(delivery.receipt.tag)
+        self._pending_acks.append(delivery.receipt.tag)
 
     def reply(self, delivery: Delivery[Received], body: bytes, content_type: str | None) -> None:
         self._republisher.reply(_receipt(delivery), body, content_type)
@@ -170,18 +172,18 @@ class QueueConsumer(Consumer[Received]):
         )
 
     def _send_acks(self) -> None:
-        if not self._owed or not self._channel.raw.is_open:
+        if not self._pending_acks or not self._channel.raw.is_open:
             return
-        tags = [self._owed.popleft() for _ in range(len(self._owed))]
+        tags = [self._pending_acks.popleft() for _ in range(len(self._pending_acks))]
         self._channel.ack(tags[-1:] if self._is_serial else tags, multiple=self._is_serial)
         self._last_ack_time = time.monotonic()
 
-    def _withdraw(self) -> None:
-        self._is_withdrawn = True
+    def _isolate(self) -> None:
+        self._is_isolating = True
         if self._tags:
             self._channel.cancel(self._tags)
             self._channel.round_trip()
-            while self._tags:  # nothing more is on its way, so pika may forget them
+            while self._tags:  # nothing more is on its way, so pika may forget the tags
                 self._channel.raw.basic_cancel(self._tags.pop())
 
     def _unsubscribe(self) -> None:
@@ -193,34 +195,34 @@ class QueueConsumer(Consumer[Received]):
         # After the cancel, or an ack would bring a message only to have it handed back.
         self._send_acks()
         self._connection.poll(0)
-        self._republish(list(self._counted.copy()))
+        self._republish(list(self._counts.copy()))
         if not self._is_serial and time.monotonic() - self._last_ack_time < _RECENT:
             self._channel.round_trip(_LAST_ACKS_TIMEOUT)
 
     def _republish_waiting(self) -> None:
-        """No handler starts beside these, since a crash would raise their counts."""
-        while self._counted and time.monotonic() > self._republish_after:
-            counts, tolerated = self._counted, 1 if self._keeps_order else 0
-            if not (worn := [one for one in self.waiting if counts.get(one, 0) > tolerated]):
+        """Replaces waiting messages that have a count, since a crash would raise it further."""
+        while self._counts and time.monotonic() > self._republish_after:
+            tolerated = 1 if self._keeps_order else 0
+            if not (at_risk := [d for d in self.waiting if self._counts.get(d, 0) > tolerated]):
                 return
-            if self._republish(worn):
+            if self._republish(at_risk):
                 self._channel.round_trip()  # more of them may be on their way
             else:  # as in an alarm, which only consuming can end
                 self._republish_after = time.monotonic() + _REPUBLISH_PAUSE
 
     def _republish(self, deliveries: list[Delivery[Received]]) -> bool:
-        """Replaces them with copies, and says whether that worked for all."""
+        """Replaces the messages with copies. Returns whether all were replaced."""
         replaced: set[Delivery[Received]] = set()
         try:
             for start in range(0, len(deliveries), ACKS_AT_ONCE):
                 self._channel.raise_if_closed()
-                some = {one.receipt.tag: one for one in deliveries[start : start + ACKS_AT_ONCE]}
-                outcomes = self._republisher.republish([one.receipt for one in some.values()])
+                by_tag = {d.receipt.tag: d for d in deliveries[start : start + ACKS_AT_ONCE]}
+                outcomes = self._republisher.republish([d.receipt for d in by_tag.values()])
                 for tag in (tag for tag, outcome in outcomes.items() if outcome == "unknown"):
-                    self._counted.pop(some[tag], None)  # that copy may come, so it gets no other
+                    self._counts.pop(by_tag[tag], None)  # the copy may arrive, so send no other
                 if not (tags := [tag for tag, result in outcomes.items() if result == "confirmed"]):
                     break
-                replaced.update(some[tag] for tag in tags)
+                replaced.update(by_tag[tag] for tag in tags)
                 self._channel.ack(tags, multiple=False)
                 self._last_ack_time = time.monotonic()
                 self._connection.poll(0)  # for heartbeats, as there may be thousands
@@ -229,10 +231,10 @@ class QueueConsumer(Consumer[Received]):
             self.waiting.clear()
             self.waiting.extend(kept)
             for delivery in replaced:
-                self._counted.pop(delivery, None)
+                self._counts.pop(delivery, None)
         return len(replaced) == len(deliveries)
 
-    def _keep(
+    def _on_delivery(
         self, queue: str, _channel: object, method: Any, properties: Any, body: bytes
     ) -> None:
         message = Message(
@@ -262,7 +264,7 @@ class QueueConsumer(Consumer[Received]):
         self.waiting.append(delivery := Delivery(message, received, message.redelivered))
         if table:
             if count := delivery_count(method, properties):
-                self._counted[delivery] = count
+                self._counts[delivery] = count
             if (due := headers.due(table)) and due > (now := time.time()):
                 # The publisher's clock may be far ahead, but the delay itself is known.
                 delivery.due = min(due, now + ladder.delay_of(table))
@@ -271,7 +273,7 @@ class QueueConsumer(Consumer[Received]):
             delivery.job_id = text(table.get(headers.JOB))
             delivery.job_copy = text(table.get(headers.JOB_COPY))
 
-    def _note_cancel(self, _frame: object) -> None:
+    def _on_cancel(self, _frame: object) -> None:
         self._is_cancelled = True
 
 
@@ -281,7 +283,7 @@ def _is_from_quorum_queue(delivery: Delivery[Received]) -> bool:
 
 
 def _receipt(delivery: Delivery[Received]) -> Received:
-    """Under `no_ack`, the broker never gets the message back."""
+    """Returns the receipt. Under `no_ack` the message is acked, so it cannot be requeued."""
     if delivery.is_acked:
-        return delivery.receipt._replace(raise_if_returned=lambda: None)
+        return delivery.receipt._replace(raise_if_requeued=lambda: None)
     return delivery.receipt

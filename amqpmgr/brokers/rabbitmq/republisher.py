@@ -41,16 +41,16 @@ class Received(NamedTuple):
     routing_key: str
     properties: BasicProperties
     body: bytes
-    raise_if_returned: Callable[[], None]  # once the broker has the message back
+    raise_if_requeued: Callable[[], None]  # once the broker has the message back
 
 
 class Republisher:
     def __init__(
-        self, broker: Amqp, name: str, destinations: Destinations, hold_on: Callable[[str], bool]
+        self, broker: Amqp, name: str, destinations: Destinations, hold: Callable[[str], bool]
     ) -> None:
         """`hold_on` is told why a publish is held up, and says whether to go on waiting."""
         self._destinations = destinations
-        self._hold_on = hold_on
+        self._hold = hold
         self._sessions = ConnectionPool(
             lambda: PublishSession(broker, f"{name} (publishing)", _TIMEOUT), reconnect_for=0
         )
@@ -60,13 +60,13 @@ class Republisher:
         added: dict[str, Any] = {headers.ATTEMPT: failure.attempt + 1}
         if isinstance(failure.error, Crashed):
             added[headers.CRASHED] = True
-        self._send_round(received, added, delay)
+        self._send_again(received, added, delay)
 
     def postpone(self, received: Received, delay: float) -> None:
-        self._send_round(received, {}, delay)
+        self._send_again(received, {}, delay)
 
-    def _send_round(self, received: Received, added: dict[str, Any], delay: float) -> None:
-        envelope = Envelope("", received.queue, received.body, _passed_on(received, added))
+    def _send_again(self, received: Received, added: dict[str, Any], delay: float) -> None:
+        envelope = Envelope("", received.queue, received.body, _properties_with(received, added))
         with self._unblocked_session() as session:
             room = session.connection.max_header_size
             if delay:
@@ -75,23 +75,23 @@ class Republisher:
                 room -= ladder.growth(delay, received.queue)
             if size_of(envelope.properties) > room:
                 raise TooLargeError("its headers are too large for a retry")
-            received.raise_if_returned()  # declaring takes time, and it would now come twice
+            received.raise_if_requeued()  # declaring takes time, and it would now come twice
             self._send(session, received, envelope)
 
-    def dead_letter(self, received: Received, failure: Failure, tells_caller: bool) -> str:
+    def dead_letter(self, received: Received, failure: Failure, has_caller: bool) -> str:
         dead, details = dead_queue(received.queue), failure.as_headers()
-        properties = _passed_on(received, details)
+        properties = _properties_with(received, details)
         properties.delivery_mode = DeliveryMode.Persistent.value
         with self._unblocked_session() as session:
             _make_fit(properties, session.connection.max_header_size)
             definition = self._destinations.definition(received.queue)
             session.queues.ensure(dead, dead_letter_arguments(definition))
-            received.raise_if_returned()
+            received.raise_if_requeued()
             self._send(session, received, Envelope("", dead, received.body, properties))
-        if tells_caller:
-            told = {name: details[name] for name in (headers.ERROR, headers.TRACEBACK)}
+        if has_caller:
+            error_headers = {name: details[name] for name in (headers.ERROR, headers.TRACEBACK)}
             with suppress(ServerError):  # another try would repeat the dead letter
-                self.reply(received, b"", None, told)
+                self.reply(received, b"", None, error_headers)
         return dead
 
     def reply(
@@ -120,11 +120,13 @@ class Republisher:
         with suppress(ServerError), self._unblocked_session() as session:
             publisher = session.publisher
             try:
-                for one in messages:
-                    properties = for_same_queue(one.properties, *one[2:4])
+                for received in messages:
+                    properties = for_same_queue(received.properties, *received[2:4])
                     if size_of(properties) <= session.connection.max_header_size:
-                        publisher.publish(Envelope("", one.queue, one.body, properties, one.tag))
-                        found[one.tag] = "unknown"
+                        publisher.publish(
+                            Envelope("", received.queue, received.body, properties, received.tag)
+                        )
+                        found[received.tag] = "unknown"
                 publisher.flush()
             finally:
                 outcomes, publisher.outcomes = publisher.outcomes, []
@@ -156,21 +158,23 @@ class Republisher:
         deadline = time.monotonic() + _LONGEST_CONFIRM
         with suppress(TimeoutError):
             publisher.channel.wait(lambda: not publisher.unconfirmed, _SLOW_CONFIRM)
-        patience = time.monotonic() + _TIMEOUT  # a stop still waits for a broker that is only slow
+        slow_until = (
+            time.monotonic() + _TIMEOUT
+        )  # a stop still waits for a broker that is only slow
         while publisher.unconfirmed:
             publisher.channel.raise_if_closed()
             now = time.monotonic()
-            why = "is in a memory or disk alarm" if connection.is_blocked else "does not answer"
-            is_wanted = self._hold_on(f"{connection} {why}")
-            if connection.is_blocked or now > patience:
-                received.raise_if_returned()
-                if not is_wanted or (now > deadline and not connection.is_blocked):
-                    raise ServerTimeoutError(f"{connection} {why}")
+            reason = "is in a memory or disk alarm" if connection.is_blocked else "does not answer"
+            keeps_waiting = self._hold(f"{connection} {reason}")
+            if connection.is_blocked or now > slow_until:
+                received.raise_if_requeued()
+                if not keeps_waiting or (now > deadline and not connection.is_blocked):
+                    raise ServerTimeoutError(f"{connection} {reason}")
             connection.poll(0.2)
         publisher.confirm_all()
 
 
-def _passed_on(received: Received, added: dict[str, Any]) -> BasicProperties:
+def _properties_with(received: Received, added: dict[str, Any]) -> BasicProperties:
     origin = {headers.EXCHANGE: received.exchange, headers.ROUTING_KEY: received.routing_key}
     return for_new_trip(received.properties, origin | added)
 
@@ -178,7 +182,7 @@ def _passed_on(received: Received, added: dict[str, Any]) -> BasicProperties:
 def _make_fit(properties: BasicProperties, room: int) -> None:
     """Our own headers give way, the largest first, so that the user's stay whole."""
     table = properties.headers or {}
-    ours = table.keys() - headers.users_headers(table)
-    for name in sorted(ours, key=lambda name: -len(str(table[name]))):
+    added = table.keys() - headers.users_headers(table)
+    for name in sorted(added, key=lambda name: -len(str(table[name]))):
         if size_of(properties) > room:
             del table[name]

@@ -29,17 +29,17 @@ class Descendants:
             procfs.stats(procfs.process_tree(self._pid) + procfs.session(self._pid))
         )
         self._helper_threads = set(procfs.threads(self._pid)) - {self._pid}
-        self._noted: dict[Call, list[Stat]] = {}
+        self._remembered: dict[Call, list[Stat]] = {}
 
-    def note(self, call: Call, known: Iterable[Stat] = ()) -> None:
+    def remember(self, call: Call, known: Iterable[Stat] = ()) -> None:
         """Call it before the interruption, whose clean-up may make orphans of some."""
         roots = _without_pools(known) if self._is_threaded else self._started_by(call)
-        self._noted[call] = procfs.with_descendants(roots)
+        self._remembered[call] = procfs.with_descendants(roots)
 
     def kill(self, call: Call) -> None:
         """Call it on the thread that ran the function."""
-        noted = self._noted.pop(call, [])
-        procfs.kill_all(lambda: procfs.with_descendants([*noted, *self._started_by(call)]))
+        remembered = self._remembered.pop(call, [])
+        procfs.kill_all(lambda: procfs.with_descendants([*remembered, *self._started_by(call)]))
 
     def _started_by(self, call: Call) -> list[Stat]:
         if call.began is None:
@@ -77,12 +77,12 @@ def track_subprocesses() -> None:
     start = subprocess.Popen.__init__
 
     @wraps(start)
-    def start_and_note(process: Any, *arguments: Any, **options: Any) -> None:
+    def start_and_track(process: Any, *arguments: Any, **options: Any) -> None:
         start(process, *arguments, **options)
         if (started := started_here.get()) is not None:
             started.extend(procfs.stats([process.pid]))
 
-    subprocess.Popen.__init__ = start_and_note  # type: ignore[method-assign,assignment]
+    subprocess.Popen.__init__ = start_and_track  # type: ignore[method-assign,assignment]
 
 
 def kill_rest_of_session() -> None:

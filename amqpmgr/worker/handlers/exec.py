@@ -1,6 +1,8 @@
 """Runs a command for each message: `exec`."""
 
 import itertools
+import json
+import math
 import os
 import re
 import select
@@ -10,24 +12,23 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import IO
+from typing import IO, NamedTuple
 
 from amqpmgr.message.exceptions import Reject
 from amqpmgr.message.message import Message
 from amqpmgr.util import procfs
 from amqpmgr.worker import BROKER_VARIABLE, SETTINGS_VARIABLE
 from amqpmgr.worker.handlers.base import Call, Handler
-from amqpmgr.worker.handlers.variables import variables
-from amqpmgr.worker.logs import set_default_logging
+from amqpmgr.worker.loading import set_default_logging
 from amqpmgr.worker.watchdog import Watchdog
 
 EXIT_REJECT = 65  # EX_DATAERR
 MAX_REPLY_SIZE = 16 * 1024 * 1024
 _KEPT_OF_STDERR = 64 * 1024  # the cause may be above a long stack trace
 _QUOTED_OF_STDERR = 4000
-_LOOK_EVERY_MS = 100
+_POLL_MS = 100
 _CHUNK = 64 * 1024
-_MARK = "AMQPMGR_ATTEMPT_ID"  # tells whose a process is, once it has left the command's group
+_ATTEMPT_ID = "AMQPMGR_ATTEMPT_ID"  # tells whose a process is, once it has left the command's group
 _TIME_TO_DETACH = 0.5  # for a background process to finish, or to start a session of its own
 _TOO_SHORT_FOR_PIDS_TO_WRAP = 0.25
 
@@ -43,29 +44,35 @@ class ExecHandler(Handler):
         self._argv = argv
         hidden = (BROKER_VARIABLE, SETTINGS_VARIABLE)
         self._environment = {name: text for name, text in os.environ.items() if name not in hidden}
-        self._serials = itertools.count(1)
+        self._attempt_ids = itertools.count(1)
 
     def start(self, watchdog: Watchdog) -> None:
         set_default_logging()  # for hooks
 
     def __call__(self, message: Message, call: Call) -> bytes:
-        mark, began = str(next(self._serials)), time.monotonic()
-        with self._spawn(message, mark) as process:
-            reply, errors, failure = self._follow(process, call)
+        attempt_id, began = str(next(self._attempt_ids)), time.monotonic()
+        with self._spawn(message, attempt_id) as process:
+            reply, errors, failure = self._read_output(process, call)
             # It is not reaped yet, so the number of its group is still ours.
             if failure:
-                procfs.kill_all(lambda: procfs.with_descendants(_processes_of(process.pid, mark)))
+                procfs.kill_all(
+                    lambda: procfs.with_descendants(_processes_of(process.pid, attempt_id))
+                )
             else:
-                _end_leftovers(process.pid, mark, began)
+                _kill_leftovers(process.pid, attempt_id, began)
         if not failure and not process.returncode:
             return reply
         failure = failure or _failure(process.returncode, errors)
         failure.add_note(errors[-_QUOTED_OF_STDERR:])
         raise failure
 
-    def _spawn(self, message: Message, mark: str) -> subprocess.Popen[bytes]:
+    def _spawn(self, message: Message, attempt_id: str) -> subprocess.Popen[bytes]:
         values, overflow = variables(message)
-        environment: dict[str, str | bytes] = {**self._environment, **values, _MARK: mark}
+        environment: dict[str, str | bytes] = {
+            **self._environment,
+            **values,
+            _ATTEMPT_ID: attempt_id,
+        }
         with ExitStack() as files:
             passed = []
             if overflow:
@@ -84,21 +91,21 @@ class ExecHandler(Handler):
     def interrupt(self, call: Call) -> None:
         """Each call looks for its ending itself."""
 
-    def _follow(
+    def _read_output(
         self, process: subprocess.Popen[bytes], call: Call
     ) -> tuple[bytes, str, BaseException | None]:
         """Reads until it exits; a child that it leaves behind may hold the pipes for longer."""
         reply, errors = bytearray(), b""
         failure: BaseException | None = None
         pipes: list[IO[bytes]] = [pipe for pipe in (process.stdout, process.stderr) if pipe]
-        with open(os.pidfd_open(process.pid), "rb", buffering=0) as exit_of:
+        with open(os.pidfd_open(process.pid), "rb", buffering=0) as pidfd:
             events = select.poll()
-            for file in (exit_of, *pipes):
+            for file in (pidfd, *pipes):
                 events.register(file, select.POLLIN)
             has_exited = False
             while not has_exited and not failure:
-                ready = dict(events.poll(_LOOK_EVERY_MS))
-                has_exited = exit_of.fileno() in ready
+                ready = dict(events.poll(_POLL_MS))
+                has_exited = pidfd.fileno() in ready
                 for pipe in (pipe for pipe in pipes if pipe.fileno() in ready):
                     # After the exit, one read of a pipe's largest size takes all that is left.
                     if not (chunk := os.read(pipe.fileno(), 16 * _CHUNK if has_exited else _CHUNK)):
@@ -111,7 +118,7 @@ class ExecHandler(Handler):
                 if len(reply) > MAX_REPLY_SIZE:
                     failure = Reject(f"its reply is longer than {MAX_REPLY_SIZE >> 20} MiB")
                 elif not has_exited:
-                    failure = call.ending
+                    failure = call.interruption
         return bytes(reply), errors.decode(errors="replace").strip(), failure
 
 
@@ -124,27 +131,28 @@ def _file_of(data: bytes, files: ExitStack) -> int:
 
 
 def _failure(status: int, errors: str) -> Exception:
-    ending = f"exit {status}" if status > 0 else f"killed by signal {-status}"
-    text = ": ".join(filter(None, (ending, error_line(errors))))
+    exit_text = f"exit {status}" if status > 0 else f"killed by signal {-status}"
+    text = ": ".join(filter(None, (exit_text, error_line(errors))))
     return Reject(text) if status == EXIT_REJECT else CommandFailed(text)
 
 
-def _processes_of(command: int, mark: str, is_new: bool = False) -> list[procfs.Stat]:
+def _processes_of(command: int, attempt_id: str, is_new: bool = False) -> list[procfs.Stat]:
     """The command and all that it started, but for what has left the worker's session."""
     pids = procfs.pids_after(command) if is_new else procfs.all_pids()
     return [
         found
         for found in procfs.stats({command, *procfs.sessions(pids).get(os.getsid(0), ())})
-        if command in (found.pid, found.group) or procfs.variable(found.pid, _MARK) == mark
+        if command in (found.pid, found.group)
+        or procfs.variable(found.pid, _ATTEMPT_ID) == attempt_id
     ]
 
 
-def _end_leftovers(command: int, mark: str, began: float) -> None:
+def _kill_leftovers(command: int, attempt_id: str, began: float) -> None:
     now = time.monotonic()
-    if _processes_of(command, mark, is_new=now - began < _TOO_SHORT_FOR_PIDS_TO_WRAP):
-        while time.monotonic() < now + _TIME_TO_DETACH and _processes_of(command, mark):
+    if _processes_of(command, attempt_id, is_new=now - began < _TOO_SHORT_FOR_PIDS_TO_WRAP):
+        while time.monotonic() < now + _TIME_TO_DETACH and _processes_of(command, attempt_id):
             time.sleep(0.01)
-        procfs.kill_all(lambda: _processes_of(command, mark))
+        procfs.kill_all(lambda: _processes_of(command, attempt_id))
     with suppress(OSError):  # one that forked and exited while we looked may have left another
         os.killpg(command, signal.SIGKILL)
 
@@ -165,3 +173,83 @@ def error_line(errors: str) -> str:
     headlines = (line for line in lines if _HEADLINE.match(line))
     others = (line for line in lines if not line[0].isspace() and not _TRACE.match(line))
     return next(headlines, None) or next(others, lines[0])
+
+
+# Linux refuses to run a command with a longer variable, or with about 2 MiB of them in all.
+_MAX_VARIABLE = 128 * 1024 - 1
+_MAX_TOTAL = 1024 * 1024
+_POINTER_AND_NUL = 9
+_ALL_HEADERS = "AMQPMGR_HEADERS"
+_PROPERTIES = (
+    "queue",
+    "attempt",
+    "content_type",
+    "content_encoding",
+    "message_id",
+    "correlation_id",
+    "reply_to",
+    "priority",
+    "exchange",
+    "routing_key",
+)
+
+
+class Variables(NamedTuple):
+    values: dict[str, bytes]
+    overflow: bytes | None  # all headers as JSON, if something did not fit in `values`
+
+
+def variables(message: Message) -> Variables:
+    """The longest are left out, if they would keep the command from running."""
+    found = {name: getattr(message, name) for name in _PROPERTIES}
+    found["redelivered"] = int(message.redelivered)
+    for name, value in message.headers.items():
+        if isinstance(value, str | int):
+            found[f"header_{re.sub(r'[^A-Za-z0-9]', '_', str(name))}"] = value
+    wanted = {
+        f"AMQPMGR_{name.upper()}": _encoded("" if value is None else str(value))
+        for name, value in found.items()
+    }
+    members = [
+        _encoded(json.dumps(_jsonable({name: value}), ensure_ascii=False)[1:-1])
+        for name, value in message.headers.items()
+    ]
+    values = _that_fit(wanted)
+    values[_ALL_HEADERS] = _object_of(members, room=_MAX_VARIABLE - len(f"{_ALL_HEADERS}="))
+    whole = _object_of(members, room=math.inf)
+    return Variables(values, None if values == wanted | {_ALL_HEADERS: whole} else whole)
+
+
+def _that_fit(wanted: dict[str, bytes]) -> dict[str, bytes]:
+    kept, total = {}, 0
+    for name, value in sorted(wanted.items(), key=lambda pair: len(pair[1])):
+        size = len(name) + len("=") + len(value)
+        if size <= _MAX_VARIABLE and total + size <= _MAX_TOTAL:
+            kept[name] = value
+            total += size + _POINTER_AND_NUL
+    return kept
+
+
+def _object_of(members: list[bytes], room: float) -> bytes:
+    """A JSON object of as many of these members as fit, in their order."""
+    size, kept = sum(len(member) + len(", ") for member in members), dict(enumerate(members))
+    for index in sorted(kept, key=lambda index: -len(members[index])):
+        if size <= room:
+            break
+        size -= len(kept.pop(index)) + len(", ")
+    return b"{%b}" % b", ".join(kept.values())
+
+
+def _jsonable(value: object) -> object:
+    """What JSON has no form for, as a key or as a value, becomes text."""
+    if isinstance(value, dict):
+        return {str(name): _jsonable(inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(inner) for inner in value]
+    is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_number or value is None else str(value)
+
+
+def _encoded(text: str) -> bytes:
+    """In UTF-8 whatever the locale, which might lack some of its characters."""
+    return text.replace("\0", "").encode(errors="backslashreplace")

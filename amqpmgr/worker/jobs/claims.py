@@ -18,12 +18,12 @@ from amqpmgr.jobs.model import (
 from amqpmgr.jobs.repository import Fields, JobRepository, Start
 from amqpmgr.jobs.task_message import arguments_text
 from amqpmgr.message.message import alias_of
-from amqpmgr.worker.jobs.run import JobRun
+from amqpmgr.worker.jobs.leases import JobRun
 
 _POLL = 0.2
 
 
-class Claim:
+class JobClaim:
     """`task` is the name and id from a task's headers."""
 
     def __init__(
@@ -35,13 +35,13 @@ class Claim:
         self._message.headers = dict(delivery.message.headers)
         self._task = task
         self._alias: str | None = None
-        self._is_fresh = False  # it has most likely no record yet
-        self.job_id = delivery.job_id or (task[1] if task else self._recognised())
+        self._is_new = False  # it has most likely no record yet
+        self.job_id = delivery.job_id or (task[1] if task else self._find_job_id())
 
-    def refusal(self) -> str | None:
+    def drop_reason(self) -> str | None:
         """Why it will never run. It saves such a message from waiting under a limit."""
-        job = None if self._is_fresh else self._repository.get(self.job_id)
-        return self._refusal(job) if job else None
+        job = None if self._is_new else self._repository.get(self.job_id)
+        return self._drop_reason(job) if job else None
 
     def postpone(self, delay: float) -> None:
         self._repository.postpone(self.job_id, delay, self._record)
@@ -67,9 +67,9 @@ class Claim:
                     return None
             elif job.state == STARTED and job.owner == run.token:
                 return None
-            elif refusal := self._refusal(job):
+            elif drop_reason := self._drop_reason(job):
                 run.job_id = None
-                return refusal
+                return drop_reason
             elif self._alias and job.state == SUCCESS:  # that may have been a twin
                 self.job_id = new_id()
             elif job.state == STARTED:  # its worker has lost the broker, or may have died
@@ -77,7 +77,7 @@ class Claim:
             elif repository.restart(job, start):
                 return None
 
-    def _refusal(self, job: Job) -> str | None:
+    def _drop_reason(self, job: Job) -> str | None:
         delivery = self._delivery
         if job.state == REVOKED:
             return "it was revoked"
@@ -88,7 +88,7 @@ class Claim:
         is_here = delivery.job_copy or job.queue == delivery.message.queue
         return "it has already succeeded" if job.state == SUCCESS and is_same and is_here else None
 
-    def _recognised(self) -> str:
+    def _find_job_id(self) -> str:
         """The id for a message that carries none. A likeness never keeps it from running."""
         message, put_at = self._message, self._delivery.put_at
         self._alias = alias_of(message.message_id, message.queue, message.body)
@@ -96,7 +96,7 @@ class Claim:
         # A server that has lost its jobs gives their numbers to later ones.
         if job and job.state != SUCCESS and not (put_at and job.finished and put_at > job.finished):
             return job.id
-        self._is_fresh = True
+        self._is_new = True
         return new_id()
 
     def _record_of(self, start: Start, began: float) -> Fields:

@@ -4,44 +4,92 @@ import faulthandler
 import itertools
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
-from amqpmgr.jobs.model import RETRY
-from amqpmgr.jobs.repository import PROCESSES, JobRepository
+from amqpmgr.jobs.model import RETRY, SUCCESS
+from amqpmgr.jobs.repository import PROCESSES, Fields, JobRepository, failed, given_back, succeeded
+from amqpmgr.message.failure import Failure, LeaseLost, Revoked
 from amqpmgr.util.errors import ServerError
-from amqpmgr.worker.handlers.base import LeaseLost, Revoked
-from amqpmgr.worker.jobs.run import JobRun
 from amqpmgr.worker.processor import Attempt
-from amqpmgr.worker.threads import start_thread
+from amqpmgr.worker.runtime import start_thread
+
+
+class JobRun:
+    def __init__(self, attempt: Attempt, token: str, repository: JobRepository) -> None:
+        self.attempt = attempt
+        self.token = token
+        self.job_id: str | None = None  # set before its record is written, as a reply may be lost
+        self.record: Callable[[], Fields] | None = None  # in case the store loses the first one
+        self.slots: dict[str, int] = {}  # the leases that it has asked for, each with its limit
+        self.renewed_at = 0.0
+        self.began: float | None = None
+        self.is_running = False
+        self._repository = repository
+        self._outcome: Fields | None = None  # kept, so that a repeated write stores the same
+        self._is_recorded = False
+
+    def succeed(self, result: object) -> str:
+        if not self._outcome:
+            self._outcome = succeeded(result if self.job_id else None, self._seconds())
+        self._write()
+        return SUCCESS
+
+    def fail(self, failure: Failure, delay: float | None) -> str:
+        """Returns the state that the job is then in."""
+        if not self._outcome:
+            is_revoked = isinstance(failure.error, Revoked)
+            self._outcome = failed(failure, delay, is_revoked, self._seconds())
+        self._write()
+        return str(self._outcome["state"])
+
+    def release(self) -> None:
+        """Writes what is still unwritten, and frees the slots. It can be called again."""
+        self._write()
+        for name in list(self.slots):
+            self._repository.store.release(name, self.token)
+            del self.slots[name]
+
+    def _seconds(self) -> float | None:
+        return self.began and round(time.monotonic() - self.began, 6)
+
+    def _write(self) -> None:
+        if self.job_id and not self._is_recorded:
+            outcome, record = (
+                (self._outcome, self.record) if self._outcome else (given_back(), None)
+            )
+            self._outcome = self._repository.finish(self.job_id, self.token, outcome, record)
+            self._is_recorded = True
+
 
 # As shares of the lease, from its last renewal.
-_RENEW, _INTERRUPT, _EXIT = 0.15, 0.6, 0.9
+_RENEW_AT, _INTERRUPT_AT, _EXIT_AT = 0.15, 0.6, 0.9
 _INTERVAL = 0.4
 _UNLIMITED = 10**9
 
 
-class Leases:
+class LeaseManager:
     def __init__(self, repository: JobRepository, name: str, seconds: float) -> None:
         self._repository = repository
         self._name = name
         self._seconds = seconds
         self._numbers = itertools.count()
         self._runs: set[JobRun] = set()
-        self._untidy: list[JobRun] = []  # closed while the store was away
-        self._alive_at = float("-inf")
+        self._unreleased: list[JobRun] = []  # closed while the store was away
+        self._process_renewed_at = float("-inf")
         self._lock = threading.Lock()  # so that no renewal follows a release
         self._exit_timer_lock = threading.Lock()
-        start_thread(self._keep)
+        start_thread(self._maintain)
 
     def open(self, attempt: Attempt) -> JobRun:
         run = JobRun(attempt, f"{self._name}.{next(self._numbers)}", self._repository)
         self._runs.add(run)
         return run
 
-    def show_life(self) -> None:
-        if (now := time.monotonic()) - self._alive_at > self._seconds * _RENEW:
+    def renew_process_lease(self) -> None:
+        if (now := time.monotonic()) - self._process_renewed_at > self._seconds * _RENEW_AT:
             self._repository.store.hold(PROCESSES, self._name, self._seconds, _UNLIMITED)
-            self._alive_at = now
+            self._process_renewed_at = now
 
     def take_slot(self, run: JobRun, name: str, limit: int) -> int:
         """Returns how many are then taken, or 0 if there is none."""
@@ -70,29 +118,29 @@ class Leases:
         try:
             if run.slots:
                 with self._lock:
-                    run.clear_up()
+                    run.release()
             else:
-                run.clear_up()
+                run.release()
         except ServerError:
-            self._untidy.append(run)
+            self._unreleased.append(run)
 
-    def _keep(self) -> None:
+    def _maintain(self) -> None:
         while True:
             time.sleep(_INTERVAL)
             with suppress(ServerError):
                 for run in list(self._runs):
                     self._renew(run)
-                while self._untidy:
-                    self._untidy[0].clear_up()
-                    del self._untidy[0]
+                while self._unreleased:
+                    self._unreleased[0].release()
+                    del self._unreleased[0]
                 if self._runs:
-                    self.show_life()
-                    self._follow_records()
+                    self.renew_process_lease()
+                    self._check_records()
 
     def _renew(self, run: JobRun) -> None:
         with self._lock:
             now, store = time.monotonic(), self._repository.store
-            if not run.slots or now - run.renewed_at < self._seconds * _RENEW:
+            if not run.slots or now - run.renewed_at < self._seconds * _RENEW_AT:
                 return
             if run not in self._runs:
                 return
@@ -100,28 +148,28 @@ class Leases:
             if all(store.hold(name, run.token, self._seconds, limit) for name, limit in slots):
                 run.renewed_at = now
             elif run.is_running:
-                run.attempt.end_with(LeaseLost())
+                run.attempt.request_interruption(LeaseLost())
         self._set_exit_timer()
 
-    def _follow_records(self) -> None:
-        running = {t.job_id: t for t in list(self._runs) if t.job_id and t.is_running}
+    def _check_records(self) -> None:
+        running = {run.job_id: run for run in list(self._runs) if run.job_id and run.is_running}
         for job in self._repository.store.summaries(list(running)):
             run = running[job.id]
             if job.revoked == "now":
-                run.attempt.end_with(Revoked())
+                run.attempt.request_interruption(Revoked())
             elif job.state == RETRY and job.owner == run.token and run.is_running:
                 self._repository.reclaim(job)
 
     def _set_exit_timer(self) -> None:
         """faulthandler's timer is the one that fires even while C code keeps the GIL."""
         with self._exit_timer_lock:
-            limited = [t for t in list(self._runs) if t.is_running and t.slots]
+            limited = [run for run in list(self._runs) if run.is_running and run.slots]
             for run in limited:
-                run.attempt.lease_ends = run.renewed_at + self._seconds * _INTERRUPT
+                run.attempt.lease_deadline = run.renewed_at + self._seconds * _INTERRUPT_AT
             if not limited:
                 faulthandler.cancel_dump_traceback_later()
                 return
-            exit_at = min(run.renewed_at for run in limited) + self._seconds * _EXIT
+            exit_at = min(run.renewed_at for run in limited) + self._seconds * _EXIT_AT
             faulthandler.dump_traceback_later(
                 max(exit_at - time.monotonic(), 0.001), file=2, exit=True
             )

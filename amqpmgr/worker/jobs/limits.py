@@ -7,16 +7,15 @@ from typing import NamedTuple
 
 from amqpmgr.config import kinds
 from amqpmgr.jobs.stores.base import JobStore
-from amqpmgr.worker.jobs.leases import Leases
-from amqpmgr.worker.jobs.run import JobRun
+from amqpmgr.worker.jobs.leases import JobRun, LeaseManager
 
 _FIRST_POLL, _LONGEST_POLL = 0.005, 0.1
-_FAIR_STINT = 2.0
-_LONGEST_TURN_AHEAD = 2.0
-_BRIEF = 0.25  # how long a task waits in a worker that has others to run
-_SLOW_FOR = 2.0
+_YIELD_AFTER = 2.0
+_MAX_RESERVATION = 2.0
+_TASK_WAIT = 0.25  # how long a task waits in a worker that has others to run
+_SKIP_WAIT_FOR = 2.0
 _SHORTEST_DELAY, _LONGEST_DELAY = 1.0, 600.0
-_FOR_EVER = float("inf")
+_FOREVER = float("inf")
 
 Wait = Callable[[float], None]
 
@@ -37,50 +36,50 @@ class Limit(NamedTuple):
         return f"{self.name} every {self.interval:g}"
 
 
-class Limits:
-    def __init__(self, store: JobStore, leases: Leases) -> None:
+class Limiter:
+    def __init__(self, store: JobStore, leases: LeaseManager) -> None:
         self._store = store
         self._leases = leases
         self._full_since: float | None = None  # of this worker's run of taking the last place
         self._refused_at: dict[str, float] = {}
 
-    def pass_through(
-        self, run: JobRun, program: Limit | None, task: Limit | None, wait: Wait
-    ) -> float:
+    def acquire(self, run: JobRun, program: Limit | None, task: Limit | None, wait: Wait) -> float:
         """Returns 0 if it may run, or how long it should wait in the broker.
 
         Under its program's limit nothing else could run either, so it waits here, in order.
         Turns come last, or the wait for a place would bunch the starts.
         """
         if program and program.slots:
-            self._give_way(wait)
-            is_full = self._await_slot(run, program, _FOR_EVER, wait) == program.slots
+            self._yield_slot(wait)
+            is_full = self._await_slot(run, program, _FOREVER, wait) == program.slots
             self._full_since = (self._full_since or time.monotonic()) if is_full else None
         if task and task.slots:
-            is_slow = time.monotonic() - self._refused_at.get(task.name, -_FOR_EVER) < _SLOW_FOR
-            if not self._await_slot(run, task, 0 if is_slow else _BRIEF, wait):
-                if not is_slow:
+            was_refused = (
+                time.monotonic() - self._refused_at.get(task.name, -_FOREVER) < _SKIP_WAIT_FOR
+            )
+            if not self._await_slot(run, task, 0 if was_refused else _TASK_WAIT, wait):
+                if not was_refused:
                     self._refused_at[task.name] = time.monotonic()
-                return self._place_in_line(task, _BRIEF / task.slots, 0)
+                return self._staggered_delay(task, _TASK_WAIT / task.slots, 0)
         while program and program.interval:
-            ahead = self._store.reserve(program.rate, program.interval, _LONGEST_TURN_AHEAD)
-            wait(ahead if ahead <= _LONGEST_TURN_AHEAD else ahead - _LONGEST_TURN_AHEAD / 2)
-            if ahead <= _LONGEST_TURN_AHEAD:
+            ahead = self._store.reserve(program.rate, program.interval, _MAX_RESERVATION)
+            wait(ahead if ahead <= _MAX_RESERVATION else ahead - _MAX_RESERVATION / 2)
+            if ahead <= _MAX_RESERVATION:
                 break
         if task and task.interval:
-            if (ahead := self._store.reserve(task.rate, task.interval, _BRIEF)) > _BRIEF:
-                return self._place_in_line(task, task.interval / 2, ahead)
+            if (ahead := self._store.reserve(task.rate, task.interval, _TASK_WAIT)) > _TASK_WAIT:
+                return self._staggered_delay(task, task.interval / 2, ahead)
             wait(ahead)
         return 0
 
-    def _give_way(self, wait: Wait) -> None:
+    def _yield_slot(self, wait: Wait) -> None:
         """A worker that frees a place is always first to ask again, and would starve the rest."""
-        if self._full_since and time.monotonic() - self._full_since > _FAIR_STINT:
+        if self._full_since and time.monotonic() - self._full_since > _YIELD_AFTER:
             self._full_since = None
             wait(_LONGEST_POLL)
 
-    def _await_slot(self, run: JobRun, limit: Limit, patience: float, wait: Wait) -> int:
-        deadline, pause = time.monotonic() + patience, _FIRST_POLL
+    def _await_slot(self, run: JobRun, limit: Limit, timeout: float, wait: Wait) -> int:
+        deadline, pause = time.monotonic() + timeout, _FIRST_POLL
         while not (taken := self._leases.take_slot(run, limit.name, limit.slots)):
             if time.monotonic() >= deadline:
                 break
@@ -88,7 +87,7 @@ class Limits:
             pause = min(pause * 2, _LONGEST_POLL)
         return taken
 
-    def _place_in_line(self, limit: Limit, spacing: float, at_least: float) -> float:
+    def _staggered_delay(self, limit: Limit, spacing: float, at_least: float) -> float:
         """Those that wait come back spaced out, however many they are."""
         ahead = self._store.reserve(f"line of {limit.rate}", spacing, _LONGEST_DELAY)
         return min(max(ahead, at_least, _SHORTEST_DELAY), _LONGEST_DELAY)

@@ -12,11 +12,11 @@ from amqpmgr.jobs.repository import JobRepository, lease_of
 from amqpmgr.jobs.stores.base import open_store
 from amqpmgr.jobs.task_message import header_time
 from amqpmgr.message import headers
-from amqpmgr.worker.jobs.claims import Claim
-from amqpmgr.worker.jobs.leases import Leases
-from amqpmgr.worker.jobs.limits import Limit, Limits
-from amqpmgr.worker.jobs.run import JobRun
-from amqpmgr.worker.processor import Attempt, Processor, say
+from amqpmgr.worker.jobs.claims import JobClaim
+from amqpmgr.worker.jobs.leases import JobRun, LeaseManager
+from amqpmgr.worker.jobs.limits import Limit, Limiter
+from amqpmgr.worker.processor import Attempt, Processor
+from amqpmgr.worker.runtime import log
 from amqpmgr.worker.settings import WorkerSettings, read_store
 
 _POLICY = ("retries", "retry_delay", "timeout")
@@ -35,12 +35,12 @@ class JobMiddleware:
         self._app = app
         address, lease = read_store(settings)
         self._repository = JobRepository(open_store(address))
-        self._leases = Leases(self._repository, lease_of(os.environ["AMQPMGR_ID"]), lease)
-        self._limits = Limits(self._repository.store, self._leases)
+        self._leases = LeaseManager(self._repository, lease_of(os.environ["AMQPMGR_ID"]), lease)
+        self._limiter = Limiter(self._repository.store, self._leases)
         self._where = os.environ["AMQPMGR_NODE"], os.environ["AMQPMGR_PROCESS"]
         name = f"program {os.environ['AMQPMGR_PROGRAM']}"
         self._limit = Limit.of(name, program.max_concurrent, program.rate_limit)
-        self._of_tasks: dict[str, tuple[Program, Limit | None]] = {}
+        self._settings_by_task: dict[str, tuple[Program, Limit | None]] = {}
 
     def run(self, attempt: Attempt) -> bool:
         run = self._leases.open(attempt)
@@ -65,26 +65,26 @@ class JobMiddleware:
         attempt, task_limit = run.attempt, None
         delivery, wait = attempt.delivery, partial(self._wait, attempt)
         if task := self._task_of(attempt):
-            attempt.policy, task_limit = self._terms(task[0])
+            attempt.policy, task_limit = self._task_settings(task[0])
         claim = None
         if task or delivery.job_id or self._program.record:
-            claim = Claim(self._repository, delivery, task)
+            claim = JobClaim(self._repository, delivery, task)
         delay = _time_to_eta(attempt) if task else 0
         expires = header_time(delivery.message.headers, "expires") if task else None
         if claim and expires and expires < time.time():
             claim.expire()
-        if claim and (self._limit or task_limit) and (refusal := claim.refusal()):
-            return _dropped(claim, refusal)
+        if claim and (self._limit or task_limit) and (drop_reason := claim.drop_reason()):
+            return _dropped(claim, drop_reason)
         if not delay and (self._limit or task_limit):
-            delay = self._limits.pass_through(run, self._limit, task_limit, wait)
+            delay = self._limiter.acquire(run, self._limit, task_limit, wait)
         if claim and delay:
             claim.postpone(delay)
             attempt.consumer.postpone(delivery, delay)
             return _SETTLED
         if claim:
-            self._leases.show_life()
-            if refusal := claim.start(run, self._where, wait):
-                return _dropped(claim, refusal)
+            self._leases.renew_process_lease()
+            if drop_reason := claim.start(run, self._where, wait):
+                return _dropped(claim, drop_reason)
             attempt.consumer.set_job_id(delivery, claim.job_id)
         self._processor.limited.discard(attempt)
         return _RUN
@@ -101,18 +101,18 @@ class JobMiddleware:
             return name[:_MAX_NAME], job_id[:_MAX_NAME]
         return None
 
-    def _terms(self, name: str) -> tuple[Program, Limit | None]:
+    def _task_settings(self, name: str) -> tuple[Program, Limit | None]:
         if not (task := self._app and self._app.__tasks__.get(name)):
             return self._program, None
-        if name not in self._of_tasks:
+        if name not in self._settings_by_task:
             options = task.options
             policy = {key: value for key, value in options.items() if key in _POLICY}
-            limits = options.get("max_concurrent", 0), options.get("rate_limit")
-            self._of_tasks[name] = (
+            limiter = options.get("max_concurrent", 0), options.get("rate_limit")
+            self._settings_by_task[name] = (
                 replace(self._program, **policy),  # type: ignore[arg-type]
-                Limit.of(f"task {name}", *limits),
+                Limit.of(f"task {name}", *limiter),
             )
-        return self._of_tasks[name]
+        return self._settings_by_task[name]
 
     def _wait(self, attempt: Attempt, seconds: float) -> None:
         if seconds > 0:
@@ -127,6 +127,6 @@ def _time_to_eta(attempt: Attempt) -> float:
     return min(max(eta - time.time(), 0), MAX_DELAY) if eta else 0
 
 
-def _dropped(claim: Claim, reason: str) -> str:
-    say(f"job {claim.job_id} does not run: {reason}")
+def _dropped(claim: JobClaim, reason: str) -> str:
+    log(f"job {claim.job_id} does not run: {reason}")
     return _SETTLED

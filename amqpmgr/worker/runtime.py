@@ -1,25 +1,26 @@
-"""How a worker is told to stop."""
+"""What all parts of a worker share: its log, its threads and the request to stop."""
 
 import os
 import signal
+import sys
+import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
-from amqpmgr.worker.threads import start_thread
 
-
-class Stopping:
+class StopFlag:
     """A plain flag, because a signal handler cannot safely set a threading.Event."""
 
-    is_asked = False
+    is_set = False
 
     def pause(self, seconds: float) -> bool:
         """Whether it is still to go on."""
         deadline = time.monotonic() + seconds
-        while not self.is_asked and (left := deadline - time.monotonic()) > 0:
+        while not self.is_set and (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, 0.05))
-        return not self.is_asked
+        return not self.is_set
 
 
 def stop_on(numbers: set[signal.Signals], stop: Callable[[], None]) -> None:
@@ -59,3 +60,22 @@ def stop_on(numbers: set[signal.Signals], stop: Callable[[], None]) -> None:
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
     unblock()  # the application may have blocked them as it was imported
     start_thread(read_signals)
+
+
+def start_thread(work: Callable[..., None], *arguments: object) -> threading.Thread:
+    """If it fails, the process ends."""
+
+    def guarded() -> None:
+        try:
+            work(*arguments)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    thread = threading.Thread(target=guarded, name=work.__name__.strip("_"), daemon=True)
+    thread.start()
+    return thread
+
+
+def log(text: str) -> None:
+    print(f"amqpmgr: {text}\n", end="", file=sys.stderr)  # one write, as threads share the stream

@@ -10,19 +10,19 @@ from amqpmgr.util.errors import cause
 
 _INTERVAL = 0.5
 _HUNG_AFTER = 5.0
-_SHORTEST_HOLD = 3.0  # or a figure at its limit would make the worker subscribe again and again
+_SHORTEST_PAUSE = 3.0  # or a figure at its limit would make the worker subscribe again and again
 
 
-class Guard:
+class ResourceGuard:
     """It looks in a thread of its own, since a call on a hung mount never returns."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._found: str | None = None
-        self._asking: tuple[str, float] | None = None  # which folder, and since when
-        self._has_looked = threading.Event()
-        threading.Thread(target=self._keep_looking, name="guard", daemon=True).start()
-        self._has_looked.wait(_HUNG_AFTER + _INTERVAL)
+        self._reason: str | None = None
+        self._pending_call: tuple[str, float] | None = None  # which folder, and since when
+        self._has_checked = threading.Event()
+        threading.Thread(target=self._check_forever, name="guard", daemon=True).start()
+        self._has_checked.wait(_HUNG_AFTER + _INTERVAL)
 
     @staticmethod
     def is_needed(program: Program) -> bool:
@@ -30,22 +30,24 @@ class Guard:
         return any((*limits, program.require_mount))
 
     @property
-    def objection(self) -> str | None:
-        if (asking := self._asking) and time.monotonic() - asking[1] > _HUNG_AFTER:
-            return f"{asking[0]} does not answer"
-        return self._found
+    def reason(self) -> str | None:
+        if (pending_call := self._pending_call) and time.monotonic() - pending_call[
+            1
+        ] > _HUNG_AFTER:
+            return f"{pending_call[0]} does not answer"
+        return self._reason
 
-    def _keep_looking(self) -> None:
+    def _check_forever(self) -> None:
         while True:
             try:
-                self._found = self._look()
+                self._reason = self._check()
             except OSError as error:
-                self._found = f"cannot use {error.filename or 'a folder'}: {cause(error)}"
-            self._asking = None
-            self._has_looked.set()
-            time.sleep(_SHORTEST_HOLD if self._found else _INTERVAL)
+                self._reason = f"cannot use {error.filename or 'a folder'}: {cause(error)}"
+            self._pending_call = None
+            self._has_checked.set()
+            time.sleep(_SHORTEST_PAUSE if self._reason else _INTERVAL)
 
-    def _look(self) -> str | None:
+    def _check(self) -> str | None:
         """No text holds a figure that moves, so that each cause is logged once."""
         program = self._program
         if program.max_load and os.getloadavg()[0] > program.max_load:
@@ -53,7 +55,7 @@ class Guard:
         if program.min_free_memory and procfs.available_memory() < program.min_free_memory:
             return f"less than min_free_memory = {program.min_free_memory >> 20}MB is available"
         for folder in (*program.require_mount, *[os.getcwd()] * bool(program.min_free_disk)):
-            self._asking = folder, time.monotonic()
+            self._pending_call = folder, time.monotonic()
             if folder in program.require_mount and not procfs.is_mount(folder):
                 return f"{folder} is not mounted (require_mount)"
             space = os.statvfs(folder)  # unlike stat, never answered from a cache
