@@ -10,7 +10,10 @@ LIBRARY_TESTS := tests/cli tests/test_transports.py tests/dispatcher/test_daemon
 	tests/messaging/test_client.py tests/messaging/test_serializers.py \
 	tests/web/test_access.py tests/web/test_api.py tests/web/test_messages.py
 
-.PHONY: test test-rabbitmq4 test-hostile test-lowest test-cluster chaos soak lint demo bench docs bytecode
+.PHONY: quick test test-rabbitmq4 test-hostile test-lowest test-cluster chaos soak lint demo bench docs bytecode
+
+quick: lint
+	$(BIN)/pytest -q tests/unit $(ARGS)
 
 test: lint bytecode
 	@scripts/install-packages rabbitmq-server redis-server beanstalkd php-cli php-amqplib \

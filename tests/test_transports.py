@@ -9,7 +9,7 @@ from amqpmgr.demo.servers import free_port
 from amqpmgr.transports.address import Address
 from amqpmgr.transports.base import MAX_WAITING
 from amqpmgr.util.errors import ServerError
-from tests.support.waiting import wait_for
+from tests.support.waiting import freeze, wait_for
 
 SETTINGS = {"amqp": Amqp, "redis": Redis, "beanstalk": Beanstalk}
 
@@ -60,7 +60,7 @@ def test_a_missing_server_is_an_error_that_names_it(back_end):
 
 def test_a_frozen_server_is_an_error_and_no_hang(back_end, server_for, address):
     with address.connect() as transport:
-        server_for(back_end).send_signal(signal.SIGSTOP)
+        freeze(server_for(back_end))
         try:
             with pytest.raises(ServerError):
                 transport.send([b"x"])

@@ -8,7 +8,7 @@ from amqpmgr.config.loader import load
 from amqpmgr.demo.servers import free_port
 from amqpmgr.transports.address import Address
 from tests.support.instance import SLEEPER
-from tests.support.waiting import wait_for
+from tests.support.waiting import freeze, wait_for
 
 on_each_server = pytest.mark.parametrize("back_end", ["amqp", "redis", "beanstalk"])
 
@@ -66,7 +66,7 @@ def test_the_file_is_true_while_the_server_is_up_down_and_back(mgr, server_for, 
 def test_the_file_is_true_while_the_server_is_frozen(mgr, server_for, back_end):
     server = server_for(back_end)
     mgr.start(config(back_end, server.port))
-    server.send_signal(signal.SIGSTOP)
+    freeze(server)
     try:
         mgr.cli("stop", "mail:1")
         mgr.settle(1)

@@ -13,7 +13,7 @@ import pytest
 from amqpmgr import Client, Hooks, PublishError
 from amqpmgr.demo.servers import HOST, Beanstalkd
 from tests.support.proxy import Proxy
-from tests.support.waiting import wait_for
+from tests.support.waiting import freeze, wait_for
 
 FAILS_UNTIL_FIXED = (
     "def handle(message):\n    open('fixed')\n    print('ran', message.body.decode())"
@@ -111,7 +111,7 @@ def test_cron_list_says_that_the_broker_is_away(mgr, proxy, broker, queue):
 def test_no_job_is_sent_to_a_frozen_beanstalkd(tmp_path, tube):
     with Beanstalkd(tmp_path) as server:
         url = f"beanstalk://{HOST}:{server.port}"
-        server.send_signal(signal.SIGSTOP)
+        freeze(server)
         for _ in range(3):
             with Client(url, timeout=0.2) as client, pytest.raises(PublishError):
                 client.publish(tube, "given up")

@@ -10,7 +10,7 @@ import pytest
 from amqpmgr.config.program import Program
 from amqpmgr.worker import pause
 from tests.support.scripts import NAPPER
-from tests.support.waiting import wait_for
+from tests.support.waiting import freeze, wait_for
 
 # The kernel frees a lock when its holder dies, so the locks show who really runs.
 COUNTED = """
@@ -82,7 +82,7 @@ def test_one_that_cannot_renew_its_lease_ends_its_job(mgr, start_tasks, own_redi
     tasks = start_tasks(source, sections=own_redis.sections)
     before, handle = mgr.pids(), tasks.slow.delay()
     wait_for(lambda: mgr.read("notes"))
-    own_redis.send_signal(signal.SIGSTOP)
+    freeze(own_redis)
     wait_for(lambda: "ended" in mgr.read("notes") or mgr.pids() != before)
     mgr.write("release", "")
     own_redis.send_signal(signal.SIGCONT)

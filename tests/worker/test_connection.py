@@ -5,7 +5,7 @@ import pytest
 
 from amqpmgr.demo.servers import RabbitMQ, free_port
 from tests.support.scripts import PRINTER
-from tests.support.waiting import wait_for
+from tests.support.waiting import freeze, wait_for
 
 GATED = """
     import os, time
@@ -83,7 +83,7 @@ def test_an_idle_worker_stops_without_waiting_for_anything(
         proxy.silence()
     elif broker_is != "up":
         if broker_is == "frozen":
-            rabbitmq.send_signal(signal.SIGSTOP)
+            freeze(rabbitmq)
         proxy.cut()
         if broker_is == "frozen":
             proxy.restore()
