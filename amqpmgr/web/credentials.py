@@ -1,6 +1,7 @@
 """Who is asking: by token, by password, or by the cookie that either of those earned."""
 
 import hashlib
+import hmac
 import os
 import secrets
 import time
@@ -11,7 +12,7 @@ from urllib.parse import quote
 from amqpmgr.config.sections import Web
 from amqpmgr.control.web_files import WebFiles
 from amqpmgr.util import files
-from amqpmgr.util.digests import digest, is_same_secret
+from amqpmgr.util.digests import digest
 from amqpmgr.util.errors import Error, cause
 
 SESSION_SECONDS = 7 * 86400
@@ -117,7 +118,7 @@ def _session_id(session: str) -> str:
 
 
 def _matches(given: str, expected: str) -> bool:
-    return is_same_secret(_bytes(given), _bytes(expected))
+    return hmac.compare_digest(_bytes(given), _bytes(expected))
 
 
 def _bytes(text: str) -> bytes:

@@ -42,7 +42,9 @@ async def submit_form(request: web.Request) -> web.Response:
 async def sign_out(request: web.Request) -> web.Response:
     if SESSION in request:
         request.app[SITE].credentials.end_session(request[SESSION])
-    return web.json_response({"ok": True}, headers=_cookie(request, "", 0))
+    response = web.json_response({"ok": True})
+    _set_session_cookie(request, response, "", max_age=0)
+    return response
 
 
 def _conclude(
@@ -50,10 +52,10 @@ def _conclude(
 ) -> web.Response:
     if not kind:
         return _form(request, complaint, user)
-    session = _session_for(request, kind)
     # The redirect also takes the token out of the address bar.
-    headers = {"Location": f"./{_next_page(request)}", **_cookie(request, session, SESSION_SECONDS)}
-    return web.Response(status=303, headers=headers)
+    response = web.Response(status=303, headers={"Location": f"./{_next_page(request)}"})
+    _set_session_cookie(request, response, _session_for(request, kind), SESSION_SECONDS)
+    return response
 
 
 def _session_for(request: web.Request, kind: str) -> str:
@@ -77,12 +79,18 @@ def _next_page(request: web.Request) -> str:
     return page if re.fullmatch(r"[a-z]+(\?[\w=&%.+@-]*)?", page, re.ASCII) else ""
 
 
-def _cookie(request: web.Request, value: str, seconds: int) -> dict[str, str]:
-    """With no Path it holds for the folder that the browser saw, whatever a proxy's prefix is."""
-    site = request.app[SITE]
-    is_secure = request.headers.get("X-Forwarded-Proto") == "https"
-    attributes = f"Max-Age={seconds}; HttpOnly; SameSite=Lax{'; Secure' * is_secure}"
-    return {"Set-Cookie": f"{site.credentials.cookie_name}={value}; {attributes}"}
+def _set_session_cookie(
+    request: web.Request, response: web.Response, session: str, max_age: int
+) -> None:
+    response.set_cookie(
+        request.app[SITE].credentials.cookie_name,
+        session,
+        max_age=max_age,
+        path="",  # the browser then uses the folder of the URL, which includes a proxy's prefix
+        secure=request.headers.get("X-Forwarded-Proto") == "https",
+        httponly=True,
+        samesite="Lax",
+    )
 
 
 def _form(request: web.Request, complaint: str | None, user: str = "") -> web.Response:

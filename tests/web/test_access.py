@@ -30,10 +30,21 @@ def routes(mgr):
 
 def session_of(console):
     cookie = console.send("GET", f"/login?token={console.token}").headers["Set-Cookie"]
-    assert "HttpOnly; SameSite=Lax" in cookie
+    assert set(cookie.split("; ")[1:]) == {"HttpOnly", "Max-Age=604800", "SameSite=Lax"}
     headers = {"Cookie": cookie.partition(";")[0]}
     html = console.send("GET", "/", headers=headers).text
     return headers, html.partition('data-csrf="')[2].partition('"')[0]
+
+
+def test_the_cookie_is_secure_behind_https_and_is_cleared_by_signing_out(console):
+    https = {"X-Forwarded-Proto": "https"}
+    answer = console.send("GET", f"/login?token={console.token}", headers=https)
+    assert "Secure" in answer.headers["Set-Cookie"].split("; ")
+    cookie, _ = session_of(console)
+    answer = console.send("POST", "/logout", headers=cookie)
+    cleared, *attributes = answer.headers["Set-Cookie"].split("; ")
+    assert cleared == cookie["Cookie"].partition("=")[0] + '=""'
+    assert set(attributes) == {"HttpOnly", "Max-Age=0", "SameSite=Lax"}
 
 
 def test_every_route_refuses_a_stranger(mgr, console):
