@@ -1,1 +1,1 @@
-"""The console and the HTTP API. It is a process of its own, and a client of the socket."""
+"""The console and the HTTP API. They run in their own process, as a client of the socket."""

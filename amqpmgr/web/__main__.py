@@ -1,4 +1,4 @@
-"""What the dispatcher runs. It logs whatever this writes to stderr."""
+"""The web process as the dispatcher starts it. The dispatcher logs what it writes to stderr."""
 
 import sys
 

@@ -1,20 +1,21 @@
-"""Puts the routes together."""
+"""Builds the aiohttp applications from their routes and middleware."""
 
 import logging
 from pathlib import Path
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from amqpmgr.config.supervisor.http_servers import HttpServer
 from amqpmgr.control.protocol import failure
 from amqpmgr.util.errors import Error, NoDaemonError, UsageError
 from amqpmgr.web import api, login, metrics, pages
-from amqpmgr.web.guard import Handler, add_headers, guard
+from amqpmgr.web.guard import add_headers, guard
 from amqpmgr.web.rpc import routes as rpc
 from amqpmgr.web.site import SITE, Site
 
 MAX_REQUEST_SIZE = 256 * 1024
-_STATUSES = {UsageError: 400, NoDaemonError: 503}
+_ERROR_STATUSES = {UsageError: 400, NoDaemonError: 503}
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ def rpc_app(site: Site, server: HttpServer) -> web.Application:
 
 
 def _application(site: Site) -> web.Application:
-    middlewares = [_explain_errors, _refuse_oversized]
+    middlewares = [_errors_as_json, _refuse_oversized]
     app = web.Application(client_max_size=MAX_REQUEST_SIZE, middlewares=middlewares)
     app[SITE] = site
     app.on_response_prepare.append(add_headers)
@@ -45,18 +46,18 @@ def _application(site: Site) -> web.Application:
 
 @web.middleware
 async def _refuse_oversized(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """aiohttp itself would wait for the body, and refuse only when too much has arrived."""
+    """Refuses a body by its declared length. aiohttp would first read it up to the limit."""
     if (declared := request.content_length or 0) > MAX_REQUEST_SIZE:
         raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_SIZE, declared)
     return await handler(request)
 
 
 @web.middleware
-async def _explain_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except Error as error:
-        return web.json_response(failure(error), status=_STATUSES.get(type(error), 409))
+        return web.json_response(failure(error), status=_ERROR_STATUSES.get(type(error), 409))
     except web.HTTPRequestEntityTooLarge:
         return _failure(f"a request may have at most {MAX_REQUEST_SIZE >> 10} KiB", 413)
     except web.HTTPError as error:

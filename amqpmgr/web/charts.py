@@ -1,4 +1,4 @@
-"""Lays out a program's history for the SVG template."""
+"""Turns a program's history into SVG paths and labels for the template."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -52,20 +52,20 @@ def _x(span: Span, now: float, moment: float) -> float:
 def _chart(key: str, values: list[tuple[int, float]], span: Span, now: float) -> Chart:
     title, label = _CHARTS[key]
     peak = max((value for _, value in values), default=None)
-    top = _round_above(peak or 0, whole=key in ("ready", "running"))
+    top = _axis_top(peak or 0, whole=key in ("ready", "running"))
 
     x = partial(_x, span, now)
-    runs: list[list[tuple[int, float]]] = []  # a gap in the figures is a gap in the line
+    segments: list[list[tuple[int, float]]] = []  # a gap in the figures is a gap in the line
     for moment, value in values:
-        if not runs or moment - runs[-1][-1][0] > span.step * 2:
-            runs.append([])
-        runs[-1].append((moment, value))
+        if not segments or moment - segments[-1][-1][0] > span.step * 2:
+            segments.append([])
+        segments[-1].append((moment, value))
     line = area = ""
-    for run in runs:
-        ends = [*run, (run[-1][0] + span.step, run[-1][1])]
-        path = "L".join(f"{x(moment)} {HEIGHT * (1 - value / top):.1f}" for moment, value in ends)
+    for segment in segments:
+        points = [*segment, (segment[-1][0] + span.step, segment[-1][1])]
+        path = "L".join(f"{x(moment)} {HEIGHT * (1 - value / top):.1f}" for moment, value in points)
         line += f"M{path}"
-        area += f"M{x(run[0][0])} {HEIGHT}L{path}V{HEIGHT}Z"
+        area += f"M{x(segment[0][0])} {HEIGHT}L{path}V{HEIGHT}Z"
     is_current = values and now - values[-1][0] <= span.step * 3
     return Chart(
         key=key,
@@ -79,8 +79,8 @@ def _chart(key: str, values: list[tuple[int, float]], span: Span, now: float) ->
     )
 
 
-def _round_above(peak: float, whole: bool) -> float:
-    """A round top for the axis, whose half is round too."""
+def _axis_top(peak: float, whole: bool) -> float:
+    """Returns a round number above `peak` for the top of the axis. Its half is round too."""
     if peak <= 0 or (whole and peak < 2):
         return 2
     magnitude: float = 10 ** math.floor(math.log10(peak))

@@ -1,4 +1,9 @@
-"""Who is asking: by token, by password, or by the cookie that either of those earned."""
+"""Checks tokens, passwords and session cookies.
+
+Each check returns a kind of user ("token", "read" or "password"), or None if it fails.
+A session is the text `KIND.EXPIRY.ID.SIGNATURE`. Nothing is stored for it until it is signed
+out of, so signing in works on a full disk.
+"""
 
 import hashlib
 import hmac
@@ -23,26 +28,45 @@ class User(NamedTuple):
     may_change: bool
 
 
+class EndedSessions:
+    """The sessions that were signed out of. Each is an empty file, which any web process sees."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def __contains__(self, session_id: str) -> bool:
+        return os.path.lexists(f"{self._folder}/{session_id}")
+
+    def add(self, session_id: str) -> None:
+        try:
+            files.make_folder(self._folder, 0o700)
+            self._remove_expired()
+            files.replace(f"{self._folder}/{session_id}", b"")
+        except OSError as error:
+            raise Error(f"cannot write to the state folder: {cause(error)}") from None
+
+    def _remove_expired(self) -> None:
+        for entry in os.scandir(self._folder):
+            with suppress(FileNotFoundError):
+                if entry.stat().st_mtime + SESSION_SECONDS < time.time():
+                    files.remove(entry.path)
+
+
 class Credentials:
     def __init__(self, web: Web, state_dir: str) -> None:
         paths = WebFiles(state_dir)
         self._web = web
-        self._ended = EndedSessions(paths.ended_sessions, SESSION_SECONDS)
-        self._token = web.token or (None if web.password else _generated(paths.token))
-        self._read_token = web.read_token or _generated(paths.read_token)
+        self._ended = EndedSessions(paths.ended_sessions)
+        self._token = web.token or (None if web.password else _load_or_generate(paths.token))
+        self._read_token = web.read_token or _load_or_generate(paths.read_token)
         self._users = {
             "token": User("the token's holder", True),
             "read": User("the read-only token's holder", False),
             "password": User(web.user or "", True),
         }
-        # With the credentials in it, changing any of them ends every session.
-        parts = (
-            _generated(paths.session_key),
-            self._token,
-            self._read_token,
-            web.user,
-            web.password,
-        )
+        # The key depends on every credential, so changing one of them ends all sessions.
+        secret = _load_or_generate(paths.session_key)
+        parts = secret, self._token, self._read_token, web.user, web.password
         self._key = digest(repr(parts).encode(), 32).encode()
         # Browsers send a host's cookies to all its ports, so each instance names its own.
         self.cookie_name = f"amqpmgr-{digest(b'cookie', 4, self._key)}"
@@ -56,7 +80,6 @@ class Credentials:
         return f"{url}login?token={quote(token, safe='')}" if token else url
 
     def kind_of_token(self, given: str) -> str | None:
-        """These two return a kind of user, for `user` and `new_session`."""
         for kind, token in (("token", self._token), ("read", self._read_token)):
             if token and _matches(given.strip(), token):
                 return kind
@@ -70,17 +93,17 @@ class Credentials:
         return self._users[kind]
 
     def new_session(self, kind: str, renewed: str | None = None) -> str:
-        """A renewed session keeps its id, so its open pages go on working and it ends as one."""
-        name = _session_id(renewed) if renewed else secrets.token_hex(8)
-        content = f"{kind}.{int(time.time()) + SESSION_SECONDS}.{name}"
+        """Returns a session. It keeps the id of `renewed`, so open pages keep their CSRF token."""
+        session_id = _session_id(renewed) if renewed else secrets.token_hex(8)
+        content = f"{kind}.{int(time.time()) + SESSION_SECONDS}.{session_id}"
         return f"{content}.{self._sign(content)}"
 
     def kind_of_session(self, session: str) -> str | None:
         content, _, signature = session.rpartition(".")
         if not _matches(signature, self._sign(content)):
             return None
-        kind, expiry, name = content.split(".")
-        return kind if time.time() < int(expiry) and name not in self._ended else None
+        kind, expiry, session_id = content.split(".")
+        return kind if time.time() < int(expiry) and session_id not in self._ended else None
 
     def end_session(self, session: str) -> None:
         self._ended.add(_session_id(session))
@@ -102,7 +125,7 @@ def hashed(password: str, salt: str | None = None) -> str:
 
 
 def is_right_login(given: tuple[str, str], expected: tuple[str | None, str | None]) -> bool:
-    """The expected password is plain, from `hashed`, or Supervisor's {SHA} form."""
+    """Compares (user, password) pairs. The expected password may be plain, scrypt or {SHA}."""
     (user, password), (right_user, stored) = given, expected
     if not right_user or not stored:
         return False
@@ -110,7 +133,8 @@ def is_right_login(given: tuple[str, str], expected: tuple[str | None, str | Non
         password = hashed(password, stored.split(":")[1])
     elif stored.startswith("{SHA}"):
         password = "{SHA}" + hashlib.sha1(_bytes(password)).hexdigest()
-    return _matches(user, right_user) & _matches(password, stored)
+    # Both are always compared, so that the time taken does not reveal which was wrong.
+    return all([_matches(user, right_user), _matches(password, stored)])
 
 
 def _session_id(session: str) -> str:
@@ -125,32 +149,9 @@ def _bytes(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
-def _generated(path: str) -> str:
+def _load_or_generate(path: str) -> str:
     with suppress(FileNotFoundError), open(path) as file:
         if saved := file.read().strip():
             return saved
     files.replace(path, f"{(created := secrets.token_urlsafe(32))}\n".encode())
     return created
-
-
-class EndedSessions:
-    def __init__(self, folder: str, lifetime: float) -> None:
-        self._folder = folder
-        self._lifetime = lifetime
-
-    def __contains__(self, session_id: str) -> bool:
-        return os.path.lexists(f"{self._folder}/{session_id}")
-
-    def add(self, session_id: str) -> None:
-        try:
-            files.make_folder(self._folder, 0o700)
-            self._remove_expired()
-            files.replace(f"{self._folder}/{session_id}", b"")
-        except OSError as error:
-            raise Error(f"cannot write to the state folder: {cause(error)}") from None
-
-    def _remove_expired(self) -> None:
-        for entry in os.scandir(self._folder):
-            with suppress(FileNotFoundError):
-                if entry.stat().st_mtime + self._lifetime < time.time():
-                    files.remove(entry.path)

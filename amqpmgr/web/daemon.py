@@ -1,4 +1,4 @@
-"""The web process's only ways to the dispatcher: its socket, and the command that starts it."""
+"""Calls the dispatcher through its socket, and runs the `amqpmgr` command."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ from amqpmgr.control.protocol import encode, result_of
 from amqpmgr.control.web_files import STARTED_BY_VARIABLE
 from amqpmgr.util.errors import Error, NoDaemonError
 
-_QUESTION_TIMEOUT = 3.0
+_QUERY_TIMEOUT = 3.0
 _MAX_ANSWER_SIZE = 256 * 1024 * 1024
 
 ProgressCallback = Callable[[str], Awaitable[None]]
@@ -24,15 +24,15 @@ ProgressCallback = Callable[[str], Awaitable[None]]
 
 class DaemonClient:
     def __init__(self, config: Config, node: str | None = None) -> None:
-        """With `node`, ours passes every command on to that node of its fleet."""
+        """With `node`, the local dispatcher relays every command to that node of its fleet."""
         self._config = config
         self.node = node
 
     async def query(self, command: str, **arguments: object) -> Any:
-        """For a command that changes nothing, and so must be answered at once."""
+        """Runs a command that only reads the dispatcher's state, with a short timeout."""
         is_relayed = self.node or command == "nodes" or arguments.get("fleet")
         try:
-            async with asyncio.timeout(_QUESTION_TIMEOUT * (3 if is_relayed else 1)):
+            async with asyncio.timeout(_QUERY_TIMEOUT * (3 if is_relayed else 1)):
                 return await self.call(command, arguments)
         except TimeoutError:
             raise NoDaemonError("the daemon does not answer") from None
@@ -44,7 +44,8 @@ class DaemonClient:
         by: str | None = None,
         progress: ProgressCallback | None = None,
     ) -> Any:
-        # Ours last, so that no caller's arguments can displace them.
+        """Runs a command with no timeout. `by` names the requester in the access log."""
+        # The arguments come first, so that a client cannot override the other fields.
         request = {**(arguments or {}), "command": command, "for": by, "progress": bool(progress)}
         request |= {"node": self.node} if self.node else {}
         with suppress(OSError, ValueError):
@@ -60,7 +61,7 @@ class DaemonClient:
         raise NoDaemonError("the daemon is not running")
 
     async def start(self, by: str) -> None:
-        """Returns when its first starts are done, or raises what `amqpmgr start` said."""
+        """Runs `amqpmgr start` to its end, and raises its message if it fails."""
         if self._config.supervisord and self._config.supervisord.nodaemon:
             raise Error("with nodaemon = true, start it from where it should run: amqpmgr start")
         result = await self.run_command("start", **{STARTED_BY_VARIABLE: by})
@@ -70,7 +71,7 @@ class DaemonClient:
     async def run_command(
         self, *words: str, **environment: str
     ) -> "subprocess.CompletedProcess[str]":
-        # Not asyncio's subprocess, which would kill it when the web process ends.
+        # asyncio's own subprocess would be killed when the web process ends.
         return await asyncio.to_thread(
             subprocess.run,
             [sys.executable, "-P", "-m", "amqpmgr", "-c", self._config.path, *words],

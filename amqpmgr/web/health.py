@@ -1,4 +1,4 @@
-"""What `check` finds, with the state of each server and of the write queue."""
+"""Builds the health report from `amqpmgr check` and the dispatcher's status."""
 
 import asyncio
 import json
@@ -9,14 +9,15 @@ from typing import Any
 from amqpmgr.util.errors import Error
 from amqpmgr.web.daemon import DaemonClient
 
-_FRESH_FOR = 2.0  # `check` imports every function, so viewers share a run
-_OF_STATUS = ("node", "pid", "problems", "warnings", "write_queue")
+_CACHE_SECONDS = 2.0  # `check` imports every handler function, so viewers share one run
+_CHECK_KEYS = ("problems", "warnings", "servers")  # not "processes", which has unmasked secrets
+_STATUS_KEYS = ("node", "pid", "problems", "warnings", "write_queue")
 
 
 class HealthChecker:
     def __init__(self, daemon: DaemonClient) -> None:
         self._daemon = daemon
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._checked: dict[str, Any] = {}
         self._checked_at = float("-inf")
 
@@ -25,19 +26,14 @@ class HealthChecker:
         daemon = None
         with suppress(Error):
             status = await self._daemon.query("status")
-            daemon = {key: status[key] for key in _OF_STATUS}
+            daemon = {key: status[key] for key in _STATUS_KEYS}
         return {**checked, "daemon": daemon}
 
     async def _check(self) -> dict[str, Any]:
-        async with self._turn:
-            if time.monotonic() - self._checked_at > _FRESH_FOR:
-                result = await self._daemon.run_command("check", "--json")
-                found = (
-                    json.loads(result.stdout) if result.stdout else {"problems": [result.stderr]}
-                )
-                # Not `processes`, whose commands and environments are unmasked.
-                self._checked = {
-                    key: found.get(key, []) for key in ("problems", "warnings", "servers")
-                }
+        async with self._lock:
+            if time.monotonic() - self._checked_at > _CACHE_SECONDS:
+                run = await self._daemon.run_command("check", "--json")
+                found = json.loads(run.stdout) if run.stdout else {"problems": [run.stderr]}
+                self._checked = {key: found.get(key, []) for key in _CHECK_KEYS}
                 self._checked_at = time.monotonic()
             return self._checked

@@ -1,4 +1,4 @@
-"""The figures behind the charts, kept on disk for a day."""
+"""Records the figures behind the charts in SQLite, and keeps them for a day."""
 
 import asyncio
 import logging
@@ -15,11 +15,12 @@ from amqpmgr.web.daemon import DaemonClient
 
 FORMAT = 1
 INTERVAL = 10
+_PRUNE_INTERVAL = 600
 
 
 class Span(NamedTuple):
-    seconds: int
-    step: int
+    seconds: int  # that a chart covers
+    step: int  # seconds in one bucket
 
 
 SPANS = {"hour": Span(3600, INTERVAL), "day": Span(86400, 240)}
@@ -56,7 +57,7 @@ _READ = """
 _READ_MARKS = """
     SELECT time, text FROM marks WHERE program = ? AND time > ? ORDER BY time DESC LIMIT 1000
 """
-_DECISIONS = ("scaled", "not_scaled")
+_DECISION_EVENTS = ("scaled", "not_scaled")
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ class History:
                 with suppress(Error):  # while the dispatcher is away, the charts have a gap
                     programs = (await self._daemon.query("programs"))["programs"]
                     self.record(programs, time.time(), time.monotonic())
-                    await self.note_decisions()
+                    await self.record_decisions()
                 has_failed = False
             except sqlite3.Error as error:
                 if not has_failed:
@@ -89,22 +90,24 @@ class History:
         elapsed, self._last_at = monotonic - self._last_at, monotonic
         rows = []
         for name, program in self._last.items():
-            growths = [_growth(last.get(name, {}).get(key), program[key]) for key in _COUNTERS]
-            seconds = 0.0 if growths[0] is None else float(elapsed)
-            figures = program["ready"], program["running"], seconds, *growths
+            increases = [_increase(last.get(name, {}).get(key), program[key]) for key in _COUNTERS]
+            seconds = 0.0 if increases[0] is None else float(elapsed)
+            figures = program["ready"], program["running"], seconds, *increases
             rows += [(step, name, int(now // step * step), *figures) for _, step in SPANS.values()]
         with self._database as database:
             database.executemany(_ADD, rows)
-            if now % 600 < INTERVAL or not last:
+            if now % _PRUNE_INTERVAL < INTERVAL or not last:
                 for seconds, step in SPANS.values():
-                    outside = "DELETE FROM buckets WHERE step = ? AND time < ?"
-                    database.execute(outside, (step, now - seconds - step))
+                    expired = "DELETE FROM buckets WHERE step = ? AND time < ?"
+                    database.execute(expired, (step, now - seconds - step))
                 database.execute("DELETE FROM marks WHERE time < ?", [now - SPANS["day"].seconds])
 
-    async def note_decisions(self) -> None:
-        """The autoscaler's, which the events would not keep for a day."""
+    async def record_decisions(self) -> None:
+        """Copies the autoscaler's decisions from the event log, which may not keep them a day."""
         events = (await self._daemon.query("events", after=self._last_event))["events"]
-        marks = [(e["subject"], e["time"], e["text"]) for e in events if e["kind"] in _DECISIONS]
+        marks = [
+            (e["subject"], e["time"], e["text"]) for e in events if e["kind"] in _DECISION_EVENTS
+        ]
         with self._database as database:
             database.executemany("INSERT OR IGNORE INTO marks VALUES (?, ?, ?)", marks)
         self._last_event = events[-1]["id"] if events else self._last_event
@@ -142,6 +145,6 @@ class History:
         return database
 
 
-def _growth(before: float | None, now: float | None) -> float | None:
-    """Not known across a new dispatcher, whose totals start again."""
+def _increase(before: float | None, now: float | None) -> float | None:
+    """Returns how much a counter grew, or None if it is unknown or a new dispatcher reset it."""
     return None if before is None or now is None or now < before else now - before

@@ -1,4 +1,4 @@
-"""Server-sent events. One loop asks the dispatcher, however many pages are open."""
+"""Streams the overview as server-sent events. One loop polls, however many pages are open."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ from amqpmgr.web.daemon import DaemonClient
 from amqpmgr.web.overview import OverviewRenderer, RenderedOverview
 
 INTERVAL = 0.5
-_MAX_BEHIND = 20  # a page that has missed this many messages connects again and starts afresh
+_MAX_UNREAD = 20  # a page this far behind is disconnected, and starts afresh
 _SEND_TIMEOUT = 30.0
 _EMPTY = RenderedOverview({}, {})
 
@@ -30,7 +30,8 @@ def encode_event(**fields: object) -> bytes:
 async def stream(
     request: web.Request, events: AsyncGenerator[bytes], must_end: Callable[[web.Request], bool]
 ) -> web.StreamResponse:
-    headers = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}  # the last for nginx
+    # X-Accel-Buffering stops nginx from holding the events back.
+    headers = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}
     response = web.StreamResponse(headers=headers)
     await response.prepare(request)
     await response.write(b"retry: 500\n\n")
@@ -45,29 +46,30 @@ async def stream(
 class LiveFeed:
     def __init__(self, daemon: DaemonClient) -> None:
         self.daemon = daemon
-        self._overview = OverviewRenderer(daemon.node)
+        self._renderer = OverviewRenderer(daemon.node)
         self._meter = UsageMeter()
         self._state: dict[str, Any] = {}
         self._sent = _EMPTY
-        self._pages: dict[asyncio.Queue[bytes | None], bool] = {}  # whether each wants the pieces
+        # The queue of each open page, and whether that page wants the pieces. None ends a queue.
+        self._subscribers: dict[asyncio.Queue[bytes | None], bool] = {}
         self._poller: asyncio.Task[None] | None = None
 
-    async def picture(self) -> RenderedOverview:
-        return self._overview.picture(await self._status())
+    async def overview(self) -> RenderedOverview:
+        return self._renderer.render(await self._status())
 
     async def events(self, wants_pieces: bool) -> AsyncGenerator[bytes]:
-        """Everything at first, and then what has changed."""
-        page: asyncio.Queue[bytes | None] = asyncio.Queue()
-        self._pages[page] = wants_pieces
+        """Yields the whole overview at first, and then only what has changed."""
+        queue: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._subscribers[queue] = wants_pieces
         try:
             if not self._poller:
                 self._poller = asyncio.create_task(self._poll())
             elif self._state:
-                page.put_nowait(self._event(self._sent._asdict() if wants_pieces else {}))
-            while data := await page.get():
+                queue.put_nowait(self._event(self._sent._asdict() if wants_pieces else {}))
+            while data := await queue.get():
                 yield data
         finally:
-            self._pages.pop(page, None)
+            self._subscribers.pop(queue, None)
 
     async def _status(self) -> dict[str, Any]:
         status: dict[str, Any] = await self.daemon.query("status", usage=bool(self.daemon.node))
@@ -77,21 +79,20 @@ class LiveFeed:
 
     async def _poll(self) -> None:
         try:
-            while self._pages:
+            while self._subscribers:
                 began = time.monotonic()
-                await self._look()
-                # With very many processes, it rests at least as long as it has worked.
-                await asyncio.sleep(
-                    max(INTERVAL - (spent := time.monotonic() - began), min(spent, 1))
-                )
+                await self._broadcast()
+                spent = time.monotonic() - began
+                # With very many processes, rest as long as the work took, up to a second.
+                await asyncio.sleep(max(INTERVAL - spent, min(spent, 1)))
         except Exception:
             log.exception("the live view failed unexpectedly")
-            for page in self._pages:
-                page.put_nowait(None)
+            for queue in self._subscribers:
+                queue.put_nowait(None)
         finally:
             self._poller, self._state, self._sent = None, {}, _EMPTY
 
-    async def _look(self) -> None:
+    async def _broadcast(self) -> None:
         changes: dict[str, Any] = {}
         try:
             status = await self._status()
@@ -99,18 +100,18 @@ class LiveFeed:
             self._state = {"away": str(error)}
         else:
             self._state = {"last_event": status["last_event"], "problems": len(status["problems"])}
-            last, self._sent = self._sent, self._overview.picture(status)
+            last, self._sent = self._sent, self._renderer.render(status)
             pieces = self._sent.pieces
             changes["pieces"] = {k: v for k, v in pieces.items() if last.pieces.get(k) != v}
             if self._sent.layout != last.layout or last is _EMPTY:
                 changes["layout"] = self._sent.layout
         messages = {True: self._event(changes), False: self._event({})}
-        for page, wants_pieces in list(self._pages.items()):
-            if page.qsize() < _MAX_BEHIND:
-                page.put_nowait(messages[wants_pieces])
+        for queue, wants_pieces in list(self._subscribers.items()):
+            if queue.qsize() < _MAX_UNREAD:
+                queue.put_nowait(messages[wants_pieces])
             else:
-                del self._pages[page]
-                page.put_nowait(None)
+                del self._subscribers[queue]
+                queue.put_nowait(None)
 
     def _event(self, changes: dict[str, Any]) -> bytes:
         return encode_event(now=round(time.monotonic(), 1), **self._state, **changes)

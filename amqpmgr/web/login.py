@@ -1,4 +1,4 @@
-"""Signing in and out."""
+"""The routes that sign a browser in and out."""
 
 import logging
 import re
@@ -18,10 +18,10 @@ log = logging.getLogger(__name__)
 @routes.get("/login")
 async def show_form(request: web.Request) -> web.Response:
     if token := request.query.get("token"):
-        return _conclude(
+        return _finish_sign_in(
             request, await authenticate_token(request, token), "That link is no longer valid."
         )
-    return _form(request, None)
+    return _render_form(request, None)
 
 
 @routes.post("/login")
@@ -33,7 +33,7 @@ async def submit_form(request: web.Request) -> web.Response:
     user = str(form.get("user", ""))
     kind = await authenticate_password(request, user, str(form.get("password", "")))
     takes_password = request.app[SITE].credentials.takes_password
-    return _conclude(
+    return _finish_sign_in(
         request, kind, "Wrong user or password." if takes_password else "Wrong token.", user
     )
 
@@ -47,11 +47,11 @@ async def sign_out(request: web.Request) -> web.Response:
     return response
 
 
-def _conclude(
-    request: web.Request, kind: str | None, complaint: str, user: str = ""
+def _finish_sign_in(
+    request: web.Request, kind: str | None, error: str, user: str = ""
 ) -> web.Response:
     if not kind:
-        return _form(request, complaint, user)
+        return _render_form(request, error, user)
     # The redirect also takes the token out of the address bar.
     response = web.Response(status=303, headers={"Location": f"./{_next_page(request)}"})
     _set_session_cookie(request, response, _session_for(request, kind), SESSION_SECONDS)
@@ -59,7 +59,7 @@ def _conclude(
 
 
 def _session_for(request: web.Request, kind: str) -> str:
-    """A browser has one cookie, so it must be left with no session that it cannot sign out of."""
+    """Renews the browser's session, or replaces it. A replaced one is ended, as its cookie goes."""
     credentials = request.app[SITE].credentials
     earlier = request.cookies.get(credentials.cookie_name, "")
     earlier_kind = credentials.kind_of_session(earlier)
@@ -74,7 +74,7 @@ def _session_for(request: web.Request, kind: str) -> str:
 
 
 def _next_page(request: web.Request) -> str:
-    """Only ever one of our own pages."""
+    """Returns the page to show after signing in. Anything but a console page is ignored."""
     page = request.query.get("next", "")
     return page if re.fullmatch(r"[a-z]+(\?[\w=&%.+@-]*)?", page, re.ASCII) else ""
 
@@ -93,11 +93,11 @@ def _set_session_cookie(
     )
 
 
-def _form(request: web.Request, complaint: str | None, user: str = "") -> web.Response:
+def _render_form(request: web.Request, error: str | None, user: str = "") -> web.Response:
     html = templates.get_template("login.html").render(
         takes_password=request.app[SITE].credentials.takes_password,
-        complaint=complaint,
+        error=error,
         user=user,
         next=_next_page(request),
     )
-    return web.Response(text=html, content_type="text/html", status=401 if complaint else 200)
+    return web.Response(text=html, content_type="text/html", status=401 if error else 200)

@@ -12,50 +12,50 @@ from amqpmgr.web.live import encode_event
 from amqpmgr.web.site import Site
 
 _INTERVAL = 0.25
-_TICKS_BETWEEN_LOOKUPS = 8
+_READS_BETWEEN_LOOKUPS = 8
 
 
 class LogView:
     def __init__(
         self, site: Site, daemon: DaemonClient, target: str | None, own: str | None, count: int
     ) -> None:
-        """Either the output of a target, or amqpmgr's own `access` or `error` log."""
+        """Shows the output of `target`, or else amqpmgr's `own` log: "access" or "error"."""
         if bool(target) == bool(own):
             raise UsageError("name a target, or own=access or own=error")
         self._daemon = daemon
         self._count = count
-        self._choice = {"own": own} if own else {"targets": [target]}
-        self._writers = own_log(site.config.common, own) if own else []
+        self._selection = {"own": own} if own else {"targets": [target]}
+        self._files = own_log(site.config.common, own) if own else []
         self._redactor = site.redactor
         self._reader = LogReader(site.redactor.redact)
-        self._follower = random_hex(8)
+        self._follower_id = random_hex(8)
 
     async def last_lines(self) -> list[Line]:
-        await self._look_up()
+        await self._find_files()
         await self._redactor.refresh()
         return await self._read()
 
     async def events(self, first: list[Line]) -> AsyncGenerator[bytes]:
         yield encode_event(lines=first, is_first=True)
         while True:
-            for _ in range(_TICKS_BETWEEN_LOOKUPS):
+            for _ in range(_READS_BETWEEN_LOOKUPS):
                 await asyncio.sleep(_INTERVAL)
                 try:
                     if lines := await self._read():
                         yield encode_event(lines=lines)
-                except Error:  # the page connects again, and is told why
+                except Error:  # the page reconnects, and then gets the error
                     return
             with suppress(Error):  # the dispatcher is away, but the files are still there
-                await self._look_up()
-            yield b":\n\n"  # so that a proxy keeps a quiet stream open
+                await self._find_files()
+            yield b":\n\n"  # a comment, so that a proxy keeps a quiet stream open
 
-    async def _look_up(self) -> None:
-        if not self._daemon.node and "targets" in self._choice:
-            logs = (await self._daemon.query("logs", **self._choice))["logs"]
-            self._writers = [(log["name"], log["file"]) for log in logs]
+    async def _find_files(self) -> None:
+        if not self._daemon.node and "targets" in self._selection:
+            logs = (await self._daemon.query("logs", **self._selection))["logs"]
+            self._files = [(log["name"], log["file"]) for log in logs]
 
     async def _read(self) -> list[Line]:
         if not self._daemon.node:
-            return await asyncio.to_thread(self._reader.read, self._writers, self._count)
-        asked = {"lines": self._count, "follower": self._follower, **self._choice}
-        return list((await self._daemon.query("tail", **asked))["lines"])
+            return await asyncio.to_thread(self._reader.read, self._files, self._count)
+        arguments = {"lines": self._count, "follower": self._follower_id, **self._selection}
+        return list((await self._daemon.query("tail", **arguments))["lines"])

@@ -42,11 +42,11 @@ async def metrics(request: web.Request) -> web.Response:
     with suppress(Error):
         status = await request.app[SITE].daemon.query("status")
     registry = CollectorRegistry()
-    registry.register(_Status(status))
+    registry.register(_StatusCollector(status))
     return web.Response(body=generate_latest(registry), headers={"Content-Type": _CONTENT_TYPE})
 
 
-class _Status(Collector):
+class _StatusCollector(Collector):
     def __init__(self, status: dict[str, Any] | None) -> None:
         self._status = status
 
@@ -73,11 +73,11 @@ class _Status(Collector):
 
 def _process_gauges(status: dict[str, Any]) -> Iterator[Metric]:
     states = Counter((process["program"], process["state"]) for process in status["processes"])
-    ailing = Counter(p["program"] for p in status["processes"] if p["health"] != "ok")
+    not_ok = Counter(p["program"] for p in status["processes"] if p["health"] != "ok")
     by_state = GaugeMetricFamily("amqpmgr_processes", "Processes", labels=["program", "state"])
     unhealthy = GaugeMetricFamily("amqpmgr_unhealthy_processes", "Not ok", labels=["program"])
     for name in (program["name"] for program in status["programs"]):
-        unhealthy.add_metric([name], ailing[name])
+        unhealthy.add_metric([name], not_ok[name])
         for state in State:
             by_state.add_metric([name, state], states[name, state])
     yield from (by_state, unhealthy)

@@ -8,23 +8,23 @@ from amqpmgr.config.loader import load
 from amqpmgr.config.model import Config
 from amqpmgr.util.errors import Error
 
-_FRESH_FOR = 1.0  # a client that polls a log must not have the files read for each request
+_CACHE_SECONDS = 1.0  # so that a client which polls a log does not load the config each time
 
 
 class Redactor:
     def __init__(self, config: Config) -> None:
-        self._first = self._latest = config
-        self._turn = asyncio.Lock()
+        self._initial = self._latest = config
+        self._lock = asyncio.Lock()
         self._read_at = float("-inf")
 
     async def refresh(self) -> None:
-        """Call it before a log is opened. The daemon would not load a broken config either."""
-        async with self._turn:
-            if time.monotonic() - self._read_at > _FRESH_FOR:
-                with suppress(Error):
-                    first = self._first
-                    self._latest = await asyncio.to_thread(load, first.path, first.common.node)
+        """Loads the config again; call it before opening a log. A broken config is ignored."""
+        async with self._lock:
+            if time.monotonic() - self._read_at > _CACHE_SECONDS:
+                with suppress(Error):  # the daemon would not load it either
+                    initial = self._initial
+                    self._latest = await asyncio.to_thread(load, initial.path, initial.common.node)
                 self._read_at = time.monotonic()
 
     def redact(self, text: str) -> str:
-        return self._first.redact(self._latest.redact(text))
+        return self._initial.redact(self._latest.redact(text))

@@ -1,4 +1,4 @@
-"""The templates, in which everything is escaped, and how they show figures."""
+"""The Jinja environment, which escapes everything, and the filters that format figures."""
 
 from urllib.parse import urlencode
 
@@ -28,12 +28,12 @@ def duration(seconds: float | None) -> str:
 
 
 def visible(text: str) -> str:
-    """A browser draws nothing for a control character."""
+    """Escapes control characters, for which a browser would draw nothing."""
     return "\n".join(map(printable, text.split("\n")))
 
 
-def on(href: str, node: str | None) -> str:
-    """The same page of another node."""
+def on_node(href: str, node: str | None) -> str:
+    """Returns the link to the same page of `node`. None means the local node."""
     return f"{href}{'&' if '?' in href else '?'}{urlencode({'node': node})}" if node else href
 
 
@@ -45,6 +45,6 @@ templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-templates.filters.update(number=number, size=size, span=span, moment=moment, on=on)
+templates.filters.update(number=number, size=size, span=span, moment=moment, on_node=on_node)
 templates.filters.update(clears_in=clears_in, scaling_text=scaling_text, duration=duration)
 templates.filters.update(visible=visible)

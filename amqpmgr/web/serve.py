@@ -1,4 +1,4 @@
-"""Runs the web process: opens its ports and sockets, and says which it got."""
+"""Runs the web process: opens its ports and sockets, and announces the console's URL."""
 
 import asyncio
 import grp
@@ -22,12 +22,18 @@ from amqpmgr.util.errors import Error, cause
 from amqpmgr.web.app import console_app, rpc_app
 from amqpmgr.web.site import Site
 
+_RETRY_INTERVAL = 2.0
+
+log = logging.getLogger(__name__)
+
 
 class Endpoint:
+    """A port or Unix socket that serves an application. Opening it can be retried."""
+
     def __init__(
         self, app: web.Application, bind: Callable[[], socket.socket], name: str, citation: str
     ) -> None:
-        # A handler that is cancelled when its client goes would otherwise follow a log for ever.
+        # Without handler_cancellation, a log would be followed for ever after its client has left.
         self._runner = web.AppRunner(
             app, access_log=None, handler_cancellation=True, shutdown_timeout=0.2
         )
@@ -38,13 +44,15 @@ class Endpoint:
         self.url: str | None = None
 
     async def open(self) -> str | None:
-        """Returns why it cannot, if so."""
+        """Starts listening, unless already open. Returns a warning if that fails."""
         if self.url:
             return None
         try:
             listener = self._bind()
         except (OSError, KeyError) as error:
-            reason = os.strerror(number).lower() if (number := _errno(error)) else cause(error)
+            # Python's own text for a failed bind repeats the address.
+            errno = getattr(error, "errno", None) or 0
+            reason = os.strerror(errno).lower() if errno > 0 else cause(error)
             return f"cannot open {self._name}: {reason}{self._citation}"
         address = listener.getsockname()
         await self._runner.setup()
@@ -53,7 +61,8 @@ class Endpoint:
             self._socket_path, self.url = address, f"unix://{address}"
         else:
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address[0], address[0])
-            self.url = f"http://{f'[{host}]' if ':' in host else host}:{address[1]}/"
+            url_host = f"[{host}]" if ":" in host else host
+            self.url = f"http://{url_host}:{address[1]}/"
         return None
 
     async def close(self) -> None:
@@ -63,29 +72,30 @@ class Endpoint:
             await self._runner.cleanup()
 
 
-def console_endpoint(settings: Web, app: web.Application) -> Endpoint:
+def _console_endpoint(settings: Web, app: web.Application) -> Endpoint:
     name = f"the console at {settings.host}:{settings.port}"
-    return Endpoint(app, lambda: _tcp(settings.host, settings.port), name, settings.cite("port"))
+    return Endpoint(
+        app, lambda: _listen_tcp(settings.host, settings.port), name, settings.cite("port")
+    )
 
 
-def rpc_endpoint(server: HttpServer, app: web.Application) -> Endpoint:
+def _rpc_endpoint(server: HttpServer, app: web.Application) -> Endpoint:
     def bind() -> socket.socket:
         if server.port:
-            return _tcp(*server.port)
-        uid, gid = _owner(server.chown) if server.chown else (-1, -1)
+            return _listen_tcp(*server.port)
+        uid, gid = _parse_owner(server.chown) if server.chown else (-1, -1)
         return listen(str(server.file), server.chmod, gid, uid)
 
     citation = server.cite("port" if server.port else "file")
     return Endpoint(app, bind, f"{server} for supervisorctl", citation)
 
 
-def _tcp(host: str, port: int) -> socket.socket:
-    return socket.create_server(
-        (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-    )
+def _listen_tcp(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family)
 
 
-def _owner(chown: str) -> tuple[int, int]:
+def _parse_owner(chown: str) -> tuple[int, int]:
     user, _, group = chown.partition(":")
     uid = int(user) if user.isdecimal() else pwd.getpwnam(user).pw_uid
     if not group:
@@ -93,21 +103,10 @@ def _owner(chown: str) -> tuple[int, int]:
     return uid, int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
 
 
-def _errno(error: Exception) -> int:
-    """Python's own text for a failed bind repeats the address."""
-    number = getattr(error, "errno", None) or 0
-    return max(number, 0)
-
-
-_RETRY_INTERVAL = 2.0
-
-log = logging.getLogger(__name__)
-
-
 def serve(config: Config, on_listening: Callable[[str], None] | None = None) -> None:
-    """With `on_listening` it runs alone, and gives that the sign-in link."""
+    """Serves until a signal. Only `amqpmgr web` gives `on_listening`, to get the sign-in link."""
     logging.basicConfig(format="%(message)s")
-    # It logs a traceback for every malformed request, which anybody can send.
+    # aiohttp logs a traceback for every malformed request, which anybody can send.
     logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
     asyncio.run(_serve(config, on_listening))
 
@@ -123,10 +122,10 @@ async def _serve(config: Config, on_listening: Callable[[str], None] | None) -> 
             lock = cleanup.enter_context(files.PidLock(path))
         except files.LockHeldError as error:
             raise Error(f"cannot run the console: {error}") from None
-        endpoints = [rpc_endpoint(server, rpc_app(site, server)) for server in config.http_servers]
+        endpoints = [_rpc_endpoint(server, rpc_app(site, server)) for server in config.http_servers]
         console = None
         if config.web.enabled or on_listening:
-            console = console_endpoint(config.web, console_app(site))
+            console = _console_endpoint(config.web, console_app(site))
             endpoints.append(console)
             cleanup.callback(asyncio.create_task(site.history.record_forever()).cancel)
         for endpoint in endpoints:
@@ -143,16 +142,16 @@ async def _serve(config: Config, on_listening: Callable[[str], None] | None) -> 
                 await asyncio.wait_for(stopping.wait(), _RETRY_INTERVAL)
             except TimeoutError:
                 if os.getppid() != parent and not on_listening and not os.path.exists(path):
-                    return  # its dispatcher has died and its files are gone: nobody would end it
+                    return  # the dispatcher and the lock file are gone, so nobody would stop us
                 lock.repair()
                 await _open(endpoints, console, site)
 
 
 async def _open(endpoints: list[Endpoint], console: Endpoint | None, site: Site) -> Announcement:
-    """Opens those that are not open yet."""
-    troubles = [await endpoint.open() for endpoint in endpoints]
+    """Opens the endpoints that are still closed, and publishes the URL and any warnings."""
+    warnings = [await endpoint.open() for endpoint in endpoints]
     url = console and console.url and (site.config.web.url or console.url)
-    announcement = Announcement(url or None, tuple(filter(None, troubles)))
+    announcement = Announcement(url or None, tuple(filter(None, warnings)))
     if announcement != site.files.announcement():
         site.files.announce(os.getpid(), announcement)
     return announcement

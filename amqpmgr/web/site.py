@@ -14,7 +14,7 @@ from amqpmgr.web.live import LiveFeed
 from amqpmgr.web.redaction import Redactor
 from amqpmgr.web.throttle import Throttle
 
-_MOST_NODES_VIEWED = 32
+_MAX_FEEDS = 32  # one for each node that is viewed
 
 
 class Site:
@@ -25,21 +25,19 @@ class Site:
         self.credentials = Credentials(config.web, config.common.state_dir)
         self.redactor = Redactor(config)
         self.throttle = Throttle()
-        self._live = lru_cache(_MOST_NODES_VIEWED)(
-            lambda node: LiveFeed(DaemonClient(config, node))
-        )
+        self._feeds = lru_cache(_MAX_FEEDS)(lambda node: LiveFeed(DaemonClient(config, node)))
         self.health = HealthChecker(self.daemon)
         self.history = History(self.files.history, self.daemon)
 
     def live(self, node: str | None) -> LiveFeed:
-        return self._live(None if node == self.config.common.node else node or None)
+        return self._feeds(None if node == self.config.common.node else node or None)
 
 
 SITE = web.AppKey("site", Site)
 
 
 def live_for(request: web.Request) -> LiveFeed:
-    """Of the node that the request names, or of ours."""
+    """Returns the feed of the node that the request names, by default the local one."""
     return request.app[SITE].live(request.query.get("node"))
 
 

@@ -1,4 +1,4 @@
-"""The methods that change something. They have Supervisor's names, and its meanings."""
+"""The XML-RPC methods that change something, with Supervisor's names and meanings."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -10,9 +10,8 @@ from amqpmgr.web.daemon import DaemonClient
 from amqpmgr.web.rpc.processes import FaultCode, RpcProcess, StatusSnapshot, whole_group
 
 Results = list[dict[str, Any]]
-Action = Callable[
-    [list[RpcProcess]], Awaitable[Results]
-]  # leaves out those that it does not apply to
+# An action returns no result for a process that it does not apply to.
+Action = Callable[[list[RpcProcess]], Awaitable[Results]]
 
 
 class Control:
@@ -21,7 +20,7 @@ class Control:
         self._by = by
 
     async def startProcess(self, name: str, wait: bool = True) -> bool | Results:
-        return await self._on_one(name, lambda e: self._start(e, wait), FaultCode.ALREADY_STARTED)
+        return await self._apply(name, lambda e: self._start(e, wait), FaultCode.ALREADY_STARTED)
 
     async def startProcessGroup(self, name: str, wait: bool = True) -> Results:
         return await self._start((await self._snapshot()).group(name), wait)
@@ -30,7 +29,7 @@ class Control:
         return await self._start((await self._snapshot()).entries, wait)
 
     async def stopProcess(self, name: str, wait: bool = True) -> bool | Results:
-        return await self._on_one(name, lambda e: self._stop(e, wait), FaultCode.NOT_RUNNING)
+        return await self._apply(name, lambda e: self._stop(e, wait), FaultCode.NOT_RUNNING)
 
     async def stopProcessGroup(self, name: str, wait: bool = True) -> Results:
         return await self._stop((await self._snapshot()).group(name), wait)
@@ -44,7 +43,7 @@ class Control:
     async def signalProcess(self, name: str, signal: str | int) -> bool | Results:
         if not _is_signal(signal) and not whole_group(name):
             raise FaultCode.BAD_SIGNAL.fault(signal)
-        return await self._on_one(name, lambda e: self._signal(e, signal), FaultCode.NOT_RUNNING)
+        return await self._apply(name, lambda e: self._signal(e, signal), FaultCode.NOT_RUNNING)
 
     async def signalProcessGroup(self, name: str, signal: str | int) -> Results:
         return await self._signal((await self._snapshot()).group(name), signal)
@@ -72,9 +71,9 @@ class Control:
         return True
 
     async def restart(self) -> bool:
-        """`supervisorctl reload`: the config is read again, and every process is a new one."""
+        """Does `supervisorctl reload`: reads the config again, and replaces every process."""
         await self._plan()
-        # One command, given before the answer, so that whatever the client says next overrides it.
+        # This is one command, sent before we answer, so the client's next command overrides it.
         await self._call_ignoring_failure("reload", restart_all=True, wait=False)
         return True
 
@@ -83,7 +82,7 @@ class Control:
         await self._call("shutdown", wait=False)
         return True
 
-    async def _on_one(self, name: str, action: Action, if_skipped: FaultCode) -> bool | Results:
+    async def _apply(self, name: str, action: Action, if_skipped: FaultCode) -> bool | Results:
         snapshot = await self._snapshot()
         if group := whole_group(name):
             return await action(snapshot.group(group))
@@ -95,7 +94,7 @@ class Control:
         return True
 
     async def _start(self, entries: list[RpcProcess], wait: bool) -> Results:
-        # One that runs may be waiting for its turn to stop, which this calls off.
+        # Running processes are included, since `start` cancels a stop that is queued for them.
         if targets := [entry.target for entry in entries if entry.process["state"] != "backoff"]:
             await self._call_ignoring_failure("start", targets=targets, wait=wait)
         if not (idle := [entry.target for entry in entries if not entry.is_running]):
@@ -106,13 +105,13 @@ class Control:
     async def _stop(
         self, entries: list[RpcProcess], wait: bool, programs: Sequence[str] = ()
     ) -> Results:
-        # One that is stopping may be in a restart, and would start again unless told not to.
+        # A stopping process is included, since it may be restarting and would then start again.
         active = [e for e in entries if e.is_running or e.process["state"] == "stopping"]
         await self._stop_existing([*programs, *(entry.target for entry in active)], wait)
         return [entry.result(FaultCode.SUCCESS) for entry in active]
 
     async def _stop_existing(self, targets: list[str], wait: bool) -> None:
-        """A process that was stopping for good may have gone since the snapshot."""
+        """Stops the targets, leaving out any that has been removed since the snapshot."""
         while targets:
             try:
                 await self._call("stop", targets=targets, wait=wait)
@@ -145,7 +144,7 @@ class Control:
         return await self._daemon.call(command, arguments, self._by)
 
     async def _call_ignoring_failure(self, command: str, **arguments: object) -> None:
-        """For a command whose failures show in the state of each process."""
+        """Runs a command whose failures the caller reads from the state of each process."""
         try:
             await self._call(command, **arguments)
         except (NoDaemonError, UsageError):

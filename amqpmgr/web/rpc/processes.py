@@ -1,4 +1,4 @@
-"""Our processes as Supervisor would describe them."""
+"""Supervisor's fault codes, and our processes as Supervisor would describe them."""
 
 import datetime
 import time
@@ -97,12 +97,11 @@ class StatusSnapshot:
     def __init__(self, status: dict[str, Any]) -> None:
         self.status = status
         self.groups = {program["prefix"] for program in status["programs"]}
-        # In a restart a name has two processes, of which Supervisor's clients expect one.
+        # In a restart two processes share a name. Clients expect one, so the new one is shown.
         self._entries: dict[tuple[str, str], RpcProcess] = {}
-        for entry in map(
-            _entry, sorted(status["processes"], key=lambda p: p["state"] == "stopping")
-        ):
-            self._entries.setdefault((entry.group, entry.name), entry)
+        for process in sorted(status["processes"], key=lambda p: p["state"] == "stopping"):
+            key = _split(process["name"])
+            self._entries.setdefault(key, RpcProcess(*key, process))
 
     @classmethod
     async def take(cls, daemon: DaemonClient) -> "StatusSnapshot":
@@ -127,13 +126,9 @@ class StatusSnapshot:
 
 
 def whole_group(namespec: str) -> str | None:
-    """The group that `g:` or `g:*` means."""
+    """Returns `g` for `g:` or `g:*`, and None for the name of one process."""
     group, name = _split(namespec)
     return group if name in ("", "*") else None
-
-
-def _entry(process: dict[str, Any]) -> RpcProcess:
-    return RpcProcess(*_split(process["name"]), process)
 
 
 def _split(namespec: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""The methods that only look. They have Supervisor's names, and its meanings."""
+"""The XML-RPC methods that only read, with Supervisor's names and meanings."""
 
 import os
 import time
@@ -80,13 +80,13 @@ class Queries:
         return self._site.redactor.redact(text)
 
     async def _tail(self, pattern: str, offset: int, length: int) -> list[Any]:
-        """The last `length` bytes if there is anything after `offset`, and where to go on."""
+        """Returns the last `length` bytes, the next offset, and whether bytes were skipped."""
         if not (path := readable_path(pattern)):
             return ["", 0, False]
         size = os.path.getsize(path)
-        has_news = offset < size and length > 0
+        has_new_text = offset < size and length > 0
         start = max(size - length, 0)
-        text = await self._read(pattern, start, min(length, size)) if has_news else ""
+        text = await self._read(pattern, start, min(length, size)) if has_new_text else ""
         return [text, min(size, _MAX_INTEGER), size > offset + length]
 
 

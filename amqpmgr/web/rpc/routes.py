@@ -1,4 +1,4 @@
-"""/RPC2, and the two routes that `supervisorctl tail -f` uses."""
+"""Serves /RPC2, and the two routes that `supervisorctl tail -f` uses."""
 
 import asyncio
 import inspect
@@ -10,7 +10,7 @@ from xml.parsers.expat import ExpatError
 from xmlrpc.client import Fault
 
 from aiohttp import web
-from aiohttp.typedefs import Middleware
+from aiohttp.typedefs import Handler, Middleware
 
 from amqpmgr.config.supervisor.http_servers import HttpServer
 from amqpmgr.control.logs import Tail
@@ -18,7 +18,6 @@ from amqpmgr.util.errors import Error, NoDaemonError
 from amqpmgr.web.credentials import User, is_right_login
 from amqpmgr.web.guard import (
     USER,
-    Handler,
     basic_credentials,
     has_session_ended,
     refuse_cross_site,
@@ -42,7 +41,7 @@ routes = web.RouteTableDef()
 
 
 def guard_for(server: HttpServer) -> Middleware:
-    """Without a password, it is the socket's mode that keeps others out."""
+    """Returns the middleware that checks the password. Without one, the socket's mode protects."""
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -64,7 +63,7 @@ def guard_for(server: HttpServer) -> Middleware:
 async def rpc(request: web.Request) -> web.Response:
     try:
         body = (await request.read()).decode()
-        if "<!DOCTYPE" in body:  # only that can define entities
+        if "<!DOCTYPE" in body:  # it could define entities, which expand without limit
             raise ValueError
         arguments, method = xmlrpc.client.loads(body)
     except (ValueError, TypeError, LookupError, ArithmeticError, ExpatError, xmlrpc.client.Error):
@@ -83,25 +82,24 @@ async def _call(request: web.Request, method: str, arguments: Sequence[Any]) -> 
     if method == "system.listMethods":
         return sorted([*_METHODS, "system.listMethods", "system.multicall"])
     if method == "system.multicall":
-        return [await _call_within(request, *call) for call in _calls(arguments)]
+        return [await _call_in_multicall(request, *call) for call in _parse_multicall(arguments)]
     if method not in _METHODS:
         raise FaultCode.UNKNOWN_METHOD.fault()
     owner, name = _METHODS[method]
     if owner is Control and not request[USER].may_change:
         raise web.HTTPForbidden(text="this token can change nothing")
-    function = getattr(
-        Control(site.daemon, requester(request)) if owner is Control else Queries(site), name
-    )
+    methods = Control(site.daemon, requester(request)) if owner is Control else Queries(site)
+    function = getattr(methods, name)
     try:
-        return await function(*_checked(function, arguments))
+        return await function(*_convert_arguments(function, arguments))
     except NoDaemonError:
         raise FaultCode.SHUTDOWN_STATE.fault() from None
     except (Error, OSError) as error:
         raise FaultCode.FAILED.fault(error) from None
 
 
-def _checked(function: Any, arguments: Sequence[Any]) -> list[Any]:
-    """Clients send 0 for false and "5" for 5, which Supervisor takes too."""
+def _convert_arguments(function: Any, arguments: Sequence[Any]) -> list[Any]:
+    """Converts to the annotated types, since Supervisor accepts 0 for false and "5" for 5."""
     signature = inspect.signature(function)
     try:
         given = signature.bind(*arguments).arguments
@@ -111,7 +109,7 @@ def _checked(function: Any, arguments: Sequence[Any]) -> list[Any]:
         raise FaultCode.INCORRECT_PARAMETERS.fault() from None
 
 
-def _calls(arguments: Sequence[Any]) -> list[tuple[str, list[Any]]]:
+def _parse_multicall(arguments: Sequence[Any]) -> list[tuple[str, list[Any]]]:
     try:
         (calls,) = arguments
         if len(calls) <= _MAX_MULTICALL:
@@ -121,7 +119,7 @@ def _calls(arguments: Sequence[Any]) -> list[tuple[str, list[Any]]]:
     raise FaultCode.INCORRECT_PARAMETERS.fault()
 
 
-async def _call_within(request: web.Request, method: str, arguments: list[Any]) -> Any:
+async def _call_in_multicall(request: web.Request, method: str, arguments: list[Any]) -> Any:
     """Unlike the standard, Supervisor does not wrap each result in a list."""
     try:
         if method == "system.multicall":
@@ -134,9 +132,9 @@ async def _call_within(request: web.Request, method: str, arguments: list[Any]) 
 @routes.get("/mainlogtail")
 @routes.get("/logtail/{name}/{stream}")
 async def follow(request: web.Request) -> web.StreamResponse:
-    site, where = request.app[SITE], request.match_info
+    site, target = request.app[SITE], request.match_info
     try:
-        pattern = await log_pattern(site, **where) if where else site.config.common.access_log
+        pattern = await log_pattern(site, **target) if target else site.config.common.access_log
     except Fault:
         raise web.HTTPNotFound from None
     if not readable_path(pattern):

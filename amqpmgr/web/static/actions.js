@@ -1,9 +1,9 @@
-// The buttons that change something. Progress and outcome show beside the button that was used.
+// Runs the command in a control's data-do, and shows its progress and outcome beside the control.
 
 import { $, $$, api } from "./dom.js";
 
-const SHOWN_FOR = 8000;
-const WORDS = {
+const SUCCESS_SHOWN_MS = 8000;
+const PROGRESS_LABELS = {
   start: ["Starting", "Started"],
   stop: ["Stopping", "Stopped"],
   restart: ["Restarting", "Restarted"],
@@ -20,7 +20,7 @@ export function post(path, body = {}) {
   return fetch(path, { method: "POST", headers, body: JSON.stringify(body) });
 }
 
-async function* answers(response) {
+async function* jsonLines(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (let part; !(part = await reader.read()).done; ) {
@@ -36,9 +36,9 @@ function show(outcome, text, tone = "") {
   outcome.textContent = text;
   for (const name of ["good", "bad"]) outcome.classList.toggle(name, name === tone);
   outcome.title = text && "Click to dismiss";
-  // A button that was used may have gone, and the keyboard must have somewhere to go on from.
+  // If the button that had the focus is gone, move the focus here, so that Tab continues nearby.
   if (tone && document.activeElement === document.body) outcome.focus({ preventScroll: true });
-  if (tone === "good") timers.set(outcome, setTimeout(() => show(outcome, ""), SHOWN_FOR));
+  if (tone === "good") timers.set(outcome, setTimeout(() => show(outcome, ""), SUCCESS_SHOWN_MS));
 }
 
 function confirmed(title, text, details = "") {
@@ -78,8 +78,8 @@ async function confirmedPlan(outcome, query) {
   return false;
 }
 
-// Those in data-arguments, with the fields of a form or the ticked messages.
-function givenArguments(control) {
+// Returns the control's data-arguments, plus the fields of its form or the ticked messages.
+function explicitArguments(control) {
   const given = JSON.parse(control.dataset.arguments);
   for (const { name, value, dataset } of control.elements ?? []) {
     try {
@@ -95,8 +95,8 @@ function givenArguments(control) {
   return given;
 }
 
-function request(command, target, control) {
-  if (control.dataset.arguments) return givenArguments(control);
+function requestBody(command, target, control) {
+  if (control.dataset.arguments) return explicitArguments(control);
   if (command === "scale") return { program: target, count: control.elements?.count.value ?? "auto" };
   if (command === "copy") return { targets: [target], each_pool: true };
   return target ? { targets: [target] } : {};
@@ -114,32 +114,33 @@ async function act(control) {
   const target = command === "reload" ? "" : (control.closest("[data-target]")?.dataset.target ?? "");
   const outcome = outcomeFor(control);
   const query = control.closest("[data-fleet]") ? "?fleet" : "";
-  const [doing, done] = (WORDS[command] ?? ["Working", "Done"]).map((words) => `${words} ${target}`.trim());
+  const [doing, done] = (PROGRESS_LABELS[command] ?? ["Working", "Done"]).map((words) => `${words} ${target}`.trim());
   try {
-    const body = request(command, target, control);
+    const body = requestBody(command, target, control);
     if (command === "reload" && !(await confirmedPlan(outcome, query))) return;
     const { node } = document.body.dataset;
     if (control.dataset.confirm && !(await confirmed(control.textContent + (node ? ` on ${node}` : ""), control.dataset.confirm))) return;
     if (!control.dataset.arguments) control.reset?.();
     show(outcome, `${doing}…`);
-    for await (const answer of answers(await post(api(command + query), body))) {
+    for await (const answer of jsonLines(await post(api(command + query), body))) {
       if (answer.error) throw new Error(answer.error);
       if (answer.ok) {
-        const said = answer.result.done ?? done;
+        const text = answer.result.done ?? done;
         if (control.dataset.arguments) document.dispatchEvent(new Event("changed"));
-        return show(outcome, [`✓ ${said[0].toUpperCase()}${said.slice(1)}.`, ...notesOf(answer.result)].join("\n"), "good");
+        return show(outcome, [`✓ ${text[0].toUpperCase()}${text.slice(1)}.`, ...notesOf(answer.result)].join("\n"), "good");
       }
       show(outcome, `${doing}… ${answer.progress}`);
     }
     throw new Error("The connection ended before the outcome was known.");
   } catch (error) {
     // A new daemon replaces the web process, which cuts the very request that started it.
-    const isCut = error instanceof TypeError;
-    if (isCut && command === "daemon/start") return;
-    show(outcome, `✕ ${isCut ? "The connection was cut, so the outcome is not known." : error.message}`, "bad");
+    const isNetworkError = error instanceof TypeError;
+    if (isNetworkError && command === "daemon/start") return;
+    show(outcome, `✕ ${isNetworkError ? "The connection was cut, so the outcome is not known." : error.message}`, "bad");
   }
 }
 
+// A live update can move another button under a resting pointer. A click on that button is ignored.
 document.addEventListener("pointermove", ({ target }) => (pointedAt = target));
 document.addEventListener("wheel", () => (pointedAt = null), { passive: true });
 document.addEventListener("click", ({ target, pointerType }) => {

@@ -3,13 +3,13 @@
 export const $ = (selector, root = document) => root.querySelector(selector);
 export const $$ = (selector, root = document) => [...root.querySelectorAll(selector)];
 
-// An address in the API, for the node that this page shows.
+// Returns the URL of an API path, for the node that this page shows.
 export function api(path) {
   const { node } = document.body.dataset;
   return `api/${path}${node ? `${path.includes("?") ? "&" : "?"}node=${encodeURIComponent(node)}` : ""}`;
 }
 
-// For HTML from our own templates only; those have escaped everything in it.
+// Use this only for HTML from the server's templates, which escape everything.
 export function parse(html) {
   const template = document.createElement("template");
   template.innerHTML = html;
@@ -20,33 +20,34 @@ export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
+// Changes `old` to equal `fresh`, reusing each child that has the same data-key or tag.
 export function morph(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;
   }
   for (const { name } of [...old.attributes]) {
-    // These two are the viewer's to set, and the server never does.
+    // `hidden` and `open` are set in the browser, so the server's HTML never has them.
     if (name !== "hidden" && name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
   }
   for (const { name, value } of fresh.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
-  const kindOf = (node) => node.dataset?.key ?? node.nodeName;
-  const spare = new Map();
+  const keyOf = (node) => node.dataset?.key ?? node.nodeName;
+  const reusable = new Map();
   for (const node of old.childNodes) {
-    if (!spare.has(kindOf(node))) spare.set(kindOf(node), []);
-    spare.get(kindOf(node)).push(node);
+    if (!reusable.has(keyOf(node))) reusable.set(keyOf(node), []);
+    reusable.get(keyOf(node)).push(node);
   }
   const children = [...fresh.childNodes].map((node) => {
-    const twin = spare.get(kindOf(node))?.shift();
-    if (twin) morph(twin, node);
-    return twin ?? node;
+    const match = reusable.get(keyOf(node))?.shift();
+    if (match) morph(match, node);
+    return match ?? node;
   });
   arrange(old, children);
 }
 
-// Makes these the children. The one that has the focus never moves, since that would drop it.
+// Gives `parent` these children, in order. The focused one is not moved, or it would lose the focus.
 export function arrange(parent, children) {
   const kept = new Set(children);
   for (const node of [...parent.childNodes]) if (!kept.has(node)) node.remove();

@@ -8,8 +8,8 @@ const MAX_LINES = 2000;
 function attach(viewer) {
   const [box, search, pause] = [".lines", "input", ".pause"].map((part) => $(part, viewer));
   const isPaused = () => pause.getAttribute("aria-pressed") === "true";
-  let held = [];
-  let startsAfresh = false;
+  let pending = [];
+  let mustClear = false;
 
   function applySearch(rows) {
     const text = search.value.toLowerCase();
@@ -25,13 +25,13 @@ function attach(viewer) {
   }
 
   function draw() {
-    pause.textContent = isPaused() ? `Resume${held.length ? ` (${held.length} new)` : ""}` : "Pause";
+    pause.textContent = isPaused() ? `Resume${pending.length ? ` (${pending.length} new)` : ""}` : "Pause";
     if (isPaused()) return;
     const isAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 30;
-    const rows = held.splice(0).map(rowOf);
+    const rows = pending.splice(0).map(rowOf);
     applySearch(rows);
-    if (startsAfresh) box.replaceChildren();
-    startsAfresh = false;
+    if (mustClear) box.replaceChildren();
+    mustClear = false;
     box.append(...rows);
     while (box.childElementCount > MAX_LINES) box.firstChild.remove();
     if (isAtEnd) box.scrollTop = box.scrollHeight;
@@ -45,8 +45,8 @@ function attach(viewer) {
   follow(
     api(`logs?follow&lines=500&${viewer.dataset.query}`),
     ({ lines, is_first }) => {
-      startsAfresh ||= is_first;
-      held = (is_first ? lines : held.concat(lines)).slice(-MAX_LINES);
+      mustClear ||= is_first;
+      pending = (is_first ? lines : pending.concat(lines)).slice(-MAX_LINES);
       draw();
     },
     () => (box.dataset.empty = "The log cannot be read just now."),

@@ -18,7 +18,7 @@ function filterEvents() {
   for (const row of $$("#events tr")) row.hidden = !row.textContent.toLowerCase().includes(text);
 }
 
-// Fetches this page again, and takes over the parts of it that the server keeps current.
+// Fetches this page again, and updates the regions that have data-refresh.
 async function refresh() {
   isStale = true;
   if (isRefreshing || document.hidden || !regions.length) return;
@@ -29,8 +29,8 @@ async function refresh() {
       const html = await (await fetch(location.href)).text();
       const fresh = new DOMParser().parseFromString(html, "text/html");
       for (const region of regions) {
-        const twin = fresh.getElementById(region.id);
-        if (twin) morph(region, twin);
+        const match = fresh.getElementById(region.id);
+        if (match) morph(region, match);
       }
       filterEvents();
     }
@@ -40,7 +40,7 @@ async function refresh() {
   isRefreshing = false;
 }
 
-function showPresence(away, isUnreachable) {
+function showConnection(away, isUnreachable) {
   const hasChanged = body.classList.contains("away") !== Boolean(away);
   body.classList.toggle("away", Boolean(away));
   body.classList.toggle("unreachable", isUnreachable);
@@ -53,7 +53,7 @@ function showPresence(away, isUnreachable) {
 }
 
 function onMessage(message) {
-  showPresence(message.away, false);
+  showConnection(message.away, false);
   document.title = message.away || message.problems ? `(!) ${title}` : title;
   if (hasPrograms && !message.away) update(message);
   if (message.last_event !== lastEvent && $("#events")) refresh();
@@ -69,16 +69,16 @@ async function isSignedOut() {
 async function signOut() {
   const answer = await post("logout").then((response) => response.json()).catch(() => null);
   if (await isSignedOut()) return location.assign("login");
-  const doubt = answer?.ok
+  const explanation = answer?.ok
     ? "The session has ended, but the console has not refused this browser. A proxy may be signing it in."
     : "The console did not answer. Try again.";
-  setText($("#not-signed-out p"), answer?.error ?? doubt);
+  setText($("#not-signed-out p"), answer?.error ?? explanation);
   $("#not-signed-out").hidden = false;
   $("#not-signed-out").scrollIntoView({ block: "center" });
 }
 
 async function onLost() {
-  showPresence("The console cannot be reached, so what you see is out of date", true);
+  showConnection("The console cannot be reached, so what you see is out of date", true);
   if (await isSignedOut()) location.assign("login");
 }
 

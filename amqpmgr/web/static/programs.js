@@ -15,7 +15,7 @@ let layout = Object.fromEntries(
 let serverNow = Number(document.body.dataset.now);
 
 const figure = (column) => (row) => Number(row.cells[column].dataset.value ?? row.cells[column].textContent);
-const ROW_ORDERS = { trouble: (row) => Number(row.dataset.ailing), restarts: figure(6), cpu: figure(7), memory: figure(8) };
+const ROW_ORDERS = { trouble: (row) => Number(row.dataset.unhealthy), restarts: figure(6), cpu: figure(7), memory: figure(8) };
 
 function span(total) {
   const [days, hours, minutes, seconds] = [total / 86400, (total / 3600) % 24, (total / 60) % 60, total % 60].map(Math.floor);
@@ -27,7 +27,7 @@ function span(total) {
 
 function searchText(row) {
   const cells = [...row.cells].slice(0, 4).map((cell) => cell.textContent);
-  return [...cells, row.dataset.ailing === "1" ? "failing" : ""].join(" ");
+  return [...cells, row.dataset.unhealthy === "1" ? "failing" : ""].join(" ");
 }
 
 function cardOf(name) {
@@ -47,9 +47,9 @@ function drawCard(name, words, order, isCrowded) {
   const has = (text) => words.every((word) => text.toLowerCase().includes(word));
   const isNamed = has(`${name} ${head.dataset.group}`);
   const rows = all.filter((row) => isNamed || has(searchText(row)));
-  const weigh = ROW_ORDERS[order] ?? (() => 0);
-  rows.sort((a, b) => weigh(b) - weigh(a));
-  const isFolded = isCrowded && head.dataset.ailing === "0";
+  const sortValue = ROW_ORDERS[order] ?? (() => 0);
+  rows.sort((a, b) => sortValue(b) - sortValue(a));
+  const isFolded = isCrowded && head.dataset.unhealthy === "0";
   const atFirst = isFolded ? 0 : rows.length > ROWS_AT_FIRST + 2 ? ROWS_AT_FIRST : rows.length;
   const shown = expanded.has(name) ? rows : rows.slice(0, atFirst);
   arrange($("tbody", card), shown);
@@ -59,8 +59,8 @@ function drawCard(name, words, order, isCrowded) {
   $(".more", card).hidden = atFirst === rows.length;
   setText($(".more", card), expanded.has(name) ? "Show fewer" : `Show all ${rows.length.toLocaleString("en")}`);
   card.hidden = !isNamed && !rows.length;
-  const weights = { trouble: Number(head.dataset.ailing), backlog: Number(head.dataset.ready) };
-  return { name, card, weight: weights[order] ?? all.reduce((sum, row) => sum + weigh(row), 0) };
+  const sortValues = { trouble: Number(head.dataset.unhealthy), backlog: Number(head.dataset.ready) };
+  return { name, card, sortValue: sortValues[order] ?? all.reduce((sum, row) => sum + sortValue(row), 0) };
 }
 
 function draw() {
@@ -69,7 +69,7 @@ function draw() {
   const names = Object.keys(layout);
   const isCrowded = names.length > MANY_PROGRAMS && !words.length;
   const drawn = names.map((name) => drawCard(name, words, order, isCrowded));
-  drawn.sort((a, b) => b.weight - a.weight || a.name.localeCompare(b.name, "en", { numeric: true }));
+  drawn.sort((a, b) => b.sortValue - a.sortValue || a.name.localeCompare(b.name, "en", { numeric: true }));
   arrange(list, drawn.map(({ card }) => card));
   if (!only) $("#no-match").hidden = !words.length || drawn.some(({ card }) => !card.hidden);
 }

@@ -1,4 +1,4 @@
-// Server-sent events that come back after any failure.
+// Follows a stream of server-sent events, and reconnects after any failure.
 
 export function follow(url, onMessage, onLost) {
   let source;
@@ -7,7 +7,7 @@ export function follow(url, onMessage, onLost) {
   function open() {
     source?.close();
     clearTimeout(retry);
-    // A browser allows six connections to a host, so a hidden tab gives its own up.
+    // A browser allows six connections to a host, so a hidden tab closes its stream.
     if (document.hidden) return;
     source = new EventSource(url);
     source.onmessage = (message) => onMessage(JSON.parse(message.data));
