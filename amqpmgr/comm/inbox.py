@@ -1,4 +1,4 @@
-"""Passes each report to the process that sent it, and drops everything else."""
+"""Routes each report to the `Process` whose child sent it, and drops everything else."""
 
 import logging
 import time
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from amqpmgr.comm.report import Report, sender_name, signature, split_word
 from amqpmgr.util.digests import is_same_secret
 
-_MOST_COMPLAINTS = 20  # in each second, so that a babbling child cannot fill the log
-_LATE_SENDERS = 1000
+_MAX_WARNINGS = 20  # per second, so that a noisy child cannot fill the log
+_MAX_ENDED = 1000
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +26,10 @@ class _Sender:
 class Inbox:
     def __init__(self) -> None:
         self._senders: dict[bytes, _Sender] = {}
-        # A report may arrive just after its process has ended, which is nobody's fault.
-        self._ended: deque[bytes] = deque(maxlen=_LATE_SENDERS)
+        # A report may arrive just after its process has ended, which deserves no warning.
+        self._ended: deque[bytes] = deque(maxlen=_MAX_ENDED)
         self._second = 0
-        self._complaints = 0
+        self._warnings = 0
 
     def expect(self, process_id: str, name: str, accept: Callable[[Report], None]) -> None:
         secret = process_id.encode()
@@ -76,8 +76,8 @@ class Inbox:
 
     def _drop(self, source: str, reason: str) -> None:
         if (second := int(time.monotonic())) != self._second:
-            self._second, self._complaints = second, 0
-        self._complaints += 1
-        if self._complaints <= _MOST_COMPLAINTS:
-            more = "; more this second go unlogged" if self._complaints == _MOST_COMPLAINTS else ""
+            self._second, self._warnings = second, 0
+        self._warnings += 1
+        if self._warnings <= _MAX_WARNINGS:
+            more = "; more this second go unlogged" if self._warnings == _MAX_WARNINGS else ""
             log.warning("dropped a report from %s: %s%s", source, reason, more)

@@ -1,4 +1,4 @@
-"""The dispatcher's ends of the pipe and of a server's report queue."""
+"""Receives reports in the dispatcher, from the pipe or from a queue on a server."""
 
 import asyncio
 import fcntl
@@ -19,17 +19,17 @@ _LINE_TIMEOUT = 0.2
 
 
 def refuse_unsafe_pipe(info: os.stat_result, owner: int) -> None:
-    """Whoever planted the file in a shared folder could read every child's ID from it."""
+    """Raises unless it is `owner`'s FIFO. Whoever planted another could read every child's ID."""
     files.refuse_foreign(info, owner)
     if not stat.S_ISFIFO(info.st_mode):
         raise FileExistsError("it exists and is not a FIFO")
 
 
 class PipeListener:
-    """The FIFO stays when the dispatcher goes: without it, a child's `1<>` would make a file."""
+    """Reads lines from the FIFO. That is never removed, or a child's `1<>` would make a file."""
 
-    def __init__(self, path: str, owner: int, take: Callable[[bytes], None]) -> None:
-        self._take = take
+    def __init__(self, path: str, owner: int, handle: Callable[[bytes], None]) -> None:
+        self._handle = handle
         self._unfinished = b""
         self._timer: asyncio.TimerHandle | None = None
         self._descriptor = _open_fifo(path, owner)
@@ -53,14 +53,14 @@ class PipeListener:
         self._unfinished = rest[: MAX_REPORT_SIZE * 2]
         if self._timer:
             self._timer.cancel()
-        if rest:  # left alone, it would spoil whichever report comes next
+        if rest:  # without a timeout, a partial line would corrupt the next report
             self._timer = self._loop.call_later(_LINE_TIMEOUT, self._end_line)
         for line in lines:
-            self._take(line)
+            self._handle(line)
 
     def _end_line(self) -> None:
         line, self._unfinished = self._unfinished, b""
-        self._take(line)
+        self._handle(line)
 
 
 def _open_fifo(path: str, owner: int) -> int:
@@ -69,7 +69,7 @@ def _open_fifo(path: str, owner: int) -> int:
         os.mkfifo(path, 0o600)
         os.lchown(path, owner, -1)
     refuse_unsafe_pipe(os.lstat(path), owner)
-    # Holding it for writing too means that it never reads as ended.
+    # Opening it for writing too means that a read never sees end of file.
     descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
     try:
         refuse_unsafe_pipe(os.fstat(descriptor), owner)
@@ -81,19 +81,21 @@ def _open_fifo(path: str, owner: int) -> int:
     return descriptor
 
 
-def server_listener(address: Address, take: Callable[[bytes], None]) -> ConnectionThread[Transport]:
-    """A link, not yet started, that calls `take` on the running loop."""
+def server_listener(
+    address: Address, handle: Callable[[bytes], None]
+) -> ConnectionThread[Transport]:
+    """Returns a thread, not yet started, that passes each report to `handle` on the loop."""
     loop = asyncio.get_running_loop()
 
-    def take_all(items: list[bytes], taken: threading.Event) -> None:
-        taken.set()
+    def handle_all(items: list[bytes], started: threading.Event) -> None:
+        started.set()
         for item in items:
-            take(item)
+            handle(item)
 
     def step(transport: Transport) -> None:
         if items := transport.receive(wait=True):
-            taken = threading.Event()
-            loop.call_soon_threadsafe(take_all, items, taken)
-            taken.wait(1)  # a flood then waits on the server, not in our memory
+            started = threading.Event()
+            loop.call_soon_threadsafe(handle_all, items, started)
+            started.wait(1)  # a flood then waits on the server, not in our memory
 
     return ConnectionThread("reports", address.connect, step)

@@ -1,4 +1,4 @@
-"""The two forms of a report.
+"""Encodes and decodes reports, which have two forms.
 
 On the pipe it is `ID EVENT [JSON]`. Others can read a server's queue, so there the ID stays
 secret and signs the report: `SENDER SIGNATURE STAMP EVENT [JSON]`.
@@ -24,7 +24,7 @@ class Report(NamedTuple):
 
     @classmethod
     def decode(cls, text: bytes) -> "Report":
-        """Reads `EVENT [JSON]`. A ValueError repeats none of it, as it may hold an ID."""
+        """Reads `EVENT [JSON]`. A ValueError never quotes the text, as that may hold an ID."""
         if len(text) > MAX_REPORT_SIZE:
             raise ValueError(f"it is longer than {MAX_REPORT_SIZE} bytes")
         word, details = split_word(text)
@@ -54,13 +54,13 @@ def signature(process_id: bytes, content: bytes) -> bytes:
 
 
 def sign(process_id: bytes, stamp: int, report: Report) -> bytes:
-    """`stamp` must grow from one report to the next, which makes a replay worthless."""
+    """Returns the signed form. `stamp` must grow with each report, so replays are refused."""
     content = b"%d %s" % (stamp, report.encode())
     return b" ".join((sender_name(process_id), signature(process_id, content), content))
 
 
 def _is_plain(value: object) -> bool:
-    """NaN would make `status --json` something other than JSON, and a vast number overflow."""
+    """Refuses nested values, NaN (which is not JSON) and numbers big enough to overflow."""
     if isinstance(value, int | float):
         return abs(value) < 1e20
     return not isinstance(value, dict | list)

@@ -12,13 +12,13 @@ from amqpmgr.transports.base import Transport
 from amqpmgr.util.connection_thread import ConnectionThread, DroppingQueue
 from amqpmgr.util.errors import ServerError
 
-# Names a private file with the server's address, since an environment ends up in crash dumps.
+# Names a private file with the server's address. An environment would leak into crash dumps.
 ADDRESS_VARIABLE = "AMQPMGR_REPORTS"
 _SINGLE_REPORT_TIMEOUT = 0.5
 
 
 class Reporter:
-    """For a process that reports all its life. While the server is away, it uses the pipe."""
+    """Sends the reports of a long-running process, by the pipe while the server is away."""
 
     def __init__(self) -> None:
         self._unsent: DroppingQueue[bytes] = DroppingQueue()
@@ -39,7 +39,7 @@ class Reporter:
 
 
 def report_once(report: Report) -> None:
-    """For a process that is about to exit, and so cannot repeat itself."""
+    """Sends one report and waits briefly for the server, for a process that is about to exit."""
     sent = threading.Event()
 
     def send(address: Address) -> None:
@@ -71,7 +71,7 @@ def _server_address() -> Address | None:
 
 def _write_to_pipe(report: Report) -> None:
     with suppress(KeyError, OSError):
-        # Opened for reading too, it neither waits for a dispatcher nor raises SIGPIPE.
+        # With O_RDWR, this neither waits for a dispatcher nor raises SIGPIPE.
         descriptor = os.open(os.environ["AMQPMGR_PIPE"], os.O_RDWR | os.O_NONBLOCK)
         try:
             os.write(descriptor, b"%s %s\n" % (_process_id(), report.encode()))

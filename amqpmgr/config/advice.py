@@ -1,4 +1,4 @@
-"""Names what a valid config could still get wrong, and how to change that."""
+"""Warns of risky settings in a valid config, and says how to change them."""
 
 from collections.abc import Callable, Iterator
 
@@ -11,7 +11,7 @@ NEEDS_REDIS = (
     "\n  try: store = redis in [jobs]"
 )
 
-# For each key: when it is a risk, what can then happen, and the value that ends the risk.
+# For each key: a test for the risk, its consequence, and the value that removes it.
 _RISKS: dict[str, tuple[Callable[[Program], bool], str, str]] = {
     "startretries": (
         lambda program: program.startretries is not None,
@@ -32,7 +32,7 @@ _RISKS: dict[str, tuple[Callable[[Program], bool], str, str]] = {
 
 
 def uses_jobs(config: Config) -> bool:
-    """As far as the config shows; a producer can send a task to any worker."""
+    """Returns whether the config shows any use of jobs, though any worker can be sent a task."""
     destinations, node = config.destinations, config.common.node
     if any(p.record or p.max_concurrent or p.rate_limit for p in config.programs.values()):
         return True
@@ -50,7 +50,7 @@ def advice(config: Config) -> Iterator[str]:
     for cron in () if config.fleet.name else config.crons.values():
         if not cron.runs_on(node := config.common.node):
             yield f"{cron.places['nodes']}: this node is {node}, so it never runs {cron.name}"
-    yield from _about_queues(config)
+    yield from _queue_advice(config)
     fixes = []
     for key, (is_risk, outcome, safe) in _RISKS.items():
         if programs := [program for program in config.programs.values() if is_risk(program)]:
@@ -63,7 +63,7 @@ def advice(config: Config) -> Iterator[str]:
         yield "\n".join((heading, "  [defaults]", *fixes))
 
 
-def _about_queues(config: Config) -> Iterator[str]:
+def _queue_advice(config: Config) -> Iterator[str]:
     destinations = config.destinations
     for queue in destinations.defined.values():
         if queue.deliver_to and not destinations.find(queue.deliver_to):

@@ -26,7 +26,7 @@ KINDS = (
 
 
 def _webhook(value: Value) -> str:
-    """No message repeats it, since the address of a webhook is its password."""
+    """Reads a webhook's URL. Errors never quote it, since it acts as a password."""
     url = value.text
     try:
         parts = urlsplit(url)
@@ -51,13 +51,15 @@ class Alert(Settings):
     webhook: str | None = key(
         _webhook, None, "An address that gets a POST of JSON.", "webhook", "url", secret=True
     )
-    command: tuple[str, ...] = key(_command, (), "Or: a command that gets that JSON on stdin.")
+    command: tuple[str, ...] = key(_command, (), "Or a command that gets the JSON on stdin.")
     when: tuple[str, ...] = key(
-        kinds.several_of(*KINDS), KINDS, "The [kinds of trouble](alerts.md#kinds) to tell of."
+        kinds.several_of(*KINDS), KINDS, "The [kinds of problem](alerts.md#kinds) to report."
     )
     programs: tuple[str, ...] = key(kinds.words, (), "Only these programs, and their queues.")
     max_wait: float = key(kinds.duration, 300.0, "The wait above which `long_wait` begins.")
-    after: float = key(kinds.duration, 10.0, "How long trouble must last, and be gone to end.")
+    after: float = key(
+        kinds.duration, 10.0, "How long a problem must last to be reported, and be gone to end."
+    )
 
 
 def read_alerts(

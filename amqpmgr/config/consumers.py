@@ -17,15 +17,15 @@ from amqpmgr.util.errors import suggest
 
 _YII_COMMAND = ("{php}", "{script}", "{request}", "{queueName}", "{qos}")
 _SHELL_OPERATORS = frozenset(("|", "||", "&&", "&", ">", ">>", "<", "2>", "2>&1", "&>"))
-_WAYS_TO_RUN = ("command", "function", "exec")
-_FOR_A_WORKER = (*WORKER_KEYS, "max_messages")
-_FOR_A_FUNCTION = ("preload", "serializer", "accept_pickle")
+_RUN_KEYS = ("command", "function", "exec")
+_WORKER_ONLY = (*WORKER_KEYS, "max_messages")
+_FUNCTION_ONLY = ("preload", "serializer", "accept_pickle")
 
 
 def read_consumer(
     section: Section, defaults: SectionReader, folder: str, node: str, findings: Findings
 ) -> Program | None:
-    mistakes_before = len(findings)
+    mistakes_before = findings.mistake_count
     own = SectionReader(Program, findings).add_all(section.entries, str(section), folder)
     program = with_defaults(own, defaults, section, folder, node)
     if not program.name:
@@ -35,7 +35,7 @@ def read_consumer(
         except ValueError as error:
             findings.mistake(section.place, f"{error}, or set the key program")
     # A key that could not be read would only be reported again, as missing.
-    if len(findings) > mistakes_before or section.is_damaged:
+    if findings.mistake_count > mistakes_before or section.is_damaged:
         return None
     check_program(program, findings)
     return program
@@ -44,13 +44,14 @@ def read_consumer(
 def with_defaults(
     own: SectionReader, defaults: SectionReader, section: Section, folder: str, node: str
 ) -> Program:
+    """Builds a program from its own keys, and from those defaults that apply to its kind."""
     values = defaults.values | own.values
-    if own.values.keys() & _WAYS_TO_RUN:  # a program has only one
-        values = _without(values, _WAYS_TO_RUN) | own.values
+    if own.values.keys() & _RUN_KEYS:  # a program has only one
+        values = _without(values, _RUN_KEYS) | own.values
     if not values.get("function"):
-        values = _without(values, _FOR_A_FUNCTION) | own.values
+        values = _without(values, _FUNCTION_ONLY) | own.values
     if not values.get("function") and not values.get("exec"):
-        values = _without(values, _FOR_A_WORKER) | own.values
+        values = _without(values, _WORKER_ONLY) | own.values
     if not values.get("queues") or not values.get("maxprocs"):
         values = _without(values, SCALING_KEYS) | own.values
     if values.get("maxprocs"):
@@ -66,19 +67,19 @@ def with_defaults(
     written = defaults.written | own.written
     values["written"] = {k: written[k] for k in ARGUMENT_KEYS if values.get(k) and k in written}
     is_yii = values.get("script") and values.get("request")
-    if is_yii and not any(map(values.get, _WAYS_TO_RUN)):
+    if is_yii and not any(map(values.get, _RUN_KEYS)):
         values["command"] = _YII_COMMAND
     return Program(place=section.place, places=defaults.places | own.places, **values)
 
 
 def _autoscaled_counts(values: dict[str, Any]) -> dict[str, int]:
-    """`numprocs` becomes the size that a pool starts with."""
+    """Returns `minprocs`, and the size that the pool starts with as `numprocs`."""
     most, given = values["maxprocs"], values.get("numprocs")
     least = values.get("minprocs")
     if least is None:
         least = min(1 if given is None else given, most)
-    # A pool is held back by having a stopped process.
-    fewest = max(least, not values.get("autostart", True))
+    # Without autostart a pool needs one stopped process, which keeps it from being scaled up.
+    fewest = least if values.get("autostart", True) else max(least, 1)
     return {"minprocs": least, "numprocs": min(max(given or 0, fewest), most)}
 
 
@@ -89,7 +90,7 @@ def _without(values: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
 def check_program(program: Program, findings: Findings) -> None:
     for attribute, message in _conflicts(program):
         findings.mistake(program.places.get(attribute, program.place), message)
-    for attribute, message in likely_typos(program):
+    for attribute, message in _likely_typos(program):
         findings.warn(program.places.get(attribute, program.place), message)
     words, words_key = (program.exec, "exec") if program.exec else (program.command, "command")
     if operators := _SHELL_OPERATORS.intersection(words):
@@ -106,8 +107,8 @@ def check_program(program: Program, findings: Findings) -> None:
             program.places["qos"],
             "with qos = 0 one process takes the whole backlog, so maxprocs would add no other",
         )
-    left_alone = re.findall(r"(?<!\$)\{\{(\w+)\}\}", " ".join(words))
-    for given in () if program.process_name else left_alone:
+    unexpanded = re.findall(r"(?<!\$)\{\{(\w+)\}\}", " ".join(words))
+    for given in () if program.process_name else unexpanded:
         if hint := suggest(given, kinds.COMMAND_PLACEHOLDERS, cutoff=0.7):
             findings.warn(program.places[words_key], f"{{{given}}} stays as it is{hint}")
 
@@ -115,16 +116,16 @@ def check_program(program: Program, findings: Findings) -> None:
 def _conflicts(program: Program) -> Iterator[tuple[str, str]]:
     if program.name == "all" or program.program_group == "all":
         yield "name", "the name all is taken: as a target it means every process"
-    ways = [way for way in _WAYS_TO_RUN if getattr(program, way)]
+    ways = [way for way in _RUN_KEYS if getattr(program, way)]
     if len(ways) > 1:
         yield ways[1], f"a program has {ways[0]} or {ways[1]}, not both"
     if not ways:
         yield "command", f"{program.name} needs a command, a function, exec, or script and request"
     if program.is_worker and not program.queues:
         yield ways[-1], f"{ways[-1]} needs a queueName to take messages from"
-    for name in _FOR_A_WORKER if ways else ():
-        needed = "function" if name in _FOR_A_FUNCTION else "function or exec"
-        is_usable = program.function if name in _FOR_A_FUNCTION else program.is_worker
+    for name in _WORKER_ONLY if ways else ():
+        needed = "function" if name in _FUNCTION_ONLY else "function or exec"
+        is_usable = program.function if name in _FUNCTION_ONLY else program.is_worker
         if not is_usable and getattr(program, name) != getattr(Program, name):
             yield name, f"{name} works only with {needed}"
     yield from _scaling_conflicts(program)
@@ -162,11 +163,11 @@ _LONG_DASHES = ("\u2013", "\u2014", "\u2212")
 _REDIRECTION = re.compile(r"[12&]?>>?(?:[./~]|&[12])\S*")
 
 
-def likely_typos(program: Program) -> Iterator[tuple[str, str]]:
-    """Each attribute, with a warning about it."""
+def _likely_typos(program: Program) -> Iterator[tuple[str, str]]:
+    """Yields an attribute and a warning for text that is valid, but probably not intended."""
     attribute = "exec" if program.exec else "command"
     for word in program.exec or program.command:
-        if warning := _about_argument(word):
+        if warning := _typo_in_argument(word):
             yield attribute, warning
     for queue in program.queues:
         if queue.startswith(('"', "'", "[")):
@@ -178,8 +179,8 @@ def likely_typos(program: Program) -> Iterator[tuple[str, str]]:
             yield "environment", f'the curly quotes are part of {name}; type plain ones (")'
 
 
-def _about_argument(word: str) -> str | None:
-    """No warning repeats the word, which may be a password."""
+def _typo_in_argument(word: str) -> str | None:
+    """Returns a warning that never quotes the word, since that may be a password."""
     if word.startswith(_CURLY_QUOTES) or word.partition("=")[2].startswith(_CURLY_QUOTES):
         return 'curly quotes are passed to the command, and join no words; type plain ones (")'
     if word.startswith(_LONG_DASHES):

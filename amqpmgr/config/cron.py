@@ -56,16 +56,20 @@ def _queue(value: Value) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Cron(Settings):
     name: str = ""
-    schedule: str | None = key(crontab, None, "Five fields, as in crontab, or such as `@daily`.")
-    every: float | None = key(_every, None, "Or: the time between runs.")
-    timezone: str = key(_timezone, "UTC", "Of `schedule`, as in `Europe/Paris`.", "timezone", "tz")
+    schedule: str | None = key(crontab, None, "Five crontab fields, or a name like `@daily`.")
+    every: float | None = key(_every, None, "Instead of `schedule`: the time between runs.")
+    timezone: str = key(
+        _timezone, "UTC", "The zone of `schedule`, such as `Europe/Paris`.", "timezone", "tz"
+    )
     task: str | None = key(kinds.text, None, "The name of the task to run.")
     args: Any = key(_json(list, '[1, "a"]'), None, "Its arguments, as a JSON array.")
     kwargs: Any = key(_json(dict, '{"days": 7}'), None, "Its keyword arguments, as a JSON object.")
-    queue: str | None = key(_queue, None, "Where to; may hold `{node}`. For a task, `default`.")
+    queue: str | None = key(
+        _queue, None, "The queue to publish to; may hold `{node}`. For a task, `default` if unset."
+    )
     body: str | None = key(kinds.text, None, "Instead of `task`: the message to publish.")
     priority: int | None = key(kinds.integer(0, 255), None, "The message's priority.")
-    overlap: bool = key(kinds.boolean, False, "Run even while the last run waits or is running.")
+    overlap: bool = key(kinds.boolean, False, "Run even if the previous run has not ended.")
     scope: str = key(
         kinds.choice("once", "each_node"), "once", "`once` for a whole fleet, or on `each_node`."
     )
@@ -75,7 +79,7 @@ class Cron(Settings):
         return not self.nodes or node in self.nodes
 
     def series_on(self, node: str) -> str:
-        """What its runs have in common, of which only one waits or runs at a time."""
+        """Returns the name that its runs share. Only one run of a series is active at a time."""
         return self.name if self.scope == "once" else f"{self.name}@{node}"
 
     def queue_on(self, node: str) -> str:

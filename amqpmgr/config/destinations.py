@@ -17,22 +17,25 @@ from amqpmgr.config.servers import Amqp, Beanstalk, amqp_url_keys, beanstalk_url
 
 
 class JobSupport(IntEnum):
-    COMMAND = 0
-    WORKER = 1  # it ends the jobs that say that they are one
-    RECORD = 2
+    """What a program does about the job records of its messages."""
+
+    COMMAND = 0  # nothing
+    WORKER = 1  # updates the record of each message that has one
+    RECORD = 2  # also creates a record for every other message
 
 
 @dataclass(frozen=True, kw_only=True)
 class Destinations:
     amqp: Amqp = field(default_factory=Amqp)
     beanstalk: Beanstalk = field(default_factory=Beanstalk)
-    defined: Mapping[str, Queue] = field(default_factory=dict)  # these are ours to declare
-    consumed: Mapping[str, Queue] = field(default_factory=dict)  # only a consumer names these
+    # By [queue:NAME], so we declare them.
+    defined: Mapping[str, Queue] = field(default_factory=dict)
+    consumed: Mapping[str, Queue] = field(default_factory=dict)  # named only by a consumer
     has_only_tubes: bool = False
     store: StoreAddress | None = None
-    # For each consumed queue, the most that any of its programs does for a job.
+    # For each consumed queue, the highest level among its programs.
     support_by_queue: Mapping[str, JobSupport] = field(default_factory=dict)
-    # Quorum queues that may carry tasks. Only their workers can tell, so those create them.
+    # Quorum queues that may carry tasks. Only their workers know that, so the workers create them.
     left_to_workers: frozenset[str] = frozenset()
 
     @classmethod
@@ -54,7 +57,7 @@ class Destinations:
         return {name: q for q in queues for name in copies(q.name, q.duplicate)} | self.known
 
     def find(self, name: str) -> Queue | None:
-        """By its own name, or that of one of its copies."""
+        """Returns the queue that has this name, or that has a copy of this name."""
         return self._by_copy.get(name)
 
     def definition(self, name: str) -> Queue | None:
@@ -76,15 +79,13 @@ class Destinations:
         return self.job_support(name) == JobSupport.RECORD
 
     def can_end_jobs(self, name: str) -> bool:
-        """A queue with no program here may have a worker elsewhere."""
-        return (
-            self.is_recorded(name)
-            if self.is_tube(name)
-            else self.job_support(name) != JobSupport.COMMAND
-        )
+        """Returns whether a consumer will record how a job ends. An unknown one is assumed to."""
+        if self.is_tube(name):
+            return self.is_recorded(name)
+        return self.job_support(name) != JobSupport.COMMAND
 
     def needed_by(self, queues: Iterable[Queue | None]) -> list[Queue]:
-        """Those, after the defined ones that they deliver to."""
+        """Returns these queues, each preceded by the defined queues that it delivers to."""
         needed: dict[str, Queue] = {}
         for queue in queues:
             chain: dict[str, Queue] = {}
@@ -112,16 +113,17 @@ def read_destinations(
     support_by_queue: dict[str, JobSupport] = {}
     starts_a_function: dict[str, bool] = {}
     for program in programs:
+        support = JobSupport.WORKER if program.is_worker else JobSupport.COMMAND
+        support = JobSupport.RECORD if program.record else support
+        is_started = bool(program.function and program.autostart and program.numprocs)
         for name in program.queues:
-            job_support = JobSupport.RECORD if program.record else JobSupport(program.is_worker)
-            support_by_queue[name] = max(job_support, support_by_queue.get(name, job_support))
-            is_started = bool(program.function and program.autostart and program.numprocs)
+            support_by_queue[name] = max(support, support_by_queue.get(name, support))
             starts_a_function[name] = is_started and starts_a_function.get(name, True)
             known = defined if name in defined else consumed
             queue = known.setdefault(
                 name, Queue(name, broker=program.broker, places={"name": program.place})
             )
-            for attribute, message in _disagreements(program, queue):
+            for attribute, message in _conflicts_with_queue(program, queue):
                 findings.mistake(program.places.get(attribute, program.place), message)
             if program.duplicate > max(queue.duplicate, 1):
                 known[name] = replace(queue, duplicate=program.duplicate)
@@ -140,7 +142,7 @@ def read_destinations(
 
 
 def clashes(queue: Queue, destinations: Destinations) -> Iterator[tuple[str, str]]:
-    """What is wrong with a queue only in view of the others."""
+    """Yields an attribute and a message for each conflict between this queue and another."""
     if queue.exchange:
         first = next(q for q in destinations.defined.values() if q.exchange == queue.exchange)
         for name in ("exchange_type", "alternate_exchange"):
@@ -156,17 +158,17 @@ def clashes(queue: Queue, destinations: Destinations) -> Iterator[tuple[str, str
 
 
 def _read_queue(section: Section, folder: str, node: str, findings: Findings) -> Queue | None:
-    mistakes_before = len(findings)
-    reading = SectionReader(Queue, findings).add_all(section.entries, str(section), folder)
+    mistakes_before = findings.mistake_count
+    reader = SectionReader(Queue, findings).add_all(section.entries, str(section), folder)
     if not section.name:
         findings.mistake(section.place, "a queue needs a name, as in [queue:orders]")
-    if len(findings) > mistakes_before or section.is_damaged:
+    if findings.mistake_count > mistakes_before or section.is_damaged:
         return None
-    places: dict[str, Place] = {"name": section.place, **reading.places}
-    return Queue(str(section.name).replace("{node}", node), places=places, **reading.values)
+    places: dict[str, Place] = {"name": section.place, **reader.places}
+    return Queue(str(section.name).replace("{node}", node), places=places, **reader.values)
 
 
-def _disagreements(program: Program, queue: Queue) -> Iterator[tuple[str, str]]:
+def _conflicts_with_queue(program: Program, queue: Queue) -> Iterator[tuple[str, str]]:
     where = f"{queue.name} at {queue.places['name']}"
     if queue.broker != program.broker:
         yield "broker", f"{where} has broker = {queue.broker}, and this has {program.broker}"

@@ -1,13 +1,15 @@
-"""What is wrong with a config, gathered so that one run names every mistake."""
+"""Collects the mistakes and warnings of a config, so that one run reports all of them."""
 
 from typing import NamedTuple
 
 from amqpmgr.util.errors import UsageError
 
-MOST_SHOWN = 100
+_MAX_SHOWN = 100
 
 
 class Place(NamedTuple):
+    """A line of a config file, or the whole file."""
+
     file: str
     line: int = 0
 
@@ -26,7 +28,8 @@ class Findings:
         self._mistakes: list[tuple[Place, str]] = []
         self._warnings: list[tuple[Place, str]] = []
 
-    def __len__(self) -> int:
+    @property
+    def mistake_count(self) -> int:
         return len(self._mistakes)
 
     def mistake(self, place: Place, message: str) -> None:
@@ -37,15 +40,15 @@ class Findings:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return tuple(_listed(self._warnings))
+        return tuple(_formatted(self._warnings))
 
     def raise_mistakes(self) -> None:
-        if mistakes := _listed(self._mistakes):
-            if len(mistakes) > MOST_SHOWN:
-                mistakes[MOST_SHOWN:] = [f"and {len(mistakes) - MOST_SHOWN} more mistakes"]
+        if mistakes := _formatted(self._mistakes):
+            if len(mistakes) > _MAX_SHOWN:
+                mistakes[_MAX_SHOWN:] = [f"and {len(mistakes) - _MAX_SHOWN} more mistakes"]
             raise ConfigError(mistakes)
 
 
-def _listed(found: list[tuple[Place, str]]) -> list[str]:
+def _formatted(found: list[tuple[Place, str]]) -> list[str]:
     # A line in [defaults] is read once for each program, but is wrong only once.
     return [f"{place}: {message}" for place, message in sorted(set(found))]

@@ -1,4 +1,4 @@
-"""Writes settings back as a person would type them."""
+"""Formats settings as a person would type them."""
 
 import signal
 from contextlib import suppress
@@ -16,7 +16,7 @@ _HIDDEN = "(arguments hidden)"
 
 
 def format_value(key: Key, value: Any) -> str:
-    """Empty for a key that is not set. The values of `environment` are masked."""
+    """Returns "" for a key that is not set. The values of `environment` are masked."""
     if value in (None, "", ()) or (key.attribute.startswith(("max_", "min_")) and not value):
         return ""
     if isinstance(value, bool):
@@ -40,7 +40,7 @@ def format_value(key: Key, value: Any) -> str:
 
 
 def effective_settings(program: Program) -> list[dict[str, Any]]:
-    """Each key that has a value, and the line that gave it, or null for a default."""
+    """Lists each key that has a value, with the line that set it, or None for a default."""
     return [
         {"key": key.spellings[0], "value": text, "place": str(place) if place else None}
         for key in declared(Program)
@@ -52,7 +52,7 @@ def effective_settings(program: Program) -> list[dict[str, Any]]:
 
 
 def without_arguments(setting: dict[str, Any]) -> dict[str, Any]:
-    """For a viewer. No rule can find every password among a command's arguments."""
+    """Hides all arguments from a read-only user, since no rule finds every password in them."""
     if setting["key"] not in ARGUMENT_KEYS:
         return setting
     if setting["key"] == "request":

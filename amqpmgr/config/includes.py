@@ -24,7 +24,7 @@ class ConfigFiles:
         self.main = self._read(path)
 
     def would_include(self, path: str) -> bool:
-        """Whether or not it exists yet."""
+        """Returns whether [include] matches the path, even if no such file exists yet."""
         return not _is_process_file(path) and any(map(PurePath(path).match, self._globs))
 
     def all_sections(self) -> list[Section]:
@@ -44,7 +44,7 @@ class ConfigFiles:
         for path in self._paths(sections, folder):
             found = self._read(path)
             for section in found:
-                if section.kind == "include" and section.is_supervisors:
+                if section.kind == "include" and section.is_for_supervisor:
                     if not _is_supervisord_conf(found):
                         self._findings.warn(section.place, "[include] is ignored in this file")
                 elif section.kind in ("common", "include"):
@@ -73,17 +73,17 @@ class ConfigFiles:
                     yield path
 
     def _patterns(self, sections: list[Section]) -> tuple[tuple[str, ...], Place | None]:
-        reading = SectionReader(Include, self._findings)
+        reader = SectionReader(Include, self._findings)
         includes = [section for section in sections if section.kind == "include"]
         entries = [entry for section in includes for entry in section.entries]
         if _is_supervisord_conf(sections):
-            reader = SupervisorReader(self._folder, self._findings)
-            if unknown := reader.read(reading, entries):
-                reader.warn_unknown(unknown, includes[0], reading.spellings)
-            reading.values.setdefault("files", ())
+            supervisor = SupervisorReader(self._folder, self._findings)
+            if unknown := supervisor.read(reader, entries):
+                supervisor.warn_unknown(unknown, includes[0], reader.spellings)
+            reader.values.setdefault("files", ())
         else:
-            reading.add_all(entries, "[include]", self._folder)
-        return Include(**reading.values).files, reading.places.get("files")
+            reader.add_all(entries, "[include]", self._folder)
+        return Include(**reader.values).files, reader.places.get("files")
 
 
 def _is_process_file(path: str) -> bool:

@@ -19,14 +19,14 @@ _QUOTED_OR_MARK = re.compile(rf"""(?<![^\s=,"'])(?:{QUOTED}) | [;\#\uff1b]""", r
 _WHOLLY_QUOTED = re.compile(QUOTED, re.X | re.S)
 _HEADER = re.compile(r"\[([^\]]*)\]\s*(?:[;#].*)?")
 _ENTRY = re.compile(r"(\w[\w.-]*)\s*([=:])(.*)")
-_SUPERVISORS_ENTRY = re.compile(r"([^=:]+?)\s*([=:])(.*)")
-_SUPERVISORS_HEADER = re.compile(
+_SUPERVISOR_ENTRY = re.compile(r"([^=:]+?)\s*([=:])(.*)")
+_SUPERVISOR_HEADER = re.compile(
     r"\s*\[\s*(supervisor(d|ctl)|(unix|inet)_http_server"
     r"|program|group|eventlistener|fcgi-program|rpcinterface)\s*[]:]",
     re.I,
 )
-# In a file with one of those headers, every section but these follows Supervisor's rules.
-_ALWAYS_OURS = re.compile(
+# In a file with one of those headers, all other sections than these follow Supervisor's rules.
+_NATIVE_SECTIONS = re.compile(
     "common|defaults|consumer|queue|alert|cron|amqp|redis|beanstalk|pipe|communication|handler"
     "|web|jobs|fleet"
 )
@@ -47,7 +47,7 @@ class Section:
     name: str | None
     place: Place
     entries: list[Entry] = field(default_factory=list)
-    is_supervisors: bool = False
+    is_for_supervisor: bool = False
     is_damaged: bool = False  # one of its lines could not be read
 
     def __str__(self) -> str:
@@ -76,7 +76,7 @@ class LineError(ValueError):
 
 
 def text_lines(content: bytes) -> list[str]:
-    """The lines of a UTF-8 file, with or without a BOM and with any line ending."""
+    """Returns the lines of a UTF-8 file, which may have a BOM and any line ending."""
     if len(content) > MAX_FILE_SIZE:
         raise LineError(0, f"the file is larger than {MAX_FILE_SIZE >> 20} MiB")
     lines = []
@@ -91,7 +91,7 @@ def text_lines(content: bytes) -> list[str]:
 
 
 def strip_comment(value: str, is_strict: bool = True) -> str:
-    """Cuts the comment off a value. If strict, raises ValueError where it reads two ways."""
+    """Cuts the comment off a value. If strict, raises ValueError where that is ambiguous."""
     for match in _QUOTED_OR_MARK.finditer(value):
         mark, before, after = match[0], value[: match.start()], value[match.end() :]
         if len(mark) > 1:
@@ -132,10 +132,10 @@ class _Parser:
         self._findings = findings
         self._sections = [Section("", None, Place(file, 1))]
         self._key_indent: int | None = None  # of the entry that a deeper line would continue
-        self._has_supervisors = False
+        self._has_supervisor_section = False
 
     def read(self, lines: list[str]) -> list[Section]:
-        self._has_supervisors = any(map(_SUPERVISORS_HEADER.match, lines))
+        self._has_supervisor_section = any(map(_SUPERVISOR_HEADER.match, lines))
         for number, line in enumerate(lines, 1):
             text = line.strip()
             if text and not text.startswith((";", "#")):
@@ -149,7 +149,7 @@ class _Parser:
 
     @property
     def _is_strict(self) -> bool:
-        return not self._sections[-1].is_supervisors
+        return not self._sections[-1].is_for_supervisor
 
     def _read_line(self, text: str, indent: int, place: Place) -> None:
         header = _HEADER.fullmatch(text)
@@ -168,14 +168,16 @@ class _Parser:
         if not kind:
             raise ValueError("the section has no name")
         section = Section(kind.lower(), name if colon else None, place)
-        section.is_supervisors = self._has_supervisors and not _ALWAYS_OURS.fullmatch(section.kind)
+        section.is_for_supervisor = self._has_supervisor_section and not _NATIVE_SECTIONS.fullmatch(
+            section.kind
+        )
         self._sections.append(section)
         self._key_indent = None
 
     def _add_entry(self, text: str, place: Place) -> None:
         if text.startswith("["):
             raise ValueError("a section header is [name] alone on its line")
-        entry = (_ENTRY if self._is_strict else _SUPERVISORS_ENTRY).fullmatch(text)
+        entry = (_ENTRY if self._is_strict else _SUPERVISOR_ENTRY).fullmatch(text)
         if not entry:
             raise ValueError("expected key = value, a [section] or a ; comment")
         key, sign, value = entry.groups()

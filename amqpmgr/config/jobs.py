@@ -24,9 +24,9 @@ class Jobs(Settings):
         kinds.choice("sqlite", "redis"), "sqlite", "`sqlite`, or `redis` for several machines."
     )
     path: str = key(kinds.path, "", "The SQLite file. `STATE_DIR/jobs/jobs.sqlite` if unset.")
-    prefix: str = key(kinds.name, "amqpmgr", "What its keys in Redis start with.")
+    prefix: str = key(kinds.name, "amqpmgr", "The prefix of the store's keys in Redis.")
     keep: float = key(kinds.duration, 7 * 86400.0, "How long the record of an ended job is kept.")
-    lease: float = key(_lease, 15.0, "How long a silent worker keeps its place under a limit.")
+    lease: float = key(_lease, 15.0, "How long a silent worker keeps its slot under a limit.")
 
 
 class StoreAddress(NamedTuple):
@@ -52,7 +52,7 @@ class StoreAddress(NamedTuple):
         return cls(values["path"], redis if isinstance(redis, Redis) else None, values["prefix"])
 
     def exists(self) -> bool:
-        """Opening a SQLite store would create it."""
+        """Checks without opening the store, which would create a SQLite file."""
         return bool(self.redis) or os.path.exists(self.path)
 
     def as_json(self) -> dict[str, Any]:

@@ -25,16 +25,11 @@ class Key(NamedTuple):
 
 
 def key(kind: Kind[T], default: T, help: str, *spellings: str, secret: bool = False) -> T:
-    """A field that is read from the key of the same name, or from any of `spellings`."""
+    """Declares a field that is read from the key of that name, or from any of `spellings`."""
     metadata = {"kind": kind, "help": help, "spellings": spellings}
     return dataclasses.field(default=default, repr=not secret, metadata=metadata)
 
 
-def declared(settings: type) -> list[Key]:
-    return _declared(settings)
-
-
-@cache
 def _declared(settings: type) -> list[Key]:
     return [
         Key(
@@ -49,6 +44,9 @@ def _declared(settings: type) -> list[Key]:
     ]
 
 
+declared: Callable[[type], list[Key]] = cache(_declared)  # the keys of a `Settings` class
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     """The values of one section, and the line that each came from."""
@@ -56,21 +54,21 @@ class Settings:
     places: Mapping[str, Place] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def cite(self, attribute: str) -> str:
-        """Ends a message with the key behind it: " (pidfile, amqp.ini:7)"."""
-        name = _by_attribute(type(self))[attribute].spellings[0]
+        """Returns a suffix for a message that names the key, such as " (pidfile, amqp.ini:7)"."""
+        name = next(k.spellings[0] for k in declared(type(self)) if k.attribute == attribute)
         place = self.places.get(attribute)
         return f" ({name}, {place})" if place else f" (the default for {name})"
 
     @contextmanager
     def using(self, attribute: str, path: str) -> Iterator[None]:
-        """Lays an OSError at the key that gave the path."""
+        """Turns an OSError into an Error that cites the key which gave the path."""
         try:
             yield
         except OSError as error:
             raise Error(f"cannot use {path}: {cause(error)}{self.cite(attribute)}") from None
 
     def differences(self, other: Self) -> list[str]:
-        """The keys that have another value in `other`."""
+        """Returns the keys that have another value in `other`."""
         return [
             known.spellings[0]
             for known in declared(type(self))
@@ -79,7 +77,7 @@ class Settings:
 
 
 class SectionReader:
-    """The values that one section gives, by attribute."""
+    """Parses the entries of one section, and collects their values by attribute."""
 
     def __init__(self, settings: type[Settings], findings: Findings) -> None:
         self._settings: type = settings
@@ -89,21 +87,20 @@ class SectionReader:
         self.written: dict[str, str] = {}  # the text of each, with no variable expanded
 
     def find(self, name: str) -> Key | None:
-        return _by_spelling(self._settings).get(_normal(name))
+        return _by_spelling(self._settings).get(_normalized(name))
 
-    def add_all(self, entries: Iterable[Entry], section: str, folder: str) -> "SectionReader":
+    def add_all(self, entries: Iterable[Entry], section: str, folder: str) -> Self:
         for entry in entries:
             if known := self.find(entry.key):
-                self.add(known, entry, lambda raw: Value(raw, folder))
+                self.add(known, entry, Value(entry.value, folder))
             else:
-                self._findings.mistake(
-                    entry.place, f"unknown key {entry.key} in {section}{self.hint(entry.key)}"
-                )
+                keys = self.spellings
+                hint = suggest(entry.key, keys) or f"; the keys are {', '.join(keys)}"
+                self._findings.mistake(entry.place, f"unknown key {entry.key} in {section}{hint}")
         return self
 
-    def add(self, known: Key, entry: Entry, wrap: Callable[[str], Value]) -> None:
+    def add(self, known: Key, entry: Entry, value: Value) -> None:
         try:
-            value = wrap(entry.value)
             result = known.default if value.is_empty else known.kind(value)
         except ValueError as error:
             self._findings.mistake(entry.place, f"{entry.key}: {error}")
@@ -121,39 +118,32 @@ class SectionReader:
     def spellings(self) -> list[str]:
         return [spelling for known in declared(self._settings) for spelling in known.spellings]
 
-    def hint(self, name: str) -> str:
-        return suggest(name, self.spellings) or f"; the keys are {', '.join(self.spellings)}"
-
 
 def read_named(
     settings: type[S], sections: Iterable[Section], folder: str, findings: Findings
 ) -> dict[str, S]:
-    """Sections such as [cron:NAME], without those that have a mistake."""
+    """Reads sections such as [cron:NAME], and leaves out those that have a mistake."""
     found: dict[str, S] = {}
     for section in sections:
-        mistakes_before = len(findings)
-        reading = SectionReader(settings, findings).add_all(section.entries, str(section), folder)
+        mistakes_before = findings.mistake_count
+        reader = SectionReader(settings, findings).add_all(section.entries, str(section), folder)
         try:
-            reading.values["name"] = name = checked_name(section.name or "")
+            reader.values["name"] = name = checked_name(section.name or "")
         except ValueError as error:
             nameless = f"{section} needs a name, as in [{section.kind}:main]"
             findings.mistake(section.place, str(error) if section.name else nameless)
-        if len(findings) > mistakes_before or section.is_damaged:
+        if findings.mistake_count > mistakes_before or section.is_damaged:
             continue
         if name in found:
             findings.mistake(section.place, f"{section} is already at {found[name].places['name']}")
-        found[name] = settings(places={"name": section.place, **reading.places}, **reading.values)
+        found[name] = settings(places={"name": section.place, **reader.places}, **reader.values)
     return found
 
 
-def _normal(name: str) -> str:
+def _normalized(name: str) -> str:
     return name.lower().replace("_", "")
 
 
 @cache
 def _by_spelling(settings: type) -> dict[str, Key]:
-    return {_normal(name): known for known in declared(settings) for name in known.spellings}
-
-
-def _by_attribute(settings: type) -> dict[str, Key]:
-    return {known.attribute: known for known in declared(settings)}
+    return {_normalized(name): known for known in declared(settings) for name in known.spellings}

@@ -1,4 +1,4 @@
-"""The types that a setting can have. Each reads a Value or raises ValueError with the cause."""
+"""The types of settings. Each is a function that parses a Value or raises ValueError."""
 
 import os
 import re
@@ -40,7 +40,7 @@ def name(value: Value) -> str:
 
 
 def checked_name(given: str) -> str:
-    """Names appear in targets, file names and the process file, so they stay plain."""
+    """Allows only plain names, since they appear in targets, file names and the process file."""
     if not re.fullmatch(r"\w[\w.@+-]{0,99}", given):
         raise ValueError(f"{given!r} is not a usable name; use letters, digits and _ . - @ +")
     return given
@@ -77,7 +77,7 @@ def octal(value: Value) -> int:
 
 
 def duration(value: Value) -> float:
-    return _measure(value.text, _SECONDS, "a time such as 30, 500ms, 10s, 5m, 2h or 1d")
+    return _quantity(value.text, _SECONDS, "a time such as 30, 500ms, 10s, 5m, 2h or 1d")
 
 
 def delay(value: Value) -> float:
@@ -91,7 +91,7 @@ def within_max_delay(seconds: float) -> float:
 
 
 def number(value: Value) -> float:
-    return _measure(value.text, {"": 1}, "a number such as 8 or 2.5")
+    return _quantity(value.text, {"": 1}, "a number such as 8 or 2.5")
 
 
 def rate(value: Value) -> str:
@@ -100,12 +100,13 @@ def rate(value: Value) -> str:
 
 
 def interval_of(rate: str) -> float:
-    """The seconds between two starts at a rate such as `100/m`, `3/10s`, or `5` a second."""
+    """Returns the seconds between starts at a rate such as `100/m`, `3/10s` or `5` (a second)."""
     expected = "a rate such as 10/s, 100/m or 3/10s"
     count, slash, period = (part.strip() for part in rate.partition("/"))
     try:
-        starts = _measure(count, {"": 1}, expected)
-        seconds = _measure("1" * period.isalpha() + period, _SECONDS, expected) if slash else 1
+        starts = _quantity(count, {"": 1}, expected)
+        period = f"1{period}" if period.isalpha() else period
+        seconds = _quantity(period, _SECONDS, expected) if slash else 1
     except ValueError:
         starts = seconds = 0
     if not starts or not 0 < seconds / starts <= MAX_DELAY:
@@ -114,17 +115,17 @@ def interval_of(rate: str) -> float:
 
 
 def size(value: Value) -> int:
-    return int(_measure(value.text, _BYTES, "a size such as 500KB, 50MB or 2GB"))
+    return int(_quantity(value.text, _BYTES, "a size such as 500KB, 50MB or 2GB"))
 
 
 def large_size(value: Value) -> int:
-    """Of memory or a disk, where nobody means a few bytes."""
+    """Reads a size of memory or disk, where a small number with no unit must be a mistake."""
     if value.text.isdigit() and 0 < size(value) < 2**20:
         raise ValueError(f"{value.text} would be bytes; give a unit, as in {value.text}MB")
     return size(value)
 
 
-def _measure(given: str, units: dict[str, int] | dict[str, float], expected: str) -> float:
+def _quantity(given: str, units: dict[str, int] | dict[str, float], expected: str) -> float:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*([a-z]*)", given.lower())
     if not match or match[2] not in units:
         raise ValueError(f"expected {expected}, not {given!r}")
@@ -194,13 +195,13 @@ def path(value: Value) -> str:
 
 
 def absolute(given: str, folder: str) -> str:
-    """Leaves links such as `current/` in the path, so that each use follows them afresh."""
+    """Makes a path absolute but keeps links such as `current/`, so each use follows them anew."""
     joined = os.path.join(folder, os.path.expanduser(given))
-    tidy = os.path.normpath(joined)
+    normalized = os.path.normpath(joined)
     # `link/..` is not the folder that holds the link.
-    if ".." in given and os.path.realpath(tidy) != os.path.realpath(joined):
+    if ".." in given and os.path.realpath(normalized) != os.path.realpath(joined):
         return joined
-    return tidy
+    return normalized
 
 
 def paths(value: Value) -> tuple[str, ...]:
@@ -213,7 +214,7 @@ def path_template(value: Value) -> str:
 
 
 def executable(value: Value) -> str:
-    """A path, or a bare name to be looked up on PATH."""
+    """Reads a path, or a bare name to be looked up on PATH."""
     return path(value) if "/" in value.text else value.text
 
 
@@ -222,12 +223,12 @@ def strftime_literal(given: str) -> str:
 
 
 def dated_path(value: Value) -> str:
-    """A pattern for `strftime` in which only %Y, %y, %m and %d stand for anything."""
+    """Reads a pattern for `strftime`, in which only %Y, %y, %m and %d are expanded."""
     return absolute(_dated(value.text), strftime_literal(value.folder))
 
 
 def log_template(value: Value) -> str:
-    """A template that gives a dated path; or AUTO, or syslog."""
+    """Reads AUTO, NONE, syslog, or a template for a dated path."""
     template = value.template(LOG_PLACEHOLDERS)
     if template.lower() in ("none", "off"):
         return os.devnull
@@ -289,7 +290,7 @@ def checked_queue(given: str) -> str:
 
 
 def checked_tube(given: str) -> str:
-    """beanstalkd allows 200 bytes, and `_N` and `.dead` must fit behind the name."""
+    """Checks a tube's name. beanstalkd allows 200 bytes, and `_N` and `.dead` must fit too."""
     if not re.fullmatch(r"(?!-)[\w+/;.$()-]{1,190}", given, re.ASCII):
         raise ValueError(
             f"{given[:200]!a} is not a usable tube name; "

@@ -20,6 +20,8 @@ class LogSpec(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Launch:
+    """Everything that is needed to start one process."""
+
     name: str
     program: Program
     queues: Queues
@@ -28,11 +30,11 @@ class Launch:
     environment: dict[str, str]  # only what the config sets
     logs: tuple[LogSpec, ...]  # stdout's, and stderr's if that is kept apart
     worker_keys: dict[str, Any]  # those that differ from their defaults
-    fingerprint: str  # of all that a running process cannot be told afterwards
+    fingerprint: str  # a hash of every setting that only a restart can change
 
     @property
     def pid(self) -> None:
-        """It is only a plan, but can be named as a target all the same."""
+        """Lets a launch be matched against targets, as a process is."""
 
 
 class _Index(int):
@@ -69,13 +71,13 @@ def plan_launch(
     directory = program.directory.format_map(values)
     environment = {key: text.format_map(values) for key, text in program.environment}
     logs = _logs(program, f"{program.log_folder or common.state_dir + '/logs'}/{name}", values)
-    # This is saved, so a change here would restart every consumer at the next upgrade.
-    fixed = [name, queues, command, directory, sorted(environment.items()), len(logs)]
-    fixed += [program.qos, program.user, program.umask]
+    # Fingerprints are saved, so changing this list would restart every consumer at an upgrade.
+    hashed = [name, queues, command, directory, sorted(environment.items()), len(logs)]
+    hashed += [program.qos, program.user, program.umask]
     worker_keys = _worker_keys(program, values) if program.is_worker else {}
     if program.is_worker:
-        fixed += [program.function, program.python, program.stopsignal.name, *_identity(broker)]
-        fixed += sorted(worker_keys.items())
+        hashed += [program.function, program.python, program.stopsignal.name, *_identity(broker)]
+        hashed += sorted(worker_keys.items())
     return Launch(
         name=name,
         program=program,
@@ -85,7 +87,7 @@ def plan_launch(
         environment=environment,
         logs=logs,
         worker_keys=worker_keys,
-        fingerprint=digest(json.dumps(fixed).encode(), 8),
+        fingerprint=digest(json.dumps(hashed).encode(), 8),
     )
 
 

@@ -52,7 +52,7 @@ NAMED = ("consumer", "queue", "alert", "cron")
 
 
 def load(path: str, node: str | None = None) -> Config:
-    """Raises ConfigError with every mistake in every file. `node` is what `{node}` stays."""
+    """Loads a config, or raises ConfigError with all its mistakes. `node` overrides `{node}`."""
     return _Loader(path).config(node)
 
 
@@ -79,8 +79,7 @@ class _Loader:
         self._refuse_unknown_sections()
 
     def config(self, node: str | None) -> Config:
-        theirs = [section for section in self._sections if section.is_supervisors]
-        supervisor = SupervisorSections(theirs, self._folder, self.findings)
+        supervisor = SupervisorSections(self._sections, self._folder, self.findings)
         common = self.settings(Common, "common")
         if "ERROR" not in common.level:
             self.findings.warn(
@@ -92,7 +91,7 @@ class _Loader:
         common = with_locations(common, self._path)
         pipe = self.settings(Pipe, "pipe")
         pipe = replace(pipe, pipe_file=pipe.pipe_file or f"{common.state_dir}/reports.pipe")
-        refuse_collisions(common, pipe, self._files, self.findings)
+        _check_path_collisions(common, pipe, self._files, self.findings)
         node = node or common.node
         programs = self._programs(supervisor, node)
         jobs, redis = self.settings(Jobs, "jobs"), self.settings(Redis, "redis")
@@ -127,25 +126,25 @@ class _Loader:
         common, jobs = load_common(self._path), self.settings(Jobs, "jobs")
         redis = self.settings(Redis, "redis") if jobs.store == "redis" else None
         node, store = common.node, StoreAddress.of(jobs, redis, common.state_dir)
-        defaults = self._addressing(self._of_kind("defaults"))
+        defaults = self._read_for_producer(self._of_kind("defaults"))
         programs = [
-            with_defaults(self._addressing([section]), defaults, section, self._folder, node)
+            with_defaults(self._read_for_producer([section]), defaults, section, self._folder, node)
             for section in self._of_kind("consumer")
         ]
         destinations = self._destinations(programs, node, store)
         self.findings.raise_mistakes()
         return destinations
 
-    def _addressing(self, sections: list[Section]) -> SectionReader:
-        """The keys of a consumer that say where its messages go."""
-        reading = SectionReader(Program, self.findings)
+    def _read_for_producer(self, sections: list[Section]) -> SectionReader:
+        """Reads only those keys of a consumer that a producer needs."""
+        reader = SectionReader(Program, self.findings)
         for entry in (entry for section in sections for entry in section.entries):
-            known = reading.find(entry.key)
+            known = reader.find(entry.key)
             if known and known.attribute in ("queues", "duplicate", "broker", "record"):
-                reading.add_all([entry], "", self._folder)
+                reader.add_all([entry], "", self._folder)
             elif known and known.attribute in ("command", "function", "exec") and entry.value:
-                reading.values[known.attribute] = entry.value  # only which it is matters
-        return reading
+                reader.values[known.attribute] = entry.value  # only its presence matters
+        return reader
 
     def _destinations(
         self, programs: Iterable[Program], node: str, store: StoreAddress
@@ -156,14 +155,14 @@ class _Loader:
         return read_destinations(servers, sections, programs, self._folder, node, self.findings)
 
     def settings(self, settings: type[S], kind: str) -> S:
-        reading = self._reading(settings, kind)
-        from_url = reading.values.pop("url", None) if issubclass(settings, Server) else None
+        reader = self._read(settings, kind)
+        from_url = reader.values.pop("url", None) if issubclass(settings, Server) else None
         for name, value in (from_url or {}).items():
-            if reading.values.setdefault(name, value) != value:
+            if reader.values.setdefault(name, value) != value:
                 self.findings.mistake(
-                    reading.places[name], f"{name} has another value in url; keep one of the two"
+                    reader.places[name], f"{name} has another value in url; keep one of the two"
                 )
-        return settings(places=reading.places, **reading.values)
+        return settings(places=reader.places, **reader.values)
 
     def web(self) -> Web:
         web = self.settings(Web, "web")
@@ -175,15 +174,15 @@ class _Loader:
         return web
 
     def _fleet(self) -> Fleet:
-        mistakes_before, fleet = len(self.findings), self.settings(Fleet, "fleet")
-        if (sections := self._of_kind("fleet")) and len(self.findings) == mistakes_before:
+        mistakes_before, fleet = self.findings.mistake_count, self.settings(Fleet, "fleet")
+        if (sections := self._of_kind("fleet")) and self.findings.mistake_count == mistakes_before:
             check_fleet(fleet, sections[0].place, self.findings)
         return fleet
 
     def _refuse_unknown_sections(self) -> None:
         known = (*SECTIONS, "defaults", *NAMED)
         for section in self._sections:
-            if section.is_supervisors:
+            if section.is_for_supervisor:
                 continue
             if section.kind and section.kind not in known:
                 hint = suggest(section.kind, (*known, "program", "group"))
@@ -195,12 +194,12 @@ class _Loader:
     def _of_kind(self, kind: str) -> list[Section]:
         return [section for section in self._sections if section.kind == kind]
 
-    def _reading(self, settings: type[Settings], kind: str) -> SectionReader:
+    def _read(self, settings: type[Settings], kind: str) -> SectionReader:
         entries = (entry for section in self._of_kind(kind) for entry in section.entries)
         return SectionReader(settings, self.findings).add_all(entries, f"[{kind}]", self._folder)
 
     def _programs(self, supervisor: SupervisorSections, node: str) -> dict[str, Program]:
-        defaults = self._reading(Program, "defaults")
+        defaults = self._read(Program, "defaults")
         if defaults.values.pop("name", None):
             self.findings.mistake(defaults.places["name"], "programs cannot share a name")
         consumers = (
@@ -238,7 +237,7 @@ class _Loader:
                     break
 
 
-def refuse_collisions(
+def _check_path_collisions(
     common: Common, pipe: Pipe, config_files: ConfigFiles, findings: Findings
 ) -> None:
     owners = dict.fromkeys(config_files.seen, "a config file")
@@ -247,7 +246,7 @@ def refuse_collisions(
     paths |= {"pipe_file": pipe.pipe_file, "access_log": common.access_log}
     if common.error_log != common.access_log:
         paths["error_log"] = common.error_log
-    # Defaults first, so that the mistake is laid at the line that made it.
+    # Defaults come first, so that a collision is reported at the line that caused it.
     for key in sorted(paths, key=lambda key: key in places):
         real = os.path.realpath(paths[key])
         if config_files.would_include(paths[key]):

@@ -1,4 +1,4 @@
-"""Where the config is, and where an instance keeps the files that the config does not place."""
+"""Finds the config, and gives the default paths of an instance's own files."""
 
 import os
 import re
@@ -24,7 +24,7 @@ FIFO_FOLDER = "output"
 
 
 def find_config(given: str | None) -> str:
-    """The absolute path of the config, spelled with the links that the user went through."""
+    """Returns the absolute path of the config, without resolving links."""
     path = given or os.environ.get("AMQPMGR_CONFIG") or next(filter(os.path.isfile, SEARCHED), None)
     if not path:
         raise UsageError(
@@ -36,7 +36,7 @@ def find_config(given: str | None) -> str:
 
 
 def _working_folder() -> str:
-    """Unlike getcwd, $PWD still says `current` after `cd /srv/app/current`."""
+    """Prefers $PWD, which unlike getcwd still says `current` after `cd /srv/app/current`."""
     logical = os.environ.get("PWD", "")
     with suppress(OSError):
         if os.path.isabs(logical) and os.path.samefile(logical, "."):
@@ -50,8 +50,8 @@ def load_common(path: str) -> Common:
     if not (sections := read_file(path, path, findings)):
         findings.raise_mistakes()
     entries = (entry for s in sections if s.kind == "common" for entry in s.entries)
-    reading = SectionReader(Common, findings).add_all(entries, "[common]", os.path.dirname(path))
-    return with_locations(Common(**reading.values), path)
+    reader = SectionReader(Common, findings).add_all(entries, "[common]", os.path.dirname(path))
+    return with_locations(Common(**reader.values), path)
 
 
 def with_locations(common: Common, config_path: str) -> Common:
@@ -87,7 +87,7 @@ def process_file_lock(process_file: str) -> str:
 
 
 def locks(common: Common, config_path: str) -> Iterator[str]:
-    """What a daemon that runs this config would hold, whichever account had started it."""
+    """Yields the lock files that a daemon on this config would hold, under any account."""
     yield f"{common.state_dir}/{STATE_LOCK}"
     yield process_file_lock(common.process_file)
     if os.path.dirname(common.state_dir) == state_root(os.geteuid()):
@@ -98,7 +98,10 @@ def locks(common: Common, config_path: str) -> Iterator[str]:
 
 
 def state_root(user: int) -> str:
-    """Depends on no variable, so that a shell, cron and systemd all find the same instance."""
+    """Returns the parent of a user's state folders.
+
+    It depends on no variable, so that a shell, cron and systemd all find the same instance.
+    """
     import pwd
 
     if user == 0:

@@ -13,12 +13,12 @@ from amqpmgr.config.value import split_words
 MASK = "***"
 
 _SHORTEST_SECRET = 6
-_SURE_NAME = re.compile(
+_SECRET_NAME = re.compile(
     r"(?:(?<![a-z])pass|pass(?:word|wd|phrase)|pwd|secret|token|authorization"
     r"|(?:api|access|secret|private)[-_]?key)$",
     re.I,
 )
-_LIKELY_NAME = re.compile(r"(?:pass|pw|key|auth|credentials?|cookie|signature|sig|^-p)$", re.I)
+_SUSPECT_NAME = re.compile(r"(?:pass|pw|key|auth|credentials?|cookie|signature|sig|^-p)$", re.I)
 _OPTION = re.compile(r"-[A-Za-z]|--[a-z][a-z-]+(?:=.*)?")
 _LOGIN_OPTION = re.compile(r"-[uU]|--?(?:[\w-]*-)?(?:user|username|login)")
 _VARIABLE = re.compile(r"\$\{\w+\}|\$[A-Z_][A-Z0-9_]*|%\(ENV_\w+\)s")
@@ -33,12 +33,13 @@ _LOGIN_IN_ADDRESS = re.compile(r"(://|^)((?:\$\{[^}]*\}|[^/:@\s{])*):(?!//)(.+)(
 _URL_PASSWORD = re.compile(r"""(://[^/:@\s[]*:)(?:(?!\d+/)[^\s"']{1,256}|[^/\s]+)@""")
 _ASSIGNED_PASSWORD = re.compile(r"""((?:password|passwd|secret)=)[^\s&;"']+""", re.I)
 
-Hide = Callable[[str, bool], str]  # given a value and whether it is surely secret
+Mask = Callable[[str, bool], str]  # takes a value, and whether that is certainly a secret
 
 
 def masked_command(words: Iterable[str]) -> str:
     """Joins the words, with each secret masked unless it is only the name of a variable."""
-    return _joined(_hidden(words, lambda value, _: value if _VARIABLE.fullmatch(value) else MASK))
+    masked = _mask_words(words, lambda value, _: value if _VARIABLE.fullmatch(value) else MASK)
+    return _joined(masked)
 
 
 def masked_text(text: str) -> str:
@@ -48,20 +49,20 @@ def masked_text(text: str) -> str:
 def secrets_in_command(words: Iterable[str]) -> list[str]:
     found = []
 
-    def note(value: str, is_sure: bool) -> str:
-        if is_sure and _is_distinctive(value):
+    def collect(value: str, is_certain: bool) -> str:
+        if is_certain and _is_distinctive(value):
             found.append(value)
         return value
 
     words = list(words)
-    _hidden(words, note)
-    # As mysql takes it. A word in small letters is more likely an option, such as `-parallel`.
+    _mask_words(words, collect)
+    # mysql takes `-pSECRET`. A word in small letters is more likely an option, as `-parallel` is.
     found += (word for word in words if re.fullmatch(r"-p(?![a-z=-]*$)\S{6,}", word))
     return found
 
 
 def secrets_in_environment(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
-    return (value for name, value in pairs if _SURE_NAME.search(name) and _is_distinctive(value))
+    return (value for name, value in pairs if _SECRET_NAME.search(name) and _is_distinctive(value))
 
 
 def words_of(text: str) -> list[str]:
@@ -72,8 +73,8 @@ def words_of(text: str) -> list[str]:
 
 
 def _is_distinctive(value: str) -> bool:
-    """A path, as in PWD, only says where something is; and messages need the word `password`."""
-    is_ordinary = value.startswith("/") or (value.islower() and _SURE_NAME.fullmatch(value))
+    """Excludes short values, paths as in PWD, and words such as `password` that messages need."""
+    is_ordinary = value.startswith("/") or (value.islower() and _SECRET_NAME.fullmatch(value))
     return len(value) >= _SHORTEST_SECRET and not is_ordinary
 
 
@@ -89,50 +90,50 @@ def _joined(words: Iterable[str]) -> str:
     return " ".join(shlex.quote(word) if re.search(r"\s|^$", word) else word for word in words)
 
 
-def _hidden(words: Iterable[str], hide: Hide) -> list[str]:
+def _mask_words(words: Iterable[str], mask: Mask) -> list[str]:
     result, before, is_redis = [], "", False
     for word in words:
         option = "--password" if is_redis and before == "-a" else before
         is_value = option.startswith("-") and "=" not in option and not _OPTION.fullmatch(word)
-        as_value = _hidden_value(option, word, hide) if is_value else None
-        result.append(as_value or _hidden_word(word, hide))
+        as_value = _mask_value(option, word, mask) if is_value else None
+        result.append(as_value or _mask_word(word, mask))
         before, is_redis = word, is_redis or word.endswith("redis-cli")
     return result
 
 
-def _hidden_value(name: str, value: str, hide: Hide) -> str | None:
-    """None if the name is not that of a secret."""
-    if _SURE_NAME.search(name) or _LIKELY_NAME.search(name):
-        return hide(value, bool(_SURE_NAME.search(name)))
+def _mask_value(name: str, value: str, mask: Mask) -> str | None:
+    """Returns the masked value, or None if the name does not suggest a secret."""
+    if _SECRET_NAME.search(name) or _SUSPECT_NAME.search(name):
+        return mask(value, bool(_SECRET_NAME.search(name)))
     user, colon, password = value.partition(":")
     if _LOGIN_OPTION.fullmatch(name) and password and not password.startswith(("//", "-")):
-        return user + colon + hide(password, password != user)
+        return user + colon + mask(password, password != user)
     return None
 
 
-def _hidden_word(word: str, hide: Hide) -> str:
+def _mask_word(word: str, mask: Mask) -> str:
     attached = re.fullmatch(r"(-[pu])(.+)", word, re.S)
-    if attached and (value := _hidden_value(attached[1], attached[2], hide)):
+    if attached and (value := _mask_value(attached[1], attached[2], mask)):
         return attached[1] + value
     if assignment := _ASSIGNMENT.fullmatch(word):
         name, sign, given = assignment.groups()
-        if value := _hidden_value(name, given, hide):
+        if value := _mask_value(name, given, mask):
             return name + sign + value
     if len(words := words_of(word)) > 1:  # such as the script of `sh -c`
-        hidden = _hidden(words, hide)
-        word = word if hidden == words else _joined(hidden)
-    return _hidden_within(word, hide)
+        masked = _mask_words(words, mask)
+        word = word if masked == words else _joined(masked)
+    return _mask_within(word, mask)
 
 
-def _hidden_within(word: str, hide: Hide) -> str:
-    def hidden_login(match: re.Match[str]) -> str:
+def _mask_within(word: str, mask: Mask) -> str:
+    def mask_login(match: re.Match[str]) -> str:
         start, user, password = match.groups()
-        return f"{start}{user}:{hide(password, bool(start) and password != user)}"
+        return f"{start}{user}:{mask(password, bool(start) and password != user)}"
 
-    word = _LOGIN_IN_ADDRESS.sub(hidden_login, word)
-    word = _FALLBACK.sub(lambda m: m[1] + (_hidden_value(m[2], m[3], hide) or m[3]), word)
+    word = _LOGIN_IN_ADDRESS.sub(mask_login, word)
+    word = _FALLBACK.sub(lambda m: m[1] + (_mask_value(m[2], m[3], mask) or m[3]), word)
     for match in reversed(list(_INNER_ASSIGNMENT.finditer(word))):
         given = match[3].strip("\"'")
-        if given and (value := _hidden_value(match[1], given, hide)):
+        if given and (value := _mask_value(match[1], given, mask)):
             word = word[: match.end()] + word[match.end() :].replace(given, value, 1)
     return word

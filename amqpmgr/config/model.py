@@ -42,24 +42,24 @@ class Config:
     warnings: tuple[str, ...]
 
     def server(self, back_end: str) -> Server | None:
-        """The server behind a `class`, or None for `local` and `pipe`."""
+        """Returns the server that a `class` key names, or None for `local` and `pipe`."""
         servers = {"amqp": self.amqp, "redis": self.redis, "beanstalk": self.beanstalk}
         return servers.get(back_end)
 
     def is_on_broker(self, program: Program) -> bool:
-        """Without an [amqp] section, nothing says where a command's queues are."""
-        needs_it = program.is_worker or program.maxprocs
-        is_placed = self.names_broker or needs_it or program.broker == "beanstalk"
-        return any(is_placed or queue in self.destinations.defined for queue in program.queues)
+        """Returns whether we know the broker of its queues. A plain command may use any broker."""
+        needs_broker = program.is_worker or program.maxprocs
+        is_known = self.names_broker or needs_broker or program.broker == "beanstalk"
+        return any(is_known or queue in self.destinations.defined for queue in program.queues)
 
     def is_shared(self, program: Program, queue: str) -> bool:
-        """Other nodes may consume it too."""
+        """Returns whether other nodes may consume this queue too."""
         original = queue.rpartition("_")[0] if program.duplicate > 1 else queue
         return bool(self.fleet.name) and original not in program.own_queues
 
     @property
     def brokers(self) -> set[str]:
-        """Those that hold any of its queues."""
+        """The brokers that hold any of this config's queues."""
         served = {
             program.broker for program in self.programs.values() if self.is_on_broker(program)
         }
@@ -73,7 +73,7 @@ class Config:
         return self.beanstalk if program.broker == "beanstalk" else self.amqp
 
     def launches(self) -> Iterator[Launch]:
-        """The processes that the config asks for."""
+        """Yields a launch for each process that the config asks for."""
         for program in self.programs.values():
             for number, queues in enumerate(program.pools):
                 first = program.first_index + number * program.numprocs
@@ -92,7 +92,7 @@ class Config:
 
     @cached_property
     def _secrets(self) -> list[str]:
-        """The longest first, since one may hold another."""
+        """All known secrets, longest first, since one may contain another."""
         secrets = [s.password for s in (self.amqp, self.redis, self.web) if s.password != s.user]
         secrets += [self.web.token, self.web.read_token, *(s.password for s in self.http_servers)]
         secrets += [self.fleet.secret, *(alert.webhook for alert in self.alerts.values())]

@@ -11,7 +11,7 @@ from amqpmgr.config.kinds import MAX_PROCESSES
 
 Queues = tuple[str, ...]
 
-# What the worker is told, beside its function.
+# The keys that are passed to a worker, in addition to `function`.
 WORKER_KEYS = (
     "exec",
     "retries",
@@ -33,7 +33,7 @@ WORKER_KEYS = (
 )
 
 SCALING_KEYS = ("maxprocs", "minprocs", "target_wait", "scale_down_after")
-# What becomes the arguments of a process, and so may hold a password.
+# The keys that become the arguments of a process, and so may hold a password.
 ARGUMENT_KEYS = ("command", "exec", "request")
 
 _NOWHERE = Place("")
@@ -55,7 +55,7 @@ class Program(Settings):
     group_priority: int | None = None
     log_folder: str | None = None
 
-    name: str = key(kinds.name, "", "Its name. NAME, or the file's stem, if unset.", "program")
+    name: str = key(kinds.name, "", "Its name. If unset, NAME or the file's stem.", "program")
     queues: Queues = key(
         kinds.queue_list,
         (),
@@ -73,39 +73,39 @@ class Program(Settings):
         kinds.function, None, "Instead of `command`: `module:callable`, called for each message."
     )
     exec: tuple[str, ...] = key(
-        kinds.command, (), "Or: a command that is run for each message, with the body on stdin."
+        kinds.command, (), "Instead of `command`: one to run per message, with the body on stdin."
     )
     python: str | None = key(
         kinds.executable, None, "An interpreter that has amqpmgr, to run `function` with."
     )
 
     broker: str = key(kinds.choice(*kinds.BROKERS), "amqp", "`beanstalk` if its queue is a tube.")
-    retries: int = key(kinds.integer(0, 10**6), 3, "Further attempts before a dead letter.")
+    retries: int = key(kinds.integer(0, 10**6), 3, "Retries before a message is dead-lettered.")
     retry_delay: float = key(kinds.delay, 1.0, "The wait before the first retry; it doubles.")
     timeout: float = key(kinds.duration, 0.0, "How long one attempt may take; 0 for no limit.")
     threads: int = key(kinds.integer(1, 1000), 1, "Messages that a worker handles at once.")
     preload: bool = key(kinds.boolean, False, "Import `function` once, and fork workers from that.")
-    no_ack: bool = key(kinds.boolean, False, "Give a message up before it runs: at most once.")
+    no_ack: bool = key(kinds.boolean, False, "Ack before handling: delivery is at most once.")
     serializer: str | None = key(
         kinds.choice("json", "msgpack", "php", "pickle"),
         None,
         "Decodes messages that have no content type: `json`, `msgpack`, `php` or `pickle`.",
     )
-    accept_pickle: bool = key(kinds.boolean, False, "Unpickle, so any publisher can run code here.")
+    accept_pickle: bool = key(kinds.boolean, False, "Allow pickle: publishers can run code here.")
     hooks: tuple[str, ...] = key(kinds.hooks, (), "`module:name` of each `Hooks` class or object.")
 
     record: bool = key(kinds.boolean, False, "Keep a job record of each message.")
     max_concurrent: int = key(
-        kinds.integer(0, 10**6), 0, "Messages at once, on all nodes together."
+        kinds.integer(0, 10**6), 0, "The most messages in progress at once, over all nodes."
     )
-    rate_limit: str | None = key(kinds.rate, None, "Starts, on all nodes together: `100/m`.")
-    max_load: float = key(kinds.number, 0.0, "Take no message while the load average is higher.")
-    min_free_memory: int = key(kinds.large_size, 0, "Or while less memory is available.")
+    rate_limit: str | None = key(kinds.rate, None, "The top rate over all nodes, such as `100/m`.")
+    max_load: float = key(kinds.number, 0.0, "Pause while the load average is above this.")
+    min_free_memory: int = key(kinds.large_size, 0, "Pause while less memory is available.")
     min_free_disk: int = key(
-        kinds.large_size, 0, "Or `directory` or a required mount has less room."
+        kinds.large_size, 0, "Pause while `directory` or a required mount has less free space."
     )
     require_mount: tuple[str, ...] = key(
-        kinds.paths, (), "Or any of these is not mounted, or hangs."
+        kinds.paths, (), "Pause while any of these paths is not mounted, or hangs."
     )
 
     directory: str = key(kinds.path_template, "", "Where it runs. The config's folder if unset.")
@@ -113,25 +113,25 @@ class Program(Settings):
         kinds.environment, (), '`A=1,B="x, y"`, added to the environment of the daemon.'
     )
     user: str | None = key(kinds.text, None, "A name or uid to run as, with its home and groups.")
-    umask: int | None = key(kinds.octal, None, "That of whoever ran `amqpmgr start` if unset.")
+    umask: int | None = key(kinds.octal, None, "Its umask. If unset, that of `amqpmgr start`.")
     priority: int = key(kinds.priority, 999, "The lowest starts first and stops last.")
-    program_group: str | None = key(kinds.name, None, "A name that several programs answer to.")
+    program_group: str | None = key(kinds.name, None, "A target name shared by several programs.")
 
     autostart: bool = key(kinds.boolean, True, "Start it with the daemon.")
     autorestart: str = key(
         kinds.restart_rule, "true", "`true`, `false`, or `unexpected` for other than `exitcodes`."
     )
-    exitcodes: tuple[int, ...] = key(kinds.exit_codes, (0,), "The exit codes that are no failure.")
+    exitcodes: tuple[int, ...] = key(kinds.exit_codes, (0,), "Exit codes that count as success.")
     startsecs: float = key(kinds.duration, 1.0, "How long it must live to count as started.")
     startretries: int | None = key(
         kinds.retries, None, "Retries of a failed start before `fatal`; `unlimited` if unset."
     )
-    stopsignal: signal.Signals = key(kinds.signal_name, signal.SIGTERM, "What asks it to stop.")
-    stopwaitsecs: float = key(kinds.duration, 60.0, "How long it has before it is killed.")
+    stopsignal: signal.Signals = key(kinds.signal_name, signal.SIGTERM, "The signal that stops it.")
+    stopwaitsecs: float = key(kinds.duration, 60.0, "How long it has to stop before it is killed.")
     stopasgroup: bool = key(
         kinds.boolean, True, "Send `stopsignal` to every process in the session of a `command`."
     )
-    killasgroup: bool = key(kinds.boolean, True, "Always so: nothing of a session is left behind.")
+    killasgroup: bool = key(kinds.boolean, True, "Ignored: the whole session is always killed.")
 
     overlap: bool = key(kinds.boolean, True, "In a restart, start the new before stopping the old.")
     ready: str | None = key(
@@ -140,21 +140,23 @@ class Program(Settings):
         "What makes a new process ready: `alive`, `report` or `consuming`.",
     )
     ready_timeout: float = key(
-        kinds.duration, 60.0, "How long after `startsecs` a restart waits for that."
+        kinds.duration, 60.0, "How long after `startsecs` a restart waits for it to be ready."
     )
 
     maxprocs: int | None = key(
         kinds.integer(1, MAX_PROCESSES), None, "Scales each pool to its backlog, up to this many."
     )
-    minprocs: int | None = key(_COUNT, None, "The fewest that it scales to. `numprocs` if unset.")
+    minprocs: int | None = key(_COUNT, None, "The smallest size of a pool. `numprocs` if unset.")
     target_wait: float = key(kinds.duration, 10.0, "How soon a backlog should be cleared.")
-    scale_down_after: float = key(kinds.duration, 60.0, "How long fewer must have been enough.")
+    scale_down_after: float = key(
+        kinds.duration, 60.0, "The wait before an oversized pool shrinks."
+    )
     stall_timeout: float = key(
-        kinds.duration, 60.0, "How long it may only look alive; 0 turns that check off."
+        kinds.duration, 60.0, "How long without progress counts as a stall; 0 turns that off."
     )
 
     max_memory: int = key(
-        kinds.large_size, 0, "Replace it when it and its descendants hold this much."
+        kinds.large_size, 0, "Replace a process when it and its descendants use this much memory."
     )
     max_age: float = key(kinds.duration, 0.0, "Replace it at between 90% and 100% of this age.")
     max_messages: int = key(
@@ -173,7 +175,7 @@ class Program(Settings):
     redirect_stderr: bool | None = key(
         kinds.boolean, None, "Log stderr with stdout. Yes, unless `stderr_logfile` is set."
     )
-    stderr_logfile: str | None = key(kinds.log_template, None, "As for stdout.")
+    stderr_logfile: str | None = key(kinds.log_template, None, "Like `stdout_logfile`, for stderr.")
     stderr_logfile_maxbytes: int = key(kinds.size, _MAX_LOG_SIZE, "As for stdout.")
     stderr_logfile_backups: int = key(kinds.integer(0, 1000), 10, "As for stdout.")
 
@@ -183,7 +185,7 @@ class Program(Settings):
 
     @property
     def bounds(self) -> tuple[int, int] | None:
-        """Of an autoscaled pool."""
+        """The minimum and maximum size of each pool, or None if it is not autoscaled."""
         return (self.minprocs or 0, self.maxprocs) if self.maxprocs else None
 
     @property
@@ -195,12 +197,12 @@ class Program(Settings):
 
     @property
     def rank(self) -> tuple[int, int]:
-        """The lowest starts first and stops last."""
+        """The sort key of programs. The lowest starts first and stops last."""
         return self.priority if self.group_priority is None else self.group_priority, self.priority
 
     @property
     def prefix(self) -> str:
-        """What its processes' names start with, which Supervisor calls their group."""
+        """The start of its processes' names, which Supervisor calls their group."""
         return self.name if self.group_priority is None else str(self.program_group)
 
     @property

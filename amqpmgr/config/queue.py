@@ -9,7 +9,7 @@ from amqpmgr.config.keys import Settings, declared, key
 from amqpmgr.config.value import Value
 
 MAX_COPIES = 10_000
-TUBE_FIGURES = ("reserved", "delayed", "buried")  # what a tube has, and a queue has not
+TUBE_FIGURES = ("reserved", "delayed", "buried")  # counts that only a tube has
 UNDELIVERED = "amqpmgr.undelivered"  # takes a delayed message whose queue has been deleted
 
 _CHOICES = {
@@ -21,14 +21,14 @@ _CHOICES = {
 }
 _LIMITS = {"max_priority": 255, "duplicate": MAX_COPIES, "delay": kinds.MAX_DELAY}
 _NEED_AN_EXCHANGE = ("exchange_type", "routing_key", "match_headers", "alternate_exchange")
-_FOR_A_TUBE = ("broker", "duplicate", "spread")
+_TUBE_KEYS = ("broker", "duplicate", "spread")
 
 
-class _Unstated(str):
-    """A default that can be told from the same word when somebody wrote that."""
+class _DefaultStr(str):
+    """Marks a default, to tell it from the same word written by the user."""
 
 
-_UNSTATED_TYPE: str = _Unstated("classic")
+_DEFAULT_TYPE: str = _DefaultStr("classic")
 
 
 def _routing_keys(value: Value) -> Any:
@@ -50,8 +50,8 @@ class Queue(Settings):
     _: KW_ONLY
     type: str = key(
         kinds.choice(*_CHOICES["type"]),
-        _UNSTATED_TYPE,
-        "`classic` or `quorum`. If unset, a vhost's own default type goes first.",
+        _DEFAULT_TYPE,
+        "`classic` or `quorum`. If unset, the vhost's default type applies, if it has one.",
     )
     exchange: str | None = key(kinds.text, None, "An exchange to declare, and to bind it to.")
     exchange_type: str = key(
@@ -102,13 +102,15 @@ def alternate(name: str) -> str:
 
 
 def has_alternate(queue: Queue) -> bool:
-    """The broker's own exchanges cannot be given one."""
+    """Returns whether its exchange gets an alternate. The built-in `amq.` ones cannot."""
     return bool(queue.exchange and queue.alternate_exchange and queue.exchange[:4] != "amq.")
 
 
 def stated_type(queue: Queue) -> str | None:
-    """None if the vhost's default type will do. Only a classic queue can have `max_priority`."""
-    return None if isinstance(queue.type, _Unstated) and not queue.max_priority else str(queue.type)
+    """Returns the type to declare, or None for the vhost's default. Priorities need classic."""
+    return (
+        None if isinstance(queue.type, _DefaultStr) and not queue.max_priority else str(queue.type)
+    )
 
 
 def changed_keys(queue: Queue) -> dict[str, Any]:
@@ -117,11 +119,11 @@ def changed_keys(queue: Queue) -> dict[str, Any]:
 
 
 def queue_mistakes(queue: Queue) -> Iterator[tuple[str, str]]:
-    """Each with the key that is at fault."""
+    """Yields an attribute and a message for each mistake in a queue's definition."""
     if mistakes := list(_wrong_values(queue)):
         yield from mistakes
     elif queue.broker == "beanstalk":
-        extra = (name for name in changed_keys(queue) if name not in _FOR_A_TUBE)
+        extra = (name for name in changed_keys(queue) if name not in _TUBE_KEYS)
         yield from ((name, f"a tube has no {name}") for name in extra)
     else:
         yield from _conflicts(queue)

@@ -1,6 +1,6 @@
-"""Reads a schedule as crontab or Celery's `crontab()` would take it, and spells it for cronsim.
+"""Converts a schedule in the syntax of crontab or Celery's `crontab()` to that of cronsim.
 
-What cronsim takes as it is stays as it is: that text is saved, and a cron whose text changes
+Text that cronsim already accepts is left unchanged. It is saved, and a cron whose text changes
 forgets the runs that it has missed.
 """
 
@@ -54,7 +54,7 @@ def crontab(value: Value) -> str:
         raise ValueError(
             "expected five fields, as in 30 2 * * *: minute, hour, day, month, weekday"
         )
-    text = " ".join(map(_respelt, _FIELDS, given))
+    text = " ".join(map(_for_cronsim, _FIELDS, given))
     try:
         next(CronSim(text, datetime.now(UTC)))
     except CronSimError as error:
@@ -74,13 +74,13 @@ def _without_shorthand(text: str) -> str:
     return _SHORTHANDS.get(word, text)
 
 
-def _respelt(field: _Field, text: str) -> str:
+def _for_cronsim(field: _Field, text: str) -> str:
     text = re.sub(r"[A-Za-z]{4,}", partial(_shortened, field), text)
     return ",".join(_unwrapped(field, term) for term in text.split(","))
 
 
 def _shortened(field: _Field, match: re.Match[str]) -> str:
-    """Celery reads only three letters, but that would take `monfri` for Monday alone."""
+    """Shortens a name to three letters. Unlike Celery, it does not take `monfri` for Monday."""
     word = match[0].lower().removesuffix("s")
     is_name = any(name.startswith(word) for name in field.names.split())
     return match[0][:3] if is_name else match[0]

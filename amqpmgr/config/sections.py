@@ -14,7 +14,7 @@ _SERVERS = ("amqp", "redis", "beanstalk")
 
 @dataclass(frozen=True, kw_only=True)
 class Common(Settings):
-    """The loader fills in the paths and the node name that are left empty."""
+    """The [common] section. The loader fills in the paths and the node name if they are empty."""
 
     # Only [supervisord] sets these.
     log_maxbytes: int = 50 * 1024 * 1024
@@ -29,7 +29,7 @@ class Common(Settings):
     level: frozenset[str] = key(
         kinds.levels,
         frozenset(kinds.LEVELS[1:]),
-        "The levels to write, as a list. ERROR includes the three above it.",
+        "The levels to log, as a list. ERROR includes CRITICAL, ALERT and EMERGENCY.",
     )
     pidfile: str = key(kinds.path, "", "`STATE_DIR/amqpmgr.pid` if unset.")
     php: str = key(kinds.executable, "php", "The value of `{php}`.", "command")
@@ -50,7 +50,7 @@ class Common(Settings):
         kinds.integer(0, MAX_PROCESSES), 0, "Autoscaling adds no process beyond this; 0: no limit."
     )
     min_free_memory: int = key(
-        kinds.large_size, 256 * 2**20, "Autoscaling leaves this much available."
+        kinds.large_size, 256 * 2**20, "Autoscaling leaves this much memory available."
     )
     exit_on_fatal: bool = key(kinds.boolean, False, "Shut down and exit 1 if a process is fatal.")
 
@@ -114,7 +114,7 @@ class Web(Settings):
         _token, None, "Gives full access. Generated if there is no `password` either.", secret=True
     )
     read_token: str | None = key(
-        _token, None, "Can look, and change nothing. Generated if unset.", secret=True
+        _token, None, "Gives read-only access. Generated if unset.", secret=True
     )
 
 
@@ -123,8 +123,8 @@ _SAFE_LENGTH = 16
 
 @dataclass(frozen=True, kw_only=True)
 class Fleet(Settings):
-    name: str = key(kinds.name, "", "Nodes with one name, on one vhost, are a [fleet](fleet.md).")
-    secret: str = key(kinds.text, "", "Signs all that they say to each other.", secret=True)
+    name: str = key(kinds.name, "", "Nodes that share it and a vhost form a [fleet](fleet.md).")
+    secret: str = key(kinds.text, "", "Signs every message between the nodes.", secret=True)
 
 
 def check_fleet(fleet: Fleet, section: Place, findings: Findings) -> None:

@@ -24,7 +24,7 @@ def _heartbeat(value: Value) -> int:
 
 
 def _split_url(url: str, scheme: str) -> tuple[SplitResult, dict[str, Any]]:
-    """The parts that all kinds of URL share. Its errors never repeat any of the URL."""
+    """Splits a URL, and returns the keys that all servers share. Errors never quote the URL."""
     try:
         parts = urlsplit(url)
         port = parts.port
@@ -47,7 +47,7 @@ def _split_url(url: str, scheme: str) -> tuple[SplitResult, dict[str, Any]]:
 
 
 def amqp_url_keys(url: str, folder: str) -> dict[str, Any]:
-    """Several hosts go between commas, as in `amqp://user:password@a,b:5673/vhost`."""
+    """Returns the keys in a URL, which may list hosts: `amqp://user:password@a,b:5673/vhost`."""
     url = re.sub(r"^py(?=amqps?:)", "", url)  # Celery's name for the same thing
     listed = _HOST_LIST.match(url)
     parts, found = _split_url(f"{listed[1]}host{url[listed.end() :]}" if listed else url, "amqp")
@@ -106,7 +106,7 @@ class Server(Settings):
     section: ClassVar[str]
 
     def as_json(self) -> dict[str, Any]:
-        """For a child, which may have no right to read the config. It holds the password."""
+        """Encodes the keys, with the password, for a child that may not read the config."""
         values = {known.attribute: getattr(self, known.attribute) for known in declared(type(self))}
         return {"section": self.section, **values}
 
@@ -124,10 +124,10 @@ class Amqp(Server):
     vhost: str = key(kinds.text, "/", "The virtual host.")
     heartbeat: int = key(_heartbeat, 30, "Seconds of silence that end a connection; 0 for never.")
     url: dict[str, Any] | None = key(
-        _amqp_url, None, "`amqp[s]://user:password@host:port/vhost`, for those keys.", secret=True
+        _amqp_url, None, "Those keys as `amqp[s]://user:password@host:port/vhost`.", secret=True
     )
     tls: bool = key(kinds.boolean, False, "Use TLS and verify the server. Implied by `tls_*`.")
-    tls_ca_file: str | None = key(kinds.path, None, "Authorities to trust, else the system's.")
+    tls_ca_file: str | None = key(kinds.path, None, "The CAs to trust. The system's if unset.")
     tls_cert_file: str | None = key(kinds.path, None, "A client certificate.")
     tls_key_file: str | None = key(kinds.path, None, "Its key, if that is in a file of its own.")
     auth_mechanism: str = key(
@@ -162,7 +162,7 @@ class Redis(Server):
     password: str | None = key(kinds.text, None, "The password.", secret=True)
     db: int = key(kinds.integer(0, 65535), 0, "The database number.")
     url: dict[str, Any] | None = key(
-        _redis_url, None, "`redis[s]://user:password@host:port/db`, for those keys.", secret=True
+        _redis_url, None, "Those keys as `redis[s]://user:password@host:port/db`.", secret=True
     )
     tls: bool = key(kinds.boolean, False, "Use TLS and verify the server.")
 
@@ -191,6 +191,6 @@ class Beanstalk(Server):
 
 def server_from_json(values: dict[str, Any]) -> Server:
     kind = {kind.section: kind for kind in (Amqp, Redis, Beanstalk)}[values["section"]]
-    # A newer dispatcher may know keys that this, a child which outlived the upgrade, does not.
+    # A child may outlive an upgrade, so skip the keys that only a newer release knows.
     known = (declaration.attribute for declaration in declared(kind))
     return kind(**{name: values[name] for name in known if name in values})

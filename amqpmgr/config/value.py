@@ -26,7 +26,7 @@ _PAIR = re.compile(
 
 
 def literal(text: str) -> str:
-    """A template that gives exactly `text`."""
+    """Returns a template that gives exactly `text`."""
     return text.replace("{", "{{").replace("}", "}}")
 
 
@@ -44,19 +44,15 @@ class Value:
         return not self.raw.strip("\"'") or ("${" in self.raw and not self.template())
 
     def template(self, placeholders: Collection[str] = ()) -> str:
-        return _expand(self._one_line(unquote(self.raw)), placeholders)
+        return _expand(unquote(self.raw).replace("\n", " "), placeholders)
 
     def words(self, placeholders: Collection[str] = ()) -> list[str]:
         """Splits first and expands afterwards, so that no value becomes two arguments."""
         return [_expand(word, placeholders) for word in split_words(unquote(self.raw))]
 
     def pairs(self) -> list[tuple[str, str]]:
-        """The names and value templates of `A=1,B="x, y"`."""
+        """Returns the names and value templates of `A=1,B="x, y"`."""
         return [(name, _expand(unquote(text), ())) for name, text in split_pairs(unquote(self.raw))]
-
-    @staticmethod
-    def _one_line(text: str) -> str:
-        return text.replace("\n", " ")
 
 
 def split_words(text: str) -> list[str]:

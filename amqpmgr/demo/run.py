@@ -24,7 +24,7 @@ _ORDERS_PER_TICK = 10
 _TICK = 0.5
 _BURST = 400  # payments
 _FIRST_BURST, _TICKS_BETWEEN_BURSTS = 6, 90
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _CONFIG = """\
 [common]
 state_dir = state
@@ -54,7 +54,7 @@ queueName = receipts
 numprocs = 2
 function = shop:send_receipt
 """
-_IDEAS = """\
+_SUGGESTIONS = """\
 Open the console: {link}
 
 Or, in another terminal:
@@ -70,7 +70,7 @@ Ctrl-C ends the demo and removes all of it."""
 
 
 def run_demo(paint: Paint, seconds: float | None) -> None:
-    for number in _ENDING_SIGNALS:
+    for number in _STOP_SIGNALS:
         signal.signal(number, _interrupt)
     with suppress(KeyboardInterrupt), ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="amqpmgr-demo-")))
@@ -87,7 +87,7 @@ def run_demo(paint: Paint, seconds: float | None) -> None:
 
 
 def _interrupt(*_: object) -> None:
-    for number in _ENDING_SIGNALS:  # a second one must not cut the cleaning short
+    for number in _STOP_SIGNALS:  # a second signal must not interrupt the cleanup
         signal.signal(number, lambda *_: None)
     raise KeyboardInterrupt
 
@@ -108,7 +108,7 @@ def _amqpmgr(folder: Path, *words: str) -> "subprocess.CompletedProcess[str]":
 
 def _stop_daemon(folder: Path) -> None:
     if _amqpmgr(folder, "shutdown").returncode == NoDaemonError.exit_code:
-        # The user ended it, and may have left consumers that only a daemon can claim.
+        # The user stopped the daemon, and may have left consumers that only a daemon can adopt.
         _amqpmgr(folder, "start")
         _amqpmgr(folder, "shutdown")
 
@@ -118,7 +118,7 @@ def _show_traffic(folder: Path, client: Client, paint: Paint, seconds: float | N
     programs = Path(sys.executable).parent
     path = "" if shutil.which("amqpmgr") else f" && PATH={programs}:$PATH"
     link = _amqpmgr(folder, "web", "--link").stdout.strip()
-    ideas = _IDEAS.format(folder=folder, path=path, link=link)
+    suggestions = _SUGGESTIONS.format(folder=folder, path=path, link=link)
     if sys.stdout.isatty() and (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         click.launch(link)
     began = time.monotonic()
@@ -132,7 +132,7 @@ def _show_traffic(folder: Path, client: Client, paint: Paint, seconds: float | N
         is_last = seconds is not None and time.monotonic() - began > seconds
         if sys.stdout.isatty() or tick % 10 == 0 or is_last:
             click.clear()
-            click.echo(f"{_view(folder, published, paint)}\n\n{ideas}")
+            click.echo(f"{_view(folder, published, paint)}\n\n{suggestions}")
         if is_last:
             return
 

@@ -25,7 +25,7 @@ _reservations: list[socket.socket] = []
 
 
 def free_port() -> int:
-    """A port that the kernel gives to nobody else while we live, even while its server is down."""
+    """Returns a port that stays reserved for this process, even while its server is down."""
     reservation = socket.socket()
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reservation.bind((HOST, 0))
@@ -41,7 +41,7 @@ def _find(program: str, package: str, first: str = "") -> str:
 
 
 class PrivateServer(ABC):
-    """It keeps its port and its data across `stop` and `start`."""
+    """A server run as a child process. It keeps its port and data across `stop` and `start`."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -59,13 +59,13 @@ class PrivateServer(ABC):
     def start(self) -> None:
         try:
             self._launch()
-            self._await_answer()
+            self._wait_until_listening()
         except BaseException:
             self.stop()
             raise
 
     def stop(self) -> None:
-        """Kills it, as a crash would."""
+        """Kills the server, as a crash would."""
         self.send_signal(signal.SIGKILL)
         while self._processes:
             self._processes.pop().wait()
@@ -94,7 +94,7 @@ class PrivateServer(ABC):
             )
         self._processes.append(process)
 
-    def _await_answer(self) -> None:
+    def _wait_until_listening(self) -> None:
         deadline = time.monotonic() + _START_TIMEOUT
         while time.monotonic() < deadline and all(p.poll() is None for p in self._processes):
             with suppress(OSError, ServerError):
@@ -120,7 +120,7 @@ class RabbitMQ(PrivateServer):
     def __init__(
         self, folder: Path, extra_config: str = "", management: bool = False, programs: str = ""
     ) -> None:
-        """`programs` is the folder of another rabbitmq-server than the system's."""
+        """`programs` is a folder with a rabbitmq-server to use in place of the system's."""
         super().__init__(folder)
         self.management_port = free_port() if management else None
         self._programs = programs
@@ -139,13 +139,13 @@ class RabbitMQ(PrivateServer):
     def _launch(self) -> None:
         program = _find("rabbitmq-server", "rabbitmq-server", self._programs or _DEBIAN_RABBITMQ)
         folder = self.folder
-        (folder / "plugins").write_text(f"[{'rabbitmq_management' * bool(self.management_port)}].")
-        management = f"management.tcp.ip = {HOST}\nmanagement.tcp.port = {self.management_port}\n"
-        (folder / "rabbitmq.conf").write_text(
-            f"listeners.tcp.1 = {HOST}:{self.port}\n"
-            f"distribution.listener.interface = {HOST}\n"
-            f"{management * bool(self.management_port)}{self._extra_config}"
-        )
+        plugins = ""
+        config = f"listeners.tcp.1 = {HOST}:{self.port}\ndistribution.listener.interface = {HOST}\n"
+        if self.management_port:
+            plugins = "rabbitmq_management"
+            config += f"management.tcp.ip = {HOST}\nmanagement.tcp.port = {self.management_port}\n"
+        (folder / "plugins").write_text(f"[{plugins}].")
+        (folder / "rabbitmq.conf").write_text(config + self._extra_config)
         environment = self._environment
         epmd = _find("epmd", "rabbitmq-server", self._programs)
         self._run([epmd, "-port", self._epmd_port], environment)

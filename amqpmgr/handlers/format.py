@@ -1,4 +1,4 @@
-"""The text of process_manager.ini."""
+"""Renders and parses process_manager.ini."""
 
 import re
 from collections.abc import Iterable
@@ -14,14 +14,14 @@ _MARKED_KEY = re.compile(r"\W+\d+_\d+\s*")
 
 
 class ProcessRow(NamedTuple):
-    """What the file says of one process."""
+    """One process, as the dispatcher describes it to the writer of the file."""
 
     program: str
     slot: int  # the process's index in its program
-    lineage: int  # shared with those that it replaced, and that will replace it
+    lineage: int  # an id that passes from a process to its replacement
     queue: str  # as `queue_label` writes it
     pid: int | None  # only while it is live
-    note: str  # what it is doing otherwise, as in "mail:0 is stopped"
+    note: str  # its state if it has no pid, as in "mail:0 is stopped"
 
 
 class ProcessLine(NamedTuple):

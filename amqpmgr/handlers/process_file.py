@@ -14,10 +14,10 @@ from amqpmgr.handlers.shared_file import SETTLING_TIME, SharedFile
 from amqpmgr.util import files
 from amqpmgr.util.errors import cause
 
-_LOOK_INTERVAL = 0.5
-_BURST = 0.05  # changes this close together become one write
-_BURST_PER_ROW = 0.0001  # a longer file takes longer to write
-_COURTESY = 0.35  # how long a write may wait for somebody who is saving
+_POLL_INTERVAL = 0.5
+_DEBOUNCE = 0.05  # changes this close together become one write
+_DEBOUNCE_PER_ROW = 0.0001  # a longer file takes longer to write
+_MAX_WRITE_DELAY = 0.35  # how long a write may wait for somebody who is saving
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +43,10 @@ class ProcessFile:
         self._stale_since: float | None = None
         self._loop = asyncio.get_running_loop()
         self._file = SharedFile(path)
-        self._revisions = Revisions(self._take_over())
+        self._revisions = Revisions(self._recover())
         self.trouble: str | None = None
         self._write()
-        self._timer = self._loop.call_later(_LOOK_INTERVAL, self._look)
+        self._timer = self._loop.call_later(_POLL_INTERVAL, self._poll)
 
     def change(self, serial: int, row: ProcessRow | None) -> None:
         if row:
@@ -55,7 +55,8 @@ class ProcessFile:
             self._rows.pop(serial, None)
         if self._stale_since is None:
             self._stale_since = time.monotonic()
-            self._look_in(min(max(len(self._rows) * _BURST_PER_ROW, _BURST), _COURTESY))
+            delay = max(len(self._rows) * _DEBOUNCE_PER_ROW, _DEBOUNCE)
+            self._poll_in(min(delay, _MAX_WRITE_DELAY))
 
     def close(self) -> None:
         self._timer.cancel()
@@ -65,36 +66,37 @@ class ProcessFile:
                 self._reject(content, LineError(0, "the daemon is exiting"))
         self._file.close()
 
-    def _take_over(self) -> int:
-        """Sets aside what was saved while no dispatcher ran, and returns the last revision."""
+    def _recover(self) -> int:
+        """Rejects an edit that was saved while no dispatcher ran, and returns the last revision."""
         written = b""
         with suppress(FileNotFoundError), open(self._copy_path, "rb") as copy:
             written = copy.read()
         if self._file.found not in (written, b""):
             self._reject(self._file.found, LineError(0, "it was saved while no daemon ran"))
-        # Numbering runs on, so that an editor left open is never matched with a later revision.
+        # Numbering continues, so that an editor left open is never matched with a later revision.
         revisions = [0]
         for content in (written, self._file.found):
             with suppress(LineError):
                 revisions.append(parse(content.partition(b"\n")[0]).revision or 0)
         return max(revisions)
 
-    def _look_in(self, delay: float) -> None:
+    def _poll_in(self, delay: float) -> None:
         self._timer.cancel()
-        self._timer = self._loop.call_later(delay, self._look)
+        self._timer = self._loop.call_later(delay, self._poll)
 
-    def _look(self) -> None:
-        self._look_in(_LOOK_INTERVAL)
+    def _poll(self) -> None:
+        self._poll_in(_POLL_INTERVAL)
         try:
             for content in self._file.edits():
                 self._stale_since = float("-inf")
-                self._take_edit(content)
+                self._handle_edit(content)
             if self._stale_since is None:
                 if not self._file.is_quiet:
-                    self._look_in(SETTLING_TIME)
+                    self._poll_in(SETTLING_TIME)
                 return
-            if self._file.is_being_edited and time.monotonic() - self._stale_since < _COURTESY:
-                self._look_in(_BURST)
+            can_wait = time.monotonic() - self._stale_since < _MAX_WRITE_DELAY
+            if self._file.is_being_edited and can_wait:
+                self._poll_in(_DEBOUNCE)
                 return
             self._write()
         except OSError as error:
@@ -102,7 +104,7 @@ class ProcessFile:
                 log.error("cannot write %s: %s", self._path, cause(error))
             self.trouble = f"cannot write {self._path}: {cause(error)}"
 
-    def _take_edit(self, content: bytes) -> None:
+    def _handle_edit(self, content: bytes) -> None:
         if not content:
             log.warning("%s was deleted, emptied or made unreadable; nothing stops", self._path)
             return

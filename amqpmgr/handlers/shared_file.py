@@ -28,14 +28,14 @@ _RENAME_EXCHANGE = 2
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-class _Version:
+class _ContentTracker:
     """Follows the content of one file, to tell when a change to it is complete."""
 
     def __init__(self, known: bytes) -> None:
         self.known = self._seen = known
         self._seen_at = time.monotonic()
 
-    def look(self, descriptor: int | None) -> None:
+    def read(self, descriptor: int | None) -> None:
         content = b"" if descriptor is None else os.pread(descriptor, MAX_FILE_SIZE + 1, 0)
         if content != self._seen:
             self._seen, self._seen_at = content, time.monotonic()
@@ -46,7 +46,7 @@ class _Version:
         if descriptor is not None and _has_writer(descriptor):
             return False
         last_seen = self._seen
-        self.look(descriptor)  # its writer may have closed it only just now
+        self.read(descriptor)  # its writer may have closed it only just now
         return self._seen == last_seen
 
     @property
@@ -65,29 +65,29 @@ class SharedFile:
         self._path = path
         with self._opened() as descriptor:
             self.found = b"" if descriptor is None else os.pread(descriptor, MAX_FILE_SIZE + 1, 0)
-        self._current = _Version(self.found)
+        self._current = _ContentTracker(self.found)
         self._editing_group: int | None = None
-        self._displaced: dict[int, _Version] = {}
+        self._displaced: dict[int, _ContentTracker] = {}
 
     def edits(self) -> list[bytes]:
-        """The contents that others have finished saving since the last call, oldest first."""
+        """Returns the contents that others have saved since the last call, oldest first."""
         saved = []
-        for descriptor, version in list(self._displaced.items()):
-            version.look(descriptor)
-            if version.is_settled(descriptor):
+        for descriptor, tracker in list(self._displaced.items()):
+            tracker.read(descriptor)
+            if tracker.is_settled(descriptor):
                 os.close(descriptor)
                 del self._displaced[descriptor]
-                if version.is_changed:
-                    saved.append(version.take_change())
+                if tracker.is_changed:
+                    saved.append(tracker.take_change())
         with self._opened() as current:
-            self._current.look(current)
+            self._current.read(current)
             if self._current.is_changed and self._current.is_settled(current):
                 saved.append(self._current.take_change())
         return saved
 
     @property
     def is_being_edited(self) -> bool:
-        """As of the last call to `edits`."""
+        """Whether the last call to `edits` saw a change that was not finished."""
         return self._current.is_changed
 
     @property
@@ -95,10 +95,10 @@ class SharedFile:
         return not self._displaced and not self.is_being_edited
 
     def unread(self) -> list[bytes]:
-        """Every change that `edits` has not returned, finished or not."""
+        """Returns every change that `edits` has not returned, finished or not."""
         saved = self.edits()
-        versions = (*self._displaced.values(), self._current)
-        return saved + [version.take_change() for version in versions if version.is_changed]
+        trackers = (*self._displaced.values(), self._current)
+        return saved + [tracker.take_change() for tracker in trackers if tracker.is_changed]
 
     def replace(self, content: bytes) -> None:
         if len(self._displaced) >= _MAX_DISPLACED:
@@ -111,15 +111,15 @@ class SharedFile:
         finally:
             files.remove(temporary)
         if displaced is not None:
-            self._displaced[displaced] = _Version(self._current.known)
-        self._current = _Version(content)
+            self._displaced[displaced] = _ContentTracker(self._current.known)
+        self._current = _ContentTracker(content)
 
     def close(self) -> None:
         while self._displaced:
             os.close(self._displaced.popitem()[0])
 
     def _keep_group_access(self, temporary: str) -> None:
-        """An operator may have let a group edit it, with chgrp and chmod g+w."""
+        """Keeps the write access that an operator has given a group with chgrp and chmod g+w."""
         with suppress(OSError):
             info = os.lstat(self._path)
             if stat.S_ISREG(info.st_mode) and info.st_uid == os.geteuid():
@@ -165,7 +165,7 @@ def _open_regular(path: str) -> int | None:
 
 
 def _exchange(first: str, second: str) -> bool:
-    """Swaps two names in one step. False where the C library or the file system (NFS) cannot."""
+    """Swaps two names atomically. Returns False if libc or the file system (NFS) cannot."""
     if not hasattr(_libc, "renameat2"):
         return False
     names = _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second)
@@ -173,7 +173,7 @@ def _exchange(first: str, second: str) -> bool:
 
 
 def _has_writer(descriptor: int) -> bool:
-    """Linux refuses a read lease on a file that anybody has open for writing."""
+    """Tests for a writer by taking a read lease, which Linux refuses if there is one."""
     try:
         # If a writer comes during the lease we get this signal, which unlike SIGIO is harmless.
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
@@ -185,8 +185,8 @@ def _has_writer(descriptor: int) -> bool:
 
 
 def _gives_leases(descriptor: int) -> bool:
-    """NFS version 4 answers EAGAIN whenever it holds no delegation for the file."""
+    """Returns False on NFS, which answers EAGAIN whenever it holds no delegation for the file."""
     device = os.fstat(descriptor).st_dev
     with open("/proc/self/mountinfo", "rb") as mounts:
-        ours = b" %d:%d " % (os.major(device), os.minor(device))
-        return not any(ours in mount and b" - nfs" in mount for mount in mounts)
+        numbers = b" %d:%d " % (os.major(device), os.minor(device))
+        return not any(numbers in mount and b" - nfs" in mount for mount in mounts)

@@ -4,9 +4,8 @@ import asyncio
 import json
 import logging
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
-from typing import NamedTuple
 
 from amqpmgr.handlers.format import ProcessRow
 from amqpmgr.transports.address import Address
@@ -15,21 +14,17 @@ from amqpmgr.util.connection_thread import ConnectionThread, DroppingQueue
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import ServerError
 
-# The file must be true within a second, so a slower server is bypassed.
+# The file must be up to date within a second, so a slower server is bypassed.
 _OVERDUE_AFTER = 0.4
 
 log = logging.getLogger(__name__)
 
 
-class _Change(NamedTuple):
-    item: bytes
-    due: float
-
-
 class WriteQueue:
-    """Only the very bytes that this run sent are accepted back, so nobody can forge a line.
+    """Sends each change through a server, and writes it when it comes back.
 
-    A change that the server loses or delays reaches the writer directly, in its turn.
+    Only bytes that this run sent are accepted, so nobody can forge a line. A change that the server
+    loses or delays goes to the writer directly, still in order.
     """
 
     def __init__(
@@ -38,11 +33,10 @@ class WriteQueue:
         """With no address the queue is local: it hands each change straight to the writer."""
         self._write = write
         self._loop = asyncio.get_running_loop()
-        self._run = random_hex(8)
+        self._run_id = random_hex(8)
         self._rows: dict[int, ProcessRow] = {}
         self._last_number = 0
-        self._pending: deque[_Change] = deque()
-        self._pending_items: set[bytes] = set()
+        self._pending: OrderedDict[bytes, float] = OrderedDict()  # each change, and its deadline
         self._timer: asyncio.TimerHandle | None = None
         self._unsent: DroppingQueue[bytes] = DroppingQueue()
         self._thread = address and ConnectionThread(
@@ -65,16 +59,15 @@ class WriteQueue:
         else:
             del self._rows[serial]
         self._last_number += 1
-        item = json.dumps([self._run, self._last_number, serial, row]).encode()
-        self._pending.append(_Change(item, time.monotonic() + _OVERDUE_AFTER))
-        self._pending_items.add(item)
+        item = json.dumps([self._run_id, self._last_number, serial, row]).encode()
+        self._pending[item] = time.monotonic() + _OVERDUE_AFTER
         if not self._thread:
             self._accept([item])
         elif self._thread.error:
             self._bypass_all()
         else:
             self._unsent.put(item)
-            self._watch_oldest()
+            self._schedule_bypass()
 
     def close(self) -> None:
         if self._thread:
@@ -82,7 +75,7 @@ class WriteQueue:
         self._bypass_all()
 
     def _send_and_receive(self, transport: Transport) -> None:
-        """Runs in the link's thread. With nothing to send, it only shows that the server is up."""
+        """Runs in the connection's thread. With nothing to send, it only checks the server."""
         sent = self._unsent.take(timeout=1)
         if sent:
             transport.send(sent)
@@ -99,26 +92,26 @@ class WriteQueue:
     def _accept(self, items: list[bytes]) -> None:
         foreign = 0
         for item in items:
-            if item in self._pending_items:
-                while self._pending[0].item != item:
+            if item in self._pending:
+                while next(iter(self._pending)) != item:
                     self._bypass_oldest()
                 self._write_oldest()
                 self.carried += 1
-            elif self._run.encode() not in item:
+            elif self._run_id.encode() not in item:
                 foreign += 1
         if foreign:
             log.warning("write queue: dropped %d changes that this daemon never made", foreign)
 
-    def _watch_oldest(self) -> None:
+    def _schedule_bypass(self) -> None:
         if self._pending and not self._timer:
-            delay = self._pending[0].due - time.monotonic()
+            delay = next(iter(self._pending.values())) - time.monotonic()
             self._timer = self._loop.call_later(delay, self._bypass_overdue)
 
     def _bypass_overdue(self) -> None:
         self._timer = None
-        while self._pending and self._pending[0].due <= time.monotonic():
+        while self._pending and next(iter(self._pending.values())) <= time.monotonic():
             self._bypass_oldest()
-        self._watch_oldest()
+        self._schedule_bypass()
 
     def _bypass_all(self) -> None:
         while self._pending:
@@ -129,7 +122,6 @@ class WriteQueue:
         self.bypassed += 1
 
     def _write_oldest(self) -> None:
-        item = self._pending.popleft().item
-        self._pending_items.remove(item)
+        item, _ = self._pending.popitem(last=False)
         _, _, serial, row = json.loads(item)
         self._write(serial, row and ProcessRow(*row))

@@ -163,11 +163,8 @@ class Enqueuer:
     def revoke(self, job_id: str, terminate: bool) -> Job | None:
         """Keeps the job from starting or being retried, and returns it as it was before."""
         job, destinations = self.repository.get(job_id), self.producer.destinations
-        if (
-            job
-            and job.is_active
-            and destinations.job_support(job.queue or "") == JobSupport.COMMAND
-        ):
+        support = destinations.job_support(job.queue or "") if job else None
+        if job and job.is_active and support == JobSupport.COMMAND:
             raise Error(f"cannot revoke job {job_id}: the command on {job.queue} reads no records")
         job = self.repository.revoke(job_id, terminate)
         if job and job.state in WAITING:

@@ -11,7 +11,7 @@ class Address(NamedTuple):
     queue: str
 
     def connect(self) -> Transport:
-        # A client library is loaded only by those who use its server.
+        # Import late, so that only the client library in use is loaded.
         match self.server:
             case Amqp():
                 from amqpmgr.transports.amqp import AmqpTransport

@@ -43,7 +43,7 @@ class AmqpTransport(Transport):
         if not self._is_consuming:
             channel.listen(self._queue, lambda _, body: self._received.append(body))
             self._is_consuming = True
-        deadline = time.monotonic() + wait
+        deadline = time.monotonic() + (1 if wait else 0)
         self._connection.poll(0)
         while not self._received and (left := deadline - time.monotonic()) > 0:
             self._connection.poll(left)

@@ -1,4 +1,4 @@
-"""What every transport promises."""
+"""The interface and the limits that all transports share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ EXPIRY_SECONDS = 60
 class Transport(ABC):
     """A connection to one named queue. Calls block, for a bounded time, and raise ServerError.
 
-    Items arrive in order and at most once: its users repeat what matters. With `MAX_WAITING`
-    items unread, more are lost.
+    Items arrive in order and at most once, so senders must repeat what matters. Items are lost once
+    `MAX_WAITING` are unread.
     """
 
     @abstractmethod
@@ -24,7 +24,7 @@ class Transport(ABC):
 
     @abstractmethod
     def receive(self, wait: bool) -> list[bytes]:
-        """Takes what is there. With `wait`, gives an empty queue a second to get something."""
+        """Returns the waiting items. With `wait`, it waits up to a second if there are none."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -41,22 +41,22 @@ class ServerError(Error):
 
 
 class ServerTimeoutError(ServerError, TimeoutError):
-    """Nothing came in time. What was asked for may still happen."""
+    """No answer came in time. The request may still take effect."""
 
 
 class NoStatisticsError(ServerError):
-    """RabbitMQ collects none, as in its official image, so its API has no lists or figures."""
+    """RabbitMQ collects no statistics, as in its official image, so its API has no lists."""
 
 
 def cause(error: BaseException) -> str:
-    """The reason alone, as it reads after a colon: "no such file or directory"."""
+    """Returns the bare reason, to follow a colon: "no such file or directory"."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror[0].lower() + error.strerror[1:]
     return str(error) or type(error).__name__
 
 
 def suggest(name: str, known: Iterable[str], cutoff: float = 0.5) -> str:
-    """Ends a message about an unknown name with the nearest valid one, if any is near."""
+    """Returns "; did you mean NAME?" with the closest known name, or "" if none is close."""
     from difflib import get_close_matches
 
     spellings = {candidate.lower(): candidate for candidate in known}

@@ -48,7 +48,7 @@ def replace(path: str, content: bytes, mode: int = 0o600, owner: int = -1) -> No
 
 
 def remove(path: str) -> None:
-    """Tidies a file away. One that stays is never an obstacle later, so failure is ignored."""
+    """Removes a file, and ignores failure, since a leftover file does no harm."""
     with suppress(OSError):
         os.unlink(path)
 
@@ -62,7 +62,7 @@ def refuse_foreign(info: os.stat_result, owner: int) -> None:
 
 
 def refuse_unless_pid_file(path: str) -> None:
-    """Raises if it holds anything else. After a power cut it may be empty, or zero bytes."""
+    """Raises unless the file is missing, holds a pid, or is blank as after a power cut."""
     if os.path.isfile(path):
         with open(path, "rb") as file:
             if file.read(4096).strip(b"0123456789 \t\r\n\0"):
@@ -75,7 +75,7 @@ class LockHeldError(OSError):
 
 
 def lock_holder(path: str) -> tuple[int, int] | None:
-    """The pid and uid behind a PidLock that is held. Unlike trying the lock, it disturbs nobody."""
+    """Returns the pid and uid that hold a PidLock, without trying to take the lock."""
     with suppress(OSError, ValueError), open(path, "rb") as file, open("/proc/locks") as locks:
         pid, info = int(file.read(20)), os.fstat(file.fileno())
         if any(f" {pid} " in lock and f":{info.st_ino} " in lock for lock in locks):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 _ESTABLISHED = "01"
 _FEW_PIDS = 200  # beyond that, listing /proc is as quick as asking about each
-_MOST_ROUNDS = 100  # a process of another user cannot be suspended, and may fork without end
+_MAX_ROUNDS = 100  # a process of another user cannot be suspended, and may fork without end
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -22,7 +22,7 @@ class Stat(NamedTuple):
     pid: int
     group: int
     session: int
-    started: int  # in clock ticks since boot; with the pid, it names one process for good
+    started: int  # in clock ticks since boot; with the pid, it identifies a process
     parent: int
     has_exited: bool
 
@@ -30,7 +30,7 @@ class Stat(NamedTuple):
         return other is not None and (self.pid, self.started) == (other.pid, other.started)
 
     def send(self, number: int) -> None:
-        """Signals this very process, if it still exists and we may."""
+        """Signals this process, and never a later one with its pid. Failure is ignored."""
         with suppress(OSError), open(os.pidfd_open(self.pid), "rb", buffering=0) as pidfd:
             # Checked after opening: the pidfd then cannot name a later holder of the pid.
             if self.is_same(stat(self.pid)):
@@ -45,19 +45,24 @@ def stat(pid: int) -> Stat | None:
 
 
 def stats(pids: Iterable[int]) -> list[Stat]:
-    """Of those that have not exited."""
+    """Returns the Stat of each of these processes that has not exited."""
     return [found for found in map(stat, pids) if found and not found.has_exited]
 
 
 def ticks_since_boot(ago: float) -> int:
-    """What `Stat.started` is for a process that started that many seconds ago."""
+    """Returns `Stat.started` of a process that started `ago` seconds ago."""
     return int((time.clock_gettime(time.CLOCK_BOOTTIME) - ago) * os.sysconf("SC_CLK_TCK"))
 
 
+def _read(path: str) -> bytes:
+    """Returns a file under /proc, or nothing if its process is gone or we may not read it."""
+    with suppress(OSError), open(f"/proc/{path}", "rb") as file:
+        return file.read()
+    return b""
+
+
 def _stat_fields(pid: int) -> list[bytes]:
-    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-        return file.read().rpartition(b")")[2].split()  # the name may hold anything
-    return []
+    return _read(f"{pid}/stat").rpartition(b")")[2].split()  # the name may hold anything
 
 
 def boot_id() -> str:
@@ -70,7 +75,7 @@ def all_pids() -> list[int]:
 
 
 def pids_after(pid: int) -> Collection[int]:
-    """A short cut to the pids given out since this one, which must itself be moments old."""
+    """Returns at least the pids assigned after `pid`, which must be only moments old."""
     with suppress(OSError), open("/proc/sys/kernel/ns_last_pid", "rb", buffering=0) as file:
         if pid <= (last := int(file.read())) < pid + _FEW_PIDS:
             return range(pid + 1, last + 1)
@@ -78,7 +83,7 @@ def pids_after(pid: int) -> Collection[int]:
 
 
 def sessions(pids: Iterable[int]) -> dict[int, list[int]]:
-    """These processes, by their session."""
+    """Groups these processes by session."""
     found = defaultdict(list)
     for pid in pids:
         try:
@@ -93,22 +98,17 @@ def session(leader: int) -> list[int]:
 
 
 def variable(pid: int, name: str) -> str | None:
-    """From the environment that the process was started with."""
-    with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
-        _, is_set, rest = (b"\0" + file.read()).partition(b"\0%b=" % name.encode())
-        if is_set:
-            return rest.partition(b"\0")[0].decode(errors="replace")
-    return None
+    """Returns a variable from the environment that the process was started with."""
+    _, is_set, rest = (b"\0" + _read(f"{pid}/environ")).partition(b"\0%b=" % name.encode())
+    return rest.partition(b"\0")[0].decode(errors="replace") if is_set else None
 
 
 def program_name(pid: int) -> str:
-    with suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as file:
-        return file.read().strip()
-    return ""
+    return _read(f"{pid}/comm").decode(errors="replace").strip()
 
 
 def holders(paths: Collection[str]) -> Iterator[tuple[str, Stat]]:
-    """Each process that has one of these files open, with that file."""
+    """Yields a path and a process for each process that has one of these files open."""
     wanted = {os.path.realpath(path): path for path in paths}
     for pid in all_pids():
         for held in wanted.keys() & _open_files(pid):
@@ -126,9 +126,7 @@ def _open_files(pid: int) -> set[str]:
 
 
 def command_line(pid: int) -> bytes:
-    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
-        return file.read()
-    return b""
+    return _read(f"{pid}/cmdline")
 
 
 class Usage(NamedTuple):
@@ -137,9 +135,9 @@ class Usage(NamedTuple):
 
 
 def process_tree(pid: int) -> list[int]:
-    """It and its descendants."""
+    """Returns the pid and those of all its descendants."""
     pids = [pid]
-    for member in pids:  # grows
+    for member in pids:  # the list grows during the loop
         for thread in threads(member):
             pids += children(member, thread)
     return pids
@@ -153,7 +151,7 @@ def with_descendants(roots: Iterable[Stat]) -> list[Stat]:
 def kill_all(find: Callable[[], Iterable[Stat]]) -> None:
     """Suspends what `find` gives until it finds no more, so that none can fork, then kills them."""
     suspended: dict[int, Stat] = {}
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         if not (running := [process for process in find() if process.pid not in suspended]):
             break
         for process in running:
@@ -170,14 +168,12 @@ def threads(pid: int) -> list[int]:
 
 
 def children(pid: int, thread: int) -> list[int]:
-    """Those that this thread of the process has started."""
-    with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb") as file:
-        return [int(word) for word in file.read().split()]
-    return []
+    """Returns the children that this thread of the process has started."""
+    return [int(word) for word in _read(f"{pid}/task/{thread}/children").split()]
 
 
 def usage(pid: int) -> Usage:
-    """With that of its descendants, since the consumer may be behind a wrapper."""
+    """Sums the usage of a process and its descendants, since a consumer may have a wrapper."""
     ticks = pages = 0
     for fields in filter(None, map(_stat_fields, process_tree(pid))):
         ticks += sum(map(int, fields[11:15]))
@@ -186,7 +182,7 @@ def usage(pid: int) -> Usage:
 
 
 def exit_status(pid: int) -> int | None:
-    """Of a zombie, as Popen.returncode."""
+    """Returns the exit status of a zombie, in the form of Popen.returncode."""
     fields = _stat_fields(pid)
     return os.waitstatus_to_exitcode(int(fields[49])) if fields else None
 
@@ -199,7 +195,7 @@ class TcpConnection(NamedTuple):
 
 
 def connections(pids: Iterable[int]) -> Iterator[TcpConnection]:
-    """Their TCP connections, and those of their descendants."""
+    """Yields the established TCP connections of these processes and their descendants."""
     owners = {
         path: pid for pid in pids for member in process_tree(pid) for path in _open_files(member)
     }
@@ -219,27 +215,27 @@ def _host(address: str) -> str:
 
 
 def available_memory() -> int:
-    """In bytes: the machine's, or less if a container or a systemd unit sets a limit."""
-    available = _figures(Path("/proc/meminfo"))["MemAvailable:"] * 1024
+    """Returns the machine's available bytes, or fewer under a container's or a unit's limit."""
+    available = _counters(Path("/proc/meminfo"))["MemAvailable:"] * 1024
     with suppress(OSError):
         own = _CGROUPS / Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
         for group in (own, *own.parents):
             with suppress(OSError, ValueError, KeyError):  # no limit reads as "max"
                 limit, used = (int((group / f"memory.{n}").read_text()) for n in ("max", "current"))
-                cache = _figures(group / "memory.stat")["inactive_file"]
+                cache = _counters(group / "memory.stat")["inactive_file"]
                 available = min(available, limit - used + cache)
     return available
 
 
-def _figures(path: Path) -> dict[str, int]:
+def _counters(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
 
 
 def is_mount(path: str) -> bool:
-    """Unlike os.path.ismount, it knows a bind mount, and an automount that is not yet made."""
+    """Like os.path.ismount, but also detects bind mounts and triggers an automount."""
     real = os.fsencode(os.path.realpath(path))
     with suppress(OSError):
-        os.stat(real + b"/.")  # has an automounter mount it
+        os.stat(real + b"/.")  # makes an automounter mount it
     with open("/proc/self/mounts", "rb") as file:
         mounts = [line.split()[1:3] for line in file]
     written = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % ord(found[0]), real)

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def in_thread(name: str, work: Callable[[], T]) -> "asyncio.Future[T]":
-    """Not asyncio's executor, whose threads would hold up our exit."""
+    """Runs `work` in a daemon thread. The threads of asyncio's executor would delay our exit."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 

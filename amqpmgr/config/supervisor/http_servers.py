@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from amqpmgr.config import kinds
-from amqpmgr.config.findings import Findings
 from amqpmgr.config.ini import Section
-from amqpmgr.config.keys import SectionReader, Settings, key
+from amqpmgr.config.keys import Settings, key
 from amqpmgr.config.supervisor.sections import SupervisorReader
 from amqpmgr.config.value import Value
 
@@ -32,17 +31,14 @@ class HttpServer(Settings):
         return f"unix://{self.file}" if self.file else f"http://{host or 'localhost'}:{port}"
 
 
-def read_http_server(
-    section: Section, reader: SupervisorReader, findings: Findings
-) -> HttpServer | None:
-    reading = SectionReader(HttpServer, findings)
-    reader.warn_unknown(reader.read(reading, section.entries), section, reading.spellings)
+def read_http_server(section: Section, supervisor: SupervisorReader) -> HttpServer | None:
+    reader, findings = supervisor.read_section(HttpServer, section), supervisor.findings
     needed, other = ("file", "port") if section.kind == KINDS[0] else ("port", "file")
-    reading.values.pop(other, None)
-    server = HttpServer(places=reading.places, **reading.values)
+    reader.values.pop(other, None)
+    server = HttpServer(places=reader.places, **reader.values)
     if bool(server.username) != bool(server.password):
         findings.mistake(section.place, f"{section} needs both a username and a password")
-    elif needed not in reading.values:
+    elif needed not in reader.values:
         findings.warn(section.place, f"{section} has no {needed}, so it is not opened")
     elif server.port and not server.password:
         findings.warn(section.place, f"{section} has no password, so it is not opened")

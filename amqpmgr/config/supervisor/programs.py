@@ -38,10 +38,12 @@ _NAME = re.compile(r"[^\s:/,]{1,100}")
 class SupervisorSections:
     def __init__(self, sections: list[Section], folder: str, findings: Findings) -> None:
         self._findings = findings
-        self._reader = SupervisorReader(folder, findings)
+        self._supervisor = SupervisorReader(folder, findings)
         # Supervisor joins sections of one name, even across files.
         self._sections: dict[tuple[str, str | None], Section] = {}
         for section in sections:
+            if not section.is_for_supervisor:
+                continue
             joined = self._sections.setdefault(
                 (section.kind, section.name), replace(section, entries=[])
             )
@@ -60,7 +62,7 @@ class SupervisorSections:
 
     def http_servers(self) -> tuple[HttpServer, ...]:
         sections = (section for section in self._sections.values() if section.kind in KINDS)
-        servers = (read_http_server(section, self._reader, self._findings) for section in sections)
+        servers = (read_http_server(section, self._supervisor) for section in sections)
         return tuple(filter(None, servers))
 
     def _supervisord(self) -> Supervisord | None:
@@ -70,10 +72,9 @@ class SupervisorSections:
             expanded_once(entry) if entry.key.lower() == "environment" else entry
             for entry in section.entries
         ]
-        reading = SectionReader(Supervisord, self._findings)
-        self._reader.warn_unknown(self._reader.read(reading, entries), section, reading.spellings)
-        settings = Supervisord(places=reading.places, **reading.values)
-        self._reader.names |= variables(settings.environment)
+        reader = self._supervisor.read_section(Supervisord, replace(section, entries=entries))
+        settings = Supervisord(places=reader.places, **reader.values)
+        self._supervisor.names |= variables(settings.environment)
         return settings
 
     def _named(self, kind: str) -> Iterator[Section]:
@@ -86,15 +87,13 @@ class SupervisorSections:
                 )
 
     def _groups(self) -> dict[str, tuple[str, Group]]:
-        """By program."""
+        """Returns the name and the settings of each program's group, by program."""
         groups: dict[str, tuple[str, Group]] = {}
         known = [name for kind, name in self._sections if name and kind.endswith("program")]
         for section in self._named("group"):
-            reading = SectionReader(Group, self._findings)
-            unknown = self._reader.read(reading, section.entries)
-            self._reader.warn_unknown(unknown, section, reading.spellings)
-            group = Group(**reading.values)
-            place = reading.places.get("programs", section.place)
+            reader = self._supervisor.read_section(Group, section)
+            group = Group(**reader.values)
+            place = reader.places.get("programs", section.place)
             for name in group.programs:
                 if name not in known:
                     self._findings.mistake(
@@ -108,16 +107,18 @@ class SupervisorSections:
     def _program(
         self, section: Section, group: tuple[str, Group] | None, defaults: SectionReader, node: str
     ) -> Program | None:
-        mistakes_before = len(self._findings)
+        mistakes_before = self._findings.mistake_count
         name = str(section.name)
         own, naming = self._read_keys(section, group[0] if group else name, defaults)
-        if len(self._findings) > mistakes_before or section.is_damaged:
+        if self._findings.mistake_count > mistakes_before or section.is_damaged:
             return None
         own.values["name"] = own.values.get("name") or name
         if group:
             own.values["program_group"] = group[0]
         program = replace(
-            with_defaults(own, self._under(defaults), section, self._reader.folder, node),
+            with_defaults(
+                own, self._merged_defaults(defaults), section, self._supervisor.folder, node
+            ),
             process_name=naming.process_name or literal(name),
             first_index=naming.numprocs_start,
             group_priority=group[1].priority if group else None,
@@ -129,7 +130,7 @@ class SupervisorSections:
     def _read_keys(
         self, section: Section, group: str, defaults: SectionReader
     ) -> tuple[SectionReader, Naming]:
-        """In three rounds, since later values may use `numprocs` and the program's environment."""
+        """Reads in three passes, since other values may refer to `numprocs` and `environment`."""
         shared = self._sections.get(("default", None))
         entries = [*(shared.entries if shared else ()), *section.entries]
         own, naming = SectionReader(Program, self._findings), SectionReader(Naming, self._findings)
@@ -143,19 +144,19 @@ class SupervisorSections:
             "program_name": literal(str(section.name)),
             "group_name": literal(group),
         }
-        self._reader.read(own, take("numprocs", "queues"), names, has_placeholders=True)
+        self._supervisor.read(own, take("numprocs", "queues"), names, has_placeholders=True)
         names["process_num"] = 0
         names["numprocs"] = (defaults.values | own.values).get("numprocs", 1)
-        self._reader.read(own, take("environment"), names)
+        self._supervisor.read(own, take("environment"), names)
         names |= variables(own.values.get("environment", ()))
         # Braces in a file that was written for Supervisor alone are only text.
-        rest = self._reader.read(own, entries, names, has_placeholders="queues" in own.values)
-        unknown = self._reader.read(naming, rest, names)
-        self._reader.warn_unknown(unknown, section, own.spellings + naming.spellings)
+        rest = self._supervisor.read(own, entries, names, has_placeholders="queues" in own.values)
+        unknown = self._supervisor.read(naming, rest, names)
+        self._supervisor.warn_unknown(unknown, section, own.spellings + naming.spellings)
         return own, Naming(places=naming.places, **naming.values)
 
-    def _under(self, defaults: SectionReader) -> SectionReader:
-        """[defaults], on top of [supervisord] and of Supervisor's own defaults."""
+    def _merged_defaults(self, defaults: SectionReader) -> SectionReader:
+        """Lays [defaults] over [supervisord], and that over Supervisor's own defaults."""
         merged = SectionReader(Program, self._findings)
         merged.values = dict(_DEFAULTS)
         if settings := self.supervisord:

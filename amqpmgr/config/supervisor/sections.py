@@ -4,7 +4,7 @@ import os
 import platform
 import re
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from amqpmgr.config import kinds
@@ -41,8 +41,8 @@ class Supervisord(Settings):
     def applied_to(self, common: Common) -> Common:
         """Fills in what [common] leaves out."""
         lowest = kinds.LEVELS.index(_LOWEST_LEVEL.get(self.loglevel, "DEBUG"))
-        taken = {"pidfile": "pidfile", "access_log": "logfile", "error_log": "logfile"}
-        places = {ours: self.places[its] for ours, its in taken.items() if its in self.places}
+        sources = {"pidfile": "pidfile", "access_log": "logfile", "error_log": "logfile"}
+        places = {name: self.places[old] for name, old in sources.items() if old in self.places}
         return replace(
             common,
             places=places | dict(common.places),
@@ -82,15 +82,15 @@ class SupervisorReader:
 
     def read(
         self,
-        reading: SectionReader,
+        reader: SectionReader,
         entries: Iterable[Entry],
         names: Mapping[str, str | int] = {},
         has_placeholders: bool = False,
     ) -> list[Entry]:
-        """Returns the entries that `reading` does not know."""
+        """Adds the entries to `reader`, and returns those whose keys it does not know."""
         latest, unknown = {}, []
         for entry in entries:
-            if known := reading.find(entry.key):
+            if known := reader.find(entry.key):
                 latest[known] = entry
             else:
                 unknown.append(entry)
@@ -98,21 +98,21 @@ class SupervisorReader:
             if known.attribute in _EXPANDED_TWICE:
                 entry = expanded_once(entry)
             if entry.value:
-                reading.add(known, entry, self.wrapper(entry, names, has_placeholders))
+                here = os.path.dirname(os.path.join(self.folder, entry.place.file))
+                visible = ChainMap({"here": literal(here), **names}, self.names)
+                value = SupervisorValue(entry.value, self.folder, visible, has_placeholders)
+                reader.add(known, entry, value)
         return unknown
 
-    def wrapper(
-        self, entry: Entry, names: Mapping[str, str | int] = {}, has_placeholders: bool = False
-    ) -> Callable[[str], Value]:
-        known = ChainMap({"here": literal(self.here(entry)), **names}, self.names)
-        return lambda raw: SupervisorValue(raw, self.folder, known, has_placeholders)
-
-    def here(self, entry: Entry) -> str:
-        return os.path.dirname(os.path.join(self.folder, entry.place.file))
+    def read_section(self, settings: type[Settings], section: Section) -> SectionReader:
+        """Reads a whole section, and warns of its unknown keys."""
+        reader = SectionReader(settings, self.findings)
+        self.warn_unknown(self.read(reader, section.entries), section, reader.spellings)
+        return reader
 
     def warn_unknown(self, entries: Iterable[Entry], section: Section, known: list[str]) -> None:
         for entry in entries:
-            # Most are Supervisor's own, so only a very near name is worth offering.
+            # Most are valid Supervisor keys, so suggest only a very close name.
             hint = suggest(entry.key, known, cutoff=0.85)
             # A command's next line that lacks its indent looks like a key, and may hold a password.
             name = entry.key if re.fullmatch(r"\w[\w.-]*", entry.key) else "this line"

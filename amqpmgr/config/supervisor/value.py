@@ -13,7 +13,7 @@ _SPECIAL = re.compile(
       | [{}]""",
     re.X,
 )
-# Its quotes know no escapes, and it takes a semicolon for a comma.
+# Supervisor's quotes have no escapes, and a semicolon can stand for a comma.
 _PAIR = re.compile(
     r"""\s* ([^\s=,;]+) \s*=\s* ("[^"]*" | '[^']*' | (?!["'])[^,\n]*?) \s* (?:,|;(?=\s*\w+=)|\Z)""",
     re.X,
@@ -24,7 +24,7 @@ class SupervisorValue(Value):
     def __init__(
         self, raw: str, folder: str, names: Mapping[str, str | int], has_placeholders: bool = False
     ) -> None:
-        """Text in `names` is a template. `process_num` is valid if it is there, with any value."""
+        """Each string in `names` is a template. For `process_num`, only its presence matters."""
         super().__init__(raw, folder)
         self._names = names
         self._has_placeholders = has_placeholders
@@ -43,7 +43,7 @@ class SupervisorValue(Value):
         return not self.raw
 
     def template(self, placeholders: Collection[str] = ()) -> str:
-        return self._one_line(self._expand(unquote(self.raw), placeholders))
+        return self._expand(unquote(self.raw), placeholders).replace("\n", " ")
 
     def words(self, placeholders: Collection[str] = ()) -> list[str]:
         return split_words(self._expand(self.raw, placeholders))
