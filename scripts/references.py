@@ -1,8 +1,10 @@
 """Writes the references in docs/ from the declarations of the keys, commands and classes."""
 
 import inspect
+import json
 import re
 from collections.abc import Iterator
+from itertools import starmap
 from pathlib import Path
 
 import click
@@ -16,10 +18,13 @@ from amqpmgr.config.keys import declared
 from amqpmgr.config.loader import SECTIONS
 from amqpmgr.config.program import Program
 from amqpmgr.config.queue import Queue
+from amqpmgr.control.arguments import REQUIRED, Argument
+from amqpmgr.control.commands import COMMANDS, RunsIn
 
 DOCS = Path(__file__).parent.parent / "docs"
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"
 _SHARED_OPTIONS = ("config", "as_json", "node", "fleet", "help")
+_SHARED_USAGE = {"as_json": "[--json]", "node": "[--node NAME | --fleet]"}
 
 
 def keys() -> Iterator[str]:
@@ -51,13 +56,43 @@ def _command(command: click.Command, name: str) -> Iterator[str]:
     arguments = [p for p in command.params if isinstance(p, click.Argument)]
     usage = [word for argument in arguments for word in argument.get_usage_pieces(context)]
     given = {parameter.name for parameter in command.params}
-    usage += ["[--json]"] * ("as_json" in given) + ["[--node NAME | --fleet]"] * ("node" in given)
+    usage += (text for option, text in _SHARED_USAGE.items() if option in given)
     yield f"\n### {name}\n\n`{' '.join(('amqpmgr', name, *usage))}`\n\n{_one_line(command.help)}\n"
-    options = (p for p in command.params if p not in arguments and p.name not in _SHARED_OPTIONS)
-    for number, option in enumerate(options):
+    options = [p for p in command.params if p not in arguments and p.name not in _SHARED_OPTIONS]
+    if options:
+        yield "\n"
+    for option in options:
         spelling, text = option.get_help_record(context)
         text = re.sub(r" *\[[^]]*x[^]]*\]$", "", text)  # click's own note of a range
-        yield "\n" * (not number) + f"- `{spelling}`{text and ': '}{text}\n"
+        yield f"- `{spelling}`{text and ': '}{text}\n"
+
+
+def socket_commands() -> Iterator[str]:
+    for heading, is_admin in (
+        ("Processes and the daemon", False),
+        ("Messages and the broker", True),
+    ):
+        yield f"\n### {heading}\n\n"
+        yield "| `command` | Does | Arguments | Result | HTTP | With `fleet` |\n"
+        yield "|---|---|---|---|---|---|\n"
+        for command in COMMANDS.values():
+            if (command.runs_in is RunsIn.ADMIN) == is_admin:
+                arguments = ", ".join(starmap(_socket_argument, command.arguments.items()))
+                method = command.role.value if command.role else ""
+                cells = command.summary, arguments, command.result, method, command.in_fleet.value
+                yield f"| `{command.name}` | {' | '.join(cells)} |\n"
+
+
+def _socket_argument(name: str, argument: Argument) -> str:
+    is_required = argument.default is REQUIRED
+    details = [argument.note or argument.kind]
+    if argument.default and not is_required:
+        details.append(f"default `{json.dumps(argument.default)}`")
+    if argument.unless:
+        details.append(f"unless `{argument.unless}`")
+    label = f"**`{name}`**" if is_required else f"`{name}`"
+    text = "; ".join(filter(None, details))
+    return f"{label} ({text})" if text else label
 
 
 def classes() -> Iterator[str]:
@@ -67,7 +102,8 @@ def classes() -> Iterator[str]:
         ours = [vars(base) for base in found.__mro__[::-1] if base.__module__.startswith("amqpmgr")]
         members = {key: value for names in ours for key, value in names.items()}
         lines = [line for key, value in members.items() if (line := _member(name, key, value))]
-        yield "\n" * bool(lines) + "".join(lines)
+        if lines:
+            yield "\n" + "".join(lines)
 
 
 def _member(owner: str, name: str, member: object) -> str | None:
@@ -92,7 +128,12 @@ def _one_line(text: str | None) -> str:
 
 
 def pages() -> dict[Path, str]:
-    parts = {"config.md": keys(), "cli.md": commands(), "python.md": classes()}
+    parts = {
+        "config.md": keys(),
+        "cli.md": commands(),
+        "python.md": classes(),
+        "socket.md": socket_commands(),
+    }
     return {
         DOCS / name: (DOCS / name).read_text().partition(MARK)[0] + MARK + "".join(lines)
         for name, lines in parts.items()

@@ -9,8 +9,10 @@ from amqpmgr.brokers.rabbitmq.management import (
     alarm_text,
     connection_owners,
 )
+from amqpmgr.config.destinations import Destinations
+from amqpmgr.control.commands import handles
 from amqpmgr.control.protocol import Json
-from amqpmgr.util.errors import Error, NoStatisticsError, suggest
+from amqpmgr.util.errors import Error, NoStatisticsError, UsageError, suggest
 
 _WORKER = "amqpmgr worker "
 _NO_MIRRORS = (
@@ -21,12 +23,14 @@ _NO_MIRRORS = (
 )
 
 
-class Broker:
-    def __init__(self, api: Management, processes: Mapping[int, str]) -> None:
-        """`processes` names ours, by pid."""
-        self._api = api
+class BrokerCommands:
+    def __init__(self, destinations: Destinations, processes: Mapping[int, str]) -> None:
+        """`processes` has the names of the daemon's processes, by pid."""
+        self._destinations = destinations
+        self._api = Management(destinations.amqp)
         self._processes = processes
 
+    @handles("broker health")
     def health(self) -> Json:
         overview = self._api.get("overview")
         alarms = self._api.alarms()
@@ -45,6 +49,7 @@ class Broker:
             "notes": self._notes(),
         }
 
+    @handles("broker connections")
     def connections(self) -> Json:
         self._require_statistics("connections")
         found = self._api.get("vhosts", self._api.vhost, "connections")
@@ -62,7 +67,9 @@ class Broker:
             )
         return {"connections": listed, "notes": self._notes()}
 
-    def consumers(self, queues: list[str] | None) -> Json:
+    @handles("broker consumers")
+    def consumers(self, queue: str | None) -> Json:
+        queues = self._destinations.copies(queue) if queue else None
         self._require_statistics("consumers")
         answer = self.connections()
         connections = {connection["name"]: connection for connection in answer["connections"]}
@@ -84,6 +91,7 @@ class Broker:
         listed.sort(key=lambda row: (row["queue"], row["process"] or ""))
         return {"consumers": listed, "notes": answer["notes"]}
 
+    @handles("broker close")
     def close(self, name: str) -> Json:
         """By the connection's name, or that of the process which has it."""
         found = self.connections()["connections"]
@@ -94,14 +102,18 @@ class Broker:
             self._api.request("DELETE", "connections", connection)
         return {"closed": chosen, "done": f"closed {', '.join(chosen)}"}
 
+    @handles("broker policies")
     def policies(self) -> Json:
         keys = ("name", "pattern", "apply-to", "priority", "definition")
         found = self._api.get("policies", self._api.vhost)
         return {"policies": [{key.replace("-", "_"): p.get(key) for key in keys} for p in found]}
 
+    @handles("broker set-policy")
     def set_policy(
-        self, name: str, pattern: str, definition: Json, apply_to: str, priority: int
+        self, name: str, pattern: str, definition: object, apply_to: str, priority: int
     ) -> Json:
+        if not isinstance(definition, dict):
+            raise UsageError('a definition is an object such as {"max-length": 1000}')
         if any(key.startswith("ha-") for key in definition):
             version = str(self._api.get("overview").get("rabbitmq_version"))
             if not version.startswith("3."):
@@ -111,15 +123,18 @@ class Broker:
         self._api.request("PUT", "policies", self._api.vhost, name, body=body)
         return {"done": f"set policy {name} for {apply_to} that match {pattern}"}
 
+    @handles("broker clear-policy")
     def clear_policy(self, name: str) -> Json:
         if name not in (known := [policy["name"] for policy in self.policies()["policies"]]):
             raise Error(f"there is no policy {name[:100]!r}{suggest(name, known)}")
         self._api.request("DELETE", "policies", self._api.vhost, name)
         return {"done": f"cleared policy {name}"}
 
-    def mirror(self, name: str, pattern: str, copies: int | None) -> Json:
+    @handles("broker mirror")
+    def mirror(self, name: object, pattern: str, copies: int | None) -> Json:
         mode = {"ha-mode": "exactly", "ha-params": copies} if copies else {"ha-mode": "all"}
-        return self.set_policy(name, pattern, mode | {"ha-sync-mode": "automatic"}, "queues", 0)
+        definition = mode | {"ha-sync-mode": "automatic"}
+        return self.set_policy(str(name), pattern, definition, "queues", 0)
 
     def _require_statistics(self, what: str) -> None:
         try:

@@ -5,15 +5,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
-from amqpmgr.admin.messages import MOST_LISTED
-from amqpmgr.control.arguments import Arguments
+from amqpmgr.brokers.base import OnJob
+from amqpmgr.control.commands import handles
 from amqpmgr.control.protocol import Json
 from amqpmgr.jobs.enqueuer import Enqueuer
 from amqpmgr.jobs.model import FAILURE, REVOKED, STARTED, STATES, SUCCESS, WAITING, Job
 from amqpmgr.jobs.repository import JobRepository
 from amqpmgr.util.errors import Error, ServerError, UsageError
 
-_USUALLY_LISTED = 50
 _NOT_IN_A_LIST = ("result", "traceback")
 
 
@@ -25,26 +24,40 @@ class JobCommands:
     def repository(self) -> JobRepository:
         return self._enqueuer.repository
 
-    def run(self, action: str, arguments: Arguments, given: Json) -> Json:
-        if action == "list":
-            return self._list(arguments, given)
-        if action == "stats":
-            return self._stats()
-        if action == "show":
-            job = self._find(arguments.word("id"))
-            return {
-                "job": job.shown()
-                | {"result": json.loads(job.result or "null", parse_constant=str)}
-            }
-        if action == "retry" and arguments.flag("lost"):
-            return self._retry_lost()
-        if not (ids := arguments.names("ids")):
-            raise UsageError(f'jobs {action} needs ids, such as "ids": ["…"]')
-        ids = [self._find(job_id).id for job_id in dict.fromkeys(ids)]  # a wrong id changes nothing
-        if action == "revoke":
-            terminate = arguments.flag("terminate")
-            return {"done": "\n".join(self._revoke(self._find(i), terminate) for i in ids)}
-        return self._retry(ids)
+    @handles("jobs list")
+    def _list(self, name: str, state: str, limit: int, **times: float | None) -> Json:
+        if (state := state.upper()) and state not in STATES:
+            raise UsageError(f"state must be one of {', '.join(STATES)}")
+        bounds = {bound: time for bound, time in times.items() if time is not None}
+        self.repository.release_orphans()
+        jobs = self.repository.search(name, [state] if state else STATES, limit=limit, **bounds)
+        shown = (job.shown().items() for job in jobs)
+        return {"jobs": [{k: v for k, v in job if k not in _NOT_IN_A_LIST} for job in shown]}
+
+    @handles("jobs show")
+    def _show(self, id: str) -> Json:
+        job = self._find(id)
+        result = json.loads(job.result or "null", parse_constant=str)
+        return {"job": job.shown() | {"result": result}}
+
+    @handles("jobs stats")
+    def _stats(self) -> Json:
+        self.repository.release_orphans()
+        tasks: dict[str, Json] = defaultdict(lambda: dict.fromkeys(STATES, 0) | {"seconds": None})
+        for (name, state), total in sorted(self.repository.store.totals().items()):
+            tasks[name][state] = total.jobs
+            if state == SUCCESS:
+                tasks[name]["seconds"] = round(max(total.seconds, 0) / total.jobs, 6)
+        return {"tasks": [{"name": name, **figures} for name, figures in tasks.items()]}
+
+    @handles("jobs revoke")
+    def _revoke(self, ids: list[str], terminate: bool) -> Json:
+        jobs = map(self._find, self._checked_ids(ids))
+        return {"done": "\n".join(self._revoke_one(job, terminate) for job in jobs)}
+
+    @handles("jobs retry")
+    def _retry(self, ids: list[str] | None, lost: bool) -> Json:
+        return self._retry_lost() if lost else self._retry_each(self._checked_ids(ids or []))
 
     def states(self, ids: Sequence[str]) -> dict[str | None, str]:
         return {job.id: job.state for job in self.repository.store.summaries(ids)}
@@ -68,37 +81,22 @@ class JobCommands:
             return any((destinations.find(name) or name) == wanted for name in queues)
         return False
 
-    def note_gone(self, how: str, id_or_alias: str) -> None:
-        self.repository.revoke_removed(id_or_alias, how)
+    def revoker(self, queue: str, reason: str) -> OnJob | None:
+        """Returns a callback that revokes the job of a removed message, or None if no job waits."""
+        if not self.are_waiting_in(queue):
+            return None
+        return lambda id_or_alias: self.repository.revoke_removed(id_or_alias, reason)
 
-    def _list(self, arguments: Arguments, given: Json) -> Json:
-        limit, state = arguments.number("limit", 0), str(given.get("state", "")).upper()
-        if (limit := _USUALLY_LISTED if limit is None else limit) > MOST_LISTED:
-            raise UsageError(f"limit may be {MOST_LISTED} at most")
-        if state and state not in STATES:
-            raise UsageError(f"state must be one of {', '.join(STATES)}")
-        times = {name: arguments.time(name) for name in ("since", "before") if name in given}
-        self.repository.release_orphans()
-        name = arguments.word("name") if "name" in given else ""
-        jobs = self.repository.search(name, [state] if state else STATES, limit=limit, **times)
-        shown = (job.shown().items() for job in jobs)
-        return {"jobs": [{k: v for k, v in job if k not in _NOT_IN_A_LIST} for job in shown]}
-
-    def _stats(self) -> Json:
-        self.repository.release_orphans()
-        tasks: dict[str, Json] = defaultdict(lambda: dict.fromkeys(STATES, 0) | {"seconds": None})
-        for (name, state), total in sorted(self.repository.store.totals().items()):
-            tasks[name][state] = total.jobs
-            if state == SUCCESS:
-                tasks[name]["seconds"] = round(max(total.seconds, 0) / total.jobs, 6)
-        return {"tasks": [{"name": name, **figures} for name, figures in tasks.items()]}
+    def _checked_ids(self, ids: list[str]) -> list[str]:
+        """Finds every job before any is changed, so that a wrong id changes nothing."""
+        return [self._find(job_id).id for job_id in dict.fromkeys(ids)]
 
     def _find(self, job_id: str) -> Job:
         if not job_id.isprintable() or not (job := self.repository.get(job_id)):
             raise Error(f"there is no job {job_id[:100]!r}")
         return job
 
-    def _revoke(self, job: Job, terminate: bool) -> str:
+    def _revoke_one(self, job: Job, terminate: bool) -> str:
         job = self._enqueuer.revoke(job.id, terminate) or job
         if job.state == STARTED:
             if terminate:
@@ -108,7 +106,7 @@ class JobCommands:
             raise Error(f"job {job.id} has already ended in {job.state}")
         return f"revoked job {job.id}"
 
-    def _retry(self, ids: list[str]) -> Json:
+    def _retry_each(self, ids: list[str]) -> Json:
         for count, job_id in enumerate(ids):
             try:
                 self._enqueuer.retry(self._find(job_id))

@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from amqpmgr.brokers.base import BrowsedMessage, Inspector, MessageFilter, OnJob, QueueBrowser
+from amqpmgr.admin.jobs import JobCommands
+from amqpmgr.brokers.base import BrowsedMessage, Inspector, MessageFilter, QueueBrowser
 from amqpmgr.brokers.beanstalk.browser import TubeInspector
 from amqpmgr.brokers.rabbitmq.browser import QueueInspector
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import alternate, dead_queue, has_alternate
+from amqpmgr.control.commands import MAX_LISTED, handles
 from amqpmgr.control.protocol import Json
 from amqpmgr.message import headers
 from amqpmgr.message.encodings import charset_of, decompressed
@@ -22,16 +24,18 @@ _RATES = ("rate_in", "rate_out", "time_to_clear")  # a daemon measures them
 _UNKNOWN: Json = dict.fromkeys(("ready", "consumers", "unacked", "dead", *_RATES))
 
 
-class Messages(ExitStack):
+class MessageCommands(ExitStack):
     """Connects to a server when a command first needs that one."""
 
-    def __init__(self, destinations: Destinations) -> None:
+    def __init__(self, destinations: Destinations, jobs: JobCommands) -> None:
         super().__init__()
+        self._jobs = jobs
         self._destinations = destinations
         self._rabbitmq = self.enter_context(QueueInspector(destinations))
         self._beanstalk = self.enter_context(TubeInspector(destinations.beanstalk))
 
-    def depths(self) -> Json:
+    @handles("queues list")
+    def _list_queues(self) -> Json:
         """Gives the figures of every known queue. One server that is away hides only its own."""
         names = list(self._all_names())
         names += (
@@ -49,24 +53,32 @@ class Messages(ExitStack):
             raise ServerError("\n".join(errors.values()))
         return {"queues": rows, "notes": list(errors.values())}
 
-    def dead_counts(self) -> Json:
-        counts = ((name, self._browser(name, True).count()) for name in self._all_names())
+    @handles("queues peek")
+    def _peek(self, queue: str, ids: list[str] | None, limit: int | None) -> Json:
+        return self._list(queue, ids, limit, is_dead=False)
+
+    @handles("dead list")
+    def _list_dead(self, queue: str | None, ids: list[str] | None, limit: int | None) -> Json:
+        if queue is not None:
+            return self._list(queue, ids, limit, is_dead=True)
+        counts = ((name, self._browser(name, is_dead=True).count()) for name in self._all_names())
         return {"queues": [{"name": name, "dead": count or 0} for name, count in counts]}
 
-    def look(self, queue: str, is_dead: bool, wanted: MessageFilter) -> Json:
-        browsers = self._browsers(queue, is_dead).values()
-        total = sum(browser.count() or 0 for browser in browsers)
-        found = [shown(one, wanted.is_by_id) for b in browsers for one in b.look(wanted)]
-        return {"queue": queue, "total": total, "messages": found, "missing": wanted.missing}
-
-    def retry(self, queue: str, wanted: MessageFilter) -> Json:
-        browsers = self._browsers(queue, True).items()
+    @handles("dead retry")
+    def _retry(self, queue: str, ids: list[str] | None, limit: int | None) -> Json:
+        wanted = MessageFilter(ids, limit)
+        browsers = self._browsers(queue, is_dead=True).items()
         count = sum(browser.move(wanted, name) for name, browser in browsers if browser.count())
         return _outcome(f"retried {count} of the dead letters of {queue}", count, wanted)
 
-    def move(self, queue: str, to: str, wanted: MessageFilter, on_job: OnJob | None) -> Json:
+    @handles("queues move")
+    def _move(self, queue: str, to: str, ids: list[str] | None, limit: int | None) -> Json:
+        wanted = MessageFilter(ids, limit)
+        # A job in a tube has no header with its id, so its record cannot follow it.
+        is_tube = self._destinations.is_tube(queue)
+        on_job = self._jobs.revoker(queue, f"moved to {to}") if is_tube else None
         self._check_name(to)
-        browsers, targets = self._browsers(queue, False), self._destinations.copies(to)
+        browsers, targets = self._browsers(queue, is_dead=False), self._destinations.copies(to)
         if self._inspector(queue) is not self._inspector(to):
             raise UsageError(f"{queue} and {to} must both be queues, or both be tubes")
         if browsers.keys() & targets:
@@ -77,11 +89,28 @@ class Messages(ExitStack):
         count = sum(browser.move(wanted, target, on_job) for browser, target in pairs)
         return _outcome(f"moved {count} from {queue} to {to}", count, wanted)
 
-    def purge(self, queue: str, is_dead: bool, wanted: MessageFilter, on_job: OnJob | None) -> Json:
-        browsers = self._browsers(queue, is_dead).values()
+    @handles("queues purge")
+    def _purge(self, queue: str, ids: list[str] | None, limit: int | None) -> Json:
+        wanted, on_job = MessageFilter(ids, limit), self._jobs.revoker(queue, "purged")
+        browsers = self._browsers(queue, is_dead=False).values()
         count = sum(browser.purge(wanted, on_job) for browser in browsers)
-        where = f"the dead letters of {queue}" if is_dead else queue
-        return _outcome(f"deleted {count} from {where}", count, wanted)
+        return _outcome(f"deleted {count} from {queue}", count, wanted)
+
+    @handles("dead purge")
+    def _purge_dead(self, queue: str, ids: list[str] | None, limit: int | None) -> Json:
+        wanted = MessageFilter(ids, limit)
+        browsers = self._browsers(queue, is_dead=True).values()
+        count = sum(browser.purge(wanted, None) for browser in browsers)
+        return _outcome(f"deleted {count} from the dead letters of {queue}", count, wanted)
+
+    def _list(self, queue: str, ids: list[str] | None, limit: int | None, is_dead: bool) -> Json:
+        if limit is None:
+            limit = _DEFAULT_LISTED if ids is None else MAX_LISTED
+        wanted = MessageFilter(ids, limit)
+        browsers = self._browsers(queue, is_dead).values()
+        total = sum(browser.count() or 0 for browser in browsers)
+        found = [shown(one, wanted.is_by_id) for b in browsers for one in b.look(wanted)]
+        return {"queue": queue, "total": total, "messages": found, "missing": wanted.missing}
 
     def _all_names(self) -> Iterator[str]:
         for name in sorted(self._destinations.known):
@@ -118,7 +147,7 @@ def _outcome(done: str, count: int, wanted: MessageFilter) -> Json:
     return {"count": count, "missing": wanted.missing, "done": done}
 
 
-MOST_LISTED = 1000
+_DEFAULT_LISTED = 20
 _SHOWN_OF_A_BODY = 16 * 1024  # unless it was asked for by its id
 _MOST_EXPANDED = 64 * 1024  # of a compressed body; a list holds up to 1,000 of them
 _FAILURE = {

@@ -7,25 +7,34 @@ import click
 
 from amqpmgr import __version__
 from amqpmgr.cli.common import config_option, show_error
+from amqpmgr.control.commands import COMMANDS
 from amqpmgr.util.errors import Error, cause, suggest
 
-# Under each heading of --help: the commands, and the module of each.
-_COMMANDS = {
-    "Set up": dict.fromkeys(("init", "check", "test-alert", "demo", "completion"), "setup"),
-    "Run": {"start": "daemon", "reload": "daemon", "shutdown": "daemon", "web": "daemon"},
-    "Control": dict.fromkeys(("stop", "restart", "scale", "copy", "signal"), "processes"),
-    "Look": {"status": "status", "logs": "logs", "events": "status", "nodes": "fleet"},
-    "Send": {"publish": "publish", "cancel": "publish", "report": "report"},
-    "Messages": {"queues": "messages", "dead": "messages", "broker": "broker"},
-    "Jobs": {"jobs": "jobs", "cron": "cron"},
+# The module of each command. Those of the socket's commands come from their declarations.
+_MODULES = {command.name.split()[0]: command.cli for command in COMMANDS.values() if command.cli}
+_MODULES |= dict.fromkeys(("init", "check", "test-alert", "demo", "completion"), "setup")
+_MODULES |= {"web": "daemon", "report": "report", "queues": "messages", "dead": "messages"}
+_MODULES |= {"broker": "broker", "jobs": "jobs", "cron": "cron"}
+# The modules whose commands stand under each heading of --help.
+_HEADINGS = {
+    "Set up": ("setup",),
+    "Run": ("daemon",),
+    "Control": ("processes",),
+    "Look": ("status", "logs", "fleet"),
+    "Send": ("publish", "report"),
+    "Messages": ("messages", "broker"),
+    "Jobs": ("jobs", "cron"),
 }
-_MODULES = {name: module for group in _COMMANDS.values() for name, module in group.items()}
 _ALIASES = {"update": "reload"}
+
+
+def _names_under(heading: str) -> list[str]:
+    return [name for name, module in _MODULES.items() if module in _HEADINGS[heading]]
 
 
 class _App(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+        return [name for heading in _HEADINGS for name in _names_under(heading)]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         name = _ALIASES.get(cmd_name, cmd_name)
@@ -38,16 +47,11 @@ class _App(click.Group):
         return None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for heading, names in _COMMANDS.items():
-            commands = {name: self.get_command(ctx, name) for name in names}
+        for heading in _HEADINGS:
+            commands = {name: self.get_command(ctx, name) for name in _names_under(heading)}
+            rows = [(name.ljust(10), c.get_short_help_str(66)) for name, c in commands.items() if c]
             with formatter.section(heading):
-                formatter.write_dl(
-                    [
-                        (name.ljust(10), c.get_short_help_str(66))
-                        for name, c in commands.items()
-                        if c
-                    ]
-                )
+                formatter.write_dl(rows)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from amqpmgr.cli.common import (
+    call,
     config_option,
-    errand,
     json_option,
     paint,
     show_done,
@@ -33,7 +33,7 @@ def broker() -> None:
 @config_option
 def health(as_json: bool) -> None:
     """Show alarms and nodes. Exits 3 if there is a problem."""
-    result = errand("broker health")
+    result = call("broker health")
     if as_json:
         show_json(result)
     else:
@@ -63,7 +63,7 @@ def health(as_json: bool) -> None:
 def consumers(queue: str | None, as_json: bool) -> None:
     """List each queue's consumers, with the process that owns each."""
     columns = ("queue", "process", "pid", "prefetch", "connection")
-    _show(errand("broker consumers", queue=queue), "consumers", columns, as_json)
+    _show(call("broker consumers", queue=queue), "consumers", columns, as_json)
 
 
 @broker.command()
@@ -72,7 +72,7 @@ def consumers(queue: str | None, as_json: bool) -> None:
 def connections(as_json: bool) -> None:
     """List connections, with the process that owns each."""
     columns = ("name", "process", "pid", "user", "state", "client")
-    _show(errand("broker connections"), "connections", columns, as_json)
+    _show(call("broker connections"), "connections", columns, as_json)
 
 
 @broker.command()
@@ -81,7 +81,7 @@ def connections(as_json: bool) -> None:
 @config_option
 def close(name: str, as_json: bool) -> None:
     """Close a connection. Its unacknowledged messages are delivered again."""
-    show_done(errand("broker close", name=name), as_json)
+    show_done(call("broker close", name=name), as_json)
 
 
 @broker.command()
@@ -90,7 +90,7 @@ def close(name: str, as_json: bool) -> None:
 def policies(as_json: bool) -> None:
     """List the policies of the vhost."""
     columns = ("name", "pattern", "apply_to", "priority", "definition")
-    _show(errand("broker policies"), "policies", columns, as_json)
+    _show(call("broker policies"), "policies", columns, as_json)
 
 
 @broker.command("set-policy")
@@ -107,7 +107,7 @@ def set_policy(definition: str, as_json: bool, **arguments: Any) -> None:
         parsed = json.loads(definition)
     except ValueError as error:
         raise click.BadParameter(f"it is not JSON: {error}", param_hint="DEFINITION") from None
-    show_done(errand("broker set-policy", definition=parsed, **arguments), as_json)
+    show_done(call("broker set-policy", definition=parsed, **arguments), as_json)
 
 
 @broker.command("clear-policy")
@@ -116,7 +116,7 @@ def set_policy(definition: str, as_json: bool, **arguments: Any) -> None:
 @config_option
 def clear_policy(name: str, as_json: bool) -> None:
     """Remove a policy."""
-    show_done(errand("broker clear-policy", name=name), as_json)
+    show_done(call("broker clear-policy", name=name), as_json)
 
 
 @broker.command()
@@ -127,7 +127,7 @@ def clear_policy(name: str, as_json: bool) -> None:
 @config_option
 def mirror(as_json: bool, **arguments: Any) -> None:
     """Mirror the classic queues that match PATTERN, on RabbitMQ 3."""
-    show_done(errand("broker mirror", **arguments), as_json)
+    show_done(call("broker mirror", **arguments), as_json)
 
 
 def _show(result: dict[str, Any], key: str, columns: tuple[str, ...], as_json: bool) -> None:

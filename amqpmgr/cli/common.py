@@ -9,11 +9,11 @@ from typing import Any
 
 import click
 
-from amqpmgr import admin
 from amqpmgr.config.findings import ConfigError
 from amqpmgr.config.locations import FIFO_FOLDER, find_config, load_common, locks, socket_path
 from amqpmgr.control import client
-from amqpmgr.control.protocol import QUESTIONS, Request
+from amqpmgr.control.commands import COMMANDS, RunsIn
+from amqpmgr.control.protocol import Request
 from amqpmgr.control.status_text import process_table
 from amqpmgr.util import files
 from amqpmgr.util.errors import AlreadyRunningError, Error, NoDaemonError
@@ -47,6 +47,9 @@ def daemon_socket(context: click.Context | None = None) -> str:
 
 
 def call(command: str, progress: Callable[[str], None] | None = None, **arguments: object) -> Any:
+    """Runs a command of the socket, and returns its result."""
+    if COMMANDS[command].runs_in is RunsIn.ADMIN:
+        return _call_admin(command, arguments)
     try:
         return _call_daemon(command, progress, arguments)
     except client.NotListeningError as error:
@@ -57,8 +60,8 @@ def call(command: str, progress: Callable[[str], None] | None = None, **argument
         raise
 
 
-def errand(command: str, **arguments: object) -> Any:
-    """Through the daemon, which records it and knows its processes, or else from here."""
+def _call_admin(command: str, arguments: dict[str, object]) -> Any:
+    """Prefers the daemon, which logs the command and knows its processes, to running it here."""
     if sys.platform == "linux":
         with suppress(client.NotListeningError):
             return _call_daemon(command, None, arguments)
@@ -71,7 +74,7 @@ def errand(command: str, **arguments: object) -> Any:
         except BaseException as error:
             if not _follows_ctrl_c(error):
                 raise
-            if command in admin.QUESTIONS:
+            if not COMMANDS[command].mutates:
                 raise KeyboardInterrupt from None
             raise Error(f"stopped `{command}` part way; what it had done stays done") from None
 
@@ -89,7 +92,7 @@ def _call_daemon(
     try:
         return client.call(daemon_socket(), command, progress, **arguments)
     except KeyboardInterrupt:
-        if command in (*QUESTIONS, *admin.QUESTIONS):
+        if not COMMANDS[command].mutates:
             raise
         text = f"stopped waiting, but the daemon goes on with `{command}`; see: amqpmgr events"
         raise Error(text) from None

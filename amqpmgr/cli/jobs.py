@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from amqpmgr.cli.common import (
+    call,
     config_option,
-    errand,
     json_option,
     paint,
     seconds,
@@ -41,7 +41,7 @@ def list_jobs(as_json: bool, **search: Any) -> None:
     """List jobs, the last changed first."""
     for name in ("since", "before"):
         search[name] = None if search[name] is None else max(time.time() - search[name], 0)
-    result = errand("jobs list", **search)
+    result = call("jobs list", **search)
     if as_json:
         show_json(result)
         return
@@ -66,7 +66,7 @@ def list_jobs(as_json: bool, **search: Any) -> None:
 @config_option
 def stats(as_json: bool) -> None:
     """Count the jobs of each task, with the mean time of a success."""
-    result = errand("jobs stats")
+    result = call("jobs stats")
     if as_json:
         show_json(result)
         return
@@ -83,7 +83,7 @@ def stats(as_json: bool) -> None:
 @config_option
 def show(job_id: str, as_json: bool) -> None:
     """Show one job, with its result or traceback."""
-    result = errand("jobs show", id=job_id)
+    result = call("jobs show", id=job_id)
     if as_json:
         show_json(result)
         return
@@ -101,7 +101,7 @@ def show(job_id: str, as_json: bool) -> None:
 @config_option
 def revoke(ids: tuple[str, ...], terminate: bool, as_json: bool) -> None:
     """Keep jobs from starting, or from starting again."""
-    show_done(errand("jobs revoke", ids=list(ids), terminate=terminate), as_json)
+    show_done(call("jobs revoke", ids=list(ids), terminate=terminate), as_json)
 
 
 @jobs.command()
@@ -113,7 +113,7 @@ def retry(ids: tuple[str, ...], lost: bool, as_json: bool) -> None:
     """Publish failed, revoked or lost jobs again."""
     if bool(ids) == lost:
         raise click.UsageError("name jobs, or give --lost")
-    show_done(errand("jobs retry", ids=list(ids), lost=lost), as_json)
+    show_done(call("jobs retry", ids=list(ids), lost=lost), as_json)
 
 
 def _took(duration: float | None) -> str | None:

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from amqpmgr.cli.common import (
+    call,
     config_option,
-    errand,
     json_option,
     paint,
     show_done,
@@ -60,7 +60,7 @@ def queues(context: click.Context, as_json: bool) -> None:
 @config_option
 def list_queues(as_json: bool) -> None:
     """Show each queue's backlog, consumers and rates; so does `queues` alone."""
-    result = errand("queues list")
+    result = call("queues list")
     if as_json:
         show_json(result)
     else:
@@ -73,7 +73,7 @@ def list_queues(as_json: bool) -> None:
 @_to_show
 def peek(queue: str, as_json: bool, **choice: Any) -> None:
     """Show waiting messages. They stay, marked as redelivered."""
-    _show(errand("queues peek", queue=queue, **choice), as_json, bool(choice["ids"]))
+    _show(call("queues peek", queue=queue, **choice), as_json, bool(choice["ids"]))
 
 
 @queues.command()
@@ -82,7 +82,7 @@ def peek(queue: str, as_json: bool, **choice: Any) -> None:
 @_to_change
 def move(queue: str, to: str, as_json: bool, **choice: Any) -> None:
     """Move waiting messages to another queue."""
-    show_done(errand("queues move", queue=queue, to=to, **choice), as_json)
+    show_done(call("queues move", queue=queue, to=to, **choice), as_json)
 
 
 @queues.command("purge")
@@ -93,7 +93,7 @@ def purge_queue(queue: str, yes: bool, as_json: bool, **choice: Any) -> None:
     """Delete waiting messages, for good."""
     if not yes:
         _ask("queues peek", queue, "messages in", choice)
-    show_done(errand("queues purge", queue=queue, **choice), as_json)
+    show_done(call("queues purge", queue=queue, **choice), as_json)
 
 
 @click.group()
@@ -110,7 +110,7 @@ def list_dead(queue: str | None, as_json: bool, **choice: Any) -> None:
 
     With --id it shows the whole body and the traceback.
     """
-    result = errand("dead list", queue=queue, **choice)
+    result = call("dead list", queue=queue, **choice)
     if queue is not None or as_json:
         _show(result, as_json, bool(choice["ids"]))
     else:
@@ -122,7 +122,7 @@ def list_dead(queue: str | None, as_json: bool, **choice: Any) -> None:
 @_to_change
 def retry(queue: str, as_json: bool, **choice: Any) -> None:
     """Send dead letters back to QUEUE, with all their attempts; all of them by default."""
-    show_done(errand("dead retry", queue=queue, **choice), as_json)
+    show_done(call("dead retry", queue=queue, **choice), as_json)
 
 
 @dead.command("purge")
@@ -133,12 +133,12 @@ def purge_dead(queue: str, yes: bool, as_json: bool, **choice: Any) -> None:
     """Delete dead letters, for good; all of them by default."""
     if not yes:
         _ask("dead list", queue, "dead letters of", choice)
-    show_done(errand("dead purge", queue=queue, **choice), as_json)
+    show_done(call("dead purge", queue=queue, **choice), as_json)
 
 
 def _ask(counting: str, queue: str, what: str, choice: dict[str, Any]) -> None:
     """What arrives while the person thinks is not deleted."""
-    total = errand(counting, queue=queue, limit=0)["total"]
+    total = call(counting, queue=queue, limit=0)["total"]
     limits = (total, choice["limit"], choice["ids"] and len(choice["ids"]))
     count = min(limit for limit in limits if limit is not None)
     try:
@@ -147,7 +147,7 @@ def _ask(counting: str, queue: str, what: str, choice: dict[str, Any]) -> None:
             click.confirm(question, abort=True, err=True)
     except click.Abort:
         raise Error("nothing was deleted; to go ahead without the question, add --yes") from None
-    if errand(counting, queue=queue, limit=0)["total"] > total or not count:
+    if call(counting, queue=queue, limit=0)["total"] > total or not count:
         choice["limit"] = count
 
 

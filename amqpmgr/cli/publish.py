@@ -12,9 +12,9 @@ from typing import Any
 import click
 
 from amqpmgr.cli.common import (
+    call,
     config_option,
     config_path,
-    errand,
     json_option,
     seconds,
     show_done,
@@ -100,7 +100,7 @@ def publish(
 @config_option
 def cancel(tube: str, job_id: str, as_json: bool) -> None:
     """Delete a job that still waits in a beanstalkd tube."""
-    show_done(errand("cancel", queue=tube, id=job_id), as_json)
+    show_done(call("cancel", queue=tube, id=job_id), as_json)
 
 
 def _header(pair: str) -> tuple[str, str]:

@@ -5,7 +5,8 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from amqpmgr.control.protocol import QUESTIONS, encode, result_of
+from amqpmgr.control.commands import COMMANDS
+from amqpmgr.control.protocol import encode, result_of
 from amqpmgr.util.errors import Error, NoDaemonError, cause
 
 _ANSWER_TIMEOUT = 10.0
@@ -26,9 +27,9 @@ def call(
             raise NotListeningError(f"no daemon is running at {path}; try: amqpmgr start") from None
         except OSError as error:
             raise Error(f"cannot connect to {path}: {cause(error)}") from None
-        # The others are bounded by the processes' own limits.
-        if command not in QUESTIONS or arguments.keys() & {"node", "fleet"}:
-            connection.settimeout(None)
+        is_instant = command in COMMANDS and COMMANDS[command].is_instant
+        if not is_instant or arguments.keys() & {"node", "fleet"}:
+            connection.settimeout(None)  # the daemon limits how long these take
         try:
             connection.sendall(encode(command=command, progress=bool(progress), **arguments))
             with connection.makefile("rb") as lines:

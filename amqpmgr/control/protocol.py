@@ -11,9 +11,6 @@ Json = dict[str, Any]
 
 MAX_REQUEST_SIZE = 1024 * 1024
 
-# The dispatcher's commands that change nothing.
-QUESTIONS = ("status", "programs", "settings", "logs", "tail", "events", "cron list")
-
 _PLAIN_FOR_ALL = {"startall": "start", "stopall": "stop", "reloadall": "restart"}
 _PLAIN_FOR_ONE = ("start", "stop", "restart", "copy")
 

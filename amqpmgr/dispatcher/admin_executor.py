@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from amqpmgr.admin import CHANGES, UNLOGGED
-from amqpmgr.control.protocol import Request
+from amqpmgr.control.commands import COMMANDS
+from amqpmgr.control.protocol import Json, Request
 from amqpmgr.control.server import Caller
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
@@ -29,20 +29,19 @@ class AdminExecutor:
         self._admin: Admin | None = None
         self._turns = asyncio.Semaphore(_MOST_AT_ONCE)
 
-    async def run(self, request: Request, caller: Caller) -> dict[str, Any]:
+    async def run(self, request: Request, caller: Caller) -> Json:
         is_about_owners = request.command.startswith("broker")
         processes = self._table.processes if is_about_owners else ()
         owners = {process.pid: process.name for process in processes if process.pid}
-        is_logged = request.command in CHANGES and request.command not in UNLOGGED
 
         def log(text: str) -> None:
-            if is_logged:
+            if COMMANDS[request.command].is_logged:
                 self._table.events.emit("command", request.command, text, caller.name, NOTICE)
 
         slow = asyncio.get_running_loop().call_later(_SLOW, log, "under way")
         try:
             async with self._turns:
-                result = await self.do(lambda admin: admin.run(request, owners))
+                result: Json = await self.do(lambda admin: admin.run(request, owners))
         finally:
             slow.cancel()
         if request.command == "queues list":

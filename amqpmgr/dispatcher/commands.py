@@ -3,16 +3,15 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Protocol
+from collections.abc import Iterable
+from typing import Any, Protocol
 
-from amqpmgr import admin
 from amqpmgr.config import kinds
 from amqpmgr.config.formatting import effective_settings
 from amqpmgr.config.kinds import MAX_PROCESSES
-from amqpmgr.control.arguments import Arguments
+from amqpmgr.control.commands import RunsIn, find_command, handlers_of, handles
 from amqpmgr.control.logs import own_log
-from amqpmgr.control.protocol import QUESTIONS, Json, Request
+from amqpmgr.control.protocol import Json, Request
 from amqpmgr.control.server import Caller
 from amqpmgr.control.usage import UsageMeter
 from amqpmgr.dispatcher.admin_executor import AdminExecutor
@@ -29,8 +28,6 @@ from amqpmgr.dispatcher.supervisor.scaling import add_running, pinned_size, scal
 from amqpmgr.dispatcher.supervisor.selection import Selection, choose
 from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
 from amqpmgr.util.errors import Error, UsageError, cause, suggest
-
-_ERRANDS = (*admin.QUESTIONS, *admin.CHANGES)
 
 
 class Node(Protocol):
@@ -52,63 +49,43 @@ class Commands:
         self._admin_executor = node.admin_executor
         self._meter = UsageMeter()
         self.tails = Tails(lambda text: node.table.config.redact(text))  # a reload replaces config
-        self._known: dict[
-            str, tuple[Callable[[Arguments, Caller], Awaitable[Json]], tuple[str, ...]]
-        ] = {
-            "status": (self._status, ("targets", "usage")),
-            "programs": (self._programs, ()),
-            "settings": (self._settings, ("program",)),
-            "start": (self._start, ("targets",)),
-            "stop": (self._stop, ("targets",)),
-            "restart": (self._restart, ("targets", "batch", "waited")),
-            "copy": (self._copy, ("targets", "each_pool")),
-            "scale": (self._scale, ("program", "count")),
-            "signal": (self._signal, ("targets", "signal")),
-            "reload": (self._reload, ("dry_run", "only", "remove", "restart_all")),
-            "logs": (self._logs, ("targets",)),
-            "tail": (self._tail, ("targets", "own", "lines", "follower")),
-            "events": (self._events, ("limit", "after")),
-            "cron list": (self._cron_list, ()),
-            "cron run": (self._cron_run, ("name",)),
-            "shutdown": (self._shutdown, ("keep_running",)),
-        }
 
-    async def execute(self, request: Request, caller: Caller) -> Json:
-        name = request.command
-        if name in _ERRANDS:
+    async def execute(self, request: Request, caller: Caller) -> Any:
+        command = find_command(request.command)
+        if self._node.is_closing and not command.runs_during_shutdown:
+            raise Error(f"cannot {command.name}: the daemon is shutting down")
+        if command.runs_in is RunsIn.ADMIN:
             return await self._admin_executor.run(request, caller)
-        if name not in self._known:
-            hint = suggest(name, (*self._known, *_ERRANDS))
-            raise UsageError(f"unknown command {name[:40]!r}{hint}")
-        if self._node.is_closing and name not in (*QUESTIONS, "signal", "shutdown"):
-            raise Error(f"cannot {name}: the daemon is shutting down")
-        handler, known = self._known[name]
-        return await handler(Arguments(request, known), caller)
+        return await _HANDLERS[command.name](self, caller, **command.checked(request.arguments))
 
-    async def _status(self, arguments: Arguments, caller: Caller) -> Json:
-        status = await self._node.status(choose(self._table, arguments.targets(["all"])))
-        if arguments.flag("usage"):
+    @handles("status")
+    async def _status(self, caller: Caller, targets: list[str], usage: bool) -> Json:
+        status = await self._node.status(choose(self._table, targets))
+        if usage:
             self._meter.add_to(status["processes"])
         return status
 
-    async def _programs(self, arguments: Arguments, caller: Caller) -> Json:
+    @handles("programs")
+    async def _programs(self, caller: Caller) -> Json:
         return await self._node.programs()
 
-    async def _settings(self, arguments: Arguments, caller: Caller) -> Json:
-        config, name = self._table.config, arguments.word("program")
-        if name not in config.programs:
-            raise _no_program(name, config.programs)
-        settings = effective_settings(config.programs[name])
+    @handles("settings")
+    async def _settings(self, caller: Caller, program: str) -> Json:
+        config = self._table.config
+        if program not in config.programs:
+            raise _no_program(program, config.programs)
+        settings = effective_settings(config.programs[program])
         return {"settings": [row | {"value": config.redact(row["value"])} for row in settings]}
 
-    async def _start(self, arguments: Arguments, caller: Caller) -> Json:
-        members = self._members("start", arguments.targets(), caller)
+    @handles("start")
+    async def _start(self, caller: Caller, targets: list[str]) -> Json:
+        members = self._members("start", targets, caller)
         idle = [member for member in members if not member.is_live or member.streak.quick]
         self._table.start(idle, caller.name)
         return self._result(members, failures("start", await await_starts(idle)))
 
-    async def _stop(self, arguments: Arguments, caller: Caller) -> Json:
-        targets = arguments.targets()
+    @handles("stop")
+    async def _stop(self, caller: Caller, targets: list[str]) -> Json:
         processes, empty_pools, _ = choose(self._table, targets)
         draining = [process for process in processes if process.is_retired]
         for pool in empty_pools:
@@ -118,23 +95,26 @@ class Commands:
         await _stopped([*self._table.stop(members, caller.name), *draining])
         return self._result(members)
 
-    async def _restart(self, arguments: Arguments, caller: Caller) -> Json:
-        restart = Restart(caller.name, caller.progress, arguments.number("batch", 1))
-        members = self._members("restart", arguments.targets(["all"]), caller)
+    @handles("restart")
+    async def _restart(
+        self, caller: Caller, targets: list[str], batch: int | None, waited: float
+    ) -> Json:
+        restart = Restart(caller.name, caller.progress, batch)
+        members = self._members("restart", targets, caller)
         # In a fleet, a `stop` may have overtaken it while other nodes had their turn.
-        asked_at = time.monotonic() - arguments.time("waited", 0)
+        asked_at = time.monotonic() - waited
         due = [member for member in members if member.wanted or member.stopped_at < asked_at]
         if stopped := len(members) - len(due):
             restart.notes.append(f"{stopped} were stopped meanwhile, and stay so")
         await self._node.restarter.run(due, restart)
         return self._result(members, restart.errors, restart.notes)
 
-    async def _copy(self, arguments: Arguments, caller: Caller) -> Json:
-        targets = arguments.targets()
+    @handles("copy")
+    async def _copy(self, caller: Caller, targets: list[str], each_pool: object) -> Json:
         found, empty_pools, _ = choose(self._table, targets)
         pools = {self._table.processes[member] for member in self._table.members(found)}
         pools.update(pool for pool in empty_pools if pool.bounds)
-        if not pools or (len(pools) > 1 and not arguments.flag("each_pool")):
+        if not pools or (len(pools) > 1 and each_pool is not True):
             some = ", ".join(sorted(map(str, pools))[:5]) or "no process"
             raise Error(f"cannot copy {' '.join(targets)}: it means {some}; name one process")
         self._table.require_room((pool.program, pool.queues, 1) for pool in pools)
@@ -145,24 +125,23 @@ class Commands:
         added = [new for pool in ordered for new in add_running(self._table, pool, 1, caller.name)]
         return self._result(added, failures("start", await await_starts(added)))
 
-    async def _scale(self, arguments: Arguments, caller: Caller) -> Json:
-        table, name, given = self._table, arguments.word("program"), arguments.word("count")
+    @handles("scale")
+    async def _scale(self, caller: Caller, program: str, count: str) -> Json:
+        table, is_auto = self._table, count.lower() == "auto"
         try:
-            count = (
-                None if given.lower() == "auto" else kinds.checked_integer(given, 0, MAX_PROCESSES)
-            )
+            wanted = None if is_auto else kinds.checked_integer(count, 0, MAX_PROCESSES)
         except ValueError as error:
-            raise UsageError(f"cannot scale {name[:100]}: {error}") from None
+            raise UsageError(f"cannot scale {program[:100]}: {error}") from None
         programs = table.config.programs
-        names = [p.name for p in programs.values() if p.program_group == name]
-        if not names and name not in programs:
-            raise _no_program(name, programs)
-        pools = (pool for program in names or [name] for pool in table.pools[program])
-        sizes = {pool: pinned_size(pool, count) for pool in pools}
+        in_group = [p.name for p in programs.values() if p.program_group == program]
+        if not in_group and program not in programs:
+            raise _no_program(program, programs)
+        pools = (pool for name in in_group or [program] for pool in table.pools[name])
+        sizes = {pool: pinned_size(pool, wanted) for pool in pools}
         table.require_room((p.program, p.queues, n - len(p.members)) for p, n in sizes.items())
-        self._note(f"scale to {given}", [name], caller)
+        self._note(f"scale to {count}", [program], caller)
         for pool in sizes:
-            table.pin(pool, count is not None)
+            table.pin(pool, not is_auto)
         changes = [scale(table, pool, size, caller.name) for pool, size in sizes.items()]
         starts = await_starts(process for started, _ in changes for process in started)
         await _stopped(process for _, retired in changes for process in retired)
@@ -170,12 +149,12 @@ class Commands:
         result = self._result(members, failures("start", await starts))
         return result | {"total": sum(sizes.values())}
 
-    async def _signal(self, arguments: Arguments, caller: Caller) -> Json:
+    @handles("signal")
+    async def _signal(self, caller: Caller, signal: str, targets: list[str]) -> Json:
         try:
-            number = kinds.checked_signal(arguments.word("signal")[:40])
+            number = kinds.checked_signal(signal[:40])
         except ValueError as error:
             raise UsageError(str(error)) from None
-        targets = arguments.targets()
         running = {process: process.child for process in self._select(targets) if process.child}
         if not running:
             raise Error(f"cannot signal {' '.join(targets)}: no process is running")
@@ -188,22 +167,28 @@ class Commands:
                 errors.append(f"cannot signal {process.name}: {cause(error)}")
         return self._result(running, errors)
 
-    async def _reload(self, arguments: Arguments, caller: Caller) -> Json:
-        scope = Scope(
-            arguments.names("only"), arguments.names("remove"), arguments.flag("restart_all")
-        )
-        if scope.restart_all and (scope.only or scope.remove):
+    @handles("reload")
+    async def _reload(
+        self,
+        caller: Caller,
+        dry_run: bool,
+        only: list[str] | None,
+        remove: list[str] | None,
+        restart_all: bool,
+    ) -> Json:
+        scope = Scope(only, remove, restart_all)
+        if restart_all and (only or remove):
             raise UsageError("restart_all is for every program, so it takes no only or remove")
-        return await reload(
-            self._table, self._node.restarter, caller, scope, arguments.flag("dry_run")
-        )
+        return await reload(self._table, self._node.restarter, caller, scope, dry_run)
 
-    async def _logs(self, arguments: Arguments, caller: Caller) -> Json:
-        processes, empty_pools, _ = choose(self._table, arguments.targets())
+    @handles("logs")
+    async def _logs(self, caller: Caller, targets: list[str]) -> Json:
+        processes, empty_pools, _ = choose(self._table, targets)
         specs = [(p.name, p.child.record.logs if p.child else p.launch.logs) for p in processes]
         for pool in empty_pools:  # what its last process wrote is still worth reading
             launch = self._table.newest_launch(pool, pool.program.first_index)
-            specs += [(launch.name, launch.logs)] * (launch.name not in dict(specs))
+            if launch.name not in dict(specs):
+                specs.append((launch.name, launch.logs))
         logs = [
             {"name": name, "stream": stream, "file": spec.pattern}
             for name, streams in specs
@@ -211,28 +196,33 @@ class Commands:
         ]
         return {"logs": logs}
 
-    async def _tail(self, arguments: Arguments, caller: Caller) -> Json:
-        if own := arguments.word("own", ""):
+    @handles("tail")
+    async def _tail(
+        self, caller: Caller, own: str | None, targets: list[str] | None, lines: int, follower: str
+    ) -> Json:
+        if own:
             writers = own_log(self._table.config.common, own)
         else:
-            logs = (await self._logs(arguments, caller))["logs"]
+            logs = (await self._logs(caller, targets or []))["logs"]
             writers = [(log["name"], log["file"]) for log in logs]
-        count, follower = arguments.number("lines", 0), arguments.word("follower", "")
-        return {"lines": await self.tails.read(writers, 20 if count is None else count, follower)}
+        return {"lines": await self.tails.read(writers, lines, follower)}
 
-    async def _events(self, arguments: Arguments, caller: Caller) -> Json:
-        limit, after = arguments.number("limit", 0), arguments.number("after", 0)
-        events = self._table.events.recent(MAX_EVENTS if limit is None else limit, after or 0)
+    @handles("events")
+    async def _events(self, caller: Caller, limit: int | None, after: int) -> Json:
+        events = self._table.events.recent(MAX_EVENTS if limit is None else limit, after)
         return {"events": events}
 
-    async def _cron_list(self, arguments: Arguments, caller: Caller) -> Json:
+    @handles("cron list")
+    async def _cron_list(self, caller: Caller) -> Json:
         return {"crons": await self._node.scheduler.described()}
 
-    async def _cron_run(self, arguments: Arguments, caller: Caller) -> Json:
-        return await self._node.scheduler.run_now(arguments.word("name"), caller.name)
+    @handles("cron run")
+    async def _cron_run(self, caller: Caller, name: str) -> Json:
+        return await self._node.scheduler.run_now(name, caller.name)
 
-    async def _shutdown(self, arguments: Arguments, caller: Caller) -> Json:
-        await self._node.shut_down(caller.name, arguments.flag("keep_running"))
+    @handles("shutdown")
+    async def _shutdown(self, caller: Caller, keep_running: bool) -> Json:
+        await self._node.shut_down(caller.name, keep_running)
         left = sum(bool(process.child) for process in self._table.processes)
         return {"pid": os.getpid(), "left_running": left}
 
@@ -254,6 +244,9 @@ class Commands:
             raise Error(self._table.config.redact(message))
         described = [describe(member, self._table) for member in self._table.members(processes)]
         return {"processes": described, "notes": list(notes)}
+
+
+_HANDLERS = handlers_of(Commands)
 
 
 def _no_program(name: str, known: Iterable[str]) -> Error:

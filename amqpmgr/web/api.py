@@ -4,13 +4,15 @@ import asyncio
 import json
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from aiohttp import web
 
-from amqpmgr import admin
 from amqpmgr.config.formatting import without_arguments
 from amqpmgr.config.kinds import checked_integer
+from amqpmgr.control.arguments import Argument, Integer, Names, Time
+from amqpmgr.control.commands import COMMANDS, Command, Role
 from amqpmgr.control.logs import MAX_LINES
 from amqpmgr.control.protocol import encode, failure
 from amqpmgr.util.errors import Error, UsageError
@@ -20,7 +22,6 @@ from amqpmgr.web.live import stream
 from amqpmgr.web.logs import LogView
 from amqpmgr.web.site import SITE, daemon_for, live_for
 
-CHANGES = ("start", "stop", "restart", "copy", "scale", "signal", "reload", "shutdown", "cron run")
 _PROGRESS_TYPE = "application/x-ndjson"
 
 routes = web.RouteTableDef()
@@ -110,8 +111,9 @@ async def start_daemon(request: web.Request) -> web.Response:
     return web.json_response({"ok": True, "result": {}})
 
 
-async def change(request: web.Request) -> web.StreamResponse:
-    daemon, command = daemon_for(request), _command_of(request)
+async def _post(command: Command, request: web.Request) -> web.StreamResponse:
+    """Runs a command whose arguments are in the body."""
+    daemon = daemon_for(request)
     arguments, by = await _arguments(request), requester(request)
     for name in request.query.keys() - {"node", "fleet"}:
         raise UsageError(f"{name[:40]!r} belongs in the body; the query takes only node or fleet")
@@ -120,7 +122,7 @@ async def change(request: web.Request) -> web.StreamResponse:
     arguments |= _where(request)
     # Shielded, so that it is carried out even if its client has gone.
     if _PROGRESS_TYPE not in request.headers.get("Accept", ""):
-        result = await asyncio.shield(daemon.call(command, arguments, by))
+        result = await asyncio.shield(daemon.call(command.name, arguments, by))
         return web.json_response({"ok": True, "result": result})
     response = web.StreamResponse(
         headers={"Content-Type": _PROGRESS_TYPE, "X-Accel-Buffering": "no"}
@@ -132,39 +134,58 @@ async def change(request: web.Request) -> web.StreamResponse:
             await response.write(encode(**fields))
 
     try:
-        work = daemon.call(command, arguments, by, lambda text: send(progress=text))
+        work = daemon.call(command.name, arguments, by, lambda text: send(progress=text))
         await send(ok=True, result=await asyncio.shield(work))
     except Error as error:
         await send(**failure(error))
     return response
 
 
-async def question(request: web.Request) -> web.Response:
-    """One for a server, which may take longer to answer than the dispatcher does."""
-    query, arguments = request.query, dict[str, object]()
-    arguments |= {name: query[name] for name in ("queue", "name", "state") if name in query}
-    if "id" in query:
-        is_one = _command_of(request) == "jobs show"
-        arguments |= {"id": query["id"]} if is_one else {"ids": query.getall("id")}
-    if "limit" in query:
-        arguments["limit"] = _number(request, "limit", 0, 10**6)
-    for name in query.keys() & {"since", "before"}:
-        try:
-            arguments[name] = float(query[name])
-        except ValueError:
-            raise UsageError(f"{name} must be a Unix time") from None
-    result = await daemon_for(request).call(_command_of(request), arguments | _where(request))
+async def _get(command: Command, request: web.Request) -> web.Response:
+    """Runs a command whose arguments are in the query. It has no timeout: a server may be slow."""
+    # An argument that only another command takes is passed on too, for the daemon to refuse.
+    known = _QUERY_ARGUMENTS | _by_query_key(command)
+    arguments = {
+        name: _query_value(request, key, argument)
+        for key, (name, argument) in known.items()
+        if key in request.query
+    }
+    result = await daemon_for(request).call(command.name, arguments | _where(request))
     return web.json_response(result)
 
 
-for _command in (*CHANGES, *admin.CHANGES):
-    routes.post(f"/api/{_command.replace(' ', '/')}")(change)
-for _command in (*admin.QUESTIONS, "cron list"):
-    routes.get(f"/api/{_command.replace(' ', '/')}")(question)
+def _by_query_key(command: Command) -> dict[str, tuple[str, Argument]]:
+    """Returns a command's arguments by their key in a query, where `ids` is `id=1&id=2`."""
+    return {
+        name.removesuffix("s") if isinstance(argument, Names) else name: (name, argument)
+        for name, argument in command.arguments.items()
+    }
 
 
-def _command_of(request: web.Request) -> str:
-    return request.path.removeprefix("/api/").replace("/", " ")
+def _query_value(request: web.Request, key: str, argument: Argument) -> object:
+    if isinstance(argument, Names):
+        return request.query.getall(key)
+    if isinstance(argument, Integer):
+        return _number(request, key, 0, 10**6)
+    try:
+        return float(request.query[key]) if isinstance(argument, Time) else request.query[key]
+    except ValueError:
+        raise UsageError(f"{key} must be a Unix time") from None
+
+
+def _add_command_routes() -> None:
+    """Adds a route for each command that has a role, unless one is written out above."""
+    written = {route.path for route in routes if isinstance(route, web.RouteDef)}
+    for command in COMMANDS.values():
+        if command.role is Role.OPERATOR and command.path not in written:
+            routes.post(command.path)(partial(_post, command))
+        elif command.role is Role.READER and command.path not in written:
+            routes.get(command.path)(partial(_get, command))
+            _QUERY_ARGUMENTS.update(_by_query_key(command))
+
+
+_QUERY_ARGUMENTS: dict[str, tuple[str, Argument]] = {}  # of every command that `_get` serves
+_add_command_routes()
 
 
 async def _relay(request: web.Request, command: str, **arguments: object) -> web.Response:

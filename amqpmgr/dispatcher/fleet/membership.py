@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from amqpmgr.control.arguments import Arguments
+from amqpmgr.control.arguments import Flag, Text
+from amqpmgr.control.commands import COMMANDS, handlers_of, handles
 from amqpmgr.control.protocol import Json, Request
 from amqpmgr.control.server import Caller, Execute
 from amqpmgr.dispatcher.fleet.nodes import Nodes
@@ -32,11 +33,9 @@ class Membership:
 
     async def execute(self, request: Request, caller: Caller) -> Any:
         node, is_for_fleet, request = split_destination(request)
-        if request.command == "nodes":
-            await self._member.until_complete()
-            if name := _name_to_forget(request):
-                await self._router.forget(name, caller)
-            return self.nodes.described()
+        if handler := _HANDLERS.get(request.command):
+            arguments = COMMANDS[request.command].checked(request.arguments)
+            return await handler(self, caller, **arguments)
         if node:
             return await self._router.to_node(node, request, caller)
         if not is_for_fleet:
@@ -44,9 +43,16 @@ class Membership:
         result = await self._router.to_fleet(request, caller)
         return result | {"fleet": self.nodes.described()} if request.command == "status" else result
 
+    @handles("nodes")
+    async def _list_nodes(self, caller: Caller, forget: str | None) -> Json:
+        await self._member.until_complete()
+        if forget:
+            await self._router.forget(forget, caller)
+        return self.nodes.described()
+
     async def _from_a_peer(self, request: Request, caller: Caller) -> Any:
-        if request.command == "nodes":
-            return self.nodes.forget(_name_to_forget(request))
+        if request.command == "nodes":  # the peer has been told to forget a node, and passes it on
+            return self.nodes.forget(COMMANDS["nodes"].checked(request.arguments)["forget"] or "")
         return await self._here(request, caller)
 
     def _describe(self) -> Json:
@@ -54,14 +60,14 @@ class Membership:
         return {"facts": self.nodes.own_facts(), "work": self.fleet.shared()}
 
 
+_HANDLERS = handlers_of(Membership)
+
+
 def split_destination(request: Request) -> tuple[str | None, bool, Request]:
     """The node that it names, whether it is for the fleet, and the request without those."""
     where = {k: v for k, v in request.arguments.items() if k in _WHERE and v is not None}
-    arguments = Arguments(Request(request.command, where), _WHERE)
-    node, is_for_fleet = (
-        arguments.word("node") if "node" in where else None,
-        arguments.flag("fleet"),
-    )
+    node = Text().read(request.command, "node", where)
+    is_for_fleet = Flag().read(request.command, "fleet", where)
     if node == "":
         raise UsageError("the name of the node is empty")
     if node and is_for_fleet:
@@ -73,10 +79,6 @@ def split_destination(request: Request) -> tuple[str | None, bool, Request]:
 async def execute_alone(node: str, here: Execute, request: Request, caller: Caller) -> Any:
     """For a dispatcher that is in no fleet."""
     named, is_for_fleet, request = split_destination(request)
-    if is_for_fleet or named not in (None, node) or request.command == "nodes":
+    if is_for_fleet or named not in (None, node) or request.command in _HANDLERS:
         raise UsageError(f"{node} is in no fleet; that needs a [fleet] section and a new daemon")
     return await here(request, caller)
-
-
-def _name_to_forget(request: Request) -> str:
-    return Arguments(request, ("forget",)).word("forget", "")

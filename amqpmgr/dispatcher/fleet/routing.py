@@ -5,8 +5,9 @@ import time
 from textwrap import indent
 from typing import Any
 
-from amqpmgr.control.arguments import Arguments
-from amqpmgr.control.protocol import QUESTIONS, Json, Request
+from amqpmgr.control.arguments import Targets
+from amqpmgr.control.commands import COMMANDS, Command, InFleet
+from amqpmgr.control.protocol import Json, Request
 from amqpmgr.control.server import Caller, Execute
 from amqpmgr.dispatcher.fleet.nodes import Nodes, absence
 from amqpmgr.dispatcher.supervisor.table import Table
@@ -14,8 +15,6 @@ from amqpmgr.fleet.member import Member
 from amqpmgr.fleet.roster import Peer
 from amqpmgr.util.errors import Error, FleetError, UsageError
 
-_ROLLING = ("restart", "reload")
-_FOR_EVERY_NODE = (*QUESTIONS, *_ROLLING, "start", "stop", "copy", "scale", "signal", "shutdown")
 _QUESTION_TIMEOUT = 3.0
 
 
@@ -44,17 +43,16 @@ class Router:
             raise kind(f"{name}: {error}") from None
 
     async def to_fleet(self, request: Request, caller: Caller) -> Json:
-        self._refuse_if_unfit(request)
+        command = self._fleet_command(request)
         await self._member.until_complete()
         self._refuse_if_cut_off("the fleet")
         now = time.monotonic()
         peers = [peer for peer in self._roster.listed() if peer.state(now) != "left"]
         is_question = _is_question(request)
-        if request.command in _ROLLING and not is_question:
+        if command.in_fleet is InFleet.ROLLING and not is_question:
             outcomes = await self._roll(peers, request, caller)
         else:
-            # This node goes last, since it must hear how the others' shutdowns went.
-            last = [self._roster.me] if request.command == "shutdown" else []
+            last = [self._roster.me] if command.in_fleet is InFleet.THIS_NODE_LAST else []
             outcomes = await self._at_once([p for p in peers if p not in last], request, caller)
             outcomes += await self._at_once([p for p in peers if p in last], request, caller)
         result = {"nodes": sorted(outcomes, key=lambda outcome: outcome["node"])}
@@ -67,18 +65,19 @@ class Router:
         others = [p for p in self._roster.up(time.monotonic()) if p is not self._roster.me]
         await self._at_once(others, Request("nodes", {"forget": name}), caller)
 
-    def _refuse_if_unfit(self, request: Request) -> None:
-        command, given = request
-        if command == "cron run":
-            cron = self._table.config.crons.get(str(given.get("name")))
-            if cron and cron.scope == "once":
-                raise UsageError(f"{cron.name} has scope = once, so it runs without fleet")
-        elif command not in _FOR_EVERY_NODE:
-            raise UsageError(f"{command[:40]} is not a command for a whole fleet")
-        if "targets" in given:
-            for target in Arguments(request, tuple(given)).targets():
-                if target.isdecimal() and target not in self._table.config.programs:
-                    raise UsageError(f"{target[:20]} is a pid, which only one node can have")
+    def _fleet_command(self, request: Request) -> Command:
+        """Returns the command of a request. Raises if the request cannot apply to every node."""
+        name, given = request
+        command, config = COMMANDS.get(name), self._table.config
+        if not command or command.in_fleet is InFleet.REFUSED:
+            raise UsageError(f"{name[:40]} is not a command for a whole fleet")
+        cron = config.crons.get(str(given.get("name"))) if name == "cron run" else None
+        if cron and cron.scope == "once":
+            raise UsageError(f"{cron.name} has scope = once, so it runs without fleet")
+        for target in Targets([]).read(name, "targets", given):
+            if target.isdecimal() and target not in config.programs:
+                raise UsageError(f"{target[:20]} is a pid, which only one node can have")
+        return command
 
     def _refuse_if_cut_off(self, whom: str) -> None:
         if not self._roster.is_in_touch(time.monotonic()) or self._member.trouble:
@@ -96,7 +95,7 @@ class Router:
                 reason = f"not tried, since {failed} failed"
                 outcomes.append({"node": peer.name, "ok": False, "error": reason})
                 continue
-            if request.command == "restart":
+            if "waited" in COMMANDS[request.command].arguments:
                 request.arguments["waited"] = time.monotonic() - now
             outcomes.append(await self._outcome(peer, request, caller))
             if outcomes[-1]["ok"]:
@@ -124,7 +123,8 @@ class Router:
 
 
 def _is_question(request: Request) -> bool:
-    return request.command in QUESTIONS or request.arguments.get("dry_run") is True
+    command = COMMANDS.get(request.command)  # a node of a later release may know more commands
+    return bool(command and command.is_instant) or request.arguments.get("dry_run") is True
 
 
 def _outcome_text(outcome: Json) -> str:

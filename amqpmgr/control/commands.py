@@ -1,0 +1,338 @@
+"""Declares every command of the socket, once.
+
+The argument checks, the client's timeout, the routes of the HTTP API, fleet routing, the CLI's
+list of commands and the reference in docs/socket.md all derive from `COMMANDS`. To add a command,
+declare it here, mark its handler with `@handles`, and write its function in `amqpmgr.cli`.
+"""
+
+from collections.abc import Callable, Mapping
+from enum import Enum
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from amqpmgr.control.arguments import REQUIRED, Argument, Flag, Integer, Names, Targets, Text, Time
+from amqpmgr.control.protocol import Json
+from amqpmgr.util.errors import UsageError, suggest
+
+Handler = Callable[..., Any]
+H = TypeVar("H", bound=Handler)
+
+MAX_LISTED = 1000  # messages or jobs in one answer
+
+
+class RunsIn(Enum):
+    """The part of amqpmgr that has a command's handler."""
+
+    DISPATCHER = "dispatcher"  # `Commands`, on the event loop
+    ADMIN = "admin"  # `Admin`, which talks to a server: in a thread, or in the CLI with no daemon
+    MEMBERSHIP = "membership"  # `Membership`, which exists only in a fleet
+
+
+class Role(Enum):
+    """Who may use a command in the HTTP API. A read-only token cannot POST."""
+
+    READER = "GET"
+    OPERATOR = "POST"
+
+
+class InFleet(Enum):
+    """How a command runs with `"fleet": true`."""
+
+    REFUSED = "refused"
+    IGNORED = "ignored"  # the command is always about the whole fleet
+    PARALLEL = "all nodes at once"
+    ROLLING = "node by node"  # stops at the first failure
+    THIS_NODE_LAST = "this node last"  # so that it can still report the others' outcomes
+
+
+class Command(NamedTuple):
+    name: str
+    summary: str
+    result: str  # the keys of its result, for the reference
+    arguments: Mapping[str, Argument] = {}
+    runs_in: RunsIn = RunsIn.DISPATCHER
+    mutates: bool = True
+    role: Role | None = Role.OPERATOR  # None: no route is made for it
+    is_logged: bool = True  # as an event. A dispatcher's handler writes its own, with the targets
+    runs_during_shutdown: bool = False
+    in_fleet: InFleet = InFleet.PARALLEL
+    cli: str | None = None  # its module in amqpmgr.cli, unless its group is listed in cli/app.py
+
+    @property
+    def is_instant(self) -> bool:
+        """Whether the answer waits for no process and no server, so a client may time out."""
+        return self.runs_in is RunsIn.DISPATCHER and not self.mutates
+
+    @property
+    def path(self) -> str:
+        return f"/api/{self.name.replace(' ', '/')}"
+
+    def checked(self, given: Json) -> Json:
+        """Returns the keyword arguments for the handler, or raises UsageError."""
+        for name in given:
+            if name not in self.arguments:
+                hint = suggest(name, self.arguments)
+                raise UsageError(f"{self.name} takes no {name[:40]!r}{hint}")
+        values: Json = {}
+        for name, argument in self.arguments.items():
+            is_ignored = argument.is_ignored(values)
+            values[name] = None if is_ignored else argument.read(self.name, name, given)
+        return values
+
+
+_change = Command
+_query = partial(
+    Command, mutates=False, role=Role.READER, is_logged=False, runs_during_shutdown=True
+)
+_admin_change = partial(
+    _change, runs_in=RunsIn.ADMIN, runs_during_shutdown=True, in_fleet=InFleet.REFUSED
+)
+_admin_query = partial(_query, runs_in=RunsIn.ADMIN, in_fleet=InFleet.REFUSED)
+
+_TEXT = Text(REQUIRED)
+_TARGETS = {"targets": Targets(REQUIRED)}
+_MESSAGES = {"queue": _TEXT, "ids": Names(), "limit": Integer()}
+_PUBLISH_OPTIONS = (
+    *("exchange", "key", "headers", "priority", "delay", "ttr", "serializer"),
+    *("content_type", "content_encoding", "message_id"),
+)
+_PROCESSES = "`processes`, `notes`"
+_COUNTED = "`count`, `missing`, `done`"
+_AS_JSON = "As with `--json`"
+
+_TABLE = (
+    # Processes and the daemon
+    _query(
+        "status",
+        "Describes problems, processes and queues",
+        _AS_JSON,
+        {"targets": Targets(["all"]), "usage": Flag("adds CPU and memory")},
+        cli="status",
+    ),
+    _query("programs", "Describes the programs", "`programs`, as in `status`", role=None),
+    _query(
+        "settings",
+        "Lists a program's settings, with [secrets](web.md#secrets) masked",
+        "`settings`: each `key`, `value` and `place`",
+        {"program": _TEXT},
+    ),
+    _change("start", "Starts processes", _PROCESSES, _TARGETS, cli="daemon"),
+    _change("stop", "Stops processes", _PROCESSES, _TARGETS, cli="processes"),
+    _change(
+        "restart",
+        "Replaces processes with no gap",
+        _PROCESSES,
+        {
+            "targets": Targets(["all"]),
+            "batch": Integer(lowest=1),
+            "waited": Time(0, "set by a fleet"),
+        },
+        in_fleet=InFleet.ROLLING,
+        cli="processes",
+    ),
+    _change(
+        "scale",
+        "Sets the size of each pool of a program",
+        f"{_PROCESSES}, `total`",
+        {"program": _TEXT, "count": Text(REQUIRED, 'a number or `"auto"`')},
+        cli="processes",
+    ),
+    _change(
+        "copy",
+        "Starts one more process like the target",
+        _PROCESSES,
+        {**_TARGETS, "each_pool": Argument(note="true allows several pools")},
+        cli="processes",
+    ),
+    _change(
+        "signal",
+        "Sends a signal to processes",
+        _PROCESSES,
+        {"signal": _TEXT, **_TARGETS},
+        runs_during_shutdown=True,
+        cli="processes",
+    ),
+    _change(
+        "reload",
+        "Applies what changed in the config",
+        "`plan`, `added`, `changed`, `removed`, `needs_new_daemon`, `notes`",
+        {
+            "dry_run": Flag(),
+            "only": Names(note="programs or Supervisor groups"),
+            "remove": Names(note="the same"),
+            "restart_all": Flag("as `supervisorctl reload`"),
+        },
+        in_fleet=InFleet.ROLLING,
+        cli="daemon",
+    ),
+    _change(
+        "shutdown",
+        "Ends the daemon",
+        "`pid`, `left_running`",
+        {"keep_running": Flag()},
+        runs_during_shutdown=True,
+        in_fleet=InFleet.THIS_NODE_LAST,
+        cli="daemon",
+    ),
+    _query(
+        "logs",
+        "Lists the log files of processes",
+        "`logs`: the `name`, `stream` and `file` of each, the last as a `strftime` pattern",
+        _TARGETS,
+        role=None,
+        cli="logs",
+    ),
+    _query(
+        "tail",
+        "Serves `logs --node`",
+        "Its format and its arguments may change",
+        {
+            "own": Text(),
+            "targets": Targets(REQUIRED, unless="own"),
+            "lines": Integer(20),
+            "follower": Text(""),
+        },
+        role=None,
+    ),
+    _query(
+        "events",
+        "Lists what happened",
+        "`events`",
+        {"limit": Integer(), "after": Integer(0, note="an event's `id`")},
+        cli="status",
+    ),
+    _change(
+        "nodes",
+        "Lists the nodes of the fleet, or forgets one",
+        _AS_JSON,
+        {"forget": Text()},
+        runs_in=RunsIn.MEMBERSHIP,
+        role=None,  # listing and forgetting need different roles, so each has its own route
+        is_logged=False,
+        runs_during_shutdown=True,
+        in_fleet=InFleet.IGNORED,
+        cli="fleet",
+    ),
+    _query("cron list", "Lists the schedules", "`crons`"),
+    _change("cron run", "Publishes a run now", "`id`, `done`", {"name": _TEXT}),
+    # Messages. Those that are not logged would crowd out every other event.
+    _admin_change(
+        "publish",
+        "Publishes `body` or `body_base64`, with the [options of a publish](client.md)",
+        "`id`; with `unique`, `duplicate`",
+        {
+            "queue": _TEXT,
+            "body": Argument(),
+            "body_base64": Text(),
+            "unique": Argument(note="a [key](jobs.md#unique-keys)"),
+            **dict.fromkeys(_PUBLISH_OPTIONS, Argument()),
+        },
+        is_logged=False,
+        cli="publish",
+    ),
+    _admin_change(
+        "cancel",
+        "Deletes a job that waits in a tube",
+        "`done`",
+        {"queue": _TEXT, "id": _TEXT},
+        is_logged=False,
+        cli="publish",
+    ),
+    _admin_query("queues list", "Lists the queues with their figures", "`queues`, `notes`"),
+    _admin_change(
+        "queues peek",
+        "Shows waiting messages, which marks them as redelivered",
+        "`messages`, `total`, `missing`",
+        {**_MESSAGES, "limit": Integer(highest=MAX_LISTED)},
+        is_logged=False,
+    ),
+    _admin_change("queues move", "Moves waiting messages", _COUNTED, {**_MESSAGES, "to": _TEXT}),
+    _admin_change("queues purge", "Deletes waiting messages", _COUNTED, _MESSAGES),
+    _admin_query(
+        "dead list",
+        "Shows the dead letters of a queue, or counts those of every queue",
+        "`messages`, `total`, `missing`; with no `queue`, `queues`",
+        {
+            "queue": Text(),
+            "ids": Names(only_with="queue"),
+            "limit": Integer(highest=MAX_LISTED, only_with="queue"),
+        },
+    ),
+    _admin_change("dead retry", "Sends dead letters back to their queue", _COUNTED, _MESSAGES),
+    _admin_change("dead purge", "Deletes dead letters", _COUNTED, _MESSAGES),
+    # Jobs
+    _admin_query(
+        "jobs list",
+        "Lists jobs, the last changed first",
+        "`jobs`",
+        {
+            "name": Text(""),
+            "state": Text(""),
+            "since": Time(note="a Unix time"),
+            "before": Time(note="a Unix time"),
+            "limit": Integer(50, highest=MAX_LISTED),
+        },
+    ),
+    _admin_query("jobs show", "Shows one job", "`job`", {"id": _TEXT}),
+    _admin_query("jobs stats", "Counts the jobs of each task", "`tasks`"),
+    _admin_change(
+        "jobs revoke",
+        "Keeps jobs from starting",
+        "`done`",
+        {"ids": Names(REQUIRED), "terminate": Flag()},
+    ),
+    _admin_change(
+        "jobs retry",
+        "Publishes jobs again",
+        "`count`, `done`",
+        {"lost": Flag(), "ids": Names(REQUIRED, unless="lost")},
+    ),
+    # RabbitMQ's management API
+    _admin_query("broker health", "Shows alarms and nodes", _AS_JSON),
+    _admin_query("broker connections", "Lists connections", _AS_JSON),
+    _admin_query("broker consumers", "Lists consumers", _AS_JSON, {"queue": Text()}),
+    _admin_query("broker policies", "Lists the policies of the vhost", _AS_JSON),
+    _admin_change("broker close", "Closes a connection", "`closed`, `done`", {"name": _TEXT}),
+    _admin_change(
+        "broker set-policy",
+        "Sets a policy",
+        "`done`",
+        {
+            "name": _TEXT,
+            "pattern": _TEXT,
+            "definition": Argument(REQUIRED, "an object"),
+            "apply_to": Text("queues"),
+            "priority": Integer(0),
+        },
+    ),
+    _admin_change("broker clear-policy", "Removes a policy", "`done`", {"name": _TEXT}),
+    _admin_change(
+        "broker mirror",
+        "Mirrors classic queues, on RabbitMQ 3",
+        "`done`",
+        {"pattern": _TEXT, "name": Argument("mirror"), "copies": Integer(lowest=1)},
+    ),
+)
+COMMANDS = {command.name: command for command in _TABLE}
+
+
+def find_command(name: str) -> Command:
+    if name not in COMMANDS:
+        raise UsageError(f"unknown command {name[:40]!r}{suggest(name, COMMANDS)}")
+    return COMMANDS[name]
+
+
+def handles(name: str) -> Callable[[H], H]:
+    """Marks a method as the handler of a command. It gets the checked arguments by keyword."""
+
+    def mark(method: H) -> H:
+        vars(method)["command"] = COMMANDS[name]
+        return method
+
+    return mark
+
+
+def handlers_of(owner: type) -> dict[str, Handler]:
+    """Returns the methods of a class that `@handles` has marked, by the name of their command."""
+    methods = vars(owner).values()
+    return {method.command.name: method for method in methods if hasattr(method, "command")}
