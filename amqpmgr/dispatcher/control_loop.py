@@ -8,8 +8,8 @@ from amqpmgr.dispatcher.alerts.alerts import Alerts
 from amqpmgr.dispatcher.alerts.conditions import Conditions
 from amqpmgr.dispatcher.autoscale.autoscaler import Autoscaler
 from amqpmgr.dispatcher.deploy.replacements import Replacements
+from amqpmgr.dispatcher.deploy.stalls import Stalls
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
-from amqpmgr.dispatcher.monitor.stalls import Stalls
 from amqpmgr.dispatcher.supervisor.table import Table
 
 _INTERVAL = 1.0

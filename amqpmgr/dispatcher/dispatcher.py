@@ -33,6 +33,7 @@ from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
 from amqpmgr.dispatcher.fleet.membership import Membership, execute_alone
 from amqpmgr.dispatcher.fleet.state import FleetState
 from amqpmgr.dispatcher.job_reaper import JobReaper
+from amqpmgr.dispatcher.journal import Journal
 from amqpmgr.dispatcher.logs.events import Events
 from amqpmgr.dispatcher.logs.log_files import Logs
 from amqpmgr.dispatcher.logs.own_logs import NOTICE, OwnLogs
@@ -52,9 +53,8 @@ from amqpmgr.dispatcher.state_dir import StateDir
 from amqpmgr.dispatcher.status.describe import describe_program, status
 from amqpmgr.dispatcher.status.problems import TRY_CHECK, Problem
 from amqpmgr.dispatcher.supervisor import adoption
-from amqpmgr.dispatcher.supervisor.file_rows import apply_edit, note_rejected, row_of
-from amqpmgr.dispatcher.supervisor.journal import Journal
 from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.process_file_sync import apply_edit, note_rejected, row_of
 from amqpmgr.dispatcher.supervisor.selection import Selection
 from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
 from amqpmgr.dispatcher.web_process import WebProcess

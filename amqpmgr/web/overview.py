@@ -9,8 +9,8 @@ from markupsafe import Markup
 
 from amqpmgr.config.queue import TUBE_FIGURES
 from amqpmgr.control.protocol import Json
+from amqpmgr.web.problem_views import Trouble, find_troubles, shortened
 from amqpmgr.web.rendering import templates
-from amqpmgr.web.troubles import Trouble, find_troubles, shortened
 
 _ROW_KEYS = ("name", "program", "queue", "state", "health", "reason", "pid")
 _ROW_FIGURES = ("restarts", "cpu", "memory")

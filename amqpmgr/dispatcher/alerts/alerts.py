@@ -11,7 +11,7 @@ from amqpmgr.dispatcher.alerts.conditions import Condition, Conditions
 from amqpmgr.dispatcher.alerts.notification import Notification
 from amqpmgr.dispatcher.alerts.notifier import Notifier
 from amqpmgr.dispatcher.deploy.replacements import InBackground
-from amqpmgr.dispatcher.supervisor.journal import Journal, Saved
+from amqpmgr.dispatcher.journal import Journal, Saved
 from amqpmgr.dispatcher.supervisor.table import Table
 
 Key = tuple[str, str, str]  # the alert, the kind and the subject

@@ -14,9 +14,9 @@ from amqpmgr.control.status_text import span
 from amqpmgr.dispatcher.admin_executor import AdminExecutor
 from amqpmgr.dispatcher.cron.ticks import due_tick, next_tick
 from amqpmgr.dispatcher.fleet.state import FleetState
+from amqpmgr.dispatcher.journal import Journal, Saved
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
 from amqpmgr.dispatcher.monitor.queue_watcher import Watchers
-from amqpmgr.dispatcher.supervisor.journal import Journal, Saved
 from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import Error, suggest

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from amqpmgr.config.launch import Launch
+from amqpmgr.dispatcher.journal import Journal
 from amqpmgr.dispatcher.logs.log_files import Log, Logs
 from amqpmgr.dispatcher.logs.output import Output
 from amqpmgr.dispatcher.spawn.accounts import Account, account_for
@@ -17,7 +18,6 @@ from amqpmgr.dispatcher.spawn.execute import execute
 from amqpmgr.dispatcher.spawn.fork_server import ForkServer
 from amqpmgr.dispatcher.spawn.limits import OpenFileLimit
 from amqpmgr.dispatcher.spawn.session import kill_session
-from amqpmgr.dispatcher.supervisor.journal import Journal
 from amqpmgr.util import files, procfs
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import Error, cause

@@ -11,10 +11,10 @@ from typing import Any
 from amqpmgr.config.launch import LogSpec
 from amqpmgr.config.program import Program
 from amqpmgr.control.protocol import State
+from amqpmgr.dispatcher.journal import Journal, Saved
 from amqpmgr.dispatcher.spawn.child import Child, ChildRecord, ExitInfo
 from amqpmgr.dispatcher.spawn.session import kill_session
 from amqpmgr.dispatcher.spawn.spawner import Spawner
-from amqpmgr.dispatcher.supervisor.journal import Journal, Saved
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
