@@ -128,9 +128,11 @@ def _await_supervisord(config: Config) -> None:
 
 
 def _other_problems(status: dict[str, Any], outcome: dict[str, Any]) -> list[str]:
-    """The errors already tell of failing processes."""
-    told = [text for text, about in status["subjects"].items() if about["kind"] == "processes"]
-    return [text for text in status["problems"] if not outcome["errors"] or text not in told]
+    """Leaves out the failing processes if the errors of the start already name them."""
+    from amqpmgr.util.problems import ErrorCode, from_status
+
+    shown = ErrorCode.PROCESSES_UNHEALTHY if outcome["errors"] else None
+    return [p.text for p in from_status(status) if not p.is_warning and p.code != shown]
 
 
 @click.command()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 from amqpmgr.control.commands import COMMANDS
 from amqpmgr.control.protocol import Json, Request
 from amqpmgr.control.server import Caller
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.monitor.queue_state import traffic
@@ -23,7 +24,8 @@ _SLOW = 1.0  # then it is in the events before it ends, in case it never does
 
 
 class AdminExecutor:
-    def __init__(self, table: Table, monitor: QueueMonitor) -> None:
+    def __init__(self, context: Context, table: Table, monitor: QueueMonitor) -> None:
+        self._context = context
         self._table = table
         self._monitor = monitor
         self._admin: Admin | None = None
@@ -36,7 +38,7 @@ class AdminExecutor:
 
         def log(text: str) -> None:
             if COMMANDS[request.command].is_logged:
-                self._table.events.emit("command", request.command, text, caller.name, NOTICE)
+                self._context.events.emit("command", request.command, text, caller.name, NOTICE)
 
         slow = asyncio.get_running_loop().call_later(_SLOW, log, "under way")
         try:
@@ -52,7 +54,7 @@ class AdminExecutor:
         return result
 
     async def do(self, work: "Callable[[Admin], T]") -> T:
-        destinations = self._table.config.destinations
+        destinations = self._context.config.destinations
 
         def run() -> T:
             from amqpmgr.admin.commands import Admin

@@ -15,9 +15,10 @@ from amqpmgr.control.protocol import Json, Request
 from amqpmgr.control.server import Caller
 from amqpmgr.control.usage import UsageMeter
 from amqpmgr.dispatcher.admin_executor import AdminExecutor
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.cron.scheduler import Scheduler
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures
-from amqpmgr.dispatcher.deploy.reload import Scope, reload
+from amqpmgr.dispatcher.deploy.reload import Reloader, Scope
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
 from amqpmgr.dispatcher.logs.events import MAX_EVENTS
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
@@ -31,11 +32,12 @@ from amqpmgr.util.errors import Error, UsageError, cause, suggest
 
 
 class Node(Protocol):
+    context: Context
     table: Table
+    reloader: Reloader
     restarter: Restarter
     admin_executor: AdminExecutor
     scheduler: Scheduler
-    is_closing: bool
 
     async def status(self, selection: Selection) -> Json: ...
     async def programs(self) -> Json: ...
@@ -45,14 +47,15 @@ class Node(Protocol):
 class Commands:
     def __init__(self, node: Node) -> None:
         self._node = node
+        self._context = node.context
         self._table = node.table
         self._admin_executor = node.admin_executor
         self._meter = UsageMeter()
-        self.tails = Tails(lambda text: node.table.config.redact(text))  # a reload replaces config
+        self.tails = Tails(node.context.redact)
 
     async def execute(self, request: Request, caller: Caller) -> Any:
         command = find_command(request.command)
-        if self._node.is_closing and not command.runs_during_shutdown:
+        if self._context.is_closing and not command.runs_during_shutdown:
             raise Error(f"cannot {command.name}: the daemon is shutting down")
         if command.runs_in is RunsIn.ADMIN:
             return await self._admin_executor.run(request, caller)
@@ -60,7 +63,7 @@ class Commands:
 
     @handles("status")
     async def _status(self, caller: Caller, targets: list[str], usage: bool) -> Json:
-        status = await self._node.status(choose(self._table, targets))
+        status = await self._node.status(choose(self._context.config, self._table, targets))
         if usage:
             self._meter.add_to(status["processes"])
         return status
@@ -71,7 +74,7 @@ class Commands:
 
     @handles("settings")
     async def _settings(self, caller: Caller, program: str) -> Json:
-        config = self._table.config
+        config = self._context.config
         if program not in config.programs:
             raise _no_program(program, config.programs)
         settings = effective_settings(config.programs[program])
@@ -86,7 +89,7 @@ class Commands:
 
     @handles("stop")
     async def _stop(self, caller: Caller, targets: list[str]) -> Json:
-        processes, empty_pools, _ = choose(self._table, targets)
+        processes, empty_pools, _ = choose(self._context.config, self._table, targets)
         draining = [process for process in processes if process.is_retired]
         for pool in empty_pools:
             if pool.is_autoscaled:  # it would grow again, unless it has a stopped process
@@ -111,7 +114,7 @@ class Commands:
 
     @handles("copy")
     async def _copy(self, caller: Caller, targets: list[str], each_pool: object) -> Json:
-        found, empty_pools, _ = choose(self._table, targets)
+        found, empty_pools, _ = choose(self._context.config, self._table, targets)
         pools = {self._table.processes[member] for member in self._table.members(found)}
         pools.update(pool for pool in empty_pools if pool.bounds)
         if not pools or (len(pools) > 1 and each_pool is not True):
@@ -132,7 +135,7 @@ class Commands:
             wanted = None if is_auto else kinds.checked_integer(count, 0, MAX_PROCESSES)
         except ValueError as error:
             raise UsageError(f"cannot scale {program[:100]}: {error}") from None
-        programs = table.config.programs
+        programs = self._context.config.programs
         in_group = [p.name for p in programs.values() if p.program_group == program]
         if not in_group and program not in programs:
             raise _no_program(program, programs)
@@ -179,11 +182,11 @@ class Commands:
         scope = Scope(only, remove, restart_all)
         if restart_all and (only or remove):
             raise UsageError("restart_all is for every program, so it takes no only or remove")
-        return await reload(self._table, self._node.restarter, caller, scope, dry_run)
+        return await self._node.reloader.reload(caller, scope, dry_run)
 
     @handles("logs")
     async def _logs(self, caller: Caller, targets: list[str]) -> Json:
-        processes, empty_pools, _ = choose(self._table, targets)
+        processes, empty_pools, _ = choose(self._context.config, self._table, targets)
         specs = [(p.name, p.child.record.logs if p.child else p.launch.logs) for p in processes]
         for pool in empty_pools:  # what its last process wrote is still worth reading
             launch = self._table.newest_launch(pool, pool.program.first_index)
@@ -201,7 +204,7 @@ class Commands:
         self, caller: Caller, own: str | None, targets: list[str] | None, lines: int, follower: str
     ) -> Json:
         if own:
-            writers = own_log(self._table.config.common, own)
+            writers = own_log(self._context.config.common, own)
         else:
             logs = (await self._logs(caller, targets or []))["logs"]
             writers = [(log["name"], log["file"]) for log in logs]
@@ -209,7 +212,7 @@ class Commands:
 
     @handles("events")
     async def _events(self, caller: Caller, limit: int | None, after: int) -> Json:
-        events = self._table.events.recent(MAX_EVENTS if limit is None else limit, after)
+        events = self._context.events.recent(MAX_EVENTS if limit is None else limit, after)
         return {"events": events}
 
     @handles("cron list")
@@ -227,7 +230,7 @@ class Commands:
         return {"pid": os.getpid(), "left_running": left}
 
     def _select(self, targets: list[str]) -> list[Process]:
-        return choose(self._table, targets).processes
+        return choose(self._context.config, self._table, targets).processes
 
     def _members(self, action: str, targets: list[str], caller: Caller) -> list[Process]:
         members = self._table.members(self._select(targets))
@@ -235,14 +238,14 @@ class Commands:
         return members
 
     def _note(self, action: str, targets: list[str], caller: Caller) -> None:
-        self._table.events.emit("command", " ".join(targets)[:200], action, caller.name, NOTICE)
+        self._context.events.emit("command", " ".join(targets)[:200], action, caller.name, NOTICE)
 
     def _result(
         self, processes: Iterable[Process], errors: Iterable[str] = (), notes: Iterable[str] = ()
     ) -> Json:
         if message := "\n".join(errors):
-            raise Error(self._table.config.redact(message))
-        described = [describe(member, self._table) for member in self._table.members(processes)]
+            raise Error(self._context.config.redact(message))
+        described = [describe(member, self._context) for member in self._table.members(processes)]
         return {"processes": described, "notes": list(notes)}
 
 

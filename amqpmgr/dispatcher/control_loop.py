@@ -2,14 +2,15 @@
 
 import logging
 import time
-from collections.abc import Callable
 
 from amqpmgr.dispatcher.alerts.alerts import Alerts
 from amqpmgr.dispatcher.alerts.conditions import Conditions
 from amqpmgr.dispatcher.autoscale.autoscaler import Autoscaler
-from amqpmgr.dispatcher.deploy.replacements import Replacements
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.deploy.stalls import Stalls
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
+from amqpmgr.dispatcher.report_listener import ReportListener
+from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.supervisor.table import Table
 
 _INTERVAL = 1.0
@@ -18,47 +19,59 @@ _LONGEST_GAP = 4.0  # after a longer one, it is we who were frozen
 log = logging.getLogger(__name__)
 
 
-class ControlLoop:
+class ControlLoop(Service):
     def __init__(
         self,
+        context: Context,
         table: Table,
         monitor: QueueMonitor,
+        reports: ReportListener,
+        stalls: Stalls,
         autoscaler: Autoscaler,
-        replacements: Replacements,
         conditions: Conditions,
         alerts: Alerts,
     ) -> None:
+        self._context = context
         self._table = table
-        self.monitor = monitor
-        self.autoscaler = autoscaler
-        self.conditions = conditions
-        self.alerts = alerts
-        self._stalls = Stalls(table, replacements)
-        self._last_at = time.monotonic()
+        self._monitor = monitor
+        self._reports = reports
+        self._stalls = stalls
+        self._autoscaler = autoscaler
+        self._conditions = conditions
+        self._alerts = alerts
+        self._last_round_at = time.monotonic()
 
-    async def run(self, is_over: Callable[[], bool], are_reports_lost: Callable[[], bool]) -> None:
-        while not is_over():
+    def start(self) -> None:
+        self._context.run_in_background(self._run())
+
+    async def _run(self) -> None:
+        while not self._context.is_closing:
             try:
-                await self._round(is_over, are_reports_lost())
-            except Exception:  # one bad round must not end the watching for good
+                await self._round()
+            except Exception:  # one bad round must not end the loop
                 log.exception("a round of watching the queues failed")
-            await self.monitor.pause(_INTERVAL)
+            await self._monitor.pause(_INTERVAL)
 
-    async def _round(self, is_over: Callable[[], bool], are_reports_lost: bool) -> None:
-        table, monitor = self._table, self.monitor
-        self.conditions.upkeep.follow()
-        await self.conditions.look()
-        pools = await monitor.look()
-        if is_over():
+    async def _round(self) -> None:
+        are_reports_lost = bool(self._reports.error)  # workers that reach the server seem silent
+        self._conditions.upkeep.follow()
+        await self._conditions.look()
+        pools = await self._monitor.look()
+        if self._context.is_closing:
             return
         now = time.monotonic()
-        is_blind, self._last_at = are_reports_lost or now - self._last_at > _LONGEST_GAP, now
-        if is_blind or any(watcher.trouble for watcher in monitor.watchers):
-            for process in table.processes:
-                if is_blind or monitor.watchers.of(process.program.broker).trouble:
-                    process.liveness.restart_clocks(now)
+        was_frozen, self._last_round_at = now - self._last_round_at > _LONGEST_GAP, now
+        self._excuse_silence(now, of_everyone=are_reports_lost or was_frozen)
         self._stalls.check(now, pools)
-        self.autoscaler.keep_only(monitor.pools)
-        self.autoscaler.adjust(now, pools)
-        if table.config.alerts or self.alerts.firing:
-            self.alerts.update(now, self.conditions)
+        self._autoscaler.keep_only(self._monitor.pools)
+        self._autoscaler.adjust(now, pools)
+        if self._context.config.alerts or self._alerts.firing:
+            self._alerts.update(now, self._conditions)
+
+    def _excuse_silence(self, now: float, of_everyone: bool) -> None:
+        """Keeps processes from being taken for stalled while the dispatcher cannot observe them."""
+        watchers = self._monitor.watchers
+        if of_everyone or any(watcher.trouble for watcher in watchers):
+            for process in self._table.processes:
+                if of_everyone or watchers.of(process.program.broker).trouble:
+                    process.liveness.restart_clocks(now)

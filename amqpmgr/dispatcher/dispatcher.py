@@ -1,20 +1,15 @@
-"""Puts the parts of a running dispatcher together, and takes them apart again."""
+"""The composition root: builds the services of a dispatcher, starts them and stops them."""
 
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import ExitStack, suppress
-from functools import partial
+from collections.abc import Coroutine
 from typing import Any
 
 from amqpmgr.comm.inbox import Inbox
-from amqpmgr.comm.listeners import server_listener
-from amqpmgr.config.ini import LineError
-from amqpmgr.config.locations import process_file_lock
 from amqpmgr.config.model import Config
 from amqpmgr.control.protocol import Request, State
-from amqpmgr.control.server import Caller, ControlServer
+from amqpmgr.control.server import Caller
 from amqpmgr.control.web_files import STARTED_BY_VARIABLE
 from amqpmgr.dispatcher.admin_executor import AdminExecutor
 from amqpmgr.dispatcher.alerts.alerts import Alerts
@@ -22,204 +17,144 @@ from amqpmgr.dispatcher.alerts.conditions import Conditions
 from amqpmgr.dispatcher.autoscale.autoscaler import Autoscaler
 from amqpmgr.dispatcher.check.supervisord import refuse_live_supervisord, supervisord_warnings
 from amqpmgr.dispatcher.commands import Commands
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.control_loop import ControlLoop
 from amqpmgr.dispatcher.cron.scheduler import Scheduler
 from amqpmgr.dispatcher.deploy.plan import plan
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures
 from amqpmgr.dispatcher.deploy.recycling import Recycler
-from amqpmgr.dispatcher.deploy.reload import apply_plan
+from amqpmgr.dispatcher.deploy.reload import Reloader
 from amqpmgr.dispatcher.deploy.replacements import Replacements
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
+from amqpmgr.dispatcher.deploy.stalls import Stalls
 from amqpmgr.dispatcher.fleet.membership import Membership, execute_alone
 from amqpmgr.dispatcher.fleet.state import FleetState
+from amqpmgr.dispatcher.instance import ControlSocket, Instance
 from amqpmgr.dispatcher.job_reaper import JobReaper
 from amqpmgr.dispatcher.journal import Journal
-from amqpmgr.dispatcher.logs.events import Events
 from amqpmgr.dispatcher.logs.log_files import Logs
 from amqpmgr.dispatcher.logs.own_logs import NOTICE, OwnLogs
-from amqpmgr.dispatcher.monitor.declaring import Declaring
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
-from amqpmgr.dispatcher.monitor.queue_watcher import QueueWatcher, TubeWatcher, Watchers
 from amqpmgr.dispatcher.monitor.upkeep import Upkeep
-from amqpmgr.dispatcher.spawn.accounts import socket_gid
+from amqpmgr.dispatcher.report_listener import ReportListener
+from amqpmgr.dispatcher.service import Services
 from amqpmgr.dispatcher.spawn.environment import ChildEnvironment
-from amqpmgr.dispatcher.spawn.limits import (
-    OpenFileLimit,
-    descriptors_needed,
-    require_descriptors,
-)
+from amqpmgr.dispatcher.spawn.limits import OpenFileLimit, descriptors_needed, require_descriptors
 from amqpmgr.dispatcher.spawn.spawner import Spawner
-from amqpmgr.dispatcher.state_dir import StateDir
-from amqpmgr.dispatcher.status.describe import describe_program, status
-from amqpmgr.dispatcher.status.problems import TRY_CHECK, Problem
-from amqpmgr.dispatcher.supervisor import adoption
+from amqpmgr.dispatcher.status.describe import Status
+from amqpmgr.dispatcher.supervisor.adoption import Adoption
 from amqpmgr.dispatcher.supervisor.process import Process
-from amqpmgr.dispatcher.supervisor.process_file_sync import apply_edit, note_rejected, row_of
+from amqpmgr.dispatcher.supervisor.process_file_sync import ProcessFileSync
 from amqpmgr.dispatcher.supervisor.selection import Selection
-from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
+from amqpmgr.dispatcher.supervisor.table import Supervision, Table, has_stopped
 from amqpmgr.dispatcher.web_process import WebProcess
-from amqpmgr.handlers.merge import Edit
-from amqpmgr.handlers.process_file import ProcessFile
-from amqpmgr.handlers.write_queue import WriteQueue
-from amqpmgr.transports.address import Address
-from amqpmgr.util import files
-from amqpmgr.util.errors import AlreadyRunningError, Error
+from amqpmgr.util.errors import Error
+
+_REPAIR_INTERVAL = 2.0
 
 log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    def __init__(self, config: Config, cleanup: ExitStack, in_foreground: bool) -> None:
-        """Takes every file that it needs, or raises Error. It starts no process yet."""
-        common = config.common
-        self._first_config = config
-        self._cleanup = cleanup
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._repairs: list[Callable[[], None]] = []  # most put back a file that was deleted
-        self._started_by = os.environ.pop(STARTED_BY_VARIABLE, None)
-        self.is_closing = False
+    def __init__(self, config: Config, services: Services, in_foreground: bool) -> None:
+        """Takes the files that it needs, or raises Error. Either way, close `services` later."""
         self.exit_code = 0
         self.finished = asyncio.Event()
+        self._services = services
+        self._started_by = os.environ.pop(STARTED_BY_VARIABLE, None)
         require_descriptors(descriptors_needed(config.launches()))
         refuse_live_supervisord(config)
-        self._state = self._take_state_dir(config)
-        self._logs = self._open_logs(config, in_foreground)
-        with common.using("pidfile", common.pidfile):
-            files.refuse_unless_pid_file(common.pidfile)
-            self._lock(common.pidfile)
-        with common.using("unix", common.unix):
-            mode = common.socket_mode or (0o660 if common.socket_group else 0o600)
-            self._server = ControlServer(common.unix, mode, socket_gid(common))
-            cleanup.callback(self._server.close)
-        self._journal = Journal(self._state.journal)
-        cleanup.callback(self._journal.close)
-        inbox = Inbox()
-        environment = self._open_reports(config, inbox)
+        add = services.add
+
+        # This instance's files and logs
+        instance = add(Instance(config))
+        instance.claim_state_dir()
+        state, logs = instance.state, add(Logs())
+        context = self.context = Context(config, logs, state.events)
+        OwnLogs(config.common, logs, context.redact, echo=in_foreground).install()
+        instance.claim_pid_file()
+        server = instance.claim_socket()
+        journal = self._journal = add(Journal(state.journal))
+
+        # Supervision, which needs no server
+        inbox, address = Inbox(), instance.address(config.communication.back_end, "reports")
+        environment = add(ChildEnvironment(context, state, address, inbox))
+        reports = add(ReportListener(address, inbox))
         limit = OpenFileLimit(config.supervisord.minfds if config.supervisord else 0)
-        spawner = Spawner(self._state.fifos, environment, self._journal, self._logs, limit)
-        events = Events(self._state.events, self._logs, self._redact)
-        self._watchers = Watchers(QueueWatcher(config.destinations), TubeWatcher(config.beanstalk))
-        for watcher in self._watchers:
-            cleanup.callback(watcher.stop)
-        self.table = Table(config, spawner, inbox, events, Declaring(self._watchers.amqp))
-        cleanup.callback(self.table.preloading.close)
-        self._open_process_file(config)
-        self.web = WebProcess(config, limit)
+        spawner = Spawner(state.fifos, environment, journal, logs, limit)
+        table = self.table = Table(context, spawner, inbox)
+        add(Supervision(table))
+        self._process_file = add(ProcessFileSync(context, table, instance))
+
+        # The policies, which decide what the table should hold
         self._membership = None
         if config.fleet.name:
-            self._membership = Membership(self.table, self._execute_here)
-        self._add_policies()
-        self._commands = Commands(self)
-
-    def _add_policies(self) -> None:
-        table, membership = self.table, self._membership
-        fleet = membership.fleet if membership else FleetState()
-        self.monitor = QueueMonitor(table, self._watchers, fleet)
-        self.restarter = Restarter(table, self.monitor)
-        self._replacements = Replacements(table, self.restarter, self.in_background)
-        upkeep = Upkeep(table, self.monitor.management, self._state.expiry_marker)
-        self._cleanup.callback(upkeep.close)
-        nodes = membership.nodes if membership else None
-        conditions = Conditions(table, self.monitor, upkeep, nodes)
-        self._cleanup.callback(conditions.close)
-        self._control_loop = ControlLoop(
-            table,
-            self.monitor,
-            Autoscaler(table, self.restarter, fleet),
-            self._replacements,
-            conditions,
-            Alerts(table, self._journal, self.in_background),
+            self._membership = Membership(context, table, self._execute_here)
+        fleet = self._membership.fleet if self._membership else FleetState()
+        nodes = self._membership.nodes if self._membership else None
+        monitor = self._monitor = add(QueueMonitor(context, table, fleet))
+        self.restarter = Restarter(context, table, monitor)
+        self.reloader = Reloader(context, table, self.restarter, monitor.declaring)
+        replacements = Replacements(context, table, self.restarter)
+        add(Recycler(context, table, replacements))
+        stalls = Stalls(context, table, replacements)
+        autoscaler = Autoscaler(context, table, self.restarter, fleet)
+        upkeep = add(Upkeep(context, monitor.management, state.expiry_marker))
+        conditions = add(Conditions(context, table, monitor, upkeep, nodes))
+        alerts = self._alerts = add(Alerts(context, journal))
+        add(ControlLoop(context, table, monitor, reports, stalls, autoscaler, conditions, alerts))
+        self.admin_executor = AdminExecutor(context, table, monitor)
+        self.scheduler = add(
+            Scheduler(context, self.admin_executor, monitor.watchers, journal, fleet)
         )
-        self.admin_executor = AdminExecutor(table, self.monitor)
-        self.scheduler = Scheduler(table, self.admin_executor, self._watchers, self._journal, fleet)
-        self._job_reaper = JobReaper(table, self.admin_executor)
+        add(JobReaper(context, table, self.admin_executor))
+
+        # The ways in, which come last so that they stop first
+        self._status = Status(context, table, monitor, autoscaler, conditions, services)
+        self._commands = Commands(self)
+        add(self._commands.tails)
+        self.web = add(WebProcess(context, limit))
+        if self._membership:
+            add(self._membership)
+        add(ControlSocket(server, self._execute))
 
     def start(self) -> Coroutine[Any, Any, Restart]:
-        """Adopts what survived and starts the rest. The result waits for those first starts."""
-        table, config = self.table, self.table.config
-        adoption.keep_saved(table, self._journal)
-        with config.common.using("state_dir", self._state.journal):
-            saved = self._journal.read()
-            table.events.emit(
-                "daemon", "amqpmgr", f"started as pid {os.getpid()}", self._started_by, NOTICE
-            )
-            dead = adoption.restore(table, saved)
-            self._control_loop.alerts.restore(saved)
-            self.scheduler.restore(saved)
-            self._journal.open()
+        """Adopts the survivors and starts the rest. Await the result for those first starts."""
+        table, config = self.table, self.context.config
+        dead = self._restore()
         for warning in config.warnings:
             log.warning("%s", warning)
         if config.common.exit_on_fatal:
             table.process_observers.append(self._exit_if_fatal)
-        for broker in config.brokers:
-            self._watchers.of(broker).start()
         outcome = Restart("the config", notes=list(supervisord_warnings(config)))
         if adopted := sum(bool(process.child) for process in table.processes):
             outcome.notes.append(f"adopted {adopted} running from the last daemon")
-        applied = apply_plan(
-            table, self.restarter, config, plan(table.all_pools(), config), outcome
-        )
+        applied = self.reloader.apply(config, plan(table.all_pools(), config), outcome)
         dead = table.members(dead)
         table.start(dead, None)
         starts = await_starts(dead)
-        self._server.serve(self._execute)
-        self._repairs += self._journal.repair, lambda: self._server.repair(self._execute)
-        self._repairs.append(self._commands.tails.close_unused)
-        if self._membership:
-            self.in_background(self._membership.run())
-        self.in_background(self._look_after())
-        self.in_background(self._control_loop.run(lambda: self.is_closing, self._are_reports_lost))
-        if config.amqp.management_url:
-            self.in_background(self.monitor.management.run())
-        self.in_background(self.scheduler.run(lambda: self.is_closing))
-        self.in_background(self._job_reaper.run())
-        self.in_background(self.web.keep_running())
+        self._services.start()
+        self.context.run_in_background(self._keep_repairing())
 
         async def finish() -> Restart:
             await applied
-            await table.declaring.mismatches()  # `status` lists them
+            await self._monitor.declaring.mismatches()  # `status` lists them
             outcome.errors += failures("start", await starts)
             return outcome
 
         return finish()
 
-    async def status(self, selection: Selection) -> dict[str, Any]:
-        config, queue = self.table.config, self._write_queue
-        url, web_troubles = self.web.announcement()
-        problems = [Problem(trouble + TRY_CHECK) for trouble in self._troubles() if trouble]
-        warnings = list(map(Problem, web_troubles))
-        if nodes := self._membership and self._membership.nodes:
-            problems += (Problem(text, "fleet") for text in nodes.problems())
-            texts = (*(nodes.losses() or {}).values(), *nodes.warnings())
-            warnings += (Problem(text, "fleet") for text in texts)
-        return await status(self.table, self._control_loop, selection, problems, warnings) | {
-            "write_queue": {
-                "class": config.handler.back_end,
-                "trouble": queue.trouble,
-                "carried": queue.carried,
-                "bypassed": queue.bypassed,
-            },
-            "web": url,
-            "fleet": config.fleet.name or None,
-            "shutting_down": self.is_closing,
-            "last_event": self.table.events.last_id,
-        }
-
-    async def programs(self) -> dict[str, Any]:
-        """The part of `status` that is cheap enough to ask for all day."""
-        programs = self.table.config.programs.values()
-        return {"programs": [describe_program(p, self.table, self._control_loop) for p in programs]}
-
     async def shut_down(self, by: str, keep_running: bool) -> None:
-        table = self.table
+        """Stops every process, unless `keep_running`, and then sets `finished`."""
+        context, table = self.context, self.table
         if keep_running:
             try:
                 self._journal.repair()
             except OSError:
-                raise Error(f"cannot leave consumers running: {self._journal.trouble}") from None
-        was_closing, self.is_closing = self.is_closing, True
+                raise Error(f"cannot leave consumers running: {self._journal.error}") from None
+        was_closing, context.is_closing = context.is_closing, True
         text = "shutdown, leaving consumers running" if keep_running else "shutdown"
-        table.events.emit("command", "amqpmgr", text, by, NOTICE)
+        context.events.emit("command", "amqpmgr", text, by, NOTICE)
         table.cancel_starts()
         if keep_running:
             self.finished.set()
@@ -230,128 +165,53 @@ class Dispatcher:
             self.finished.set()
         await self.finished.wait()
 
-    async def close(self) -> None:
-        await self._server.finish_answers()
-        if self._membership:
-            await self._membership.leave()
-        await self.web.stop()
-        for process in self.table.processes:
-            process.leave_running()
-        self.table.events.emit("daemon", "amqpmgr", "exiting", level=NOTICE)
+    async def stop(self) -> None:
+        """Stops the services. Call it once `finished` is set."""
+        await self.table.spawner.detached.finish()
+        await self._services.stop()
+        self.context.events.emit("daemon", "amqpmgr", "exiting", level=NOTICE)
 
-    def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
-        """For work that no client waits for, so its failure goes to the log."""
+    async def status(self, selection: Selection) -> dict[str, Any]:
+        return await self._status.of(selection) | {
+            "alerts": self._alerts.firing,
+            "write_queue": self._process_file.describe_write_queue(),
+            "web": self.web.announcement().url,
+        }
 
-        async def logged() -> None:
-            try:
-                await work
-            except Error as error:
-                self.table.events.emit("failed", "amqpmgr", str(error), level=logging.ERROR)
+    async def programs(self) -> dict[str, Any]:
+        return {"programs": self._status.programs(self.context.config.programs)}
 
-        task = asyncio.create_task(logged())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    def _restore(self) -> list[Process]:
+        """Takes over what the last dispatcher saved, and returns the processes that have died."""
+        context, journal = self.context, self._journal
+        adoption = Adoption(context, self.table, journal)
+        with context.config.common.using("state_dir", journal.path):
+            saved = journal.read()
+            text = f"started as pid {os.getpid()}"
+            context.events.emit("daemon", "amqpmgr", text, self._started_by, NOTICE)
+            dead = adoption.restore(saved)
+            self._alerts.restore(saved)
+            self.scheduler.restore(saved)
+            journal.open()
+        return dead
+
+    async def _keep_repairing(self) -> None:
+        while not self.context.is_closing:
+            self._services.repair()
+            await asyncio.sleep(_REPAIR_INTERVAL)
 
     async def _execute(self, request: Request, caller: Caller) -> Any:
         if self._membership:
             return await self._membership.execute(request, caller)
-        node = self.table.config.common.node
+        node = self.context.config.common.node
         return await execute_alone(node, self._execute_here, request, caller)
 
     async def _execute_here(self, request: Request, caller: Caller) -> Any:
         return await self._commands.execute(request, caller)
 
-    def _redact(self, text: str) -> str:
-        """By the config that is in force, since a reload may bring new secrets."""
-        return (self.table.config if hasattr(self, "table") else self._first_config).redact(text)
-
-    def _lock(self, path: str) -> None:
-        self._repairs.append(self._cleanup.enter_context(files.PidLock(path)).repair)
-
-    def _take_state_dir(self, config: Config) -> StateDir:
-        state = StateDir(config.common.state_dir)
-        with config.common.using("state_dir", state.path):
-            state.create()
-            self._repairs.append(state.repair)
-            try:
-                self._lock(state.lock)
-            except files.LockHeldError as error:
-                raise AlreadyRunningError(f"cannot use {state.path}: {error}") from None
-            state.point_to(config.path, config.common.unix)
-            self._instance = state.instance_id()
-        return state
-
-    def _open_logs(self, config: Config, in_foreground: bool) -> Logs:
-        logs = Logs()
-        self._cleanup.callback(logs.flush)
-        own = OwnLogs(config.common, logs, self._redact, echo=in_foreground)
-        for key, destination in (("access_log", own.access), ("error_log", own.error)):
-            with config.common.using(key, destination.spec.pattern):
-                destination.probe()
-        own.install()
-        return logs
-
-    def _open_reports(self, config: Config, inbox: Inbox) -> ChildEnvironment:
-        address = self._address(config, config.communication.back_end, "reports")
-        environment = ChildEnvironment(config, self._state, address, inbox)
-        self._cleanup.callback(environment.close)
-        self._repairs.append(environment.repair)
-        environment.prepare_for(os.geteuid())
-        self._reports = address and server_listener(address, inbox.take_signed)
-        if self._reports:
-            self._reports.start()
-            self._cleanup.callback(self._reports.stop)
-        return environment
-
-    def _open_process_file(self, config: Config) -> None:
-        path = os.path.realpath(config.common.process_file)
-        with config.common.using("process_file", path):
-            # Two daemons on one file would each take the other's writes for edits.
-            self._lock(process_file_lock(path))
-            self._process_file = ProcessFile(
-                path,
-                self._state.process_file_copy,
-                self._apply_edit,
-                partial(note_rejected, self.table),
-            )
-        self._cleanup.callback(self._process_file.close)
-        address = self._address(config, config.handler.back_end, "changes")
-        queue = self._write_queue = WriteQueue(address, self._process_file.change)
-        self._cleanup.callback(queue.close)
-        self.table.process_observers.append(lambda p: queue.put(p.serial, row_of(p)))
-
-    def _address(self, config: Config, back_end: str, purpose: str) -> Address | None:
-        server = config.server(back_end)
-        return Address(server, f"amqpmgr.{self._instance}.{purpose}") if server else None
-
-    def _apply_edit(self, edit: Edit) -> list[int]:
-        if self.is_closing:
-            raise LineError(0, "the daemon is shutting down")
-        return apply_edit(self.table, edit)
-
-    def _troubles(self) -> Iterator[str | None]:
-        yield from (self._process_file.trouble, self._journal.trouble, *self._logs.troubles)
-        yield from (self._job_reaper.trouble, *self.scheduler.troubles)
-        if trouble := self._write_queue.trouble:
-            yield f"write queue: {trouble}; the process file is written directly"
-        if self._reports and self._reports.error:
-            yield f"reports: {self._reports.error}; they come by the pipe instead"
-
-    def _are_reports_lost(self) -> bool:
-        """Workers that still reach the server would seem silent."""
-        return bool(self._reports and self._reports.error)
-
     def _exit_if_fatal(self, process: Process) -> None:
         is_member = self.table.member(process.lineage) is process
         if process.state == State.FATAL and is_member and not self.exit_code:
             self.exit_code = 1
-            self.in_background(self.shut_down(f"exit_on_fatal, for {process.name}", False))
-
-    async def _look_after(self) -> None:
-        recycler = Recycler(self.table, self._replacements)
-        while not self.is_closing:
-            for repair in self._repairs:
-                with suppress(OSError, Error):  # it is tried again
-                    repair()
-            recycler.check()
-            await asyncio.sleep(recycler.interval)
+            by = f"exit_on_fatal, for {process.name}"
+            self.context.run_in_background(self.shut_down(by, keep_running=False))

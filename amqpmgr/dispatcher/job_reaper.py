@@ -2,14 +2,18 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 from amqpmgr.dispatcher.admin_executor import AdminExecutor
+from amqpmgr.dispatcher.context import Context
+from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.util.errors import Error
+from amqpmgr.util.problems import TRY_CHECK, ErrorCode, Problem
 
 if TYPE_CHECKING:
     from amqpmgr.admin.commands import Admin
@@ -37,31 +41,40 @@ class CautiousClock:
         return wall
 
 
-class JobReaper:
-    def __init__(self, table: Table, admin_executor: AdminExecutor) -> None:
-        self._table = table
+class JobReaper(Service):
+    def __init__(self, context: Context, table: Table, admin_executor: AdminExecutor) -> None:
+        self._context = context
         self._admin_executor = admin_executor
         self._workers: dict[Process, str] = {}  # the AMQPMGR_ID of each one's child
         self._dead: list[str] = []
         self._has_work = asyncio.Event()
         self._clock = CautiousClock()
-        self.trouble: str | None = None
+        self._error: str | None = None
         table.process_observers.append(self._note_change)
 
-    async def run(self) -> None:
+    def start(self) -> None:
+        self._context.run_in_background(self._run())
+
+    def problems(self) -> Iterator[Problem]:
+        if self._error:
+            yield Problem(
+                ErrorCode.JOB_STORE_FAILING, f"jobs wait: {self._error}", advice=TRY_CHECK
+            )
+
+    async def _run(self) -> None:
         while True:
             self._has_work.clear()
             dead, self._dead = self._dead, []
-            config, now = self._table.config, self._clock.now()
+            config, now = self._context.config, self._clock.now()
             store = config.destinations.store
             if store and store.exists():
                 try:
                     await self._admin_executor.do(partial(_tidy, dead, config.jobs.keep, now))
-                    self.trouble = None
+                    self._error = None
                 except Error as error:  # the leases of the dead end by themselves
-                    self.trouble = f"jobs wait: {error}"
+                    self._error = str(error)
             with suppress(TimeoutError):
-                async with asyncio.timeout(1 if self.trouble else _INTERVAL):
+                async with asyncio.timeout(1 if self._error else _INTERVAL):
                     await self._has_work.wait()
 
     def _note_change(self, process: Process) -> None:

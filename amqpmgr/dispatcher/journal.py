@@ -10,10 +10,13 @@ import json
 import logging
 import os
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from amqpmgr.dispatcher.service import Service
 from amqpmgr.util import files, procfs
 from amqpmgr.util.errors import Error, cause
+from amqpmgr.util.problems import TRY_CHECK, ErrorCode, Problem
 
 FORMAT = 1
 _SLACK = 2000  # entries beyond twice the live ones, before it is written afresh
@@ -26,19 +29,19 @@ class Saved(NamedTuple):
     entries: dict[str, dict[str, Any]]  # by kind, then key
 
 
-class Journal:
+class Journal(Service):
     def __init__(self, path: str) -> None:
-        self._path = path
+        self.path = path
         self._entries: dict[str, bytes] = {}
         self._unsaved: dict[str, bytes] = {}
         self._descriptor: int | None = None
         self._appended = 0
-        self.trouble: str | None = None
+        self.error: str | None = None
 
     def read(self) -> Saved:
         entries: dict[str, dict[str, Any]] = defaultdict(dict)
         try:
-            with open(self._path, "rb") as file:
+            with open(self.path, "rb") as file:
                 *lines, _torn = file.read().split(b"\n")
         except FileNotFoundError:
             lines = []
@@ -61,12 +64,12 @@ class Journal:
     def open(self) -> None:
         """Replaces the file with what was put so far, in one step, and appends from then on."""
         header = json.dumps({"format": FORMAT, "boot": procfs.boot_id()}).encode()
-        files.replace(self._path, b"\n".join((header, *self._entries.values(), b"")))
+        files.replace(self.path, b"\n".join((header, *self._entries.values(), b"")))
         self._unsaved.clear()
         self.close()
-        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+        self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND)
         self._appended = 0
-        self.trouble = None
+        self.error = None
 
     def put(self, kind: str, key: object, value: dict[str, Any] | None) -> None:
         name = f"{kind} {key}"
@@ -84,7 +87,7 @@ class Journal:
     def flush(self) -> None:
         entries, self._unsaved = self._unsaved.values(), {}
         # After a failure it would follow a torn line, so `mend` writes everything afresh.
-        if not entries or self._descriptor is None or self.trouble:
+        if not entries or self._descriptor is None or self.error:
             return
         line = b"\t".join(entries) + b"\n"
         try:
@@ -94,13 +97,17 @@ class Journal:
             if self._appended > len(self._entries) + _SLACK:
                 self.open()
         except OSError as error:
-            self.trouble = f"cannot save state in {self._path}: {cause(error)}"
-            log.error("%s", self.trouble)
+            self.error = f"cannot save state in {self.path}: {cause(error)}"
+            log.error("%s", self.error)
 
     def repair(self) -> None:
         """Catches up after a failed write, such as on a full disk, or if the file was deleted."""
-        if self.trouble or not os.path.exists(self._path):
+        if self.error or not os.path.exists(self.path):
             self.open()
+
+    def problems(self) -> Iterator[Problem]:
+        if self.error:
+            yield Problem(ErrorCode.JOURNAL_FAILING, self.error, advice=TRY_CHECK)
 
     def close(self) -> None:
         self.flush()
@@ -116,13 +123,13 @@ class Journal:
             raise self._damaged(1) from None
         if is_newer:
             raise Error(
-                f"{self._path} has format {header['format']}, from a newer amqpmgr; "
+                f"{self.path} has format {header['format']}, from a newer amqpmgr; "
                 "start that version and run `amqpmgr shutdown` before going back"
             )
         return header
 
     def _damaged(self, number: int) -> Error:
         return Error(
-            f"{self._path}:{number} is damaged, so running consumers cannot be told from others; "
+            f"{self.path}:{number} is damaged, so running consumers cannot be told from others; "
             "stop any that are left, then delete that file"
         )

@@ -6,13 +6,14 @@ import os
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from amqpmgr.config.model import Config
 from amqpmgr.control.server import Caller
-from amqpmgr.dispatcher.deploy.reload import Scope, reload
+from amqpmgr.dispatcher.deploy.reload import Scope
 from amqpmgr.dispatcher.dispatcher import Dispatcher
+from amqpmgr.dispatcher.service import Services
 from amqpmgr.dispatcher.supervisor.table import Table
 
 FIRST_STARTS_TIMEOUT = 30.0
@@ -29,8 +30,8 @@ def serve(config: Config, announce: Announce | None = None) -> int:
 
 
 async def _serve(config: Config, announce: Announce | None) -> int:
-    with ExitStack() as cleanup:
-        dispatcher = Dispatcher(config, cleanup, in_foreground=not announce)
+    with closing(Services()) as services:
+        dispatcher = Dispatcher(config, services, in_foreground=not announce)
         first_starts = asyncio.create_task(dispatcher.start())
         _handle_signals(dispatcher)
         await dispatcher.web.until_announced()  # so that supervisorctl works as soon as we say so
@@ -51,8 +52,7 @@ async def _serve(config: Config, announce: Announce | None) -> int:
             announce({"errors": errors, "notes": outcome.notes if outcome else []})
         await finished
         _tell_systemd("STOPPING=1")
-        await dispatcher.table.spawner.detached.finish()
-        await dispatcher.close()
+        await dispatcher.stop()
     return dispatcher.exit_code
 
 
@@ -67,24 +67,24 @@ def _reset_inherited_signals() -> None:
 
 def _handle_signals(dispatcher: Dispatcher) -> None:
     def shut_down(name: str) -> None:
-        if dispatcher.is_closing and name == "SIGINT":  # a second Ctrl-C
+        if dispatcher.context.is_closing and name == "SIGINT":  # a second Ctrl-C
             for process in dispatcher.table.processes:
                 if process.child:
                     process.on_overdue()
-        dispatcher.in_background(dispatcher.shut_down(name, keep_running=False))
+        dispatcher.context.run_in_background(dispatcher.shut_down(name, keep_running=False))
 
     async def on_hangup() -> None:
-        if not dispatcher.is_closing:
-            result = await reload(
-                dispatcher.table, dispatcher.restarter, Caller("SIGHUP"), Scope(), False
-            )
+        if not dispatcher.context.is_closing:
+            result = await dispatcher.reloader.reload(Caller("SIGHUP"), Scope(), False)
             if stale := result["needs_new_daemon"]:
                 log.warning("reload: only a new daemon applies %s", ", ".join(stale))
 
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         loop.add_signal_handler(number, shut_down, number.name)
-    loop.add_signal_handler(signal.SIGHUP, lambda: dispatcher.in_background(on_hangup()))
+    loop.add_signal_handler(
+        signal.SIGHUP, lambda: dispatcher.context.run_in_background(on_hangup())
+    )
     # A logrotate script sends these to have logs reopened, which every write does anyway.
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         loop.add_signal_handler(number, lambda: None)

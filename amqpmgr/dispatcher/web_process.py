@@ -9,11 +9,13 @@ import sys
 import time
 from contextlib import suppress
 
-from amqpmgr.config.model import Config
 from amqpmgr.control.protocol import printable
 from amqpmgr.control.web_files import Announcement, WebFiles
+from amqpmgr.dispatcher.context import Context
+from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.spawn.limits import OpenFileLimit
 from amqpmgr.util import files
+from amqpmgr.util.problems import Problem, WarningCode
 
 _STOP_TIMEOUT = 3.0
 _START_TIMEOUT = 15.0
@@ -22,15 +24,22 @@ _MAX_DELAY = 30.0
 log = logging.getLogger(__name__)
 
 
-class WebProcess:
-    def __init__(self, config: Config, limit: OpenFileLimit) -> None:
-        self._config = config
+class WebProcess(Service):
+    def __init__(self, context: Context, limit: OpenFileLimit) -> None:
+        config = context.config
+        self._context = context
         self._limit = limit
         self._files = WebFiles(config.common.state_dir)
         self._is_wanted = config.web.enabled or bool(config.http_servers)
         self._popen: subprocess.Popen[bytes] | None = None
         self._last_words = ""
         self._has_tried = False
+
+    def start(self) -> None:
+        self._context.run_in_background(self._keep_running())
+
+    def problems(self) -> list[Problem]:
+        return [Problem(WarningCode.WEB_FAILING, text) for text in self.announcement().warnings]
 
     def announcement(self) -> Announcement:
         if found := self._files.announcement():
@@ -46,7 +55,7 @@ class WebProcess:
                 return
             await asyncio.sleep(0.05)
 
-    async def keep_running(self) -> None:
+    async def _keep_running(self) -> None:
         await self._stop_holder()  # one that outlived the last dispatcher may run older code
         delay = 0.0
         while self._is_wanted:
@@ -70,7 +79,7 @@ class WebProcess:
         try:
             with self._limit.as_inherited():
                 self._popen = popen = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "amqpmgr.web", self._config.path],
+                    [sys.executable, "-P", "-m", "amqpmgr.web", self._context.config.path],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=writing,

@@ -36,6 +36,7 @@ class ConnectionThread(Generic[T]):
         self._on_failure = on_failure
         self._stopping = threading.Event()
         self.error: str | None = None  # why the last attempt failed, until one succeeds
+        self.permission_error: str | None = None  # the same, if it was for lack of a permission
         self.failing_since: float | None = None  # when the latest series of failures began
 
     def start(self) -> None:
@@ -58,7 +59,7 @@ class ConnectionThread(Generic[T]):
     def _note_success(self) -> None:
         if self.error:
             log.info("%s: the server is back", self._purpose)
-        self.error = None
+        self.error = self.permission_error = None
 
     def _note_failure(self, error: Exception) -> None:
         if not self.error and not self._stopping.is_set():
@@ -66,6 +67,8 @@ class ConnectionThread(Generic[T]):
             log.warning("%s: %s", self._purpose, cause(error), exc_info=not is_foreseen)
             self.failing_since = time.time()
         self.error = cause(error)
+        is_forbidden = isinstance(error, ServerError) and error.lacks_permission
+        self.permission_error = self.error if is_forbidden else None
         self._on_failure()
 
 

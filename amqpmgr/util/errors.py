@@ -39,6 +39,8 @@ class FleetError(Error):
 class ServerError(Error):
     """RabbitMQ, Redis or beanstalkd is away, or refused a request."""
 
+    lacks_permission = False  # the user may connect, but may not make that request
+
 
 class ServerTimeoutError(ServerError, TimeoutError):
     """No answer came in time. The request may still take effect."""

@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from amqpmgr.config.queue import TUBE_FIGURES
 from amqpmgr.control.protocol import Json
-from amqpmgr.web.problem_views import Trouble, find_troubles, shortened
+from amqpmgr.web.problem_views import ProblemView, problem_views, shortened
 from amqpmgr.web.rendering import templates
 
 _ROW_KEYS = ("name", "program", "queue", "state", "health", "reason", "pid")
@@ -36,9 +36,9 @@ class OverviewRenderer:
 
     def render(self, status: Json) -> RenderedOverview:
         programs = {program["name"]: program for program in status["programs"]}
-        troubles = find_troubles(status)
-        unhealthy = {trouble.program for trouble in troubles if trouble.is_failure}
-        inputs = {"summary": ("summary", _summary(status, troubles))}
+        problems = problem_views(status)
+        unhealthy = {problem.program for problem in problems if problem.is_failure}
+        inputs = {"summary": ("summary", _summary(status, problems))}
         layout: dict[str, list[str]] = {name: [] for name in programs}
         # Replacements go last, so that a restart moves no row away from under the pointer.
         for key, row in sorted(self._rows(status), key=lambda item: not item[0].endswith(" 1")):
@@ -78,7 +78,7 @@ class OverviewRenderer:
             yield f"row {name} {name_counts[name]}", row
 
 
-def _summary(status: Json, troubles: list[Trouble]) -> Json:
+def _summary(status: Json, problems: list[ProblemView]) -> Json:
     def total(figure: str) -> int | None:
         known = [queue[figure] for queue in status["queues"] if queue[figure] is not None]
         return sum(known) if known else None
@@ -89,7 +89,7 @@ def _summary(status: Json, troubles: list[Trouble]) -> Json:
         counts = groups.setdefault(program["group"], Counter())
         counts.update(programs=1, running=program["running"], size=program["size"])
     return {
-        "troubles": shortened(troubles),
+        "problems": shortened(problems),
         "is_shutting_down": status["shutting_down"],
         "programs": len(programs),
         "groups": dict(sorted(groups.items())),

@@ -1,61 +1,63 @@
-"""Says in words why something is not being consumed."""
+"""Turns a `status` into the notices at the top of the overview."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from amqpmgr.control.protocol import Json
+from amqpmgr.util.problems import ErrorCode, Problem, WarningCode, from_status
 
-_MOST_OF_A_KIND = 4
+_MOST_STOPPED = 4
+_MOST_SHOWN = 8
 
 
-class Trouble(NamedTuple):
+class ProblemView(NamedTuple):
     summary: str
     output: str = ""
     program: str | None = None
-    is_failure: bool = True  # otherwise it may well be meant
-    remedy: str | None = None  # the command that its button gives
-    dead_queue: str | None = None  # whose dead letters it is about
+    is_failure: bool = True  # otherwise it may well be intended
+    remedy: str | None = None  # the command that its button sends
+    dead_queue: str | None = None  # the queue whose dead letters it is about
     is_about_fleet: bool = False
 
 
-def find_troubles(status: Json) -> list[Trouble]:
+def problem_views(status: Json) -> list[ProblemView]:
+    """Returns the problems, then the stopped programs, then the warnings."""
     stopped = list(_stopped(status))
-    if len(stopped) > _MOST_OF_A_KIND:
+    if len(stopped) > _MOST_STOPPED:
         summary = f"{len(stopped)} programs are stopped, so their queues are not consumed"
-        stopped = [Trouble(summary, is_failure=False, remedy="start")]
-    problems = (_trouble(text, status, is_failure=True) for text in status["problems"])
-    warnings = (_trouble(text, status, is_failure=False) for text in status["warnings"])
-    return [*problems, *stopped, *warnings]
+        stopped = [ProblemView(summary, is_failure=False, remedy="start")]
+    views = [*stopped, *map(_view, from_status(status))]
+    return sorted(views, key=lambda view: not view.is_failure)
 
 
-def shortened(troubles: list[Trouble]) -> list[Trouble]:
-    """So that a bad day does not push every control off the screen."""
-    most = _MOST_OF_A_KIND * 2
-    if len(troubles) <= most:
-        return troubles
-    rest = troubles[most - 1 :]
-    summaries = "\n".join(trouble.summary for trouble in rest)
-    is_failure = any(trouble.is_failure for trouble in rest)
-    return [*troubles[: most - 1], Trouble(f"{len(rest)} more", summaries, None, is_failure)]
+def shortened(views: list[ProblemView]) -> list[ProblemView]:
+    """Folds the last ones into one, so that a bad day does not push the controls off the screen."""
+    if len(views) <= _MOST_SHOWN:
+        return views
+    shown, rest = views[: _MOST_SHOWN - 1], views[_MOST_SHOWN - 1 :]
+    summaries = "\n".join(view.summary for view in rest)
+    is_failure = any(view.is_failure for view in rest)
+    return [*shown, ProblemView(f"{len(rest)} more", summaries, None, is_failure)]
 
 
-def _trouble(text: str, status: Json, is_failure: bool) -> Trouble:
-    """Where it has a button, that stands in for the command to try."""
-    summary, *details = text.split("\n")
-    output = "\n".join(line[4:] for line in details if line.startswith("  | "))
-    match status["subjects"].get(text):
-        case {"kind": "processes", "name": name}:
-            return Trouble(summary, output, name, remedy="restart")
-        case {"kind": "backlog", "name": name}:
-            return Trouble(summary, program=name, is_failure=False)
-        case {"kind": "dead_letters", "name": name}:
-            return Trouble(summary, is_failure=False, dead_queue=name)
-        case {"kind": "fleet"}:
-            return Trouble(summary, is_failure=is_failure, is_about_fleet=True)
-    return Trouble(summary, output if is_failure else "\n".join(details).strip(), None, is_failure)
+def _view(problem: Problem) -> ProblemView:
+    """Leaves out the advice wherever a button or a link stands in for it."""
+    view = ProblemView(problem.summary, "\n".join(problem.output), None, not problem.is_warning)
+    match problem.code:
+        case ErrorCode.PROCESSES_UNHEALTHY:
+            return view._replace(program=str(problem.parameters["program"]), remedy="restart")
+        case WarningCode.BACKLOG_STUCK:
+            return view._replace(program=str(problem.parameters["program"]))
+        case WarningCode.DEAD_LETTERS:
+            return view._replace(dead_queue=str(problem.parameters["queue"]))
+    if problem.is_about_fleet:
+        return view._replace(is_about_fleet=True)
+    if problem.is_warning:
+        return view._replace(output=problem.text.removeprefix(problem.summary).strip())
+    return view
 
 
-def _stopped(status: Json) -> Iterator[Trouble]:
+def _stopped(status: Json) -> Iterator[ProblemView]:
     active = [p for p in status["processes"] if p["state"] not in ("stopped", "exited")]
     served = {queue for process in active for queue in (process["queue"] or "").split(",")}
     if status["fleet"]:  # another node may
@@ -69,4 +71,4 @@ def _stopped(status: Json) -> Iterator[Trouble]:
             backlog = f", where {waiting:,} wait" if waiting else ""
             summary = f"{program['name']}: stopped, so nothing consumes {', '.join(unserved[:3])}"
             remedy = "start" if program["size"] else "scale"
-            yield Trouble(summary + backlog, "", program["name"], False, remedy)
+            yield ProblemView(summary + backlog, "", program["name"], False, remedy)

@@ -337,9 +337,10 @@ class Channel:
         if self.raw.is_open:
             return
         if isinstance(refusal := self._closed_by, exceptions.ChannelClosedByBroker):
-            raise RefusedError(
-                f"{self.connection} refused: {refusal.reply_text}", refusal.reply_code
-            )
+            text = f"{self.connection} refused: {refusal.reply_text}"
+            error = RefusedError(text, refusal.reply_code)
+            error.lacks_permission = refusal.reply_code == FORBIDDEN
+            raise error
         self.connection.raise_if_lost()
         raise ServerError(f"{self.connection} is closing the connection")
 

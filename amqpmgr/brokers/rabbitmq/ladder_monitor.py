@@ -21,6 +21,7 @@ from amqpmgr.brokers.rabbitmq.queues import QueueDepthReader, Queues
 from amqpmgr.brokers.rabbitmq.session import PublishSession
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.util.errors import ServerError
+from amqpmgr.util.problems import TRY_CHECK, ErrorCode, Problem
 
 _LOOK_INTERVAL = 2.0
 _REPAIR_INTERVAL = 30.0  # a missing binding or exchange shows in no look
@@ -57,7 +58,7 @@ class LadderMonitor:
         self._is_whole = False  # so that a tracer has a way to come back
         self._trouble: str | None = None
         self._loss: tuple[float, str] | None = None
-        self._explanation = ""
+        self._explanation: tuple[str, str | None] = "", None
         self._channel = queues.connection.channel()
         self._channel.listen_to_exchange(ladder.MONITORS, "fanout", [""], self._hear, _INBOX)
 
@@ -88,18 +89,21 @@ class LadderMonitor:
             self._send_tracers()
         return bool(missing)
 
-    def problems(self, destinations: Destinations, policies: Policies | None) -> list[str]:
+    def problems(self, destinations: Destinations, policies: Policies | None) -> list[Problem]:
         now = time.monotonic()
-        found = [self._trouble] if self._trouble else []
+        found = [_problem(ErrorCode.LADDER_BROKEN, self._trouble)] if self._trouble else []
         if self._loss and now - self._loss[0] < _LOSS_SHOWN_FOR:
-            found.append(self._loss[1])
+            found.append(_problem(ErrorCode.DELAYED_MESSAGES_LOST, self._loss[1], TRY_CHECK))
         if full := [step.name for step, watch in self._watches.items() if watch.refuses]:
-            found.append(f"delays and retries are refused by {full[0]}\n  try: amqpmgr check")
+            summary = f"delays and retries are refused by {full[0]}"
+            found.append(_problem(ErrorCode.DELAYS_REFUSED, summary, TRY_CHECK))
         if stuck := [step.name for step, watch in self._watches.items() if now > watch.deadline]:
             if now >= self._next_explanation:
                 self._next_explanation = now + _TRACER_INTERVAL
                 self._explanation = self._explain(destinations, policies)
-            found.append(f"delays and retries are held up in {stuck[0]}: {self._explanation}")
+            reason, advice = self._explanation
+            summary = f"delays and retries are held up in {stuck[0]}: {reason}"
+            found.append(_problem(ErrorCode.DELAYS_STUCK, summary, advice))
         return found
 
     def _hear(self, body: bytes) -> None:
@@ -156,7 +160,7 @@ class LadderMonitor:
             text = f"the delay ladder had lost {names}, and is repaired"
             if count := sum(self._watches[step].ready for step in missing):
                 text += f"; up to {count:,} delayed messages were deleted with it"
-                self._loss = time.monotonic(), f"{text}\n  try: amqpmgr check"
+                self._loss = time.monotonic(), text
             for step in missing:  # its tracer went with it
                 self._watches[step] = _Watch(time.monotonic())
             self._tell(text)
@@ -189,18 +193,21 @@ class LadderMonitor:
         if is_sent:
             watch.deadline = min(watch.deadline, expected + _GRACE)
 
-    def _explain(self, destinations: Destinations, policies: Policies | None) -> str:
+    def _explain(
+        self, destinations: Destinations, policies: Policies | None
+    ) -> tuple[str, str | None]:
+        """Returns why a step may be stuck, and what to try."""
         backlogs = sorted(self._backlogs(destinations), reverse=True)
         resume = "the broker tries again within three minutes of there being room"
         for ready, name in backlogs[:20]:
             if self._is_full(name, ready, policies):
-                advice = f"\n  try: consume {name}, or raise its max-length"
-                return f"{name} is full at {ready:,}, and refuses more; {resume}{advice}"
+                advice = f"consume {name}, or raise its max-length"
+                return f"{name} is full at {ready:,}, and refuses more; {resume}", advice
         fullest = f", such as {backlogs[0][1]} at {backlogs[0][0]:,}" if backlogs else ""
         return (
             f"either a queue is full{fullest}, or the broker is overloaded, or it has restarted or "
             "lacked a step within the last three minutes"
-        )
+        ), None
 
     def _backlogs(self, destinations: Destinations) -> Iterator[tuple[int, str]]:
         known = (name for name in destinations.known if not destinations.is_tube(name))
@@ -215,3 +222,7 @@ class LadderMonitor:
         by_policy = policies and policies.lowest("max-length", name, kind)
         limits = arguments.get("x-max-length"), by_policy[0] if by_policy else None
         return any(isinstance(limit, int) and ready >= limit for limit in limits)
+
+
+def _problem(code: ErrorCode, summary: str, advice: str | None = None) -> Problem:
+    return Problem(code, summary, {"broker": "amqp"}, advice)

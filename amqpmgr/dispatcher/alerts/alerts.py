@@ -10,9 +10,10 @@ from amqpmgr.config.alert import Alert
 from amqpmgr.dispatcher.alerts.conditions import Condition, Conditions
 from amqpmgr.dispatcher.alerts.notification import Notification
 from amqpmgr.dispatcher.alerts.notifier import Notifier
-from amqpmgr.dispatcher.deploy.replacements import InBackground
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.journal import Journal, Saved
-from amqpmgr.dispatcher.supervisor.table import Table
+from amqpmgr.dispatcher.service import Service
+from amqpmgr.util.problems import Problem, WarningCode
 
 Key = tuple[str, str, str]  # the alert, the kind and the subject
 
@@ -27,11 +28,10 @@ class _Episode:
     notification: Notification | None = None  # once it has fired
 
 
-class Alerts:
-    def __init__(self, table: Table, journal: Journal, in_background: InBackground) -> None:
-        self._table = table
+class Alerts(Service):
+    def __init__(self, context: Context, journal: Journal) -> None:
+        self._context = context
         self._journal = journal
-        self._in_background = in_background
         self._episodes: dict[Key, _Episode] = {}
         self._notifiers: dict[str, Notifier] = {}
 
@@ -39,24 +39,25 @@ class Alerts:
         """What the last dispatcher began, this one ends."""
         now = time.monotonic()
         for fields in saved.entries["alert"].values():
-            notification = Notification(**fields)
+            notification = Notification.from_json(fields)
             self._episodes[notification.key] = _Episode(now, now, notification)
             self._save(notification)
 
     @property
     def firing(self) -> list[dict[str, Any]]:
         return [
-            episode.notification._asdict()
+            episode.notification.to_json()
             for episode in self._episodes.values()
             if episode.notification
         ]
 
-    @property
-    def troubles(self) -> Iterator[str]:
-        return (courier.trouble for courier in self._notifiers.values() if courier.trouble)
+    def problems(self) -> Iterator[Problem]:
+        for name, notifier in self._notifiers.items():
+            if notifier.trouble:
+                yield Problem(WarningCode.ALERT_UNDELIVERED, notifier.trouble, {"alert": name})
 
     def update(self, now: float, conditions: Conditions) -> None:
-        alerts, found = self._table.config.alerts, list(conditions.find(now))
+        alerts, found = self._context.config.alerts, list(conditions.find(now))
         for alert in alerts.values():
             for condition in _chosen(alert, (*found, *conditions.long_waits(alert, now))):
                 if not conditions.is_hidden(condition.kind, condition.subject):
@@ -79,23 +80,21 @@ class Alerts:
         episode.seen_at = now
         lasted = now - episode.began
         if not episode.notification and (condition.kind in _AT_ONCE or lasted >= alert.after):
-            config = self._table.config
+            config = self._context.config
             text = config.redact(condition.text)
             episode.notification = Notification.begun(*key, config.common.node, text, lasted)
             self._send(episode.notification, logging.WARNING)
 
     def _send(self, notification: Notification, level: int) -> None:
-        self._table.events.emit("alert", notification.alert, notification.text, level=level)
+        self._context.events.emit("alert", notification.alert, notification.text, level=level)
         if notification.alert not in self._notifiers:
-            self._notifiers[notification.alert] = Notifier(
-                self._table, self._in_background, self._save
-            )
+            self._notifiers[notification.alert] = Notifier(self._context, self._save)
         self._notifiers[notification.alert].send(notification)
 
     def _save(self, notification: Notification) -> None:
         """Only once it is delivered, so that a crash repeats a notice rather than losing it."""
         self._journal.put(
-            "alert", notification.key, notification._asdict() if notification.is_firing else None
+            "alert", notification.key, notification.to_json() if notification.is_firing else None
         )
 
 

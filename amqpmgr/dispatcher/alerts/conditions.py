@@ -8,6 +8,7 @@ from typing import NamedTuple
 from amqpmgr.config.alert import Alert
 from amqpmgr.config.queue import dead_queue
 from amqpmgr.control.status_text import span
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.fleet.nodes import Nodes
 from amqpmgr.dispatcher.monitor.alarm_probe import AlarmProbe
 from amqpmgr.dispatcher.monitor.management_snapshot import ManagementSnapshot
@@ -15,9 +16,11 @@ from amqpmgr.dispatcher.monitor.queue_figures import QueueFigures
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.monitor.queue_state import QueueState
 from amqpmgr.dispatcher.monitor.upkeep import Upkeep
+from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.supervisor.health import health
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
+from amqpmgr.util.problems import ErrorCode, Problem, WarningCode
 
 _DEAD_LETTERS_ARE_NEW = 300.0
 _DEAD_LOOKS_PER_SECOND = 50
@@ -37,13 +40,19 @@ class _DeadLetters(NamedTuple):
     rose_at: float | None
 
 
-class Conditions:
+class Conditions(Service):
     def __init__(
-        self, table: Table, monitor: QueueMonitor, upkeep: Upkeep, nodes: Nodes | None
+        self,
+        context: Context,
+        table: Table,
+        monitor: QueueMonitor,
+        upkeep: Upkeep,
+        nodes: Nodes | None,
     ) -> None:
         self.upkeep = upkeep
         self._nodes = nodes
-        self._lost_nodes: dict[str, str] = {}
+        self._lost_nodes: dict[str, Problem] = {}
+        self._context = context
         self._table = table
         self._monitor = monitor
         self._dead: dict[str, _DeadLetters] = {}
@@ -52,7 +61,7 @@ class Conditions:
 
     async def look(self) -> None:
         """Asks the broker what only an alert needs."""
-        config, monitor = self._table.config, self._monitor
+        config, monitor = self._context.config, self._monitor
         kinds = {kind for alert in config.alerts.values() for kind in alert.when}
         if "broker_alarm" in kinds and "amqp" in config.brokers and not self._does_api_tell():
             self._probe = self._probe or AlarmProbe(config.amqp)
@@ -61,7 +70,10 @@ class Conditions:
         if "dead_letters" in kinds and (now := time.monotonic()) >= self._next_dead_look:
             self._next_dead_look = now + len(monitor.queues) / _DEAD_LOOKS_PER_SECOND
             figures = QueueFigures(
-                self._table, monitor, ((p.program, p.queues) for p in self._table.all_pools())
+                config,
+                self._table.counters,
+                monitor,
+                ((p.program, p.queues) for p in self._table.all_pools()),
             )
             figures.add_defined()
             # A look at a missing queue costs a channel, and the API's list says which exist.
@@ -93,9 +105,9 @@ class Conditions:
     def is_hidden(self, kind: str, subject: str) -> bool:
         """While its broker is away, it can neither begin nor end."""
         if kind in ("crash_loop", "stall") and (
-            program := self._table.config.programs.get(subject)
+            program := self._context.config.programs.get(subject)
         ):
-            is_on_broker = self._table.config.is_on_broker(program)
+            is_on_broker = self._context.config.is_on_broker(program)
             return is_on_broker and bool(self._monitor.watchers.of(program.broker).trouble)
         if kind in ("broker_alarm", "delay_stuck"):
             return bool(self._monitor.watchers.amqp.trouble)
@@ -109,9 +121,14 @@ class Conditions:
                 text = f"{queue.flow.ready:,} waiting, for about {span(wait)}"
                 yield _about(queue, "long_wait", text)
 
-    @property
-    def trouble(self) -> str | None:
-        return self._probe.refusal if self._probe else None
+    def problems(self) -> Iterator[Problem]:
+        for alarm in self.alarms():
+            yield Problem(ErrorCode.BROKER_ALARM, alarm)
+        if not self._monitor.watchers.amqp.trouble:  # an outage would explain these
+            if self._probe and (refusal := self._probe.refusal):
+                yield Problem(WarningCode.ALARMS_UNWATCHED, refusal)
+            if refusal := self.upkeep.refusal:
+                yield Problem(WarningCode.LADDER_UNWATCHED, refusal)
 
     def alarms(self) -> list[str]:
         if self._probe and self._probe.is_blocked:
@@ -139,7 +156,7 @@ class Conditions:
         management = self._monitor.management
         if facts := management.facts:
             return facts.alarms is not None
-        return bool(self._table.config.amqp.management_url) and not management.trouble
+        return bool(self._context.config.amqp.management_url) and not management.trouble
 
     def _of_brokers(self) -> Iterator[Condition]:
         for broker, outage in self._monitor.outages.items():
@@ -147,17 +164,17 @@ class Conditions:
                 yield Condition("broker_away", broker, summary)
         if alarms := self.alarms():
             yield Condition("broker_alarm", "amqp", "; ".join(alarms))
-        if problems := self.upkeep.problems:
-            text = "; ".join(problem.partition("\n")[0] for problem in problems)
+        if problems := self.upkeep.problems():
+            text = "; ".join(problem.summary for problem in problems)
             yield Condition("delay_stuck", "amqp", text)
 
     def _of_nodes(self) -> Iterator[Condition]:
         """Only the leader begins one, and whoever began it ends it."""
         if self._nodes and (losses := self._nodes.losses()) is not None:
             ours = losses if self._nodes.is_led_from_here else self._lost_nodes
-            self._lost_nodes = {name: text for name, text in losses.items() if name in ours}
-        for name, text in self._lost_nodes.items():
-            yield Condition("node_lost", name, text.partition("\n")[0])
+            self._lost_nodes = {name: loss for name, loss in losses.items() if name in ours}
+        for name, loss in self._lost_nodes.items():
+            yield Condition("node_lost", name, loss.summary)
 
     def _of_processes(self) -> Iterator[Condition]:
         counts: Counter[tuple[str, str]] = Counter()

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from amqpmgr.config.alert import Alert
 from amqpmgr.control.protocol import printable
@@ -34,6 +34,34 @@ class Notification(NamedTuple):
     ) -> "Notification":
         now, text = round(time.time(), 3), f"{node}: {summary}"
         return cls(alert, kind, subject, node, "firing", summary, text, round(now - ago, 3), now)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Notification":
+        return cls(
+            alert=fields["alert"],
+            kind=fields["kind"],
+            subject=fields["subject"],
+            node=fields["node"],
+            state=fields["state"],
+            summary=fields["summary"],
+            text=fields["text"],
+            since=fields["since"],
+            time=fields["time"],
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns what receivers are sent, `status` lists and the journal keeps."""
+        return {
+            "alert": self.alert,
+            "kind": self.kind,
+            "subject": self.subject,
+            "node": self.node,
+            "state": self.state,
+            "summary": self.summary,
+            "text": self.text,
+            "since": self.since,
+            "time": self.time,
+        }
 
     def resolved(self) -> "Notification":
         text = f"{self.node}: resolved: {self.summary}"
@@ -67,7 +95,7 @@ def _post(notification: Notification, url: str) -> None:
     import urllib.request
 
     # In `text`, chat servers read <…> as a link or a mention.
-    fields = notification._replace(text=html.escape(notification.text, quote=False))._asdict()
+    fields = notification._replace(text=html.escape(notification.text, quote=False)).to_json()
     headers = {"Content-Type": "application/json", "User-Agent": "amqpmgr"}
     # With no handler for redirects, which would turn the POST into an empty GET.
     opener = urllib.request.OpenerDirector()
@@ -89,7 +117,7 @@ def _post(notification: Notification, url: str) -> None:
 def _run(
     notification: Notification, argv: tuple[str, ...], folder: str, give_up: Callable[[], bool]
 ) -> None:
-    fields = notification._asdict()
+    fields = notification.to_json()
     variables = {f"AMQPMGR_ALERT_{name.upper()}": str(fields[name]) for name in fields}
     variables["AMQPMGR_ALERT_NAME"] = variables.pop("AMQPMGR_ALERT_ALERT")
     try:

@@ -12,8 +12,7 @@ from functools import partial
 
 from amqpmgr.config.alert import Alert
 from amqpmgr.dispatcher.alerts.notification import Notification, deliver
-from amqpmgr.dispatcher.deploy.replacements import InBackground
-from amqpmgr.dispatcher.supervisor.table import Table
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.util.errors import Error
 from amqpmgr.util.threads import in_thread
 
@@ -24,11 +23,8 @@ _TIME_AT_EXIT = 3.0
 
 
 class Notifier:
-    def __init__(
-        self, table: Table, in_background: InBackground, on_done: Callable[[Notification], None]
-    ) -> None:
-        self._table = table
-        self._in_background = in_background
+    def __init__(self, context: Context, on_done: Callable[[Notification], None]) -> None:
+        self._context = context
         self._on_done = on_done
         self._waiting: deque[tuple[Notification, float]] = deque(maxlen=_MOST_WAITING)
         self._is_running = False
@@ -38,7 +34,7 @@ class Notifier:
         self._waiting.append((notification, time.monotonic() + _GIVE_UP_AFTER))
         if not self._is_running:
             self._is_running = True
-            self._in_background(self._run())
+            self._context.run_in_background(self._run())
 
     async def _run(self) -> None:
         try:
@@ -53,13 +49,13 @@ class Notifier:
             self._is_running = False
 
     async def _try(self, notification: Notification) -> bool:
-        config = self._table.config  # a reload may have mended the alert, or removed it
+        config = self._context.config  # a reload may have mended the alert, or removed it
         try:
             if alert := config.alerts.get(notification.alert):
                 await _deliver(notification, alert, os.path.dirname(config.path))
         except Error as error:
             if not self.trouble:
-                self._table.events.emit(
+                self._context.events.emit(
                     "failed", notification.alert, str(error), level=logging.ERROR
                 )
             self.trouble = f"alert {notification.alert} was not delivered: {error}"

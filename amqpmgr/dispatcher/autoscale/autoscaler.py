@@ -10,6 +10,7 @@ from amqpmgr.dispatcher.autoscale.scaler import ScaleDecision, Scaler
 from amqpmgr.dispatcher.autoscale.shares import Demand, fair_shares
 from amqpmgr.dispatcher.autoscale.sharing import Sharing
 from amqpmgr.dispatcher.autoscale.split import Part, decide_together
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.deploy.restart import Restarter
 from amqpmgr.dispatcher.fleet.state import FleetState
 from amqpmgr.dispatcher.monitor.queue_state import QueueState
@@ -42,9 +43,12 @@ class _Scaled:
 
 
 class Autoscaler:
-    def __init__(self, table: Table, restarter: Restarter, fleet: FleetState) -> None:
+    def __init__(
+        self, context: Context, table: Table, restarter: Restarter, fleet: FleetState
+    ) -> None:
         self._fleet = fleet
-        self._sharing = Sharing(table, fleet)
+        self._sharing = Sharing(context, table, fleet)
+        self._context = context
         self._table = table
         self._restarter = restarter
         self._scaled: dict[Pool, _Scaled] = {}
@@ -74,7 +78,7 @@ class Autoscaler:
             if not pool.is_autoscaled:
                 continue
             if not (scaled := self._scaled.get(pool)):
-                has_api = bool(self._table.config.amqp.management_url)
+                has_api = bool(self._context.config.amqp.management_url)
                 scaled = self._scaled[pool] = _Scaled(
                     pool, PoolSampler(pool, self._table.counters, has_api)
                 )
@@ -105,7 +109,7 @@ class Autoscaler:
         return decision
 
     def _decide(self, scaled: _Scaled, queues: list[QueueState], now: float) -> ScaleDecision:
-        config, program = self._table.config, scaled.pool.program
+        config, program = self._context.config, scaled.pool.program
         others = self._sharing.others(scaled.pool)
         shared = [bool(others) and config.is_shared(program, queue.name) for queue in queues]
         # A pool that also has a queue of its own is sized alone, for an even share of the rest.
@@ -143,7 +147,7 @@ class Autoscaler:
         return None if is_known and not (members and self._restarter.is_rolling(pool)) else ""
 
     def _grow_all(self, growing: dict[_Scaled, ScaleDecision], now: float) -> None:
-        limit = self._table.config.common.max_processes
+        limit = self._context.config.common.max_processes
         shares = self._shares(limit) if limit else {}
         if short := [s for s, decision in growing.items() if shares.get(s, 0) > s.size]:
             self._make_room(short, shares, growing, now)
@@ -186,7 +190,7 @@ class Autoscaler:
         now: float,
     ) -> None:
         wanted = sum(min(shares[s], growing[s].size) - s.size for s in short)
-        lacking = wanted - (self._table.config.common.max_processes - self._occupied())
+        lacking = wanted - (self._context.config.common.max_processes - self._occupied())
         is_urgent = any(not scaled.size for scaled in short)
         for scaled in sorted(shares, key=lambda s: shares[s] - s.size):
             surplus = min(scaled.size - shares[scaled], lacking)
@@ -204,7 +208,7 @@ class Autoscaler:
 
     def _memory_room(self, scaled: _Scaled) -> int:
         if self._memory_left is None:
-            reserve = self._table.config.common.min_free_memory
+            reserve = self._context.config.common.min_free_memory
             self._memory_left = procfs.available_memory() - reserve
         # A queue with no process at all is worse than little memory.
         return max(self._memory_left // _memory_of_one(scaled.pool), 0 if scaled.size else 1)
@@ -247,7 +251,7 @@ class Autoscaler:
 
     def _emit(self, kind: str, pool: Pool, text: str) -> None:
         where = "" if str(pool) == pool.program.name else f"on {','.join(pool.queues)}, "
-        self._table.events.emit(kind, pool.program.name, where + text, _BY)
+        self._context.events.emit(kind, pool.program.name, where + text, _BY)
 
 
 def _any_says(pool: Pool, stat: str) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.autoscale.split import Part
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.fleet.state import FleetState
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.table import Table
@@ -13,7 +14,8 @@ _TOPIC = "pools"
 
 
 class Sharing:
-    def __init__(self, table: Table, fleet: FleetState) -> None:
+    def __init__(self, context: Context, table: Table, fleet: FleetState) -> None:
+        self._context = context
         self._table = table
         self._fleet = fleet
         self._others: dict[str, list[Part]] = {}
@@ -24,7 +26,7 @@ class Sharing:
         self._others = defaultdict(list)
         for node, parts in self._fleet.heard(_TOPIC):
             for key, fields in parts.items():
-                self._others[key].append(Part(node, *(fields[name] for name in Part._fields[1:])))
+                self._others[key].append(Part.from_json(node, fields))
 
     def others(self, pool: Pool) -> list[Part]:
         return self._others.get(self._key(pool), []) if self._others else []
@@ -40,7 +42,7 @@ class Sharing:
     def _parts(self) -> dict[str, Any]:
         pools = [pool for pool in self._table.all_pools() if pool.bounds]
         self._own = {p: self._own[p] for p in pools if p in self._own and p.is_autoscaled}
-        return {key: self._part(pool)._asdict() for pool in pools if (key := self._key(pool))}
+        return {key: self._part(pool).to_json() for pool in pools if (key := self._key(pool))}
 
     def _part(self, pool: Pool) -> Part:
         if part := self._own.get(pool):
@@ -50,5 +52,5 @@ class Sharing:
         return Part("", size, size, size, size, load=0)
 
     def _key(self, pool: Pool) -> str:
-        shared = [q for q in pool.queues if self._table.config.is_shared(pool.program, q)]
+        shared = [q for q in pool.queues if self._context.config.is_shared(pool.program, q)]
         return " ".join((pool.program.name, *shared)) if shared else ""

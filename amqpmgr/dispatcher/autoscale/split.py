@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from amqpmgr.config.program import Program
 from amqpmgr.dispatcher.autoscale.sample import Sample
@@ -11,7 +11,7 @@ from amqpmgr.dispatcher.autoscale.scaler import ScaleDecision, Scaler
 
 
 class Part(NamedTuple):
-    """One node's processes of a pool that several nodes have. It travels by its fields' names."""
+    """One node's processes of a pool that several nodes have."""
 
     node: str
     size: int
@@ -19,6 +19,21 @@ class Part(NamedTuple):
     most: int
     serving: int = 0
     load: float | None = None
+
+    @classmethod
+    def from_json(cls, node: str, fields: dict[str, Any]) -> "Part":
+        return cls(node, *(fields[key] for key in ("size", "least", "most", "serving", "load")))
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns what the other nodes are sent, which may run another release."""
+        return {
+            "node": self.node,
+            "size": self.size,
+            "least": self.least,
+            "most": self.most,
+            "serving": self.serving,
+            "load": self.load,
+        }
 
 
 def decide_together(

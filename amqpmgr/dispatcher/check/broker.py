@@ -17,7 +17,7 @@ from amqpmgr.config.queue import dead_queue
 from amqpmgr.control import client
 from amqpmgr.control.status_text import span
 from amqpmgr.dispatcher.monitor.management_snapshot import policy_warnings_of
-from amqpmgr.dispatcher.status.problems import worker_warnings
+from amqpmgr.dispatcher.status.problems import of_workers
 from amqpmgr.util.errors import Error
 
 _DEFAULT_CONSUMER_TIMEOUT = 1800.0
@@ -64,8 +64,7 @@ class BrokerCheck:
         """Some settings of the broker show only in what has happened to a worker."""
         with suppress(Error, OSError):
             processes = client.call(socket_path(self._config.common), "status")["processes"]
-            reports = ((process["program"], process["stats"] or {}) for process in processes)
-            self.warnings += worker_warnings(reports)
+            self.warnings += (warning.text for warning in of_workers(processes))
 
     def _missing_permissions(self, queues: Queues) -> Iterator[str]:
         needed = list(permissions.for_definitions(queues, self._destinations))

@@ -3,23 +3,25 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from amqpmgr.config.cron import Cron
 from amqpmgr.control.status_text import span
 from amqpmgr.dispatcher.admin_executor import AdminExecutor
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.cron.ticks import due_tick, next_tick
 from amqpmgr.dispatcher.fleet.state import FleetState
 from amqpmgr.dispatcher.journal import Journal, Saved
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
 from amqpmgr.dispatcher.monitor.queue_watcher import Watchers
-from amqpmgr.dispatcher.supervisor.table import Table
+from amqpmgr.dispatcher.service import Service
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import Error, suggest
+from amqpmgr.util.problems import TRY_CHECK, ErrorCode, Problem
 
 _TOPIC = "crons"
 _LONGEST_HANDOVER = 120.0  # ticks that were missed for longer become one, as after any downtime
@@ -30,8 +32,6 @@ _UNCONFIRMED = "its run is not confirmed yet, and may still arrive"
 
 @dataclass
 class _CronState:
-    """It is saved by its fields' names."""
-
     schedule: str
     after: float  # nothing is due up to this time
     last_run: float | None = None
@@ -42,9 +42,32 @@ class _CronState:
     # After the clock was set back: once it shows the first time, nothing is due up to the second.
     covered: list[float] | None = None
 
-    def saved(self) -> dict[str, Any]:
-        """Leaves `covered` out unless it is set, so that an older release can read the rest."""
-        return {k: v for k, v in asdict(self).items() if k != "covered" or v}
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "_CronState":
+        return cls(
+            schedule=fields["schedule"],
+            after=fields["after"],
+            last_run=fields["last_run"],
+            last_job=fields["last_job"],
+            last_skip=fields["last_skip"],
+            skips=fields["skips"],
+            tick=fields["tick"],
+            covered=fields.get("covered"),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the form that is journalled and sent to other nodes."""
+        fields = {
+            "schedule": self.schedule,
+            "after": self.after,
+            "last_run": self.last_run,
+            "last_job": self.last_job,
+            "last_skip": self.last_skip,
+            "skips": self.skips,
+            "tick": self.tick,
+        }
+        # An older release cannot read an entry with `covered`, so it is left out if it can be.
+        return fields | {"covered": self.covered} if self.covered else fields
 
     def follow_clock(self, now: float, missed: tuple[float, float] | None) -> bool:
         """Adjusts to a clock that was set back, and returns whether anything has changed.
@@ -69,16 +92,16 @@ class _CronState:
         self.last_skip = self.last_skip and min(self.last_skip, round(now, 3))
 
 
-class Scheduler:
+class Scheduler(Service):
     def __init__(
         self,
-        table: Table,
+        context: Context,
         admin_executor: AdminExecutor,
         watchers: Watchers,
         journal: Journal,
         fleet: FleetState,
     ) -> None:
-        self._table = table
+        self._context = context
         self._admin_executor = admin_executor
         self._watchers = watchers
         self._journal = journal
@@ -93,15 +116,19 @@ class Scheduler:
 
     def restore(self, saved: Saved) -> None:
         for name, fields in saved.entries["cron"].items():
-            self._places[name] = _CronState(**fields)
+            self._places[name] = _CronState.from_json(fields)
             self._save(name)
 
-    @property
-    def troubles(self) -> Iterator[str]:
-        return (f"cron {name} is overdue: {why}" for name, why in self._troubles.items())
+    def start(self) -> None:
+        self._context.run_in_background(self._run())
 
-    async def run(self, is_over: Callable[[], bool]) -> None:
-        while not is_over():
+    def problems(self) -> Iterator[Problem]:
+        for name, why in self._troubles.items():
+            summary = f"cron {name} is overdue: {why}"
+            yield Problem(ErrorCode.CRON_OVERDUE, summary, {"cron": name}, TRY_CHECK)
+
+    async def _run(self) -> None:
+        while not self._context.is_closing:
             self._follow_config()
             now = time.time()
             self._firing = {name: task for name, task in self._firing.items() if not task.done()}
@@ -112,10 +139,10 @@ class Scheduler:
 
     async def run_now(self, name: str, by: str) -> dict[str, Any]:
         self._follow_config()
-        crons = self._table.config.crons
+        crons = self._context.config.crons
         if name not in crons:
             raise Error(f"there is no cron {name[:100]!r}{suggest(name, crons)}")
-        if not crons[name].runs_on(node := self._table.config.common.node):
+        if not crons[name].runs_on(node := self._context.config.common.node):
             return {"id": None, "done": f"published nothing: {name} does not list {node}"}
         firing = asyncio.create_task(self._fire(crons[name], random_hex(6), by))
         if not (await asyncio.wait([firing], timeout=_SLOW_CONFIRM))[0]:
@@ -135,7 +162,7 @@ class Scheduler:
                 await self._admin_executor.do(lambda admin: admin.jobs.states(ids)) if ids else {}
             )
         self._follow_config()
-        config = self._table.config
+        config = self._context.config
         return [
             {
                 "name": name,
@@ -157,11 +184,11 @@ class Scheduler:
 
     def _why_overdue(self, cron: Cron) -> str | None:
         is_due = self._next[cron.name] <= time.time() and self._is_ours(cron.name)
-        outage = self._watchers.of(self._table.config.broker_of_cron(cron)).trouble
+        outage = self._watchers.of(self._context.config.broker_of_cron(cron)).trouble
         return (outage if is_due else None) or self._troubles.get(cron.name)
 
     def _follow_config(self) -> None:
-        crons = self._table.config.crons
+        crons = self._context.config.crons
         for name in self._places.keys() - crons.keys():
             for known in (self._places, self._next, self._missed, self._troubles):
                 known.pop(name, None)
@@ -184,15 +211,15 @@ class Scheduler:
         self._save(name)
 
     def _is_ours(self, name: str) -> bool:
-        config = self._table.config
+        config = self._context.config
         if (cron := config.crons[name]).scope == "once":
             return self._fleet.leads(_TOPIC, name)
         return cron.runs_on(config.common.node)
 
     def _shared_places(self) -> dict[str, Any]:
-        crons = self._table.config.crons
+        crons = self._context.config.crons
         once = (name for name in self._places if name in crons and crons[name].scope == "once")
-        return {name: self._places[name].saved() for name in once}
+        return {name: self._places[name].to_json() for name in once}
 
     def _follow_peer(self, places: dict[str, Any]) -> None:
         """So that whoever leads next goes on from the last tick."""
@@ -207,8 +234,8 @@ class Scheduler:
             if theirs["tick"] - now > _CORRECTION or _ran_early(theirs["tick"], ours.covered, now):
                 continue  # that node has yet to notice that the clock was set back
             if (theirs["tick"], theirs["last_run"] or 0) > (ours.tick, ours.last_run or 0):
-                for field in ("last_run", "last_job", "last_skip", "skips"):
-                    setattr(ours, field, theirs[field])
+                ours.last_run, ours.last_job = theirs["last_run"], theirs["last_job"]
+                ours.last_skip, ours.skips = theirs["last_skip"], theirs["skips"]
                 self._pass(name, theirs["tick"], theirs["tick"])
 
     async def _fire_due(self, name: str) -> None:
@@ -232,16 +259,16 @@ class Scheduler:
 
     def _note_trouble(self, name: str, why: str) -> None:
         if name not in self._troubles:
-            self._table.events.emit("failed", name, why, "cron", logging.ERROR)
+            self._context.events.emit("failed", name, why, "cron", logging.ERROR)
         self._troubles[name] = why
 
     def _log_late_failure(self, name: str, firing: asyncio.Task[Any]) -> None:
         if not firing.cancelled() and (error := firing.exception()):
-            self._table.events.emit("failed", name, str(error), "cron", logging.ERROR)
+            self._context.events.emit("failed", name, str(error), "cron", logging.ERROR)
 
     def _due(self, name: str) -> tuple[Cron, int, float] | None:
         """The tick to publish, and the time up to which that leaves nothing due."""
-        config, now = self._table.config, time.time()
+        config, now = self._context.config, time.time()
         self._follow_config()  # after `now` is read, so that no tick up to then is still covered
         cron, place = config.crons.get(name), self._places.get(name)
         if not cron or not place or not (tick := due_tick(cron, place.after, now)):
@@ -261,7 +288,7 @@ class Scheduler:
             self._save(name)
 
     async def _fire(self, cron: Cron, run: str, by: str | None) -> tuple[str | None, bool]:
-        place, node = self._places[cron.name], self._table.config.common.node
+        place, node = self._places[cron.name], self._context.config.common.node
         job_id = f"cron-{cron.series_on(node)}-{run}"
         if place.covered:  # a run under the wrong clock may have had this id
             job_id = await self._admin_executor.do(lambda admin: admin.jobs.unused_id(job_id))
@@ -271,7 +298,7 @@ class Scheduler:
         now = time.time()
         if cron.scope == "once":
             self._fleet.hurry()
-        events = self._table.events
+        events = self._context.events
         if is_new:
             place.last_run, place.last_job, place.skips = round(now, 3), found, 0
             if by:
@@ -287,7 +314,7 @@ class Scheduler:
 
     def _save(self, name: str) -> None:
         if place := self._places.get(name):
-            self._journal.put("cron", name, place.saved())
+            self._journal.put("cron", name, place.to_json())
 
 
 def _ran_early(tick: int, covered: list[float] | None, now: float) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.deploy.arrival import SharedArrival
 from amqpmgr.dispatcher.deploy.consumer_count import ConsumerCount
 from amqpmgr.dispatcher.deploy.readiness import Outcomes, await_starts, with_last_lines
@@ -14,13 +15,20 @@ from amqpmgr.dispatcher.supervisor.table import Table
 
 class RestartBatch:
     def __init__(
-        self, table: Table, pool: Pool, count: ConsumerCount, monitor: QueueMonitor, by: str
+        self,
+        context: Context,
+        table: Table,
+        pool: Pool,
+        count: ConsumerCount,
+        monitor: QueueMonitor,
+        by: str,
     ) -> None:
+        self._context = context
         self._table = table
         self._pool = pool
         self._program = pool.program
         self._count = count
-        config, self._shared = table.config, None
+        config, self._shared = context.config, None
         if not pool.program.is_worker and any(
             config.is_shared(pool.program, q) for q in pool.queues
         ):
@@ -70,7 +78,7 @@ class RestartBatch:
         if program.is_worker:
             # One that was adopted a moment ago has not said yet.
             return insists or any(member.stat("subscribed") is not False for member in old)
-        if not self._table.config.is_on_broker(program):
+        if not self._context.config.is_on_broker(program):
             return False
         queues = {queue for member in old for queue in member.queues}
         counts = await self._count.begin(queues)

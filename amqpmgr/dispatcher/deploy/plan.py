@@ -80,13 +80,6 @@ def is_outdated(member: Process, fingerprint: str) -> bool:
     return member.wanted and running != fingerprint
 
 
-def configured_size(pool: Pool, program: Program) -> int:
-    if not program.bounds:
-        return program.numprocs
-    least, most = program.bounds
-    return min(max(len(pool.members), least), most)
-
-
 def surplus(pool: Pool, size: int) -> list[Process]:
     return sorted(pool.members.values(), key=lambda member: member.index)[size:]
 
@@ -129,7 +122,7 @@ def _change(
 ) -> PoolChange:
     # What an operator scaled stays so, until the config's own counts change.
     is_kept = numprocs is None or (numprocs, program.bounds) == (pool.numprocs, pool.bounds)
-    size = len(pool.members) if is_kept else configured_size(pool, program)
+    size = len(pool.members) if is_kept else pool.configured_size(program)
     leaving = set(surplus(pool, size))
     outdated = sum(
         is_outdated(member, config.launch(program, queues, member.index).fingerprint)

@@ -1,8 +1,11 @@
 """Replaces processes that have grown too large or too old, or have done their share of work."""
 
+import asyncio
 import zlib
 
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.deploy.replacements import Replacements
+from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.spawn.child import Child
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
@@ -14,28 +17,36 @@ _LOOKS_PER_SECOND = 250  # beyond this many processes with limits, each is looke
 _YOUNGEST_FOR_MEMORY = 5.0
 
 
-class Recycler:
-    def __init__(self, table: Table, replacements: Replacements) -> None:
+class Recycler(Service):
+    def __init__(self, context: Context, table: Table, replacements: Replacements) -> None:
+        self._context = context
         self._table = table
         self._replacements = replacements
-        self.interval = 1.0
 
-    def check(self) -> None:
+    def start(self) -> None:
+        self._context.run_in_background(self._run())
+
+    async def _run(self) -> None:
+        while not self._context.is_closing:
+            await asyncio.sleep(self._check())
+
+    def _check(self) -> float:
+        """Begins the replacements that are due, and returns the seconds until the next check."""
         watched = [
             (pool, member)
             for pool in self._table.all_pools()
             if pool.program.max_memory or pool.program.max_age or pool.program.max_messages
             for member in pool.members.values()
         ]
-        self.interval = max(1.0, len(watched) / _LOOKS_PER_SECOND) if watched else 2.0
         due = []
         for pool, member in watched:
             if not member.child or not self._replacements.may_begin(member):
                 continue
             if reason := reason_to_recycle(pool, member, member.child):
-                self._table.events.emit("recycled", member.name, f"is to be replaced: {reason}")
+                self._context.events.emit("recycled", member.name, f"is to be replaced: {reason}")
                 due.append(member)
         self._replacements.begin(due, "recycling")
+        return max(1.0, len(watched) / _LOOKS_PER_SECOND) if watched else 2.0
 
 
 def reason_to_recycle(pool: Pool, member: Process, child: Child) -> str | None:

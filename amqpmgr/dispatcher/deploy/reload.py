@@ -9,6 +9,7 @@ from amqpmgr.config.loader import load
 from amqpmgr.config.model import Config
 from amqpmgr.config.program import Program
 from amqpmgr.control.server import Caller
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.deploy.plan import (
     PoolChange,
     is_outdated,
@@ -19,6 +20,7 @@ from amqpmgr.dispatcher.deploy.plan import (
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
+from amqpmgr.dispatcher.monitor.declaring import Declaring
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
@@ -33,46 +35,100 @@ class Scope(NamedTuple):
     restart_all: bool = False  # also restart what has `autostart`, and stop the rest
 
 
-async def reload(
-    table: Table, restarter: Restarter, caller: Caller, scope: Scope, dry_run: bool
-) -> dict[str, Any]:
-    old = table.config
-    new = old if scope.remove else load(old.path, old.common.node)
-    destinations = replace(
-        new.destinations, amqp=old.amqp, beanstalk=old.beanstalk, store=old.destinations.store
-    )
-    programs = _programs(old, new, scope)
-    config = replace(
-        old, programs=programs, destinations=destinations, alerts=new.alerts, crons=new.crons
-    )
-    steps = plan(table.all_pools(), config)
-    if names := scope.remove or scope.only:
-        steps = [step for step in steps if step.prefix in names]
-    table.require_room((step.program, step.queues, step.growth) for step in steps if step.program)
-    described = [(step.prefix, line) for step in steps for line in step.described()]
-    defined = destinations.defined.items()
-    lines = [f"declare {n}" for n, queue in defined if queue != old.destinations.defined.get(n)]
-    lines += (line for _, line in described)
-    lines += (*_updates("alert", old.alerts, new.alerts), *_updates("cron", old.crons, new.crons))
-    outcome = Restart(caller.name, caller.progress, notes=list(new.warnings))
-    if not dry_run:
-        action = "reload, and restart everything" if scope.restart_all else "reload"
-        table.events.emit("command", "config", "\n".join((action, *lines)), caller.name, NOTICE)
-        for line in lines:
-            caller.progress(line)
-        await apply_plan(table, restarter, config, steps, outcome, scope.restart_all)
-        outcome.notes += await table.declaring.mismatches()
-    if outcome.errors:
-        raise Error(config.redact("\n".join(outcome.errors)))
-    before, after = ({program.prefix for program in c.programs.values()} for c in (old, config))
-    return {
-        "plan": lines,
-        "added": sorted(after - before),
-        "changed": sorted(before & after & {prefix for prefix, _ in described}),
-        "removed": sorted(before - after),
-        "needs_new_daemon": needing_new_daemon(old, new),
-        "notes": outcome.notes,
-    }
+class Reloader:
+    def __init__(
+        self, context: Context, table: Table, restarter: Restarter, declaring: Declaring
+    ) -> None:
+        self._context = context
+        self._table = table
+        self._restarter = restarter
+        self._declaring = declaring
+
+    async def reload(self, caller: Caller, scope: Scope, dry_run: bool) -> dict[str, Any]:
+        table, old = self._table, self._context.config
+        new = old if scope.remove else load(old.path, old.common.node)
+        destinations = replace(
+            new.destinations, amqp=old.amqp, beanstalk=old.beanstalk, store=old.destinations.store
+        )
+        programs = _programs(old, new, scope)
+        config = replace(
+            old, programs=programs, destinations=destinations, alerts=new.alerts, crons=new.crons
+        )
+        steps = plan(table.all_pools(), config)
+        if names := scope.remove or scope.only:
+            steps = [step for step in steps if step.prefix in names]
+        table.require_room(
+            (step.program, step.queues, step.growth) for step in steps if step.program
+        )
+        described = [(step.prefix, line) for step in steps for line in step.described()]
+        defined = destinations.defined.items()
+        lines = [f"declare {n}" for n, queue in defined if queue != old.destinations.defined.get(n)]
+        lines += (line for _, line in described)
+        lines += (
+            *_updates("alert", old.alerts, new.alerts),
+            *_updates("cron", old.crons, new.crons),
+        )
+        outcome = Restart(caller.name, caller.progress, notes=list(new.warnings))
+        if not dry_run:
+            action = "reload, and restart everything" if scope.restart_all else "reload"
+            self._context.events.emit(
+                "command", "config", "\n".join((action, *lines)), caller.name, NOTICE
+            )
+            for line in lines:
+                caller.progress(line)
+            await self.apply(config, steps, outcome, scope.restart_all)
+            outcome.notes += await self._declaring.mismatches()
+        if outcome.errors:
+            raise Error(config.redact("\n".join(outcome.errors)))
+        before, after = ({program.prefix for program in c.programs.values()} for c in (old, config))
+        return {
+            "plan": lines,
+            "added": sorted(after - before),
+            "changed": sorted(before & after & {prefix for prefix, _ in described}),
+            "removed": sorted(before - after),
+            "needs_new_daemon": needing_new_daemon(old, new),
+            "notes": outcome.notes,
+        }
+
+    def apply(
+        self, config: Config, steps: list[PoolChange], restart: Restart, restart_all: bool = False
+    ) -> Awaitable[None]:
+        """Changes what is wanted at once. The outcome is in `restart` when the result is done."""
+        table = self._table
+        self._context.config = config
+        self._declaring.begin(config.destinations)
+        leaving = [p for step in steps if step.pool for p in surplus(step.pool, step.size)]
+        table.remove_pools(
+            (step.pool for step in steps if step.pool and not step.program), restart.by
+        )
+        table.retire(leaving, restart.by)  # first, so that their names are free
+        outdated = []
+        for step in steps:
+            if step.pool and step.program:
+                step.pool.program, step.pool.queues = step.program, step.queues
+                outdated += _update_members(table, step.pool)
+        # Nothing from here to the start touches a child, so a count is saved with its processes.
+        added = [new for step in steps if step.program for new in _grow(table, step, step.program)]
+        # One that holds a port may only have been renamed.
+        holders = [
+            p for p in leaving if p.program.name not in config.programs and not p.program.overlap
+        ]
+        table.start(added, restart.by, after=holders)
+        old_children = set()
+        if restart_all:
+            old_children = {process.child for process in table.processes if process.child}
+            table.stop((m for m in _members(table, autostart=False) if m.wanted), restart.by)
+            starting = set(added)
+            outdated = [m for m in _members(table, autostart=True) if m not in starting]
+
+        def is_needed(member: Process) -> bool:
+            newest = table.newest_launch(table.processes[member], member.index)
+            return member.child in old_children or is_outdated(member, newest.fingerprint)
+
+        restart.is_needed = is_needed
+        return _finish(
+            await_starts(added), self._restarter.run(outdated, restart), leaving, restart
+        )
 
 
 def _updates(kind: str, old: Mapping[str, object], new: Mapping[str, object]) -> Iterator[str]:
@@ -88,46 +144,6 @@ def _programs(old: Config, new: Config, scope: Scope) -> Mapping[str, Program]:
     kept = {name: program for name, program in old.programs.items() if program.prefix not in names}
     taken = {n: p for n, p in new.programs.items() if p.prefix in (scope.only or ())}
     return kept | taken
-
-
-def apply_plan(
-    table: Table,
-    restarter: Restarter,
-    config: Config,
-    steps: list[PoolChange],
-    restart: Restart,
-    restart_all: bool = False,
-) -> Awaitable[None]:
-    """Changes what is wanted at once. The outcome is in `restart` when the result is done."""
-    table.use(config)
-    leaving = [p for step in steps if step.pool for p in surplus(step.pool, step.size)]
-    table.remove_pools((step.pool for step in steps if step.pool and not step.program), restart.by)
-    table.retire(leaving, restart.by)  # first, so that their names are free
-    outdated = []
-    for step in steps:
-        if step.pool and step.program:
-            step.pool.program, step.pool.queues = step.program, step.queues
-            outdated += _update_members(table, step.pool)
-    # Nothing from here to the start touches a child, so a count is saved with its processes.
-    added = [new for step in steps if step.program for new in _grow(table, step, step.program)]
-    # One that holds a port may only have been renamed.
-    holders = [
-        p for p in leaving if p.program.name not in config.programs and not p.program.overlap
-    ]
-    table.start(added, restart.by, after=holders)
-    old_children = set()
-    if restart_all:
-        old_children = {process.child for process in table.processes if process.child}
-        table.stop((m for m in _members(table, autostart=False) if m.wanted), restart.by)
-        starting = set(added)
-        outdated = [m for m in _members(table, autostart=True) if m not in starting]
-
-    def is_needed(member: Process) -> bool:
-        newest = table.newest_launch(table.processes[member], member.index)
-        return member.child in old_children or is_outdated(member, newest.fingerprint)
-
-    restart.is_needed = is_needed
-    return _finish(await_starts(added), restarter.run(outdated, restart), leaving, restart)
 
 
 def _members(table: Table, autostart: bool) -> list[Process]:

@@ -2,25 +2,23 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterable
-from typing import Any
+from collections.abc import Iterable
 
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
 from amqpmgr.dispatcher.spawn.child import Child
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
 
-InBackground = Callable[[Coroutine[Any, Any, Any]], None]
-
 _PAUSE_AFTER_FAILURE = 60.0
 
 
 class Replacements:
-    def __init__(self, table: Table, restarter: Restarter, in_background: InBackground) -> None:
+    def __init__(self, context: Context, table: Table, restarter: Restarter) -> None:
+        self._context = context
         self._table = table
         self._restarter = restarter
-        self._in_background = in_background
         self._in_hand: set[Child] = set()
 
     def may_begin(self, member: Process) -> bool:
@@ -33,7 +31,7 @@ class Replacements:
                 self._in_hand.add(member.child)
                 by_pool[self._table.processes[member]][member.child] = member
         for group in by_pool.values():
-            self._in_background(self._replace(group, by))
+            self._context.run_in_background(self._replace(group, by))
 
     async def _replace(self, members: dict[Child, Process], by: str) -> None:
         restart = Restart(by, is_needed=lambda m: m.child in members, loads_new_code=False)

@@ -9,6 +9,7 @@ from math import ceil
 from weakref import WeakValueDictionary
 
 from amqpmgr.control.protocol import State
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.deploy.batch import RestartBatch
 from amqpmgr.dispatcher.deploy.consumer_count import ConsumerCount
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures, some_of
@@ -36,7 +37,8 @@ class Restart:
 
 
 class Restarter:
-    def __init__(self, table: Table, monitor: QueueMonitor) -> None:
+    def __init__(self, context: Context, table: Table, monitor: QueueMonitor) -> None:
+        self._context = context
         self._table = table
         self._monitor = monitor
         self._foreign_consumers: dict[str, int] = {}
@@ -81,7 +83,9 @@ class Restarter:
             is_verified, replaced = True, 0
             for done in range(0, len(lineages), size):
                 count = ConsumerCount(self._table, watcher, pool.queues, self._foreign_consumers)
-                batch = RestartBatch(self._table, pool, count, self._monitor, restart.by)
+                batch = RestartBatch(
+                    self._context, self._table, pool, count, self._monitor, restart.by
+                )
                 await batch.run(lineages[done : done + size], restart.is_needed)
                 restart.draining += batch.draining
                 is_verified &= batch.is_verified
@@ -97,7 +101,7 @@ class Restarter:
         if stopped := sum(not member or not member.wanted for member in members):
             restart.notes.append(f"{pool}: {stopped} were stopped meanwhile, and stay so")
         if not is_verified:
-            is_in_fleet = bool(self._table.config.fleet.name)
+            is_in_fleet = bool(self._context.config.fleet.name)
             restart.notes.append(
                 f"{pool}: unverified: the new processes lived startsecs, but were not seen to "
                 "subscribe" + "; in a fleet, that needs management_url or reports" * is_in_fleet
@@ -111,7 +115,7 @@ class Restarter:
                 f"{some_of(failing)} cannot start, so no other is stopped; mend or stop that first"
             )
             restart.errors.append(f"{pool}: {text}")
-            self._table.events.emit("restart_failed", str(pool), text, restart.by, logging.ERROR)
+            self._context.events.emit("restart_failed", str(pool), text, restart.by, logging.ERROR)
         return not failing
 
     def _fail(self, pool: Pool, errors: list[str], done: int, total: int, restart: Restart) -> None:
@@ -119,7 +123,7 @@ class Restarter:
         summary = f"the restart stopped after {done} of {total}; {serving} go on serving"
         restart.errors += [*errors, f"{pool}: {summary}"]
         text = "\n".join((summary, *errors))
-        self._table.events.emit("restart_failed", str(pool), text, restart.by, logging.ERROR)
+        self._context.events.emit("restart_failed", str(pool), text, restart.by, logging.ERROR)
 
 
 def _turn(pool: Pool) -> object:

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Iterable
 
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.deploy.replacements import Replacements
 from amqpmgr.dispatcher.monitor.management_snapshot import LAG
 from amqpmgr.dispatcher.supervisor.liveness import Finding
@@ -19,7 +20,8 @@ _SMALLEST_BUDGET = 3
 
 
 class Stalls:
-    def __init__(self, table: Table, replacements: Replacements) -> None:
+    def __init__(self, context: Context, table: Table, replacements: Replacements) -> None:
+        self._context = context
         self._table = table
         self._replacements = replacements
         self._replaced_at: deque[float] = deque()
@@ -32,7 +34,7 @@ class Stalls:
             before, finding = member.liveness.finding, examine(member, now)
             member.liveness.finding = finding
             if finding and finding.health != (before and before.health):
-                self._table.events.emit(
+                self._context.events.emit(
                     finding.health, member.name, finding.reason, level=logging.WARNING
                 )
             if finding and finding.health == "stalled" and self._replacements.may_begin(member):

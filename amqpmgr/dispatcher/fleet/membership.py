@@ -6,29 +6,36 @@ from amqpmgr.control.arguments import Flag, Text
 from amqpmgr.control.commands import COMMANDS, handlers_of, handles
 from amqpmgr.control.protocol import Json, Request
 from amqpmgr.control.server import Caller, Execute
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.fleet.nodes import Nodes
 from amqpmgr.dispatcher.fleet.routing import Router
 from amqpmgr.dispatcher.fleet.state import FleetState
+from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.fleet.member import Member
 from amqpmgr.util.errors import UsageError
+from amqpmgr.util.problems import Problem
 
 _WHERE = ("node", "fleet")
 
 
-class Membership:
-    def __init__(self, table: Table, here: Execute) -> None:
-        config = table.config
+class Membership(Service):
+    def __init__(self, context: Context, table: Table, here: Execute) -> None:
+        config = context.config
+        self._context = context
         self._here = here
         self._member = Member(config.fleet, config.amqp, config.common.node, self._from_a_peer)
-        self.nodes = Nodes(table, self._member)
+        self.nodes = Nodes(context, table, self._member)
         self.fleet = FleetState(self._member)
-        self._router = Router(table, self._member, self.nodes, here)
+        self._router = Router(context, self._member, self.nodes, here)
 
-    async def run(self) -> None:
-        await self._member.run(self._describe)
+    def start(self) -> None:
+        self._context.run_in_background(self._member.run(self._describe))
 
-    async def leave(self) -> None:
+    def problems(self) -> list[Problem]:
+        return self.nodes.problems()
+
+    async def stop(self) -> None:
         await self._member.leave(self._describe())
 
     async def execute(self, request: Request, caller: Caller) -> Any:

@@ -11,19 +11,22 @@ from amqpmgr import __version__
 from amqpmgr.config.advice import NEEDS_REDIS, uses_jobs
 from amqpmgr.control.protocol import Json, State
 from amqpmgr.control.status_text import moment, span
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.supervisor.health import health
 from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.fleet.member import Member
 from amqpmgr.fleet.roster import Peer
 from amqpmgr.util import procfs
 from amqpmgr.util.errors import Error, suggest
+from amqpmgr.util.problems import ErrorCode, Problem, WarningCode
 
 _JOINING_TAKES = 7.0
 _SKEW_WORTH_TELLING = 10.0
 
 
 class Nodes:
-    def __init__(self, table: Table, member: Member) -> None:
+    def __init__(self, context: Context, table: Table, member: Member) -> None:
+        self._context = context
         self._table = table
         self._member = member
         self._roster = member.roster
@@ -36,7 +39,7 @@ class Nodes:
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "version": __version__,
-            "web": self._table.config.web.url,
+            "web": self._context.config.web.url,
             "load": round(os.getloadavg()[0], 2),
             "cpus": len(os.sched_getaffinity(0)),
             "free_memory": procfs.available_memory(),
@@ -47,7 +50,7 @@ class Nodes:
 
     def described(self) -> Json:
         roster, now = self._roster, time.monotonic()
-        leader, name = roster.leader(now), self._table.config.common.node
+        leader, name = roster.leader(now), self._context.config.common.node
         nodes: list[Json] = [
             {"name": peer.name, "state": peer.state(now), "last_seen": _last_seen(peer)}
             | {"leads": peer is leader, "is_here": False, **peer.beat["facts"]}
@@ -63,29 +66,32 @@ class Nodes:
             for node in nodes
             if node["failing"] and node["state"] == "up"
         )
+        losses = (self.losses() or {}).values()
         return {
-            "fleet": self._table.config.fleet.name,
+            "fleet": self._context.config.fleet.name,
             "nodes": nodes,
-            "problems": [*self.problems(), *(self.losses() or {}).values(), *failing],
-            "warnings": list(self.warnings()),
+            "problems": [*(problem.text for problem in (*self._errors(), *losses)), *failing],
+            "warnings": [warning.text for warning in self._warnings()],
         }
 
-    def problems(self) -> Iterator[str]:
-        """Those that this node has, as a member."""
-        config, now = self._table.config, time.monotonic()
+    def problems(self) -> list[Problem]:
+        """Returns the problems that this node has as a member of the fleet."""
+        return [*self._errors(), *(self.losses() or {}).values(), *self._warnings()]
+
+    def _errors(self) -> Iterator[Problem]:
+        config, now = self._context.config, time.monotonic()
         if isolation := self.isolation():
-            yield isolation
+            yield Problem(ErrorCode.FLEET_UNREACHABLE, isolation)
         places = defaultdict(list)
         for twin in self._roster.twins(now):
             places[twin.name].append("pid {pid} on {host}".format_map(twin.beat["facts"]))
         for name, where in places.items():
-            yield (
-                f"{len(where)} nodes are named {name}: {' and '.join(where)}"
-                "\n  try: give each its own node in [common]"
-            )
+            summary = f"{len(where)} nodes are named {name}: {' and '.join(where)}"
+            advice = "give each its own node in [common]"
+            yield Problem(ErrorCode.FLEET_DUPLICATE_NODE, summary, {"node": name}, advice)
         store = config.destinations.store
         if store and not store.redis and (uses_jobs(config) or store.exists()):
-            yield NEEDS_REDIS
+            yield Problem.from_text(ErrorCode.FLEET_NEEDS_REDIS, NEEDS_REDIS)
 
     def isolation(self) -> str | None:
         roster, now = self._roster, time.monotonic()
@@ -99,27 +105,35 @@ class Nodes:
     def is_led_from_here(self) -> bool:
         return bool(self._roster.me) and self._roster.leader(time.monotonic()) is self._roster.me
 
-    def losses(self) -> dict[str, str] | None:
+    def losses(self) -> dict[str, Problem] | None:
         """By node. None while it is cut off itself, and cannot tell."""
         if not self._roster.is_complete(now := time.monotonic()):
             return None
         return {
-            peer.name: f"{peer.name} is {absence(peer)}"
-            f"\n  try: if it is gone for good, amqpmgr nodes --forget {peer.name}"
+            peer.name: Problem(
+                WarningCode.FLEET_NODE_LOST,
+                f"{peer.name} is {absence(peer)}",
+                {"node": peer.name},
+                f"if it is gone for good, amqpmgr nodes --forget {peer.name}",
+            )
             for peer in self._roster.listed()
             if peer.state(now) == "lost"
         }
 
-    def warnings(self) -> Iterator[str]:
-        yield from self._member.warnings
+    def _warnings(self) -> Iterator[Problem]:
+        for warning in self._member.warnings:
+            yield Problem(WarningCode.FLEET_MESSAGES_IGNORED, warning)
         for peer in self._roster.up(time.monotonic()):
             if abs(skew := peer.beat["time"] - _last_seen(peer)) > _SKEW_WORTH_TELLING:
                 way = "ahead of" if skew > 0 else "behind"
-                yield f"the clock of {peer.name} is {span(abs(skew))} {way} this node's"
+                summary = f"the clock of {peer.name} is {span(abs(skew))} {way} this node's"
+                yield Problem(WarningCode.FLEET_CLOCK_SKEW, summary, {"node": peer.name})
         names = {peer.name for peer in self._roster.listed()}
-        for cron in self._table.config.crons.values() if self.losses() is not None else ():
+        for cron in self._context.config.crons.values() if self.losses() is not None else ():
             for name in (name for name in cron.nodes if name not in names):
-                yield f"[cron:{cron.name}] names {name}, no node of the fleet{suggest(name, names)}"
+                hint = suggest(name, names)
+                summary = f"[cron:{cron.name}] names {name}, no node of the fleet{hint}"
+                yield Problem(WarningCode.FLEET_UNKNOWN_NODE, summary, {"node": name})
 
     def named(self, name: str) -> list[Peer]:
         listed = self._roster.listed()
@@ -143,7 +157,7 @@ class Nodes:
             if self._told and state != self._told.get(name):
                 level = logging.WARNING if state == "lost" else logging.INFO
                 text = "has left" if state == "left" else f"is {state}"
-                self._table.events.emit(f"node_{state}", name, text, level=level)
+                self._context.events.emit(f"node_{state}", name, text, level=level)
         self._told = states
 
 

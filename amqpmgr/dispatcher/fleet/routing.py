@@ -9,8 +9,8 @@ from amqpmgr.control.arguments import Targets
 from amqpmgr.control.commands import COMMANDS, Command, InFleet
 from amqpmgr.control.protocol import Json, Request
 from amqpmgr.control.server import Caller, Execute
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.fleet.nodes import Nodes, absence
-from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.fleet.member import Member
 from amqpmgr.fleet.roster import Peer
 from amqpmgr.util.errors import Error, FleetError, UsageError
@@ -19,15 +19,15 @@ _QUESTION_TIMEOUT = 3.0
 
 
 class Router:
-    def __init__(self, table: Table, member: Member, nodes: Nodes, here: Execute) -> None:
-        self._table = table
+    def __init__(self, context: Context, member: Member, nodes: Nodes, here: Execute) -> None:
+        self._context = context
         self._member = member
         self._roster = member.roster
         self._nodes = nodes
         self._here = here
 
     async def to_node(self, name: str, request: Request, caller: Caller) -> Any:
-        is_here = name == self._table.config.common.node
+        is_here = name == self._context.config.common.node
         if is_here and not self._roster.twins(time.monotonic()):
             return await self._here(request, caller)
         if not any(peer.name == name for peer in self._roster.up(time.monotonic())):
@@ -68,7 +68,7 @@ class Router:
     def _fleet_command(self, request: Request) -> Command:
         """Returns the command of a request. Raises if the request cannot apply to every node."""
         name, given = request
-        command, config = COMMANDS.get(name), self._table.config
+        command, config = COMMANDS.get(name), self._context.config
         if not command or command.in_fleet is InFleet.REFUSED:
             raise UsageError(f"{name[:40]} is not a command for a whole fleet")
         cron = config.crons.get(str(given.get("name"))) if name == "cron run" else None

@@ -8,13 +8,15 @@ import select
 import stat
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from amqpmgr.config.launch import LogSpec
+from amqpmgr.dispatcher.service import Service
 from amqpmgr.util import files
 from amqpmgr.util.errors import cause
+from amqpmgr.util.problems import TRY_CHECK, ErrorCode, Problem
 
 _STANDARD_STREAMS = {
     name: number
@@ -174,7 +176,7 @@ def standard_stream(path: str) -> int | None:
     return None
 
 
-class Logs:
+class Logs(Service):
     """Gives all who name one file the same Log, so that it has a single writer."""
 
     def __init__(self) -> None:
@@ -194,14 +196,13 @@ class Logs:
         found.spec = spec
         return found
 
-    @property
-    def troubles(self) -> list[str]:
-        logs = (*self._files.values(), *self._streams.values())
-        for found in logs:
+    def problems(self) -> Iterator[Problem]:
+        for found in (*self._files.values(), *self._streams.values()):
             found.recheck()
-        return [found.trouble for found in logs if found.trouble]
+            if found.trouble:
+                yield Problem(ErrorCode.LOG_FAILING, found.trouble, advice=TRY_CHECK)
 
-    def flush(self) -> None:
+    def close(self) -> None:
         deadline = time.monotonic() + 2
         for stream in self._streams.values():
             stream.flush(deadline)

@@ -15,15 +15,20 @@ class OwnLogs(logging.Handler):
         self, common: Common, logs: Logs, redact: Callable[[str], str], echo: bool
     ) -> None:
         super().__init__()
+        self._common = common
         self._levels = common.level
         self._redact = redact
-        self.access = logs.get(LogSpec(common.access_log, common.log_maxbytes, common.log_backups))
-        self.error = logs.get(LogSpec(common.error_log, common.log_maxbytes, common.log_backups))
+        self._access = logs.get(LogSpec(common.access_log, common.log_maxbytes, common.log_backups))
+        self._error = logs.get(LogSpec(common.error_log, common.log_maxbytes, common.log_backups))
         self._echo = logs.get(LogSpec("/dev/stdout", 0, 0)) if echo else None
         logging.addLevelName(NOTICE, "NOTICE")
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
 
     def install(self) -> None:
+        """Raises Error if either log cannot be written."""
+        for key, destination in (("access_log", self._access), ("error_log", self._error)):
+            with self._common.using(key, destination.spec.pattern):
+                destination.probe()
         logging.getLogger("amqpmgr").setLevel(
             logging.DEBUG if "DEBUG" in self._levels else logging.INFO
         )
@@ -36,7 +41,7 @@ class OwnLogs(logging.Handler):
         # Indented, no line of a child's output can pass for an entry.
         text = self._redact(self.format(record)).replace("\n", "\n    ")
         line = f"{text}\n".encode(errors="backslashreplace")
-        destination: Log = self.error if record.levelno >= logging.WARNING else self.access
+        destination: Log = self._error if record.levelno >= logging.WARNING else self._access
         destination.write(line)
         if self._echo and self._echo is not destination:
             self._echo.write(line)

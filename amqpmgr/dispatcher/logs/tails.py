@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable
 
 from amqpmgr.control.logs import Line, LogReader
+from amqpmgr.dispatcher.service import Service
 from amqpmgr.util.threads import in_thread
 
 _KEPT_FOR = 30.0
 _MOST_KEPT = 32
 
 
-class Tails:
+class Tails(Service):
     def __init__(self, redact: Callable[[str], str]) -> None:
         self._redact = redact
         self._readers: dict[str, tuple[LogReader, float]] = {}  # the longest unused first
@@ -23,6 +24,7 @@ class Tails:
             self._readers[follower] = reader, time.monotonic()
         return lines
 
-    def close_unused(self) -> None:
+    def repair(self) -> None:
+        """Drops the readers of followers that have stopped asking."""
         recent = list(self._readers.items())[-_MOST_KEPT:]
         self._readers = {k: v for k, v in recent if time.monotonic() - v[1] < _KEPT_FOR}

@@ -27,8 +27,8 @@ class AlarmProbe:
     @property
     def refusal(self) -> str | None:
         """Any other trouble is an outage, which is told of elsewhere."""
-        trouble = self._link.error or ""
-        return f"no broker alarm can be seen: {trouble}" if "ACCESS_REFUSED" in trouble else None
+        reason = self._link.permission_error
+        return reason and f"no broker alarm can be seen: {reason}"
 
     def stop(self) -> None:
         self._link.stop()

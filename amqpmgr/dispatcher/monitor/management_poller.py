@@ -5,6 +5,7 @@ import logging
 import time
 from functools import partial
 
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.monitor.management_snapshot import (
     LAG,
     BrokerFacts,
@@ -26,7 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class ManagementPoller:
-    def __init__(self, table: Table) -> None:
+    def __init__(self, context: Context, table: Table) -> None:
+        self._context = context
         self._table = table
         self.latest: ManagementSnapshot | None = None
         self.facts: BrokerFacts | None = None
@@ -35,7 +37,7 @@ class ManagementPoller:
 
     def is_behind(self, child: Child) -> bool:
         """It may be subscribed, and not yet be in the list."""
-        is_working = bool(self._table.config.amqp.management_url) and not self.trouble
+        is_working = bool(self._context.config.amqp.management_url) and not self.trouble
         return is_working and min(child.uptime, time.monotonic() - self._began_at) < LAG + _INTERVAL
 
     async def run(self) -> None:
@@ -48,9 +50,11 @@ class ManagementPoller:
             }
             facts = None
             try:
-                facts = await in_thread("survey", partial(gather_facts, table.config.destinations))
+                facts = await in_thread(
+                    "survey", partial(gather_facts, self._context.config.destinations)
+                )
                 self.facts = facts
-                take = partial(take_snapshot, table.config.amqp, list(commands))
+                take = partial(take_snapshot, self._context.config.amqp, list(commands))
                 self.latest, self.trouble = await in_thread("survey", take), None
                 pause = max(_INTERVAL, len(self.latest.queues) / _QUEUES_PER_SECOND)
             except NoStatisticsError as error:  # only a command needs them, as a worker reports

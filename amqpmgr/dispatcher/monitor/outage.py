@@ -6,6 +6,7 @@ from typing import Any
 
 from amqpmgr.control.protocol import State
 from amqpmgr.control.status_text import moment
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.monitor.queue_watcher import Watcher
 from amqpmgr.dispatcher.supervisor.table import Table
 
@@ -14,7 +15,8 @@ _NAMES = {"amqp": "broker", "beanstalk": "beanstalkd"}
 
 
 class Outage:
-    def __init__(self, table: Table, broker: str, watcher: Watcher[Any]) -> None:
+    def __init__(self, context: Context, table: Table, broker: str, watcher: Watcher[Any]) -> None:
+        self._context = context
         self._table = table
         self._broker = broker
         self._watcher = watcher
@@ -22,7 +24,7 @@ class Outage:
         self._is_under_way = False
 
     def check(self) -> None:
-        events, name = self._table.events, _NAMES[self._broker]
+        events, name = self._context.events, _NAMES[self._broker]
         if (since := self._watcher.trouble_since) != self._told:  # it may be over already
             self._told, self._is_under_way = since, True
             text = self._watcher.trouble or "it was away for a moment"

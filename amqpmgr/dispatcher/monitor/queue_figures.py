@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
+from amqpmgr.config.model import Config
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.config.queue import (
     TUBE_FIGURES,
@@ -15,7 +16,7 @@ from amqpmgr.config.queue import (
 )
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.monitor.queue_state import traffic
-from amqpmgr.dispatcher.supervisor.table import Table
+from amqpmgr.dispatcher.supervisor.counters import ProgramCounters
 
 # `status` answers at once, so a slow server means the figures of the time before.
 _TIMEOUT = 0.3
@@ -23,18 +24,22 @@ _TIMEOUT = 0.3
 
 class QueueFigures:
     def __init__(
-        self, table: Table, monitor: QueueMonitor, served: Iterable[tuple[Program, Queues]]
+        self,
+        config: Config,
+        counters: ProgramCounters,
+        monitor: QueueMonitor,
+        served: Iterable[tuple[Program, Queues]],
     ) -> None:
         self._watchers, self._watched = monitor.watchers, monitor.queues
-        self._destinations = table.config.destinations
+        self._destinations = config.destinations
         self._brokers: dict[str, str | None] = {}  # for each queue; None if nobody can be asked
         self._side_queues: dict[str, object] = {}  # each with a hint that it may now exist
         self._alternates: dict[str, str | None] = {}  # each with its exchange
         for program, queues in served:
-            broker = program.broker if table.config.is_on_broker(program) else None
+            broker = program.broker if config.is_on_broker(program) else None
             self._brokers |= {queue: broker or self._brokers.get(queue) for queue in queues}
             if program.is_worker and broker == "amqp":
-                failures = table.counters.of(program.name)["failed"]
+                failures = counters.of(program.name)["failed"]
                 self._side_queues |= dict.fromkeys(map(dead_queue, queues), failures)
 
     def add_defined(self) -> None:

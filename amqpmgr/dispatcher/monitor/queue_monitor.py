@@ -3,23 +3,27 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from math import ceil
 
 from amqpmgr.config.model import Config
 from amqpmgr.config.queue import copies
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.fleet.state import FleetState
+from amqpmgr.dispatcher.monitor.declaring import Declaring
 from amqpmgr.dispatcher.monitor.management_poller import ManagementPoller
 from amqpmgr.dispatcher.monitor.outage import Outage
 from amqpmgr.dispatcher.monitor.queue_state import QueueState
-from amqpmgr.dispatcher.monitor.queue_watcher import Watchers
+from amqpmgr.dispatcher.monitor.queue_watcher import QueueWatcher, TubeWatcher, Watchers
 from amqpmgr.dispatcher.monitor.subscribers import SharedSubscriberTracker
 from amqpmgr.dispatcher.monitor.subscriptions import is_young, note_subscriptions
+from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.spawn.child import Child
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
+from amqpmgr.util.problems import TRY_CHECK, ErrorCode, Problem, WarningCode
 
 _QUIET_LOOKS = 250  # in a round; with more queues, those that have no backlog take turns
 _GLANCE_INTERVAL = 0.2
@@ -27,15 +31,19 @@ _NEW_FOR = 3.0
 _TOPIC, _ARRIVING = "subscribed", "arriving"
 
 
-class QueueMonitor:
-    def __init__(self, table: Table, watchers: Watchers, fleet: FleetState) -> None:
+class QueueMonitor(Service):
+    def __init__(self, context: Context, table: Table, fleet: FleetState) -> None:
+        self._context = context
         self._table = table
         self._fleet = fleet
+        config = context.config
+        watchers = Watchers(QueueWatcher(config.destinations), TubeWatcher(config.beanstalk))
         self.watchers = watchers
-        self.outages = {b: Outage(table, b, watchers.of(b)) for b in ("amqp", "beanstalk")}
+        self.declaring = Declaring(watchers.amqp)
+        self.outages = {b: Outage(context, table, b, watchers.of(b)) for b in ("amqp", "beanstalk")}
         self.queues: dict[str, QueueState] = {}
         self.pools: dict[Pool, list[QueueState]] = {}  # those whose queues can be looked at
-        self.management = ManagementPoller(table)
+        self.management = ManagementPoller(context, table)
         self._indexed_for: Config | None = None
         self._round = 0
         self._newcomers: dict[Process, Child] = {}  # commands that may be about to subscribe
@@ -43,9 +51,31 @@ class QueueMonitor:
         self._is_awaited = asyncio.Event()
         table.pool_observers.append(self._outdate_index)
         table.process_observers.append(self._note_change)
-        table.gates.append(self._gate)
+        table.gates += self.declaring.gate, self._gate
         fleet.share(_TOPIC, self._subscribed_commands)
         fleet.share(_ARRIVING, self._arriving_commands)
+
+    def start(self) -> None:
+        config = self._context.config
+        for broker in config.brokers:
+            self.watchers.of(broker).start()
+        if config.amqp.management_url:
+            self._context.run_in_background(self.management.run())
+
+    def problems(self) -> Iterator[Problem]:
+        rabbitmq, management = self.watchers.amqp, self.management
+        for failure in rabbitmq.failures:
+            yield Problem(ErrorCode.DECLARE_FAILED, failure, {"broker": "amqp"}, TRY_CHECK)
+        for mismatch in rabbitmq.mismatches:
+            yield Problem(WarningCode.QUEUE_MISMATCH, mismatch)
+        if management.trouble and not rabbitmq.trouble:
+            yield Problem(WarningCode.MANAGEMENT_API_FAILING, management.trouble)
+        for warning in management.facts.policy_warnings if management.facts else ():
+            yield Problem.from_text(WarningCode.HARMFUL_POLICY, warning)
+
+    def close(self) -> None:
+        for watcher in self.watchers:
+            watcher.stop()
 
     async def look(self) -> dict[Pool, list[QueueState]]:
         """Returns the pools that it has news of."""
@@ -103,7 +133,7 @@ class QueueMonitor:
         return self._first_look
 
     def _is_counted(self, process: Process) -> bool:
-        return not process.program.is_worker and self._table.config.is_on_broker(process.program)
+        return not process.program.is_worker and self._context.config.is_on_broker(process.program)
 
     def _note_change(self, process: Process) -> None:
         child = process.child
@@ -134,7 +164,8 @@ class QueueMonitor:
             if isinstance(queue.subscribers, SharedSubscriberTracker):
                 queue.subscribers.elsewhere = sum(counts.get(queue.name, 0) for counts in elsewhere)
         if looked_at:
-            note_subscriptions(self._table, time.monotonic(), looked_at, self.management.latest)
+            config, now = self._context.config, time.monotonic()
+            note_subscriptions(config, self._table, now, looked_at, self.management.latest)
         return looked_at
 
     def _subscribed_commands(self) -> dict[str, int]:
@@ -172,7 +203,7 @@ class QueueMonitor:
         self._indexed_for = None
 
     def _index(self) -> None:
-        config = self._table.config
+        config = self._context.config
         if config is self._indexed_for:
             return
         known, self.queues, self.pools, self._indexed_for = self.queues, {}, {}, config

@@ -16,14 +16,18 @@ _LINGERING = 0.3  # how long the broker may still count the process that came be
 
 
 def note_subscriptions(
-    table: Table, now: float, looked_at: Iterable[QueueState], snapshot: ManagementSnapshot | None
+    config: Config,
+    table: Table,
+    now: float,
+    looked_at: Iterable[QueueState],
+    snapshot: ManagementSnapshot | None,
 ) -> None:
     running: dict[tuple[str, bool], dict[Child, Process]] = defaultdict(dict)
     for process in table.processes:
         if process.child:
             for name in process.queues:
                 running[name, process.program.broker == "beanstalk"][process.child] = process
-    connections = _Connections(table)
+    connections = _Connections(config, table)
     for queue in looked_at:
         if queue.depth or queue.is_missing:
             processes = running.get((queue.name, queue.is_tube), {})
@@ -102,13 +106,14 @@ def _is_polled(queue: QueueState, process: Process) -> bool:
 class _Connections:
     """/proc is read only if a census asks."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, config: Config, table: Table) -> None:
+        self._config = config
         self._table = table
 
     @cached_property
     def pids(self) -> Collection[int]:
         commands = (p for p in self._table.processes if p.queues and not p.program.is_worker)
-        return connected_pids(self._table.config, commands)
+        return connected_pids(self._config, commands)
 
 
 def connected_pids(config: Config, processes: Iterable[Process]) -> set[int]:

@@ -9,9 +9,11 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.monitor.management_poller import ManagementPoller
-from amqpmgr.dispatcher.supervisor.table import Table
+from amqpmgr.dispatcher.service import Service
 from amqpmgr.util.connection_thread import ConnectionThread
+from amqpmgr.util.problems import Problem
 
 if TYPE_CHECKING:
     from amqpmgr.brokers.rabbitmq.ladder_monitor import LadderMonitor
@@ -23,26 +25,26 @@ _RETRY_DELAY = 2.0
 _PAUSE_IF_REFUSED = 60.0
 
 
-class Upkeep:
-    def __init__(self, table: Table, management: ManagementPoller, expiry_marker: str) -> None:
-        self._table = table
+class Upkeep(Service):
+    def __init__(self, context: Context, management: ManagementPoller, expiry_marker: str) -> None:
+        self._context = context
         self._management = management
         self._expiry_marker = expiry_marker
         self._link: ConnectionThread[tuple[LadderMonitor, LeaseRenewer]] | None = None
         self._events: deque[str] = deque(maxlen=100)
         self._refused_at = -math.inf
         self.refusal: str | None = None
-        self.problems: list[str] = []
+        self._problems: list[Problem] = []
 
     def follow(self) -> None:
         """Call it in each round. It starts once the config has a queue on RabbitMQ."""
-        config, now = self._table.config, time.monotonic()
-        if self._link and "ACCESS_REFUSED" in (trouble := self._link.error or ""):
+        config, now = self._context.config, time.monotonic()
+        if self._link and (reason := self._link.permission_error):
             # Any other trouble is an outage, which is told of elsewhere. The broker logs each try.
             self._link.stop()
             self._link, self._refused_at = None, now
             if any(program.is_worker for program in config.programs.values()):
-                self.refusal = f"the delay ladder is not watched: {trouble}"
+                self.refusal = f"the delay ladder is not watched: {reason}"
         is_due = now - self._refused_at > _PAUSE_IF_REFUSED
         if not self._link and is_due and "amqp" in config.brokers:
             self._link = ConnectionThread(
@@ -51,7 +53,10 @@ class Upkeep:
             self._link.start()
         while self._events:
             text = self._events.popleft()
-            self._table.events.emit("repaired", "broker", text, level=logging.WARNING)
+            self._context.events.emit("repaired", "broker", text, level=logging.WARNING)
+
+    def problems(self) -> list[Problem]:
+        return self._problems
 
     def close(self) -> None:
         if self._link:
@@ -66,7 +71,7 @@ class Upkeep:
         from amqpmgr.brokers.rabbitmq.queues import Queues
         from amqpmgr.brokers.rabbitmq.session import PublishSession
 
-        amqp = replace(self._table.config.amqp, heartbeat=30)
+        amqp = replace(self._context.config.amqp, heartbeat=30)
         # Publishing has a connection of its own, as an alarm would block it.
         sessions = ConnectionPool(
             lambda: PublishSession(amqp, "amqpmgr upkeep (publishing)", _TIMEOUT), reconnect_for=0
@@ -77,13 +82,13 @@ class Upkeep:
             yield LadderMonitor(queues, sessions, self._events.append), renewer
 
     def _step(self, parts: tuple["LadderMonitor", "LeaseRenewer"]) -> None:
-        (monitor, renewer), destinations = parts, self._table.config.destinations
+        (monitor, renewer), destinations = parts, self._context.config.destinations
         policies = facts.policies if (facts := self._management.facts) else None
         monitor.listen(_INTERVAL)
         if monitor.look():
             renewer.note_expiry()
         renewer.renew(destinations, monitor.steps, policies)
-        self.problems, self.refusal = monitor.problems(destinations, policies), None
+        self._problems, self.refusal = monitor.problems(destinations, policies), None
 
     def _forget(self) -> None:
-        self.problems = []
+        self._problems = []

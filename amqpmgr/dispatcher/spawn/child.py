@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from amqpmgr.config.launch import Launch, LogSpec
 from amqpmgr.dispatcher.logs.output import Output
@@ -35,6 +35,44 @@ class ChildRecord:
     started: int = 0  # as in procfs.Stat
     kill_at: float | None = None  # set when it is to stop
     is_signalled: bool = False
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "ChildRecord":
+        return cls(
+            key=fields["key"],
+            process=fields["process"],
+            secret=fields["secret"],
+            uid=fields["uid"],
+            fingerprint=fields["fingerprint"],
+            logs=[LogSpec(*spec) for spec in fields["logs"]],
+            stop_signal=fields["stop_signal"],
+            stop_wait=fields["stop_wait"],
+            stop_as_group=fields["stop_as_group"],
+            began=fields["began"],
+            pid=fields["pid"],
+            started=fields["started"],
+            kill_at=fields["kill_at"],
+            is_signalled=fields["is_signalled"],
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the entry in the journal, which other releases read too."""
+        return {
+            "key": self.key,
+            "process": self.process,
+            "secret": self.secret,
+            "uid": self.uid,
+            "fingerprint": self.fingerprint,
+            "logs": self.logs,
+            "stop_signal": self.stop_signal,
+            "stop_wait": self.stop_wait,
+            "stop_as_group": self.stop_as_group,
+            "began": self.began,
+            "pid": self.pid,
+            "started": self.started,
+            "kill_at": self.kill_at,
+            "is_signalled": self.is_signalled,
+        }
 
     @property
     def session_may_finish(self) -> bool:

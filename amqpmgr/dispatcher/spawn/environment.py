@@ -6,7 +6,8 @@ from amqpmgr.comm.inbox import Inbox
 from amqpmgr.comm.listeners import PipeListener
 from amqpmgr.comm.reporter import ADDRESS_VARIABLE
 from amqpmgr.config.launch import Launch
-from amqpmgr.config.model import Config
+from amqpmgr.dispatcher.context import Context
+from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.spawn.accounts import Account
 from amqpmgr.dispatcher.state_dir import StateDir
 from amqpmgr.transports.address import Address
@@ -17,41 +18,41 @@ from amqpmgr.worker.settings import settings_text, store_values
 _NOT_INHERITED = ("NOTIFY_SOCKET", ADDRESS_VARIABLE, BROKER_VARIABLE, SETTINGS_VARIABLE)
 
 
-class ChildEnvironment:
+class ChildEnvironment(Service):
     def __init__(
-        self, config: Config, state: StateDir, reports: Address | None, inbox: Inbox
+        self, context: Context, state: StateDir, reports: Address | None, inbox: Inbox
     ) -> None:
-        self._config = config
-        self.destinations = config.destinations  # a reload replaces these
+        self._context = context
         self._state = state
         self._reports = reports
         self._inbox = inbox
         self._pipes: dict[int, PipeListener] = {}
         self._inherited = {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
+        self.prepare_for(os.geteuid())
 
     def of(self, launch: Launch, account: Account, secret: str) -> dict[str, str]:
-        program = launch.program
+        config, program = self._context.config, launch.program
         ours = {
             "AMQPMGR_ID": secret,
             "AMQPMGR_PROCESS": launch.name,
             "AMQPMGR_PROGRAM": program.name,
             "AMQPMGR_QUEUE": ",".join(launch.queues),
             "AMQPMGR_QOS": str(program.qos),
-            "AMQPMGR_NODE": self._config.common.node,
+            "AMQPMGR_NODE": config.common.node,
             **self.prepare_for(account.uid),
         }
         if program.is_worker:
-            broker = self._config.broker_of(program).as_json()
+            broker = config.broker_of(program).as_json()
             ours[BROKER_VARIABLE] = self._state.share(program.broker, broker, account.uid)
             crashes = self._state.folder_for("crashes", account.uid)
             store = self._share_store(account.uid)
-            ours[SETTINGS_VARIABLE] = settings_text(launch, self.destinations, crashes, store)
+            ours[SETTINGS_VARIABLE] = settings_text(launch, config.destinations, crashes, store)
         usual = {"PWD": launch.directory}
         if program.process_name is not None:
             usual["SUPERVISOR_ENABLED"] = "1"
             usual["SUPERVISOR_GROUP_NAME"] = launch.name.partition(":")[0]
             usual["SUPERVISOR_PROCESS_NAME"] = launch.name.rpartition(":")[2]
-            for server in self._config.http_servers[:1]:
+            for server in config.http_servers[:1]:
                 usual["SUPERVISOR_SERVER_URL"] = str(server)
         return self._inherited | usual | account.environment | launch.environment | ours
 
@@ -60,7 +61,7 @@ class ChildEnvironment:
 
         Each user has a pipe of its own, since whoever can read one can collect the IDs in it.
         """
-        settings = self._config.pipe
+        settings = self._context.config.pipe
         path = settings.pipe_file if uid == os.geteuid() else f"{settings.pipe_file}.{uid}"
         variables = {"AMQPMGR_PIPE": path}
         with settings.using("pipe_file", path):
@@ -76,7 +77,8 @@ class ChildEnvironment:
             self.prepare_for(uid)
 
     def _share_store(self, uid: int) -> str:
-        jobs, address = self._config.jobs, self._config.destinations.store
+        config = self._context.config
+        jobs, address = config.jobs, config.destinations.store
         assert address
         if not address.redis and not jobs.path and uid != os.geteuid():
             self._state.hand_over(os.path.dirname(address.path), uid)

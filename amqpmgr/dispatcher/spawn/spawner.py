@@ -35,7 +35,7 @@ class Spawner:
         limit: OpenFileLimit,
     ) -> None:
         self._fifo_folder = fifo_folder
-        self.environment = environment
+        self._environment = environment
         self._journal = journal
         self._logs = logs
         self._limit = limit
@@ -63,7 +63,7 @@ class Spawner:
 
     def start_fork_server(self, launch: Launch) -> ForkServer:
         account = account_for(launch.program)
-        environment = self.environment.of(launch, account, secret="")
+        environment = self._environment.of(launch, account, secret="")
         return ForkServer(
             launch, account, environment, self._logs.get(launch.logs[-1]), self._limit
         )
@@ -94,7 +94,7 @@ class Spawner:
                 outputs.append(Output(self._open_for_reading(path), self._logs.get(spec)))
         self.save(record)
         with suppress(Error):
-            self.environment.prepare_for(record.uid)
+            self._environment.prepare_for(record.uid)
         return Child(record, pidfd, outputs, self.save, is_adopted=True)
 
     def retune(self, child: Child, launch: Launch) -> None:
@@ -110,8 +110,7 @@ class Spawner:
         return exit_info
 
     def save(self, record: ChildRecord) -> None:
-        fields = {name: getattr(record, name) for name in ChildRecord.__slots__}
-        self._journal.put("child", record.key, fields)
+        self._journal.put("child", record.key, record.to_json())
         self._journal.flush()  # what it records is about to happen, or just has
 
     def forget(self, record: ChildRecord) -> None:
@@ -145,7 +144,7 @@ class Spawner:
         logs: Sequence[Log],
         server: ForkServer | None,
     ) -> Child:
-        environment = self.environment.of(launch, account, record.secret)
+        environment = self._environment.of(launch, account, record.secret)
         with ExitStack() as always, ExitStack() as on_failure:
             ours, theirs = [], []
             for path in self.fifos(record):

@@ -1,131 +1,142 @@
-"""Says in words what is wrong, each time with the command to try next."""
+"""Finds the problems of the selected processes and queues. Each service reports its own."""
 
 import shlex
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
+from amqpmgr.config.model import Config
 from amqpmgr.control.protocol import State
-from amqpmgr.dispatcher.control_loop import ControlLoop
+from amqpmgr.dispatcher.alerts.conditions import Conditions
 from amqpmgr.dispatcher.monitor.queue_figures import QueueFigures
+from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.supervisor.health import health
 from amqpmgr.dispatcher.supervisor.process import Process
-from amqpmgr.dispatcher.supervisor.table import Table
-
-TRY_CHECK = "\n  try: amqpmgr check"
+from amqpmgr.util.problems import TRY_CHECK, ErrorCode, Problem, WarningCode
 
 
-class Problem(NamedTuple):
-    text: str
-    # What it is about, for a page to link to.
-    kind: Literal["processes", "backlog", "dead_letters", "fleet"] | None = None
-    name: str | None = None  # the program; for dead letters, the queue
+def for_brokers(problems: Iterable[Problem], brokers: Container[str]) -> list[Problem]:
+    """Leaves out the problems of any broker that the selected programs do not use."""
+    return [
+        problem
+        for problem in problems
+        if "broker" not in problem.parameters or problem.parameters["broker"] in brokers
+    ]
 
 
-def problems(
-    table: Table, control_loop: ControlLoop, processes: Sequence[Process], named: set[str] | None
+def of_processes(
+    config: Config, monitor: QueueMonitor, processes: Sequence[Process]
 ) -> Iterator[Problem]:
-    config = table.config
-    on_broker = {name: p.broker for name, p in config.programs.items() if config.is_on_broker(p)}
-    brokers = config.brokers if named is None else {on_broker.get(name) for name in named}
+    """Yields each broker outage, and then the unhealthy processes that no outage explains."""
+    broker_of = {name: p.broker for name, p in config.programs.items() if config.is_on_broker(p)}
+    unhealthy = [process for process in processes if health(process)[0] != "ok"]
     explained: set[Process] = set()
-    for broker, outage in control_loop.monitor.outages.items():
-        if (summary := outage.summary) and broker in brokers:
-            waiting = [p for p in processes if on_broker.get(p.program.name) == broker]
-            waiting = [process for process in waiting if _mends_with_broker(process)]
+    for broker, outage in monitor.outages.items():
+        if summary := outage.summary:
+            users = (p for p in unhealthy if broker_of.get(p.program.name) == broker)
+            waiting = list(filter(_may_recover_with_broker, users))
             explained.update(waiting)
-            count = f"; processes waiting for it: {len(waiting)}" if waiting else ""
-            yield Problem(summary + count + TRY_CHECK)
-    yield from map(Problem, control_loop.conditions.alarms())
-    if "amqp" in brokers:
-        yield from map(Problem, control_loop.conditions.upkeep.problems)
-        yield from (
-            Problem(text + TRY_CHECK) for text in control_loop.monitor.watchers.amqp.failures
+            if waiting:
+                summary += f"; processes waiting for it: {len(waiting)}"
+            parameters: dict[str, Any] = {"broker": broker, "waiting": len(waiting)}
+            yield Problem(ErrorCode.BROKER_UNREACHABLE, summary, parameters, TRY_CHECK)
+    totals = Counter(process.program.name for process in processes if process.wanted)
+    groups: dict[tuple[str, str], list[Process]] = defaultdict(list)
+    for process in unhealthy:
+        if process not in explained:
+            groups[process.program.name, health(process)[0]].append(process)
+    for (program, condition), group in groups.items():
+        if condition != "crashing" or group[0].exit_info:
+            yield _unhealthy(group[0], len(group), totals[program])
+
+
+def of_consumption(conditions: Conditions, programs: set[str] | None) -> Iterator[Problem]:
+    """Yields the queues of `programs`, or of all, that have lost a consumer or do not drain."""
+    now = time.monotonic()
+    for doubt in conditions.doubts(now):
+        if programs is None or doubt.programs & programs:
+            restart = _command("restart", *sorted(doubt.programs))
+            advice = f"{restart}; with management_url it can tell"
+            yield Problem(ErrorCode.SUBSCRIPTION_LOST, doubt.text, {"queue": doubt.subject}, advice)
+    for backlog in conditions.still_backlogs(now):
+        if concerned := backlog.programs if programs is None else backlog.programs & programs:
+            parameters = {"queue": backlog.subject, "program": min(concerned)}
+            advice = _command("logs", min(concerned))
+            yield Problem(WarningCode.BACKLOG_STUCK, backlog.text, parameters, advice)
+
+
+def of_queues(figures: QueueFigures) -> Iterator[Problem]:
+    for name in figures.missing():
+        yield Problem(WarningCode.QUEUE_MISSING, f"there is no queue named {name}", {"queue": name})
+    for queue in figures.described():
+        if dead := queue.get("dead"):
+            name = queue["name"]
+            summary, advice = (
+                f"{name} has {_count(dead, 'dead letter')}",
+                _command("dead list", name),
+            )
+            yield Problem(WarningCode.DEAD_LETTERS, summary, {"queue": name, "count": dead}, advice)
+    for name, count, exchange in figures.strays():
+        if exchange:
+            why = f"that {exchange} could not route"
+        else:
+            why = "whose queue was deleted during a delay, or was too full to take them back"
+        summary, advice = (
+            f"{name} holds {_count(count, 'message')} {why}",
+            _command("queues peek", name),
         )
-    yield from _process_problems(processes, explained)
-    for doubt in control_loop.conditions.doubts(time.monotonic()):
-        if named is None or doubt.programs & named:
-            target = " ".join(map(shlex.quote, sorted(doubt.programs)))
-            advice = f"amqpmgr restart {target}; with management_url it can tell"
-            yield Problem(f"{doubt.text}\n  try: {advice}")
+        yield Problem(WarningCode.STRAY_MESSAGES, summary, {"queue": name, "count": count}, advice)
 
 
-def _mends_with_broker(process: Process) -> bool:
-    is_for_good = process.state in (State.FATAL, State.EXITED)
-    cannot_run = process.exit_info and process.exit_info.error
-    return health(process)[0] != "ok" and not is_for_good and not cannot_run
-
-
-def warnings(control_loop: ControlLoop, named: set[str]) -> Iterator[Problem]:
-    for backlog in control_loop.conditions.still_backlogs(time.monotonic()):
-        if programs := sorted(backlog.programs & named):
-            yield Problem(backlog.text + _try("logs", programs[0]), "backlog", programs[0])
-    yield from map(Problem, control_loop.alerts.troubles)
-    management, conditions = control_loop.monitor.management, control_loop.conditions
-    if not control_loop.monitor.watchers.amqp.trouble:
-        troubles = management.trouble, conditions.trouble, conditions.upkeep.refusal
-        yield from map(Problem, filter(None, troubles))
-    yield from map(Problem, management.facts.policy_warnings if management.facts else ())
-
-
-def worker_warnings(reports: Iterable[tuple[str, Mapping[str, Any]]]) -> list[str]:
-    """What workers have found out about the broker. Each report comes with its program."""
+def of_workers(described: Iterable[Mapping[str, Any]]) -> list[Problem]:
+    """Returns what the workers among the `processes` of a status found out about the broker."""
     found = {}
-    for program, stats in reports:
+    for process in described:
+        program, stats = process["program"], process["stats"] or {}
         if isinstance(limit := stats.get("consumer_timeout"), int | float):
-            found[program, "consumer_timeout"] = (
+            found[program, "consumer_timeout"] = Problem(
+                WarningCode.CONSUMER_TIMEOUT,
                 f"{program}: the broker has taken messages back that were not acknowledged within "
                 f"its consumer_timeout of {limit:g} s, and they ran again even if they had "
-                "succeeded; raise that setting, or lower qos and set a timeout below it"
+                "succeeded; raise that setting, or lower qos and set a timeout below it",
+                {"program": program, "seconds": limit},
             )
         if isinstance(early := stats.get("early"), int | float):
-            found[program, "early"] = (
+            found[program, "early"] = Problem(
+                WarningCode.EARLY_DELIVERY,
                 f"{program}: a delayed message came {early:g} s early, and was delayed again; the "
                 "cause is a policy with message-ttl or max-length on amqpmgr.delay.*, or a "
-                "publisher whose clock is ahead"
+                "publisher whose clock is ahead",
+                {"program": program, "seconds": early},
             )
     return list(found.values())
 
 
-def queue_warnings(control_loop: ControlLoop, figures: QueueFigures) -> Iterator[Problem]:
-    yield from map(Problem, control_loop.monitor.watchers.amqp.mismatches)
-    for name in figures.missing():
-        yield Problem(f"there is no queue named {name}")
-    for queue in figures.described():
-        if dead := queue.get("dead"):
-            name = queue["name"]
-            text = f"{name} has {_count(dead, 'dead letter')}{_try('dead list', name)}"
-            yield Problem(text, "dead_letters", name)
-    for name, count, exchange in figures.strays():
-        why = "whose queue was deleted during a delay, or was too full to take them back"
-        why = f"that {exchange} could not route" if exchange else why
-        yield Problem(f"{name} holds {_count(count, 'message')} {why}{_try('queues peek', name)}")
+def _may_recover_with_broker(process: Process) -> bool:
+    cannot_run = process.exit_info and process.exit_info.error
+    return process.state not in (State.FATAL, State.EXITED) and not cannot_run
+
+
+def _unhealthy(first: Process, count: int, total: int) -> Problem:
+    """Describes `count` processes of one program that have the same health as `first`."""
+    program, (condition, reason) = first.program.name, health(first)
+    what, advice = f"{condition}, {reason}", _command("logs", program)
+    output: Sequence[str] = ()
+    if condition == "crashing" and (exit_info := first.exit_info):
+        what, output = f"failing, {exit_info}", exit_info.last_lines
+        if exit_info.error:
+            advice = TRY_CHECK
+        if first.state in (State.FATAL, State.EXITED):
+            advice += f", then {_command('start', program)}"
+    summary = f"{program}: {count} of {total} {what}"
+    parameters: dict[str, Any] = {"program": program, "health": condition, "count": count}
+    return Problem(ErrorCode.PROCESSES_UNHEALTHY, summary, parameters, advice, tuple(output))
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def _try(command: str, target: str) -> str:
-    return f"\n  try: amqpmgr {command} {shlex.quote(target)}"
-
-
-def _process_problems(processes: Sequence[Process], explained: set[Process]) -> Iterator[Problem]:
-    totals = Counter(process.program.name for process in processes if process.wanted)
-    ailing: dict[tuple[str, str], list[Process]] = defaultdict(list)
-    for process in processes:
-        if (condition := health(process)[0]) != "ok" and process not in explained:
-            ailing[process.program.name, condition].append(process)
-    for (program, condition), group in ailing.items():
-        first, share = group[0], f"{len(group)} of {totals[program]}"
-        target = shlex.quote(program)
-        what, advice = f"{condition}, {health(first)[1]}", f"amqpmgr logs {target}"
-        if condition == "crashing":
-            if not first.exit_info:
-                continue
-            what = f"failing, {first.exit_info.explained()}"
-            advice = "amqpmgr check" if first.exit_info.error else advice
-            if first.state in (State.FATAL, State.EXITED):
-                advice += f", then amqpmgr start {target}"
-        yield Problem(f"{program}: {share} {what}\n  try: {advice}", "processes", program)
+def _command(name: str, *targets: str) -> str:
+    return f"amqpmgr {name} {shlex.join(targets)}"

@@ -11,6 +11,7 @@ from typing import Any
 from amqpmgr.config.launch import LogSpec
 from amqpmgr.config.program import Program
 from amqpmgr.control.protocol import State
+from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.journal import Journal, Saved
 from amqpmgr.dispatcher.spawn.child import Child, ChildRecord, ExitInfo
 from amqpmgr.dispatcher.spawn.session import kill_session
@@ -21,8 +22,119 @@ from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.util import procfs
 
 
-def keep_saved(table: Table, journal: Journal) -> None:
-    def save_pool(pool: Pool) -> None:
+class Adoption:
+    def __init__(self, context: Context, table: Table, journal: Journal) -> None:
+        """Keeps the journal up to date with the table from now on."""
+        self._config = context.config  # of the start, the only time at which anything is restored
+        self._table = table
+        self._journal = journal
+        table.pool_observers.append(self._save_pool)
+        table.process_observers.append(self._save_process)
+
+    def restore(self, saved: Saved) -> list[Process]:
+        """Returns the processes that are wanted but have died, for the caller to start."""
+        entries = saved.entries
+        last_serial = max(map(int, (*entries["pool"], *entries["process"])), default=0)
+        self._table.serials = itertools.count(last_serial + 1)
+        has_run = {fields["process"] for fields in entries["child"].values() if fields["pid"]}
+        children = self._survivors(saved)
+        pools = {int(key): self._pool(int(key), fields) for key, fields in entries["pool"].items()}
+        lineages: dict[int, list[tuple[Process, dict[str, Any]]]] = defaultdict(list)
+        for key, fields in entries["process"].items():
+            process = self._process(int(key), fields, children.get(int(key)))
+            lineages[process.lineage].append((process, fields))
+        dead, retired = [], []
+        for family in lineages.values():
+            keeper = _keeper([p for p, fields in family if fields["pool"] in pools], children)
+            for process, fields in family:
+                child = children.get(process.serial)
+                if process is not keeper and not child:
+                    continue
+                process.is_retired = process is not keeper
+                process.wanted &= process is keeper
+                pool = pools.get(fields["pool"]) or Pool(0, process.program, process.queues, None)
+                self._table.enrol(process, pool)
+                if child:
+                    process.liveness.was_subscribed = fields.get("subscribed", False)
+                    process.adopt(child)
+                    retired += [] if process.wanted else [process]
+                elif fields["ended"] and saved.is_this_boot:
+                    state, status, error = fields["ended"]
+                    process.rest(State(state), ExitInfo(status, 0, error=error))
+                elif saved.is_this_boot and process.serial in has_run and _is_one_shot(process):
+                    process.rest(State.EXITED, ExitInfo(None, 0))
+                elif process.wanted:
+                    process.restarts += 1
+                    dead.append(process)
+        self._table.drain_by_priority(retired)
+        return self._table.members(dead)
+
+    def _program(self, name: str) -> Program:
+        """One that has left the config is needed only until its processes have been stopped."""
+        return self._config.programs.get(name) or Program(name=name)
+
+    def _pool(self, serial: int, fields: dict[str, Any]) -> Pool:
+        program = self._program(fields["program"])
+        pool = Pool(serial, program, tuple(fields["queues"]), fields["numprocs"])
+        pool.bounds = tuple(bounds) if (bounds := fields.get("bounds")) else None
+        pool.is_pinned = fields.get("pinned", False)
+        self._table.pools[program.name].append(pool)
+        self._table.note_pool_change(pool)
+        return pool
+
+    def _process(self, serial: int, fields: dict[str, Any], child: Child | None) -> Process:
+        program = self._program(fields["program"])
+        launch = self._config.launch(program, tuple(fields["queues"]), fields["index"])
+        if child:
+            launch = replace(launch, name=fields["name"])
+        process = Process(self._table, serial, fields["lineage"], fields["index"], launch)
+        process.wanted, process.is_retired = fields["wanted"], fields["retired"]
+        process.restarts = fields["restarts"]
+        return process
+
+    def _survivors(self, saved: Saved) -> dict[int, Child]:
+        """Returns the children by the serial of their process. After a reboot there are none."""
+        records = [ChildRecord.from_json(fields) for fields in saved.entries["child"].values()]
+        spawner, children = self._table.spawner, {}
+        records += self._unsaved(saved)
+        if saved.is_this_boot:
+            _complete_intents(spawner, [record for record in records if not record.pid])
+            adopted = (spawner.adopt(record) for record in records if record.pid)
+            children = {child.record.process: child for child in adopted if child}
+            for record in _with_leftovers(
+                spawner, [r for r in records if r.process not in children]
+            ):
+                if record.session_may_finish:
+                    children[record.process] = spawner.adopt_session(record)
+                else:
+                    kill_session(record.pid)
+        for record in records:
+            if record.process not in children:
+                spawner.forget(record)
+        return children
+
+    def _unsaved(self, saved: Saved) -> Iterator[ChildRecord]:
+        """Makes up a record for each FIFO that has none, as after a spawn on a full disk."""
+        for key in self._table.spawner.fifo_keys() - saved.entries["child"].keys():
+            serial = next(self._table.serials)
+            launch = self._config.launch(Program(name="unsaved"), (), serial)
+            process = Process(self._table, serial, serial, serial, launch)
+            process.is_retired = True
+            saved.entries["process"][str(serial)] = _fields(
+                process, Pool(0, launch.program, (), None)
+            )
+            yield ChildRecord(
+                key=key,
+                process=serial,
+                secret=key,
+                uid=os.geteuid(),
+                fingerprint="",
+                logs=[LogSpec(os.devnull, 0, 0)] * 2,
+                stop_wait=Program.stopwaitsecs,
+                began=time.monotonic(),
+            )
+
+    def _save_pool(self, pool: Pool) -> None:
         fields = {
             "program": pool.program.name,
             "queues": pool.queues,
@@ -30,14 +142,12 @@ def keep_saved(table: Table, journal: Journal) -> None:
             "bounds": pool.bounds,
             "pinned": pool.is_pinned,
         }
-        journal.put("pool", pool.serial, fields if pool in table.pools[pool.program.name] else None)
+        exists = pool in self._table.pools[pool.program.name]
+        self._journal.put("pool", pool.serial, fields if exists else None)
 
-    def save_process(process: Process) -> None:
-        pool = table.processes.get(process)
-        journal.put("process", process.serial, _fields(process, pool) if pool else None)
-
-    table.pool_observers.append(save_pool)
-    table.process_observers.append(save_process)
+    def _save_process(self, process: Process) -> None:
+        pool = self._table.processes.get(process)
+        self._journal.put("process", process.serial, _fields(process, pool) if pool else None)
 
 
 def _fields(process: Process, pool: Pool) -> dict[str, Any]:
@@ -57,45 +167,6 @@ def _fields(process: Process, pool: Pool) -> dict[str, Any]:
     }
 
 
-def restore(table: Table, saved: Saved) -> list[Process]:
-    """Returns the processes that are wanted but have died, for the caller to start."""
-    entries = saved.entries
-    last_serial = max(map(int, (*entries["pool"], *entries["process"])), default=0)
-    table.serials = itertools.count(last_serial + 1)
-    has_run = {fields["process"] for fields in entries["child"].values() if fields["pid"]}
-    children = _survivors(table, saved)
-    pools = {int(key): _pool(table, int(key), fields) for key, fields in entries["pool"].items()}
-    lineages: dict[int, list[tuple[Process, dict[str, Any]]]] = defaultdict(list)
-    for key, fields in entries["process"].items():
-        process = _process(table, int(key), fields, children.get(int(key)))
-        lineages[process.lineage].append((process, fields))
-    dead, retired = [], []
-    for family in lineages.values():
-        keeper = _keeper([p for p, fields in family if fields["pool"] in pools], children)
-        for process, fields in family:
-            child = children.get(process.serial)
-            if process is not keeper and not child:
-                continue
-            process.is_retired = process is not keeper
-            process.wanted &= process is keeper
-            pool = pools.get(fields["pool"]) or Pool(0, process.program, process.queues, None)
-            table.enrol(process, pool)
-            if child:
-                process.liveness.was_subscribed = fields.get("subscribed", False)
-                process.adopt(child)
-                retired += [] if process.wanted else [process]
-            elif fields["ended"] and saved.is_this_boot:
-                state, status, error = fields["ended"]
-                process.rest(State(state), ExitInfo(status, 0, error=error))
-            elif saved.is_this_boot and process.serial in has_run and _is_one_shot(process):
-                process.rest(State.EXITED, ExitInfo(None, 0))
-            elif process.wanted:
-                process.restarts += 1
-                dead.append(process)
-    table.drain_by_priority(retired)
-    return table.members(dead)
-
-
 def _is_one_shot(process: Process) -> bool:
     return process.wanted and process.program.autorestart == "false"
 
@@ -108,75 +179,6 @@ def _keeper(family: list[Process], children: dict[int, Child]) -> Process | None
         return not child or child.record.kill_at is not None, process.serial
 
     return min((p for p in family if not p.is_retired), key=preference, default=None)
-
-
-def _program(table: Table, name: str) -> Program:
-    """One that has left the config is needed only until its processes have been stopped."""
-    return table.config.programs.get(name) or Program(name=name)
-
-
-def _pool(table: Table, serial: int, fields: dict[str, Any]) -> Pool:
-    program = _program(table, fields["program"])
-    pool = Pool(serial, program, tuple(fields["queues"]), fields["numprocs"])
-    pool.bounds = tuple(bounds) if (bounds := fields.get("bounds")) else None
-    pool.is_pinned = fields.get("pinned", False)
-    table.pools[program.name].append(pool)
-    table.note_pool_change(pool)
-    return pool
-
-
-def _process(table: Table, serial: int, fields: dict[str, Any], child: Child | None) -> Process:
-    program = _program(table, fields["program"])
-    launch = table.config.launch(program, tuple(fields["queues"]), fields["index"])
-    if child:
-        launch = replace(launch, name=fields["name"])
-    process = Process(table, serial, fields["lineage"], fields["index"], launch)
-    process.wanted, process.is_retired = fields["wanted"], fields["retired"]
-    process.restarts = fields["restarts"]
-    return process
-
-
-def _survivors(table: Table, saved: Saved) -> dict[int, Child]:
-    """By the serial of their process. After a reboot there are none, whatever has their pids."""
-    records = [
-        ChildRecord(**fields | {"logs": [LogSpec(*spec) for spec in fields["logs"]]})
-        for fields in saved.entries["child"].values()
-    ]
-    spawner, children = table.spawner, {}
-    records += _unsaved(table, saved)
-    if saved.is_this_boot:
-        _complete_intents(spawner, [record for record in records if not record.pid])
-        adopted = (spawner.adopt(record) for record in records if record.pid)
-        children = {child.record.process: child for child in adopted if child}
-        for record in _with_leftovers(spawner, [r for r in records if r.process not in children]):
-            if record.session_may_finish:
-                children[record.process] = spawner.adopt_session(record)
-            else:
-                kill_session(record.pid)
-    for record in records:
-        if record.process not in children:
-            spawner.forget(record)
-    return children
-
-
-def _unsaved(table: Table, saved: Saved) -> Iterator[ChildRecord]:
-    """A FIFO with no record is from a spawn on a full disk. Its child is found, and drained."""
-    for key in table.spawner.fifo_keys() - saved.entries["child"].keys():
-        serial = next(table.serials)
-        launch = table.config.launch(Program(name="unsaved"), (), serial)
-        process = Process(table, serial, serial, serial, launch)
-        process.is_retired = True
-        saved.entries["process"][str(serial)] = _fields(process, Pool(0, launch.program, (), None))
-        yield ChildRecord(
-            key=key,
-            process=serial,
-            secret=key,
-            uid=os.geteuid(),
-            fingerprint="",
-            logs=[LogSpec(os.devnull, 0, 0)] * 2,
-            stop_wait=Program.stopwaitsecs,
-            began=time.monotonic(),
-        )
 
 
 def _holders(spawner: Spawner, records: list[ChildRecord]) -> list[tuple[ChildRecord, procfs.Stat]]:

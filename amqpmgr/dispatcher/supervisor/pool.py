@@ -22,6 +22,13 @@ class Pool:
     def is_autoscaled(self) -> bool:
         return bool(self.bounds) and not self.is_pinned
 
+    def configured_size(self, program: Program) -> int:
+        """Returns `numprocs`, or for an autoscaled program the nearest size within its bounds."""
+        if not program.bounds:
+            return program.numprocs
+        least, most = program.bounds
+        return min(max(len(self.members), least), most)
+
     def __str__(self) -> str:
         if self.program.duplicate > 1 or self.numprocs is None:
             return f"{self.program.name} on {','.join(self.queues)}"

@@ -16,7 +16,6 @@ from amqpmgr.comm.report import Report
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.control.protocol import State, printable
-from amqpmgr.dispatcher.logs.events import Events
 from amqpmgr.dispatcher.spawn.child import Child, ExitInfo, signal_name
 from amqpmgr.dispatcher.spawn.spawner import Spawner
 from amqpmgr.dispatcher.supervisor.backoff import FailureCount, after_exit
@@ -33,7 +32,6 @@ _chance = random.Random()
 class Host(Protocol):
     spawner: Spawner
     inbox: Inbox
-    events: Events
     counters: ProgramCounters
 
     def queue_start(self, process: "Process") -> None:
@@ -42,6 +40,10 @@ class Host(Protocol):
     def spawn(self, process: "Process") -> Child: ...
 
     def note_change(self, process: "Process") -> None: ...
+
+    def emit_event(
+        self, kind: str, subject: str, text: str, by: str | None, level: int
+    ) -> None: ...
 
 
 class Process:
@@ -194,7 +196,7 @@ class Process:
             pid = survivors[0].pid
             late += f" has exited, but pid {pid} ({printable(procfs.program_name(pid))})"
         text = f"{late} has not stopped in time, so its session gets SIGKILL"
-        self._host.events.emit("killed", self.name, text, level=logging.WARNING)
+        self._host.emit_event("killed", self.name, text, None, logging.WARNING)
         self.child.kill()
 
     def _on_unasked_end(self, exit_info: ExitInfo, what: str) -> None:
@@ -282,7 +284,7 @@ class Process:
         self.state = state
         if text:
             kind = "fatal" if state == State.FATAL else kind or state.value
-            self._host.events.emit(kind, self.name, text, self._asked_by, level)
+            self._host.emit_event(kind, self.name, text, self._asked_by, level)
         self._changed()
 
     def _set_timer(self, delay: float, handler: Callable[[], None]) -> None:

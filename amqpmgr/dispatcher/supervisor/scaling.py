@@ -1,6 +1,5 @@
 """Changes how many processes a pool has."""
 
-from amqpmgr.dispatcher.deploy.plan import configured_size
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
@@ -18,7 +17,7 @@ def pinned_size(pool: Pool, count: int | None) -> int:
         return 0
     if count is not None:
         return count
-    return 0 if pool.numprocs is None else configured_size(pool, pool.program)
+    return 0 if pool.numprocs is None else pool.configured_size(pool.program)
 
 
 def scale(table: Table, pool: Pool, count: int, by: str) -> tuple[list[Process], list[Process]]:

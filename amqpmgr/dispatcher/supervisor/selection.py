@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from amqpmgr.config.model import Config
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.control.targets import Targetable, select
 from amqpmgr.dispatcher.supervisor.pool import Pool
@@ -25,10 +26,10 @@ class _Vacancy(NamedTuple):
     pid: None = None
 
 
-def choose(table: Table, targets: list[str]) -> Selection:
+def choose(config: Config, table: Table, targets: list[str]) -> Selection:
     vacancies = (_Vacancy(p, p.program, p.queues) for p in table.all_pools() if not p.members)
     candidates: list[Targetable] = [*table.listed(), *vacancies]
-    chosen = select(targets, candidates, table.config.programs.values())
+    chosen = select(targets, candidates, config.programs.values())
     return Selection(
         [found for found in chosen if isinstance(found, Process)],
         [found.pool for found in chosen if isinstance(found, _Vacancy)],

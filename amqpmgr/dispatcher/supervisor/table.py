@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from amqpmgr.comm.inbox import Inbox
 from amqpmgr.config.kinds import MAX_PROCESSES
 from amqpmgr.config.launch import Launch
-from amqpmgr.config.model import Config
 from amqpmgr.config.program import Program, Queues
-from amqpmgr.dispatcher.logs.events import Events
-from amqpmgr.dispatcher.monitor.declaring import Declaring
+from amqpmgr.dispatcher.context import Context
+from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.spawn.child import Child
 from amqpmgr.dispatcher.spawn.limits import descriptors_needed, require_descriptors
 from amqpmgr.dispatcher.spawn.spawner import Spawner
@@ -28,31 +27,22 @@ _SPAWNING_SLICE = 0.02  # then the loop gets a turn
 
 
 class Table:
-    def __init__(
-        self, config: Config, spawner: Spawner, inbox: Inbox, events: Events, declaring: Declaring
-    ) -> None:
-        self.config = config
+    def __init__(self, context: Context, spawner: Spawner, inbox: Inbox) -> None:
+        self._context = context
         self.spawner = spawner
         self.inbox = inbox
-        self.events = events
-        self.declaring = declaring
         self.preloading = Preloading(spawner)
         self.counters = ProgramCounters()
         self.pools: dict[str, list[Pool]] = defaultdict(list)  # by program
         self.processes: dict[Process, Pool] = {}  # members, candidates and retired ones
         self.process_observers: list[Callable[[Process], None]] = [self.preloading.note_change]
         self.pool_observers: list[Callable[[Pool], None]] = []
-        self.gates: list[Gate] = [declaring.gate, self.preloading.gate]
+        self.gates: list[Gate] = [self.preloading.gate]
         self.serials = itertools.count(1)
         self._pool_of_lineage: dict[int, Pool] = {}
         self._retired: dict[str, set[Process]] = {}  # by name
         self._predecessors: dict[Process, Sequence[Process]] = {}
         self._waiting_to_start: deque[Process] = deque()
-
-    def use(self, config: Config) -> None:
-        self.config = config
-        self.spawner.environment.destinations = config.destinations
-        self.declaring.begin(config.destinations)
 
     def listed(self) -> list[Process]:
         return sorted(self.processes, key=lambda p: (p.program.name, p.index, p.serial))
@@ -71,11 +61,13 @@ class Table:
         return sorted(found, key=lambda p: (p.program.rank, p.program.name, p.index))
 
     def newest_launch(self, pool: Pool, index: int) -> Launch:
-        return self.config.launch(pool.program, pool.queues, index)
+        return self._context.config.launch(pool.program, pool.queues, index)
 
     def require_room(self, more: Iterable[tuple[Program, Queues, int]]) -> None:
         """Raises unless that many more processes of each program fit."""
-        counts = [(self.config.launch(program, queues, 0), n) for program, queues, n in more if n]
+        counts = [
+            (self._context.config.launch(program, queues, 0), n) for program, queues, n in more if n
+        ]
         if len(self._pool_of_lineage) + sum(n for _, n in counts) > MAX_PROCESSES:
             raise Error(f"that would make more than {MAX_PROCESSES} processes, the limit")
         if any(n > 0 for _, n in counts):
@@ -204,6 +196,9 @@ class Table:
     def cancel_starts(self) -> None:
         self._waiting_to_start = deque(maxlen=0)
 
+    def emit_event(self, kind: str, subject: str, text: str, by: str | None, level: int) -> None:
+        self._context.events.emit(kind, subject, text, by, level)
+
     def note_change(self, process: Process) -> None:
         if process.is_retired and not process.child and process in self.processes:
             del self.processes[process]
@@ -239,6 +234,21 @@ class Table:
         if later:
             stopped = asyncio.gather(*(process.until(has_stopped) for process in first))
             stopped.add_done_callback(lambda _: self.drain_by_priority(later))
+
+
+class Supervision(Service):
+    """Ends the table's work with the dispatcher's."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    async def stop(self) -> None:
+        """Leaves any remaining children running, for the next dispatcher to adopt."""
+        for process in self._table.processes:
+            process.leave_running()
+
+    def close(self) -> None:
+        self._table.preloading.close()
 
 
 def has_stopped(process: Process) -> bool | None:

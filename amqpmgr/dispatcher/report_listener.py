@@ -1,0 +1,29 @@
+"""Receives the reports that children send through a server, if the config names one."""
+
+from collections.abc import Iterator
+
+from amqpmgr.comm.inbox import Inbox
+from amqpmgr.comm.listeners import server_listener
+from amqpmgr.dispatcher.service import Service
+from amqpmgr.transports.address import Address
+from amqpmgr.util.problems import TRY_CHECK, ErrorCode, Problem
+
+
+class ReportListener(Service):
+    def __init__(self, address: Address | None, inbox: Inbox) -> None:
+        self._thread = address and server_listener(address, inbox.take_signed)
+        if self._thread:
+            self._thread.start()  # already, so that its queue exists before a child reports
+
+    @property
+    def error(self) -> str | None:
+        return self._thread.error if self._thread else None
+
+    def problems(self) -> Iterator[Problem]:
+        if error := self.error:
+            summary = f"reports: {error}; they come by the pipe instead"
+            yield Problem(ErrorCode.REPORTS_FAILING, summary, advice=TRY_CHECK)
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.stop()
