@@ -34,8 +34,8 @@ from amqpmgr.dispatcher.job_reaper import JobReaper
 from amqpmgr.dispatcher.journal import Journal
 from amqpmgr.dispatcher.logs.log_files import Logs
 from amqpmgr.dispatcher.logs.own_logs import NOTICE, OwnLogs
+from amqpmgr.dispatcher.monitor.maintenance import Upkeep
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
-from amqpmgr.dispatcher.monitor.upkeep import Upkeep
 from amqpmgr.dispatcher.report_listener import ReportListener
 from amqpmgr.dispatcher.service import Services
 from amqpmgr.dispatcher.spawn.environment import ChildEnvironment

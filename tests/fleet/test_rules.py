@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from amqpmgr.config.sections import Fleet
 from amqpmgr.control.protocol import Request
 from amqpmgr.control.server import Caller
-from amqpmgr.dispatcher.autoscale.split import Part, own_share
+from amqpmgr.dispatcher.autoscale.fleet_pools import Part, own_share
 from amqpmgr.dispatcher.monitor.subscribers import SharedSubscriberTracker
 from amqpmgr.fleet.calls import Answering, Calling
 from amqpmgr.fleet.roster import Peer, Roster

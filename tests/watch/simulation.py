@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from amqpmgr.config.program import Program
-from amqpmgr.dispatcher.autoscale.sample import Sample
+from amqpmgr.dispatcher.autoscale.sampler import Sample
 from amqpmgr.dispatcher.autoscale.scaler import Scaler
 
 STEP = 0.05

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from amqpmgr.config.program import Program
-from amqpmgr.dispatcher.autoscale.sample import Sample
+from amqpmgr.dispatcher.autoscale.autoscaler import Demand, fair_shares
+from amqpmgr.dispatcher.autoscale.sampler import Sample
 from amqpmgr.dispatcher.autoscale.scaler import Scaler
-from amqpmgr.dispatcher.autoscale.shares import Demand, fair_shares
 from tests.watch.simulation import Simulation
 
 either_way = pytest.mark.parametrize("reports", [True, False], ids=["reports", "plain"])

@@ -11,11 +11,11 @@ from amqpmgr.control.status_text import span
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.fleet.nodes import Nodes
 from amqpmgr.dispatcher.monitor.alarm_probe import AlarmProbe
+from amqpmgr.dispatcher.monitor.maintenance import Upkeep
 from amqpmgr.dispatcher.monitor.management_snapshot import ManagementSnapshot
 from amqpmgr.dispatcher.monitor.queue_figures import QueueFigures
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.monitor.queue_state import QueueState
-from amqpmgr.dispatcher.monitor.upkeep import Upkeep
 from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.supervisor.health import health
 from amqpmgr.dispatcher.supervisor.process import Process

@@ -1,15 +1,15 @@
 """Carries out each scaler's wish, as far as the node and the state of the pool allow."""
 
+import heapq
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from amqpmgr.control.protocol import State
+from amqpmgr.dispatcher.autoscale.fleet_pools import Part, Sharing, decide_together
 from amqpmgr.dispatcher.autoscale.sampler import PoolSampler
 from amqpmgr.dispatcher.autoscale.scaler import ScaleDecision, Scaler
-from amqpmgr.dispatcher.autoscale.shares import Demand, fair_shares
-from amqpmgr.dispatcher.autoscale.sharing import Sharing
-from amqpmgr.dispatcher.autoscale.split import Part, decide_together
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.deploy.restart import Restarter
 from amqpmgr.dispatcher.fleet.state import FleetState
@@ -27,6 +27,32 @@ _GUESSED_MEMORY = 64 * 2**20
 _LONG_MESSAGE = 2.0  # a process that has been on one for longer is not asked to stop
 _NEED_LASTS = 10.0  # for sharing, so that a dip does not hand processes back and forth
 _REPEAT_AFTER = 60.0
+
+
+class Demand(NamedTuple):
+    least: int
+    need: int
+    size: int
+
+
+def fair_shares(room: int, claims: Sequence[Demand]) -> list[int]:
+    """Each has its least. Each further process goes to the one that has least of its need."""
+    shares = [claim.least for claim in claims]
+
+    def rank(number: int) -> tuple[float, bool, int, int]:
+        claim, share = claims[number], shares[number]
+        # In a tie, a running process stays where it is.
+        return share / claim.need, share >= claim.size, -claim.need, number
+
+    wanting = sorted(rank(n) for n, claim in enumerate(claims) if claim.need > claim.least)
+    for _ in range(room - sum(shares)):
+        if not wanting:
+            break
+        number = heapq.heappop(wanting)[-1]
+        shares[number] += 1
+        if shares[number] < claims[number].need:
+            heapq.heappush(wanting, rank(number))
+    return shares
 
 
 @dataclass(eq=False)

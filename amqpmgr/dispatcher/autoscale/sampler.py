@@ -2,14 +2,23 @@
 
 from collections.abc import Iterable
 from math import ceil
+from typing import NamedTuple
 
 from amqpmgr.control.protocol import State
-from amqpmgr.dispatcher.autoscale.sample import Sample
 from amqpmgr.dispatcher.monitor.management_snapshot import LAG
 from amqpmgr.dispatcher.monitor.queue_state import QueueState
 from amqpmgr.dispatcher.supervisor.counters import ProgramCounters
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
+
+
+class Sample(NamedTuple):
+    time: float
+    ready: int
+    size: int
+    serving: int  # those of `size` that have finished booting
+    done: float | None = None  # messages finished since the last reading
+    load: float | None = None  # how many processes' worth of work is in flight
 
 
 class PoolSampler:

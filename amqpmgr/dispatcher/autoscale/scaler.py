@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from amqpmgr.config.program import Program
 from amqpmgr.dispatcher.autoscale.growth import Growth
-from amqpmgr.dispatcher.autoscale.sample import Sample
+from amqpmgr.dispatcher.autoscale.sampler import Sample
 
 _BUSY_SHARE = 0.8  # what it shrinks to, which leaves room for uneven arrivals
 _LOAD_SECONDS = 10.0

@@ -20,7 +20,7 @@ from amqpmgr.dispatcher.deploy.plan import (
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
-from amqpmgr.dispatcher.monitor.declaring import Declaring
+from amqpmgr.dispatcher.monitor.queue_watcher import Declaring
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table, has_stopped

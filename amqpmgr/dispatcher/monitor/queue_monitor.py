@@ -1,21 +1,30 @@
 """Looks at every queue about once a second, and keeps what is known of each."""
 
 import asyncio
+import logging
+import random
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from math import ceil
+from typing import Any
 
 from amqpmgr.config.model import Config
 from amqpmgr.config.queue import copies
+from amqpmgr.control.protocol import State
+from amqpmgr.control.status_text import moment
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.fleet.state import FleetState
-from amqpmgr.dispatcher.monitor.declaring import Declaring
 from amqpmgr.dispatcher.monitor.management_poller import ManagementPoller
-from amqpmgr.dispatcher.monitor.outage import Outage
 from amqpmgr.dispatcher.monitor.queue_state import QueueState
-from amqpmgr.dispatcher.monitor.queue_watcher import QueueWatcher, TubeWatcher, Watchers
+from amqpmgr.dispatcher.monitor.queue_watcher import (
+    Declaring,
+    QueueWatcher,
+    TubeWatcher,
+    Watcher,
+    Watchers,
+)
 from amqpmgr.dispatcher.monitor.subscribers import SharedSubscriberTracker
 from amqpmgr.dispatcher.monitor.subscriptions import is_young, note_subscriptions
 from amqpmgr.dispatcher.service import Service
@@ -25,10 +34,43 @@ from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.util.problems import TRY_CHECK, ErrorCode, Problem, WarningCode
 
+_SPREAD = 2.0  # so that they do not all connect in one instant
+_NAMES = {"amqp": "broker", "beanstalk": "beanstalkd"}
 _QUIET_LOOKS = 250  # in a round; with more queues, those that have no backlog take turns
 _GLANCE_INTERVAL = 0.2
 _NEW_FOR = 3.0
 _TOPIC, _ARRIVING = "subscribed", "arriving"
+
+
+class Outage:
+    def __init__(self, context: Context, table: Table, broker: str, watcher: Watcher[Any]) -> None:
+        self._context = context
+        self._table = table
+        self._broker = broker
+        self._watcher = watcher
+        self._told: float | None = None  # the start of the last outage that is in the events
+        self._is_under_way = False
+
+    def check(self) -> None:
+        events, name = self._context.events, _NAMES[self._broker]
+        if (since := self._watcher.trouble_since) != self._told:  # it may be over already
+            self._told, self._is_under_way = since, True
+            text = self._watcher.trouble or "it was away for a moment"
+            events.emit("broker_away", name, text, level=logging.WARNING)
+        if self._is_under_way and not self._watcher.trouble:
+            self._is_under_way = False
+            waiting = [p for p in self._table.processes if p.state == State.BACKOFF]
+            waiting = [p for p in waiting if p.program.broker == self._broker]
+            events.emit("broker_back", name, f"is back; {len(waiting)} in back-off start now")
+            for process in waiting:
+                process.hurry(random.uniform(0, _SPREAD))
+
+    @property
+    def summary(self) -> str | None:
+        trouble, since = self._watcher.trouble, self._watcher.trouble_since
+        if not trouble or not since:
+            return None
+        return f"{_NAMES[self._broker]} unreachable since {moment(since)}: {trouble}"
 
 
 class QueueMonitor(Service):

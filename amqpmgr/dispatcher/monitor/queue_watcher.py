@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import Queue
 from amqpmgr.config.servers import Beanstalk
+from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.util.connection_thread import ConnectionThread, DroppingQueue
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ _TIMEOUT = 2.0
 _HEARTBEAT = 10
 _REDECLARE_AFTER = 10.0
 _WORKERS_DECLARE_WITHIN = 30.0
+_PATIENCE = 3.0  # supervision must not depend on the broker
 
 
 class _Absence(NamedTuple):
@@ -205,3 +207,23 @@ class Watchers(NamedTuple):
 
     def of(self, broker: str) -> Watcher[Any]:
         return self.amqp if broker == "amqp" else self.beanstalk
+
+
+class Declaring:
+    def __init__(self, watcher: QueueWatcher) -> None:
+        self._watcher = watcher
+        self._under_way: asyncio.Task[None] | None = None
+
+    def begin(self, destinations: Destinations) -> None:
+        """It takes back the last request, even if there is nothing to declare now."""
+        if self._under_way or any(q.broker == "amqp" for q in destinations.defined.values()):
+            self._under_way = asyncio.create_task(self._watcher.declare(destinations, _PATIENCE))
+
+    def gate(self, process: Process) -> "asyncio.Future[None] | None":
+        is_pending = self._under_way and not self._under_way.done()
+        return self._under_way if is_pending and not process.exit_info else None
+
+    async def mismatches(self) -> list[str]:
+        if self._under_way:
+            await asyncio.shield(self._under_way)
+        return [*self._watcher.failures, *self._watcher.mismatches]
