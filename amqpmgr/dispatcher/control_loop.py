@@ -50,13 +50,13 @@ class ControlLoop(Service):
                 await self._round()
             except Exception:  # one bad round must not end the loop
                 log.exception("a round of watching the queues failed")
-            await self._monitor.pause(_INTERVAL)
+            await self._monitor.wait_for_next_poll(_INTERVAL)
 
     async def _round(self) -> None:
         are_reports_lost = bool(self._reports.error)  # workers that reach the server seem silent
-        self._conditions.upkeep.follow()
-        await self._conditions.look()
-        pools = await self._monitor.look()
+        self._conditions.maintenance.tick()
+        await self._conditions.poll()
+        pools = await self._monitor.poll()
         if self._context.is_closing:
             return
         now = time.monotonic()
@@ -71,7 +71,7 @@ class ControlLoop(Service):
     def _excuse_silence(self, now: float, of_everyone: bool) -> None:
         """Keeps processes from being taken for stalled while the dispatcher cannot observe them."""
         watchers = self._monitor.watchers
-        if of_everyone or any(watcher.trouble for watcher in watchers):
+        if of_everyone or any(watcher.error for watcher in watchers):
             for process in self._table.processes:
-                if of_everyone or watchers.of(process.program.broker).trouble:
+                if of_everyone or watchers.of(process.program.broker).error:
                     process.liveness.restart_clocks(now)

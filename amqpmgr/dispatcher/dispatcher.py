@@ -34,7 +34,7 @@ from amqpmgr.dispatcher.job_reaper import JobReaper
 from amqpmgr.dispatcher.journal import Journal
 from amqpmgr.dispatcher.logs.log_files import Logs
 from amqpmgr.dispatcher.logs.own_logs import NOTICE, OwnLogs
-from amqpmgr.dispatcher.monitor.maintenance import Upkeep
+from amqpmgr.dispatcher.monitor.maintenance import BrokerMaintenance
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.report_listener import ReportListener
 from amqpmgr.dispatcher.service import Services
@@ -94,13 +94,13 @@ class Dispatcher:
         nodes = self._membership.nodes if self._membership else None
         monitor = self._monitor = add(QueueMonitor(context, table, fleet))
         self.restarter = Restarter(context, table, monitor)
-        self.reloader = Reloader(context, table, self.restarter, monitor.declaring)
+        self.reloader = Reloader(context, table, self.restarter, monitor.declarer)
         replacements = Replacements(context, table, self.restarter)
         add(Recycler(context, table, replacements))
         stalls = Stalls(context, table, replacements)
         autoscaler = Autoscaler(context, table, self.restarter, fleet)
-        upkeep = add(Upkeep(context, monitor.management, state.expiry_marker))
-        conditions = add(Conditions(context, table, monitor, upkeep, nodes))
+        maintenance = add(BrokerMaintenance(context, monitor.management, state.expiry_marker))
+        conditions = add(Conditions(context, table, monitor, maintenance, nodes))
         alerts = self._alerts = add(Alerts(context, journal))
         add(ControlLoop(context, table, monitor, reports, stalls, autoscaler, conditions, alerts))
         self.admin_executor = AdminExecutor(context, table, monitor)
@@ -138,7 +138,7 @@ class Dispatcher:
 
         async def finish() -> Restart:
             await applied
-            await self._monitor.declaring.mismatches()  # `status` lists them
+            await self._monitor.declarer.mismatches()  # `status` lists them
             outcome.errors += failures("start", await starts)
             return outcome
 

@@ -119,9 +119,9 @@ def test_the_shares_add_up_and_none_moves_against_the_total(triples, total):
 def test_consumers_elsewhere_neither_hide_a_loss_nor_pass_for_ours():
     subscribers, connected = SharedSubscriberTracker(), set()
 
-    def take(count, elsewhere):
-        subscribers.elsewhere = elsewhere
-        subscribers.take(count, ["x", "y"], [], 0, connected.__contains__)
+    def take(count, remote_consumers):
+        subscribers.remote_consumers = remote_consumers
+        subscribers.update(count, ["x", "y"], [], 0, connected.__contains__)
         return subscribers.seen, subscribers.lost, subscribers.unidentified
 
     assert take(3, 0) == (set(), set(), 0)  # another node's have come, and it has not said so yet

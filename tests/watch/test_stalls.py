@@ -115,15 +115,15 @@ def test_an_outage_is_one_problem_and_its_end_cuts_the_back_off_short(mgr, start
 
 def test_a_census_blames_nobody_that_a_stranger_explains():
     subscribers = SubscriberTracker()
-    subscribers.take(2, [], [], 0, lambda _: True)
-    subscribers.take(3, "ab", "ab", 0, lambda _: True)
+    subscribers.update(2, [], [], 0, lambda _: True)
+    subscribers.update(3, "ab", "ab", 0, lambda _: True)
     assert not subscribers.seen
-    subscribers.take(4, "ab", "ab", 0, lambda _: True)
-    subscribers.take(2, "ab", "", 0, lambda _: True)
+    subscribers.update(4, "ab", "ab", 0, lambda _: True)
+    subscribers.update(2, "ab", "", 0, lambda _: True)
     assert (subscribers.seen, subscribers.lost, subscribers.unidentified) == ({"a", "b"}, set(), 0)
-    subscribers.take(1, "ab", "", 0, lambda _: False)  # as behind a proxy
+    subscribers.update(1, "ab", "", 0, lambda _: False)  # as behind a proxy
     assert (subscribers.lost, subscribers.unidentified) == (set(), 1)
-    subscribers.take(1, "ab", "", 0, lambda name: name == "a")
+    subscribers.update(1, "ab", "", 0, lambda name: name == "a")
     assert (subscribers.lost, subscribers.unidentified) == ({"b"}, 0)
 
 

@@ -53,8 +53,8 @@ class Alerts(Service):
 
     def problems(self) -> Iterator[Problem]:
         for name, notifier in self._notifiers.items():
-            if notifier.trouble:
-                yield Problem(WarningCode.ALERT_UNDELIVERED, notifier.trouble, {"alert": name})
+            if notifier.error:
+                yield Problem(WarningCode.ALERT_UNDELIVERED, notifier.error, {"alert": name})
 
     def update(self, now: float, conditions: Conditions) -> None:
         alerts, found = self._context.config.alerts, list(conditions.find(now))

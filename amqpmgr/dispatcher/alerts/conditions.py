@@ -11,7 +11,7 @@ from amqpmgr.control.status_text import span
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.fleet.nodes import Nodes
 from amqpmgr.dispatcher.monitor.alarm_probe import AlarmProbe
-from amqpmgr.dispatcher.monitor.maintenance import Upkeep
+from amqpmgr.dispatcher.monitor.maintenance import BrokerMaintenance
 from amqpmgr.dispatcher.monitor.management_snapshot import ManagementSnapshot
 from amqpmgr.dispatcher.monitor.queue_figures import QueueFigures
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
@@ -46,10 +46,10 @@ class Conditions(Service):
         context: Context,
         table: Table,
         monitor: QueueMonitor,
-        upkeep: Upkeep,
+        maintenance: BrokerMaintenance,
         nodes: Nodes | None,
     ) -> None:
-        self.upkeep = upkeep
+        self.maintenance = maintenance
         self._nodes = nodes
         self._lost_nodes: dict[str, Problem] = {}
         self._context = context
@@ -59,7 +59,7 @@ class Conditions(Service):
         self._next_dead_look = 0.0
         self._probe: AlarmProbe | None = None
 
-    async def look(self) -> None:
+    async def poll(self) -> None:
         """Asks the broker what only an alert needs."""
         config, monitor = self._context.config, self._monitor
         kinds = {kind for alert in config.alerts.values() for kind in alert.when}
@@ -92,8 +92,8 @@ class Conditions(Service):
         yield from self._of_brokers()
         yield from self._of_nodes()
         yield from self._of_processes()
-        yield from self.doubts(now)
-        yield from self.still_backlogs(now)
+        yield from self.lost_subscriptions(now)
+        yield from self.stuck_backlogs(now)
         for name in self._dead.keys() - self._monitor.queues.keys():
             del self._dead[name]
         for queue in self._monitor.queues.values():
@@ -108,15 +108,15 @@ class Conditions(Service):
             program := self._context.config.programs.get(subject)
         ):
             is_on_broker = self._context.config.is_on_broker(program)
-            return is_on_broker and bool(self._monitor.watchers.of(program.broker).trouble)
+            return is_on_broker and bool(self._monitor.watchers.of(program.broker).error)
         if kind in ("broker_alarm", "delay_stuck"):
-            return bool(self._monitor.watchers.amqp.trouble)
+            return bool(self._monitor.watchers.amqp.error)
         queue = self._monitor.queues.get(subject)
-        return bool(kind != "broker_away" and queue and queue.watcher.trouble)
+        return bool(kind != "broker_away" and queue and queue.watcher.error)
 
     def long_waits(self, alert: Alert, now: float) -> Iterator[Condition]:
         for queue in self._monitor.queues.values():
-            wait = queue.flow.wait(now, queue.listed.rate_out if queue.listed else None)
+            wait = queue.flow.wait(now, queue.api_stats.rate_out if queue.api_stats else None)
             if queue.flow.ready and queue.pools and wait > alert.max_wait:
                 text = f"{queue.flow.ready:,} waiting, for about {span(wait)}"
                 yield _about(queue, "long_wait", text)
@@ -124,10 +124,10 @@ class Conditions(Service):
     def problems(self) -> Iterator[Problem]:
         for alarm in self.alarms():
             yield Problem(ErrorCode.BROKER_ALARM, alarm)
-        if not self._monitor.watchers.amqp.trouble:  # an outage would explain these
+        if not self._monitor.watchers.amqp.error:  # an outage would explain these
             if self._probe and (refusal := self._probe.refusal):
                 yield Problem(WarningCode.ALARMS_UNWATCHED, refusal)
-            if refusal := self.upkeep.refusal:
+            if refusal := self.maintenance.refusal:
                 yield Problem(WarningCode.LADDER_UNWATCHED, refusal)
 
     def alarms(self) -> list[str]:
@@ -135,14 +135,14 @@ class Conditions(Service):
             return ["the broker is short of memory or disk, so every publisher is blocked"]
         return (facts.alarms or []) if (facts := self._monitor.management.facts) else []
 
-    def doubts(self, now: float) -> Iterator[Condition]:
+    def lost_subscriptions(self, now: float) -> Iterator[Condition]:
         for queue in self._monitor.queues.values():
             if (since := queue.in_doubt_since) and 0 < _stall_timeout(queue) < now - since:
                 lost, seen = queue.subscribers.unidentified, len(queue.subscribers.seen)
                 text = f"{lost} of {seen} no longer subscribed, and nothing shows which"
                 yield _about(queue, "stall", text)
 
-    def still_backlogs(self, now: float) -> Iterator[Condition]:
+    def stuck_backlogs(self, now: float) -> Iterator[Condition]:
         for queue in self._monitor.queues.values():
             if queue.flow.ready and queue.pools and queue.is_served:
                 limit = _stall_timeout(queue) or _STILL_WITHOUT_TIMEOUT
@@ -156,7 +156,7 @@ class Conditions(Service):
         management = self._monitor.management
         if facts := management.facts:
             return facts.alarms is not None
-        return bool(self._context.config.amqp.management_url) and not management.trouble
+        return bool(self._context.config.amqp.management_url) and not management.error
 
     def _of_brokers(self) -> Iterator[Condition]:
         for broker, outage in self._monitor.outages.items():
@@ -164,7 +164,7 @@ class Conditions(Service):
                 yield Condition("broker_away", broker, summary)
         if alarms := self.alarms():
             yield Condition("broker_alarm", "amqp", "; ".join(alarms))
-        if problems := self.upkeep.problems():
+        if problems := self.maintenance.problems():
             text = "; ".join(problem.summary for problem in problems)
             yield Condition("delay_stuck", "amqp", text)
 

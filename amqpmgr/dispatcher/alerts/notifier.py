@@ -28,7 +28,7 @@ class Notifier:
         self._on_done = on_done
         self._waiting: deque[tuple[Notification, float]] = deque(maxlen=_MOST_WAITING)
         self._is_running = False
-        self.trouble: str | None = None
+        self.error: str | None = None
 
     def send(self, notification: Notification) -> None:
         self._waiting.append((notification, time.monotonic() + _GIVE_UP_AFTER))
@@ -54,13 +54,13 @@ class Notifier:
             if alert := config.alerts.get(notification.alert):
                 await _deliver(notification, alert, os.path.dirname(config.path))
         except Error as error:
-            if not self.trouble:
+            if not self.error:
                 self._context.events.emit(
                     "failed", notification.alert, str(error), level=logging.ERROR
                 )
-            self.trouble = f"alert {notification.alert} was not delivered: {error}"
+            self.error = f"alert {notification.alert} was not delivered: {error}"
             return False
-        self.trouble = None
+        self.error = None
         return True
 
 

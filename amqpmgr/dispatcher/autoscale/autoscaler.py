@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from amqpmgr.control.protocol import State
-from amqpmgr.dispatcher.autoscale.fleet_pools import Part, Sharing, decide_together
+from amqpmgr.dispatcher.autoscale.fleet_pools import FleetPools, Part, decide_together
 from amqpmgr.dispatcher.autoscale.sampler import PoolSampler
 from amqpmgr.dispatcher.autoscale.scaler import ScaleDecision, Scaler
 from amqpmgr.dispatcher.context import Context
@@ -73,7 +73,7 @@ class Autoscaler:
         self, context: Context, table: Table, restarter: Restarter, fleet: FleetState
     ) -> None:
         self._fleet = fleet
-        self._sharing = Sharing(context, table, fleet)
+        self._fleet_pools = FleetPools(context, table, fleet)
         self._context = context
         self._table = table
         self._restarter = restarter
@@ -98,7 +98,7 @@ class Autoscaler:
         self._memory_left = None
         if self._fleet.is_settling:
             return
-        self._sharing.look()
+        self._fleet_pools.look()
         growing = {}
         for pool, queues in pools.items():
             if not pool.is_autoscaled:
@@ -136,7 +136,7 @@ class Autoscaler:
 
     def _decide(self, scaled: _Scaled, queues: list[QueueState], now: float) -> ScaleDecision:
         config, program = self._context.config, scaled.pool.program
-        others = self._sharing.others(scaled.pool)
+        others = self._fleet_pools.others(scaled.pool)
         shared = [bool(others) and config.is_shared(program, queue.name) for queue in queues]
         # A pool that also has a queue of its own is sized alone, for an even share of the rest.
         weights = [1 / (len(others) + 1) if s and not all(shared) else 1 for s in shared]
@@ -156,12 +156,12 @@ class Autoscaler:
         part = scaled.part and scaled.part._replace(size=scaled.size)
         if part and not can_grow:
             part = part._replace(least=min(part.least, part.size), most=part.size)
-        self._sharing.note(scaled.pool, part)
+        self._fleet_pools.note(scaled.pool, part)
 
     def _hold(self, pool: Pool, queues: list[QueueState]) -> str | None:
         """Empty if it needs no saying."""
         members = pool.members.values()
-        if any(queue.watcher.trouble for queue in queues):
+        if any(queue.watcher.error for queue in queues):
             return "the broker is away"
         if not all(member.wanted for member in members):
             return "some of its processes were stopped; `start` them to go on"

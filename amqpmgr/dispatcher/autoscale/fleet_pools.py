@@ -81,7 +81,7 @@ def own_share(total: int, own: Part, others: Sequence[Part]) -> int:
     return sizes[0]
 
 
-class Sharing:
+class FleetPools:
     def __init__(self, context: Context, table: Table, fleet: FleetState) -> None:
         self._context = context
         self._table = table

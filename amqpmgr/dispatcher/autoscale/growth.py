@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from amqpmgr.dispatcher.autoscale.sampler import Sample
 
-ENOUGH_MESSAGES = 8  # fewer say little about a rate
+_ENOUGH_MESSAGES = 8  # fewer say little about a rate
 _SLOPE_SECONDS = 4.0
 _GUESSED_RATE = 1.0  # messages a second for each process, until one is measured
 _WINDOW = 30.0
@@ -17,7 +17,7 @@ _LEAST_GAIN = 0.25  # of what the added processes should bring
 _PLATEAU_LASTS = 300.0  # then it tries one more step, as the messages may just have got slower
 
 
-class Pace(NamedTuple):
+class Measurement(NamedTuple):
     """How a pool of one size has coped with a backlog."""
 
     size: int
@@ -28,7 +28,7 @@ class Pace(NamedTuple):
     slope: float  # of the backlog, lately
 
     @classmethod
-    def of(cls, samples: Sequence[Sample]) -> "Pace":
+    def of(cls, samples: Sequence[Sample]) -> "Measurement":
         last = samples[-1]
         steps = [after.ready - before.ready for before, after in pairwise(samples)]
         counts = [sample.done for sample in samples[1:] if sample.done is not None]
@@ -51,12 +51,12 @@ class Pace(NamedTuple):
 
     def rate_each(self, expected: float) -> float:
         """With few messages done, `expected` counts as one more, so silence lowers it gradually."""
-        if self.done >= ENOUGH_MESSAGES:
+        if self.done >= _ENOUGH_MESSAGES:
             return self.done / (self.size * self.seconds)
         return (self.done + 1) / (self.size * self.seconds + 1 / expected)
 
 
-class Growth:
+class GrowthPolicy:
     """It grows in steps that at most double, and checks that each step brought throughput."""
 
     def __init__(self) -> None:
@@ -65,7 +65,7 @@ class Growth:
         self._began: float | None = None  # of the backlog
         self._stretch: list[Sample] = []  # with a backlog, and all of one size serving
         self._base = 0  # the size that the present step started from
-        self._base_pace: Pace | None = None
+        self._base_pace: Measurement | None = None
         self._plateau_since: float | None = None
         self.reason = ""
         self.obstacle: str | None = None
@@ -102,7 +102,7 @@ class Growth:
             return 0
         return max(self._base * 2, self._base + _SMALLEST_STEP, self._proven)
 
-    def _measure(self, now: Sample, window: float) -> Pace | None:
+    def _measure(self, now: Sample, window: float) -> Measurement | None:
         self._stretch = [
             earlier
             for earlier in self._stretch
@@ -110,13 +110,13 @@ class Growth:
         ]
         if self._stretch or now.serving == now.size > 0:
             self._stretch.append(now)
-        return Pace.of(self._stretch) if len(self._stretch) > 1 else None
+        return Measurement.of(self._stretch) if len(self._stretch) > 1 else None
 
-    def _need_at(self, pace: Pace, ready: int, target_wait: float, age: float) -> int | None:
+    def _need_at(self, pace: Measurement, ready: int, target_wait: float, age: float) -> int | None:
         rate = pace.rate_each(self.rate)
         if not pace.is_counted and self._rate and age < target_wait:
             rate = max(rate, self._rate)
-        if pace.done >= ENOUGH_MESSAGES and pace.throughput:
+        if pace.done >= _ENOUGH_MESSAGES and pace.throughput:
             self._rate = rate
         capacity = rate * pace.size
         # A rate from falls alone is too low, so it takes a longer wait to be sure.
@@ -136,7 +136,7 @@ class Growth:
             need = min(need, pace.size * 1.25 + ready / time_left / self.rate)
         return max(ceil(need), 1)
 
-    def _judge_step(self, now: Sample, pace: Pace) -> None:
+    def _judge_step(self, now: Sample, pace: Measurement) -> None:
         if now.size > self._base:
             if pace.seconds < _TRIAL or now.size < self._base * 1.5:  # noise would hide less
                 return
@@ -145,11 +145,11 @@ class Growth:
         self._base, self._base_pace = now.size, pace
         self._plateau_since = self.obstacle = None
 
-    def _has_not_paid_off(self, now: Sample, pace: Pace) -> bool:
+    def _has_not_paid_off(self, now: Sample, pace: Measurement) -> bool:
         base = self._base_pace
         if not base or not base.throughput or pace.throughput is None:
             return False
-        if base.done < ENOUGH_MESSAGES:
+        if base.done < _ENOUGH_MESSAGES:
             return False
         if pace.throughput >= base.throughput * (1 + _LEAST_GAIN * (pace.size / base.size - 1)):
             self._proven = max(self._proven, pace.size)

@@ -5,7 +5,7 @@ from math import ceil
 from typing import NamedTuple
 
 from amqpmgr.control.protocol import State
-from amqpmgr.dispatcher.monitor.management_snapshot import LAG
+from amqpmgr.dispatcher.monitor.management_snapshot import API_LAG
 from amqpmgr.dispatcher.monitor.queue_state import QueueState
 from amqpmgr.dispatcher.supervisor.counters import ProgramCounters
 from amqpmgr.dispatcher.supervisor.pool import Pool
@@ -42,7 +42,7 @@ class PoolSampler:
         serving = sum(_is_serving(member, queues, now) for member in members)
         if not last or serving > last.serving or bool(ready) != bool(last.ready):
             self._changed_at = now
-        is_api_current = now - self._changed_at > LAG
+        is_api_current = now - self._changed_at > API_LAG
         total = self._counters.done(self._pool.program.name, self._pool.queues)
         self.counts_own = total is not None
         if total is None and queues[0].is_tube:
@@ -50,7 +50,7 @@ class PoolSampler:
         before, self._done_before = self._done_before, total
         done = None if total is None or before is None else max(total - before, 0)
         if total is None and last and is_api_current:
-            rates = [queue.listed.rate_out for queue in queues if queue.listed]
+            rates = [queue.api_stats.rate_out for queue in queues if queue.api_stats]
             done = weighed(rates) * (now - last.time) if len(rates) == len(queues) else None
         load = self._load(members, queues, is_api_current, done)
         self._last = Sample(now, ready, len(members), serving, done, load)

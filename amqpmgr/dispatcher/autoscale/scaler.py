@@ -5,7 +5,7 @@ from math import ceil
 from typing import NamedTuple
 
 from amqpmgr.config.program import Program
-from amqpmgr.dispatcher.autoscale.growth import Growth
+from amqpmgr.dispatcher.autoscale.growth import GrowthPolicy
 from amqpmgr.dispatcher.autoscale.sampler import Sample
 
 _BUSY_SHARE = 0.8  # what it shrinks to, which leaves room for uneven arrivals
@@ -24,7 +24,7 @@ class ScaleDecision(NamedTuple):
 
 class Scaler:
     def __init__(self) -> None:
-        self._growth = Growth()
+        self._growth = GrowthPolicy()
         self._loads: deque[Sample] = deque()
         self._peaks: deque[tuple[float, int]] = deque()  # when each falling level was last needed
         self._shrink: Sample | None = None  # of the last step down, while it may be regretted

@@ -109,7 +109,7 @@ class Scheduler(Service):
         self._next: dict[str, int] = {}
         self._missed: dict[str, tuple[float, float]] = {}  # the last span whose ticks did not run
         self._firing: dict[str, asyncio.Task[None]] = {}
-        self._troubles: dict[str, str] = {}
+        self._errors: dict[str, str] = {}
         self._fleet = fleet
         fleet.share(_TOPIC, self._shared_places)
         fleet.listen(_TOPIC, self._follow_peer)
@@ -123,7 +123,7 @@ class Scheduler(Service):
         self._context.run_in_background(self._run())
 
     def problems(self) -> Iterator[Problem]:
-        for name, why in self._troubles.items():
+        for name, why in self._errors.items():
             summary = f"cron {name} is overdue: {why}"
             yield Problem(ErrorCode.CRON_OVERDUE, summary, {"cron": name}, TRY_CHECK)
 
@@ -184,13 +184,13 @@ class Scheduler(Service):
 
     def _why_overdue(self, cron: Cron) -> str | None:
         is_due = self._next[cron.name] <= time.time() and self._is_ours(cron.name)
-        outage = self._watchers.of(self._context.config.broker_of_cron(cron)).trouble
-        return (outage if is_due else None) or self._troubles.get(cron.name)
+        outage = self._watchers.of(self._context.config.broker_of_cron(cron)).error
+        return (outage if is_due else None) or self._errors.get(cron.name)
 
     def _follow_config(self) -> None:
         crons = self._context.config.crons
         for name in self._places.keys() - crons.keys():
-            for known in (self._places, self._next, self._missed, self._troubles):
+            for known in (self._places, self._next, self._missed, self._errors):
                 known.pop(name, None)
             self._journal.put("cron", name, None)
         for name, cron in crons.items():
@@ -206,7 +206,7 @@ class Scheduler(Service):
                 self._next[name] = next_tick(cron, place.after)
 
     def _start_over(self, name: str) -> None:
-        for known in (self._next, self._missed, self._troubles):
+        for known in (self._next, self._missed, self._errors):
             known.pop(name, None)
         self._save(name)
 
@@ -243,11 +243,11 @@ class Scheduler(Service):
             cron, tick, after = due
             missed = (self._places[name].after, tick) if tick > self._next[name] else None
             loop = asyncio.get_running_loop()
-            slow = loop.call_later(_SLOW_CONFIRM, self._note_trouble, name, _UNCONFIRMED)
+            slow = loop.call_later(_SLOW_CONFIRM, self._note_error, name, _UNCONFIRMED)
             try:
                 await self._fire(cron, str(tick), None)
             except (Error, ValueError) as error:
-                self._note_trouble(name, str(error))
+                self._note_error(name, str(error))
                 break
             finally:
                 slow.cancel()
@@ -257,10 +257,10 @@ class Scheduler(Service):
         if due:
             await asyncio.sleep(1)
 
-    def _note_trouble(self, name: str, why: str) -> None:
-        if name not in self._troubles:
+    def _note_error(self, name: str, why: str) -> None:
+        if name not in self._errors:
             self._context.events.emit("failed", name, why, "cron", logging.ERROR)
-        self._troubles[name] = why
+        self._errors[name] = why
 
     def _log_late_failure(self, name: str, firing: asyncio.Task[Any]) -> None:
         if not firing.cancelled() and (error := firing.exception()):
@@ -273,7 +273,7 @@ class Scheduler(Service):
         cron, place = config.crons.get(name), self._places.get(name)
         if not cron or not place or not (tick := due_tick(cron, place.after, now)):
             return None
-        if self._watchers.of(config.broker_of_cron(cron)).trouble or not self._is_ours(name):
+        if self._watchers.of(config.broker_of_cron(cron)).error or not self._is_ours(name):
             return None  # `status` tells of a broker that is away
         first = self._next[name]
         if self._fleet.is_fleet and cron.overlap and now - first < _LONGEST_HANDOVER:
@@ -283,7 +283,7 @@ class Scheduler(Service):
     def _pass(self, name: str, tick: int, after: float) -> None:
         if place := self._places.get(name):
             place.tick, place.after = max(place.tick, tick), max(place.after, after)
-            self._troubles.pop(name, None)
+            self._errors.pop(name, None)
             self._next.pop(name, None)
             self._save(name)
 

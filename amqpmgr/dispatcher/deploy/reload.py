@@ -20,7 +20,7 @@ from amqpmgr.dispatcher.deploy.plan import (
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
-from amqpmgr.dispatcher.monitor.queue_watcher import Declaring
+from amqpmgr.dispatcher.monitor.queue_watcher import QueueDeclarer
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
@@ -37,12 +37,12 @@ class Scope(NamedTuple):
 
 class Reloader:
     def __init__(
-        self, context: Context, table: Table, restarter: Restarter, declaring: Declaring
+        self, context: Context, table: Table, restarter: Restarter, declarer: QueueDeclarer
     ) -> None:
         self._context = context
         self._table = table
         self._restarter = restarter
-        self._declaring = declaring
+        self._declarer = declarer
 
     async def reload(self, caller: Caller, scope: Scope, dry_run: bool) -> dict[str, Any]:
         table, old = self._table, self._context.config
@@ -77,7 +77,7 @@ class Reloader:
             for line in lines:
                 caller.progress(line)
             await self.apply(config, steps, outcome, scope.restart_all)
-            outcome.notes += await self._declaring.mismatches()
+            outcome.notes += await self._declarer.mismatches()
         if outcome.errors:
             raise Error(config.redact("\n".join(outcome.errors)))
         before, after = ({program.prefix for program in c.programs.values()} for c in (old, config))
@@ -96,7 +96,7 @@ class Reloader:
         """Changes what is wanted at once. The outcome is in `restart` when the result is done."""
         table = self._table
         self._context.config = config
-        self._declaring.begin(config.destinations)
+        self._declarer.begin(config.destinations)
         leaving = [p for step in steps if step.pool for p in surplus(step.pool, step.size)]
         table.remove_pools(
             (step.pool for step in steps if step.pool and not step.program), restart.by

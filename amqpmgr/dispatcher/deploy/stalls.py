@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.deploy.replacements import Replacements
-from amqpmgr.dispatcher.monitor.management_snapshot import LAG
+from amqpmgr.dispatcher.monitor.management_snapshot import API_LAG
 from amqpmgr.dispatcher.supervisor.liveness import Finding
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
@@ -64,6 +64,6 @@ def examine(process: Process, now: float) -> Finding | None:
             return Finding("stalled", f"it has not been subscribed to {queue} for over {limit:g} s")
         if now - since > _BLIP:
             return Finding("disconnected", f"it is no longer subscribed to {queue}")
-    if liveness.busy_for(now) > patience + (0 if process.has_reported_ready else LAG):
+    if liveness.busy_for(now) > patience + (0 if process.has_reported_ready else API_LAG):
         return Finding("held", f"it holds messages, and has finished none for over {patience:g} s")
     return None

@@ -21,17 +21,17 @@ class AlarmProbe:
         self._settings = settings
         self._queue = ""
         self.is_blocked = False
-        self._link = ConnectionThread("alarm probe", self._connect, self._try, _RETRY_DELAY)
-        self._link.start()
+        self._thread = ConnectionThread("alarm probe", self._connect, self._try, _RETRY_DELAY)
+        self._thread.start()
 
     @property
     def refusal(self) -> str | None:
         """Any other trouble is an outage, which is told of elsewhere."""
-        reason = self._link.permission_error
+        reason = self._thread.permission_error
         return reason and f"no broker alarm can be seen: {reason}"
 
     def stop(self) -> None:
-        self._link.stop()
+        self._thread.stop()
 
     @contextmanager
     def _connect(self) -> Iterator["Channel"]:

@@ -21,7 +21,7 @@ class Flow:
         self.moved_at = 0.0  # when a message last left, or none was waiting
         self.empty_at = 0.0
 
-    def note(self, now: float, ready: int, done: float | None) -> None:
+    def record(self, now: float, ready: int, done: float | None) -> None:
         samples = self._samples
         if ready < self.ready:
             self.fell_at = self.moved_at = now
@@ -50,9 +50,9 @@ class Flow:
         done, seconds = self.done - (first.done or 0), last.time - first.time
         return max(done + last.ready - first.ready, 0) / seconds, done / seconds
 
-    def wait(self, now: float, listed_rate_out: float | None) -> float:
+    def wait(self, now: float, api_rate_out: float | None) -> float:
         """For a message that comes now. Without a rate, the age of the backlog stands in."""
-        age, out = now - self.empty_at, self.rates[1] if self.rates else listed_rate_out
+        age, out = now - self.empty_at, self.rates[1] if self.rates else api_rate_out
         # A rate from before the backlog shows how few messages came, not how many can be taken.
         if out and age > _WINDOW:
             return self.ready / out

@@ -25,32 +25,32 @@ _RETRY_DELAY = 2.0
 _PAUSE_IF_REFUSED = 60.0
 
 
-class Upkeep(Service):
+class BrokerMaintenance(Service):
     def __init__(self, context: Context, management: ManagementPoller, expiry_marker: str) -> None:
         self._context = context
         self._management = management
         self._expiry_marker = expiry_marker
-        self._link: ConnectionThread[tuple[LadderMonitor, LeaseRenewer]] | None = None
+        self._thread: ConnectionThread[tuple[LadderMonitor, LeaseRenewer]] | None = None
         self._events: deque[str] = deque(maxlen=100)
         self._refused_at = -math.inf
         self.refusal: str | None = None
         self._problems: list[Problem] = []
 
-    def follow(self) -> None:
+    def tick(self) -> None:
         """Call it in each round. It starts once the config has a queue on RabbitMQ."""
         config, now = self._context.config, time.monotonic()
-        if self._link and (reason := self._link.permission_error):
+        if self._thread and (reason := self._thread.permission_error):
             # Any other trouble is an outage, which is told of elsewhere. The broker logs each try.
-            self._link.stop()
-            self._link, self._refused_at = None, now
+            self._thread.stop()
+            self._thread, self._refused_at = None, now
             if any(program.is_worker for program in config.programs.values()):
                 self.refusal = f"the delay ladder is not watched: {reason}"
         is_due = now - self._refused_at > _PAUSE_IF_REFUSED
-        if not self._link and is_due and "amqp" in config.brokers:
-            self._link = ConnectionThread(
+        if not self._thread and is_due and "amqp" in config.brokers:
+            self._thread = ConnectionThread(
                 "upkeep", self._connect, self._step, _RETRY_DELAY, self._forget
             )
-            self._link.start()
+            self._thread.start()
         while self._events:
             text = self._events.popleft()
             self._context.events.emit("repaired", "broker", text, level=logging.WARNING)
@@ -59,8 +59,8 @@ class Upkeep(Service):
         return self._problems
 
     def close(self) -> None:
-        if self._link:
-            self._link.stop()
+        if self._thread:
+            self._thread.stop()
 
     @contextmanager
     def _connect(self) -> Iterator[tuple["LadderMonitor", "LeaseRenewer"]]:

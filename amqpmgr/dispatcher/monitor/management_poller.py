@@ -7,12 +7,12 @@ from functools import partial
 
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.monitor.management_snapshot import (
-    LAG,
+    API_LAG,
     BrokerFacts,
+    ConnectionStats,
     ManagementSnapshot,
-    Sighting,
-    gather_facts,
-    take_snapshot,
+    fetch_facts,
+    fetch_snapshot,
 )
 from amqpmgr.dispatcher.spawn.child import Child
 from amqpmgr.dispatcher.supervisor.table import Table
@@ -32,13 +32,16 @@ class ManagementPoller:
         self._table = table
         self.latest: ManagementSnapshot | None = None
         self.facts: BrokerFacts | None = None
-        self.trouble: str | None = None
+        self.error: str | None = None
         self._began_at = time.monotonic()
 
     def is_behind(self, child: Child) -> bool:
         """It may be subscribed, and not yet be in the list."""
-        is_working = bool(self._context.config.amqp.management_url) and not self.trouble
-        return is_working and min(child.uptime, time.monotonic() - self._began_at) < LAG + _INTERVAL
+        is_working = bool(self._context.config.amqp.management_url) and not self.error
+        return (
+            is_working
+            and min(child.uptime, time.monotonic() - self._began_at) < API_LAG + _INTERVAL
+        )
 
     async def run(self) -> None:
         table = self._table
@@ -51,23 +54,23 @@ class ManagementPoller:
             facts = None
             try:
                 facts = await in_thread(
-                    "survey", partial(gather_facts, self._context.config.destinations)
+                    "survey", partial(fetch_facts, self._context.config.destinations)
                 )
                 self.facts = facts
-                take = partial(take_snapshot, self._context.config.amqp, list(commands))
-                self.latest, self.trouble = await in_thread("survey", take), None
+                take = partial(fetch_snapshot, self._context.config.amqp, list(commands))
+                self.latest, self.error = await in_thread("survey", take), None
                 pause = max(_INTERVAL, len(self.latest.queues) / _QUEUES_PER_SECOND)
             except NoStatisticsError as error:  # only a command needs them, as a worker reports
                 lack = f"{error}, so it cannot show which command has stalled"
-                self.latest, self.trouble, pause = None, lack if commands else None, _INTERVAL
+                self.latest, self.error, pause = None, lack if commands else None, _INTERVAL
             except Error as error:
                 self.facts = facts
-                if not self.trouble:
+                if not self.error:
                     log.warning("%s", error)
-                self.latest, self.trouble, pause = None, str(error), _RETRY_DELAY
-            sightings = self.latest.sightings if self.latest else {}
+                self.latest, self.error, pause = None, str(error), _RETRY_DELAY
+            connections = self.latest.connections if self.latest else {}
             for pid, process in commands.items():
                 if process.pid == pid and not process.has_reported_work:
-                    seen = sightings.get(pid, Sighting())
+                    seen = connections.get(pid, ConnectionStats())
                     process.liveness.note_work(seen.unacked > 0, seen.traffic, time.monotonic())
             await asyncio.sleep(pause)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from amqpmgr.brokers.rabbitmq.management import Management
     from amqpmgr.brokers.rabbitmq.policies import Policies
 
-LAG = 10.0  # the API's figures are 4 to 9 s old
+API_LAG = 10.0  # the API's figures are 4 to 9 s old
 
 _QUEUE_COLUMNS = (
     "name",
@@ -33,13 +33,13 @@ _CHANNEL_COLUMNS = (
 _CONSUMER_COLUMNS = ("queue.name", "channel_details.connection_name")
 
 
-class Listed(NamedTuple):
+class QueueStats(NamedTuple):
     unacked: int
     rate_in: float
     rate_out: float
 
 
-class Sighting(NamedTuple):
+class ConnectionStats(NamedTuple):
     """The connections of one process."""
 
     queues: frozenset[str] = frozenset()  # that it is subscribed to
@@ -49,9 +49,9 @@ class Sighting(NamedTuple):
 
 
 class ManagementSnapshot(NamedTuple):
-    queues: dict[str, Listed]
+    queues: dict[str, QueueStats]
     consumers: Counter[str]  # by queue
-    sightings: dict[int, Sighting]  # by pid
+    connections: dict[int, ConnectionStats]  # by pid
 
 
 class BrokerFacts(NamedTuple):
@@ -62,7 +62,7 @@ class BrokerFacts(NamedTuple):
     policy_warnings: list[str]
 
 
-def gather_facts(destinations: Destinations) -> BrokerFacts:
+def fetch_facts(destinations: Destinations) -> BrokerFacts:
     """Blocks."""
     from amqpmgr.brokers.rabbitmq.management import DeniedError, Management, alarm_text
     from amqpmgr.brokers.rabbitmq.policies import Policies
@@ -92,7 +92,7 @@ def policy_warnings_of(
     return list(policy_warnings(destinations, policies, existing))
 
 
-def take_snapshot(settings: Amqp, pids: Collection[int]) -> ManagementSnapshot:
+def fetch_snapshot(settings: Amqp, pids: Collection[int]) -> ManagementSnapshot:
     """Blocks. `pids` are the processes that do not report for themselves."""
     from amqpmgr.brokers.rabbitmq.management import Management
 
@@ -107,29 +107,29 @@ def take_snapshot(settings: Amqp, pids: Collection[int]) -> ManagementSnapshot:
         consumers = api.get("consumers", api.vhost, columns=_CONSUMER_COLUMNS)
         channels = api.get("vhosts", api.vhost, "channels", columns=_CHANNEL_COLUMNS)
         counts = Counter(consumer["queue"]["name"] for consumer in consumers)
-        return ManagementSnapshot(queues, counts, _sightings(settings, pids, consumers, channels))
+        return ManagementSnapshot(queues, counts, _connections(settings, pids, consumers, channels))
     except (KeyError, TypeError, AttributeError):
         raise ServerError(f"{api} does not answer as RabbitMQ does") from None
 
 
-def _listed(queue: dict[str, Any]) -> Listed:
+def _listed(queue: dict[str, Any]) -> QueueStats:
     def rate(figures: Any, name: str) -> float:
         return float(((figures or {}).get(f"{name}_details") or {}).get("rate") or 0)
 
     out = rate(queue.get("message_stats"), "deliver_get")
     # What comes by dead-lettering, as after a delay, is not counted as published.
     arriving = rate(queue.get("message_stats"), "publish") or max(out + rate(queue, "messages"), 0)
-    return Listed(queue["messages_unacknowledged"], arriving, out)
+    return QueueStats(queue["messages_unacknowledged"], arriving, out)
 
 
-def _sightings(
+def _connections(
     settings: Amqp, pids: Collection[int], consumers: list[Any], channels: list[Any]
-) -> dict[int, Sighting]:
+) -> dict[int, ConnectionStats]:
     from amqpmgr.brokers.rabbitmq.management import connection_owners
 
     channels = [channel for channel in channels if channel.get("connection_details")]
     owners = connection_owners(settings, pids, (c["connection_details"] for c in channels))
-    found: dict[int, Sighting] = defaultdict(Sighting)
+    found: dict[int, ConnectionStats] = defaultdict(ConnectionStats)
     for channel in channels:
         if pid := owners.get(channel["connection_details"]["name"]):
             stats, so_far = channel.get("message_stats") or {}, found[pid]

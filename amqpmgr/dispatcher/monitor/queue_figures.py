@@ -67,7 +67,7 @@ class QueueFigures:
         hints = {n: hint for n, hint in self._side_queues.items() if among is None or n in among}
         if hints:
             rabbitmq = self._watchers.amqp
-            await rabbitmq.refresh(rabbitmq.worth_asking(hints, longest_pause), _TIMEOUT)
+            await rabbitmq.refresh(rabbitmq.due_for_lookup(hints, longest_pause), _TIMEOUT)
 
     def described(self) -> list[dict[str, Any]]:
         return [self._describe(name) for name in sorted(self._brokers)]
@@ -76,7 +76,7 @@ class QueueFigures:
         on_rabbitmq = (name for name, broker in self._brokers.items() if broker == "amqp")
         return sorted(filter(self._watchers.amqp.is_missing, on_rabbitmq))
 
-    def strays(self) -> Iterator[tuple[str, int, str | None]]:
+    def stray_messages(self) -> Iterator[tuple[str, int, str | None]]:
         """Each side queue that holds some, with their count and the exchange that they came by."""
         for name, exchange in (self._alternates | {UNDELIVERED: None}).items():
             depth = self._watchers.amqp.depth(name)

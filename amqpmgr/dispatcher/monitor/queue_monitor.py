@@ -19,14 +19,14 @@ from amqpmgr.dispatcher.fleet.state import FleetState
 from amqpmgr.dispatcher.monitor.management_poller import ManagementPoller
 from amqpmgr.dispatcher.monitor.queue_state import QueueState
 from amqpmgr.dispatcher.monitor.queue_watcher import (
-    Declaring,
+    QueueDeclarer,
     QueueWatcher,
     TubeWatcher,
     Watcher,
     Watchers,
 )
 from amqpmgr.dispatcher.monitor.subscribers import SharedSubscriberTracker
-from amqpmgr.dispatcher.monitor.subscriptions import is_young, note_subscriptions
+from amqpmgr.dispatcher.monitor.subscriptions import may_subscribe_soon, update_subscriptions
 from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.spawn.child import Child
 from amqpmgr.dispatcher.supervisor.pool import Pool
@@ -42,7 +42,7 @@ _NEW_FOR = 3.0
 _TOPIC, _ARRIVING = "subscribed", "arriving"
 
 
-class Outage:
+class OutageTracker:
     def __init__(self, context: Context, table: Table, broker: str, watcher: Watcher[Any]) -> None:
         self._context = context
         self._table = table
@@ -53,11 +53,11 @@ class Outage:
 
     def check(self) -> None:
         events, name = self._context.events, _NAMES[self._broker]
-        if (since := self._watcher.trouble_since) != self._told:  # it may be over already
+        if (since := self._watcher.failing_since) != self._told:  # it may be over already
             self._told, self._is_under_way = since, True
-            text = self._watcher.trouble or "it was away for a moment"
+            text = self._watcher.error or "it was away for a moment"
             events.emit("broker_away", name, text, level=logging.WARNING)
-        if self._is_under_way and not self._watcher.trouble:
+        if self._is_under_way and not self._watcher.error:
             self._is_under_way = False
             waiting = [p for p in self._table.processes if p.state == State.BACKOFF]
             waiting = [p for p in waiting if p.program.broker == self._broker]
@@ -67,10 +67,10 @@ class Outage:
 
     @property
     def summary(self) -> str | None:
-        trouble, since = self._watcher.trouble, self._watcher.trouble_since
-        if not trouble or not since:
+        error, since = self._watcher.error, self._watcher.failing_since
+        if not error or not since:
             return None
-        return f"{_NAMES[self._broker]} unreachable since {moment(since)}: {trouble}"
+        return f"{_NAMES[self._broker]} unreachable since {moment(since)}: {error}"
 
 
 class QueueMonitor(Service):
@@ -81,8 +81,10 @@ class QueueMonitor(Service):
         config = context.config
         watchers = Watchers(QueueWatcher(config.destinations), TubeWatcher(config.beanstalk))
         self.watchers = watchers
-        self.declaring = Declaring(watchers.amqp)
-        self.outages = {b: Outage(context, table, b, watchers.of(b)) for b in ("amqp", "beanstalk")}
+        self.declarer = QueueDeclarer(watchers.amqp)
+        self.outages = {
+            b: OutageTracker(context, table, b, watchers.of(b)) for b in ("amqp", "beanstalk")
+        }
         self.queues: dict[str, QueueState] = {}
         self.pools: dict[Pool, list[QueueState]] = {}  # those whose queues can be looked at
         self.management = ManagementPoller(context, table)
@@ -93,7 +95,7 @@ class QueueMonitor(Service):
         self._is_awaited = asyncio.Event()
         table.pool_observers.append(self._outdate_index)
         table.process_observers.append(self._note_change)
-        table.gates += self.declaring.gate, self._gate
+        table.gates += self.declarer.gate, self._gate
         fleet.share(_TOPIC, self._subscribed_commands)
         fleet.share(_ARRIVING, self._arriving_commands)
 
@@ -110,8 +112,8 @@ class QueueMonitor(Service):
             yield Problem(ErrorCode.DECLARE_FAILED, failure, {"broker": "amqp"}, TRY_CHECK)
         for mismatch in rabbitmq.mismatches:
             yield Problem(WarningCode.QUEUE_MISMATCH, mismatch)
-        if management.trouble and not rabbitmq.trouble:
-            yield Problem(WarningCode.MANAGEMENT_API_FAILING, management.trouble)
+        if management.error and not rabbitmq.error:
+            yield Problem(WarningCode.MANAGEMENT_API_FAILING, management.error)
         for warning in management.facts.policy_warnings if management.facts else ():
             yield Problem.from_text(WarningCode.HARMFUL_POLICY, warning)
 
@@ -119,27 +121,27 @@ class QueueMonitor(Service):
         for watcher in self.watchers:
             watcher.stop()
 
-    async def look(self) -> dict[Pool, list[QueueState]]:
+    async def poll(self) -> dict[Pool, list[QueueState]]:
         """Returns the pools that it has news of."""
         self._round += 1
         awaited, self._first_look = self._first_look, None
         self._is_awaited.clear()
         try:
             self._index()
-            looked_at = await self._count_consumers(self._due())
+            polled = await self._count_consumers(self._due())
         finally:
             if awaited:
                 awaited.set_result(None)
         now = time.monotonic()
         for outage in self.outages.values():
             outage.check()
-        for queue in looked_at:
-            queue.note_look(now, self._table.counters, self.management.latest)
+        for queue in polled:
+            queue.update(now, self._table.counters, self.management.latest)
         self._index()  # a reload may have come meanwhile
-        pools = (pool for queue in looked_at for pool in queue.pools)
+        pools = (pool for queue in polled for pool in queue.pools)
         return {pool: self.pools[pool] for pool in pools if pool in self.pools}
 
-    async def pause(self, seconds: float) -> None:
+    async def wait_for_next_poll(self, seconds: float) -> None:
         """Until the next look. Meanwhile it glances at the queues of processes that are new."""
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
@@ -168,7 +170,7 @@ class QueueMonitor(Service):
         """Only a count from before a command starts tells its subscription from a stranger's."""
         if process.exit_info or not self._is_counted(process):
             return None
-        if all(name in self.queues and self.queues[name].was_asked for name in process.queues):
+        if all(name in self.queues and self.queues[name].was_polled for name in process.queues):
             return None
         self._first_look = self._first_look or asyncio.get_running_loop().create_future()
         self._is_awaited.set()
@@ -192,23 +194,25 @@ class QueueMonitor(Service):
         answers = await asyncio.gather(
             *(watcher.refresh(_names(queues)) for watcher, queues in by_watcher.items())
         )
-        looked_at = [
+        polled = [
             queue
             for (watcher, queues), is_fresh in zip(by_watcher.items(), answers, strict=True)
-            if is_fresh or watcher.trouble
+            if is_fresh or watcher.error
             for queue in queues
         ]
         for queue in due:
-            queue.was_asked = True
-        elsewhere = [counts for _, counts in self._fleet.heard(_TOPIC) if counts]
-        for queue in looked_at:
+            queue.was_polled = True
+        remote_consumers = [counts for _, counts in self._fleet.heard(_TOPIC) if counts]
+        for queue in polled:
             queue.depth = queue.watcher.depth(queue.name)
             if isinstance(queue.subscribers, SharedSubscriberTracker):
-                queue.subscribers.elsewhere = sum(counts.get(queue.name, 0) for counts in elsewhere)
-        if looked_at:
+                queue.subscribers.remote_consumers = sum(
+                    counts.get(queue.name, 0) for counts in remote_consumers
+                )
+        if polled:
             config, now = self._context.config, time.monotonic()
-            note_subscriptions(config, self._table, now, looked_at, self.management.latest)
-        return looked_at
+            update_subscriptions(config, self._table, now, polled, self.management.latest)
+        return polled
 
     def _subscribed_commands(self) -> dict[str, int]:
         censuses = ((name, queue.subscribers) for name, queue in self.queues.items())
@@ -224,7 +228,7 @@ class QueueMonitor(Service):
             for process in self._table.processes
             if process.is_live and process.child and not process.program.is_worker
             for name in process.queues
-            if is_young(process, process.child)
+            if may_subscribe_soon(process, process.child)
             and (queue := self.queues.get(name))
             and process.child not in queue.subscribers.seen
         )
@@ -235,7 +239,7 @@ class QueueMonitor(Service):
         due = dict.fromkeys(queues[self._round % turns :: turns])
         if turns > 1:
             due |= dict.fromkeys(
-                queue for queue in queues if queue.flow.ready or not queue.was_asked
+                queue for queue in queues if queue.flow.ready or not queue.was_polled
             )
             # A pool's backlog is the sum of its queues at one moment.
             due |= dict.fromkeys(q for d in list(due) for p in d.pools for q in self.pools[p])
@@ -283,4 +287,4 @@ def _names(queues: list[QueueState]) -> list[str]:
         if queue.is_missing
     }
     present = [queue.name for queue in queues if queue.name not in missing]
-    return [*present, *queues[0].watcher.worth_asking(missing, longest_pause=10)]
+    return [*present, *queues[0].watcher.due_for_lookup(missing, longest_pause=10)]

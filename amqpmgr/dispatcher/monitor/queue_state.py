@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from amqpmgr.dispatcher.monitor.flow import Flow
-from amqpmgr.dispatcher.monitor.management_snapshot import Listed, ManagementSnapshot
+from amqpmgr.dispatcher.monitor.management_snapshot import ManagementSnapshot, QueueStats
 from amqpmgr.dispatcher.monitor.queue_watcher import TubeWatcher, Watcher
 from amqpmgr.dispatcher.monitor.subscribers import SharedSubscriberTracker, SubscriberTracker
 from amqpmgr.dispatcher.spawn.child import Child
@@ -31,12 +31,12 @@ class QueueState:
         self.is_tube = isinstance(watcher, TubeWatcher)
         self.pools: list[Pool] = []
         self.depth: Depth | None = None  # at the last look
-        self.was_asked = False
+        self.was_polled = False
         self.flow = Flow()
         self.subscribers: SubscriberTracker[Child] | SharedSubscriberTracker[Child] = (
             SubscriberTracker()
         )
-        self.listed: Listed | None = None
+        self.api_stats: QueueStats | None = None
         self.in_doubt_since: float | None = None  # of its census
         self.unserved_at = 0.0  # when a backlog last had nobody to take it
         self._are_all_consumers_ours = False
@@ -56,18 +56,18 @@ class QueueState:
         if is_shared != isinstance(self.subscribers, SharedSubscriberTracker):
             self.subscribers = SharedSubscriberTracker() if is_shared else SubscriberTracker()
 
-    def note_look(
+    def update(
         self, now: float, counters: ProgramCounters, snapshot: ManagementSnapshot | None
     ) -> None:
         depth = self.depth
-        self.listed = snapshot.queues.get(self.name) if snapshot and not self.is_tube else None
+        self.api_stats = snapshot.queues.get(self.name) if snapshot and not self.is_tube else None
         if not depth:
             self.flow.forget()
         elif self.is_tube:
-            self.flow.note(now, depth.ready, getattr(depth, "deleted", None))
+            self.flow.record(now, depth.ready, getattr(depth, "deleted", None))
         else:
-            self.flow.note(now, depth.ready, self._reported_total(depth.consumers, counters))
-            if self.listed and self.listed.rate_out:
+            self.flow.record(now, depth.ready, self._reported_total(depth.consumers, counters))
+            if self.api_stats and self.api_stats.rate_out:
                 self.flow.moved_at = now
         if self.flow.ready and not self.is_served:
             self.unserved_at = now
@@ -81,7 +81,7 @@ class QueueState:
             counts = [member.stat("unacked") for member in members]
             if all(isinstance(count, int) for count in counts):
                 return sum(counts)
-        return self.listed.unacked if self.listed else None
+        return self.api_stats.unacked if self.api_stats else None
 
     def _reported_total(self, consumers: int, counters: ProgramCounters) -> float | None:
         """Reports tell a queue's traffic only if nobody else consumes it, and they nothing else."""
@@ -100,7 +100,7 @@ def traffic(queues: Sequence[QueueState], ready: int | None) -> Traffic:
     """Of those queues together, in which `ready` messages are waiting."""
     if ready is None or not queues:
         return Traffic()
-    rates = [queue.flow.rates or (queue.listed and queue.listed[1:]) for queue in queues]
+    rates = [queue.flow.rates or (queue.api_stats and queue.api_stats[1:]) for queue in queues]
     unacked = [queue.unacked for queue in queues]
     drain = sum(queue.flow.drain for queue in queues)
     return Traffic(

@@ -31,7 +31,7 @@ _PATIENCE = 3.0  # supervision must not depend on the broker
 class _Absence(NamedTuple):
     hint: object
     since: float
-    looked_at: float
+    polled: float
 
 
 class Watcher(ABC, Generic[T]):
@@ -41,41 +41,41 @@ class Watcher(ABC, Generic[T]):
         self._loop = asyncio.get_running_loop()
         self._requests: DroppingQueue[tuple[set[str], asyncio.Event]] = DroppingQueue()
         self._in_hand: list[tuple[set[str], asyncio.Event]] = []
-        self._link: ConnectionThread[T] | None = None
+        self._thread: ConnectionThread[T] | None = None
         self._depths: dict[str, Depth | None] = {}
         self._absences: dict[str, _Absence] = {}
 
     @property
-    def trouble(self) -> str | None:
-        return self._link.error if self._link else None
+    def error(self) -> str | None:
+        return self._thread.error if self._thread else None
 
     @property
-    def trouble_since(self) -> float | None:
-        return self._link.failing_since if self._link else None
+    def failing_since(self) -> float | None:
+        return self._thread.failing_since if self._thread else None
 
     def start(self) -> None:
-        if not self._link:
-            self._link = ConnectionThread(
+        if not self._thread:
+            self._thread = ConnectionThread(
                 "queue figures", self._connect, self._answer, on_failure=self._give_up
             )
-            self._link.start()
+            self._thread.start()
 
     def stop(self) -> None:
-        if self._link:
-            self._link.stop()
+        if self._thread:
+            self._thread.stop()
 
     async def refresh(self, names: Iterable[str], timeout: float = _TIMEOUT) -> bool:
         """Whether fresh figures came in time."""
         self.start()
         answered = asyncio.Event()
         self._requests.put((set(names), answered))
-        if not self.trouble:
+        if not self.error:
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
                     await answered.wait()
-        return answered.is_set() and not self.trouble
+        return answered.is_set() and not self.error
 
-    def worth_asking(self, hints: Mapping[str, object], longest_pause: float) -> Iterator[str]:
+    def due_for_lookup(self, hints: Mapping[str, object], longest_pause: float) -> Iterator[str]:
         """Of queues that need not exist. RabbitMQ logs an error for each look at a missing one.
 
         So the looks grow rarer, until the queue's hint changes.
@@ -86,15 +86,15 @@ class Watcher(ABC, Generic[T]):
             if not last or last.hint != hint or not self.is_missing(name):
                 self._absences[name] = _Absence(hint, now, now)
                 yield name
-            elif now - last.looked_at > min(last.looked_at - last.since + 0.2, longest_pause):
-                self._absences[name] = last._replace(looked_at=now)
+            elif now - last.polled > min(last.polled - last.since + 0.2, longest_pause):
+                self._absences[name] = last._replace(polled=now)
                 yield name
 
     def is_missing(self, name: str) -> bool:
-        return not self.trouble and name in self._depths and not self._depths[name]
+        return not self.error and name in self._depths and not self._depths[name]
 
     def depth(self, name: str) -> "Depth | None":
-        return None if self.trouble else self._depths.get(name)
+        return None if self.error else self._depths.get(name)
 
     @abstractmethod
     def _connect(self) -> AbstractContextManager[T]: ...
@@ -103,7 +103,7 @@ class Watcher(ABC, Generic[T]):
     def _look(self, connection: T, names: set[str]) -> None: ...
 
     def _answer(self, connection: T) -> None:
-        self._in_hand = self._requests.take(timeout=0 if self.trouble else 1)
+        self._in_hand = self._requests.take(timeout=0 if self.error else 1)
         self._look(connection, set().union(*(names for names, _ in self._in_hand)))
         self._release()
 
@@ -209,7 +209,7 @@ class Watchers(NamedTuple):
         return self.amqp if broker == "amqp" else self.beanstalk
 
 
-class Declaring:
+class QueueDeclarer:
     def __init__(self, watcher: QueueWatcher) -> None:
         self._watcher = watcher
         self._under_way: asyncio.Task[None] | None = None

@@ -16,7 +16,7 @@ class SubscriberTracker(Generic[T]):
         self.lost: set[T] = set()  # those of them that certainly are no longer
         self.unidentified = 0  # this many more have lost it, but nothing says which
 
-    def take(
+    def update(
         self,
         count: int,
         live: Collection[T],
@@ -54,12 +54,12 @@ class SharedSubscriberTracker(Generic[T]):
     def __init__(self) -> None:
         self._turns = cycle(range(_ROUNDS_BETWEEN_LOOKS))
         self._were_connected: set[T] = set()
-        self.elsewhere = 0  # the consumers that the other nodes account for
+        self.remote_consumers = 0  # the consumers that the other nodes account for
         self.seen: set[T] = set()
         self.lost: set[T] = set()
         self.unidentified = 0
 
-    def take(
+    def update(
         self,
         count: int,
         live: Collection[T],
@@ -69,7 +69,7 @@ class SharedSubscriberTracker(Generic[T]):
     ) -> None:
         for known in (self.seen, self.lost, self._were_connected):
             known.intersection_update(live)
-        spare = count - self.elsewhere - len(self.seen - self.lost)
+        spare = count - self.remote_consumers - len(self.seen - self.lost)
         has_unseen = len(self.seen) < len(live) and spare > others
         if next(self._turns) == 0 or spare < 0 or has_unseen or self.lost:
             connected = set(filter(is_connected, live))
@@ -79,7 +79,7 @@ class SharedSubscriberTracker(Generic[T]):
             self.lost = self._were_connected - connected
         if not count:
             self.lost = set(self.seen)
-        spare = count - self.elsewhere - len(self.seen - self.lost)
+        spare = count - self.remote_consumers - len(self.seen - self.lost)
         self.unidentified = min(max(-spare, 0), len(self.seen))
 
 

@@ -15,11 +15,11 @@ from amqpmgr.util import procfs
 _LINGERING = 0.3  # how long the broker may still count the process that came before
 
 
-def note_subscriptions(
+def update_subscriptions(
     config: Config,
     table: Table,
     now: float,
-    looked_at: Iterable[QueueState],
+    polled: Iterable[QueueState],
     snapshot: ManagementSnapshot | None,
 ) -> None:
     running: dict[tuple[str, bool], dict[Child, Process]] = defaultdict(dict)
@@ -28,7 +28,7 @@ def note_subscriptions(
             for name in process.queues:
                 running[name, process.program.broker == "beanstalk"][process.child] = process
     connections = _Connections(config, table)
-    for queue in looked_at:
+    for queue in polled:
         if queue.depth or queue.is_missing:
             processes = running.get((queue.name, queue.is_tube), {})
             _take_census(queue, processes, connections)
@@ -46,7 +46,7 @@ def note_subscriptions(
             queue.in_doubt_since = (queue.in_doubt_since or now) if is_in_doubt else None
 
 
-def is_young(process: Process, child: Child) -> bool:
+def may_subscribe_soon(process: Process, child: Child) -> bool:
     """It may still be about to subscribe."""
     return child.uptime < process.program.startsecs + process.program.ready_timeout
 
@@ -67,10 +67,12 @@ def _take_census(
                 child.is_adopted and process.liveness.was_subscribed
             ):
                 subscribers.seen.add(child)
-            elif is_young(process, child):
+            elif may_subscribe_soon(process, child):
                 young.append(child)
     count = queue.depth.consumers if queue.depth else 0
-    subscribers.take(count, live, young, others, lambda child: child.record.pid in connections.pids)
+    subscribers.update(
+        count, live, young, others, lambda child: child.record.pid in connections.pids
+    )
 
 
 def _is_lost(
@@ -80,14 +82,14 @@ def _is_lost(
     liveness = process.liveness
     if (says := process.stat("subscribed")) is not None:
         return False if says else (liveness.was_subscribed and not process.stat("paused")) or None
-    sighting = snapshot.sightings.get(child.record.pid) if snapshot and not queue.is_tube else None
-    if sighting and sighting.polls and not sighting.queues and not liveness.was_listed:
+    stats = snapshot.connections.get(child.record.pid) if snapshot and not queue.is_tube else None
+    if stats and stats.polls and not stats.queues and not liveness.was_listed:
         liveness.was_subscribed = False  # a stranger's subscription may have been taken for its own
         return None
     if child in queue.subscribers.lost:
         return True
     if snapshot and not queue.is_tube:
-        if sighting and queue.name in sighting.queues:
+        if stats and queue.name in stats.queues:
             liveness.was_listed = True
             return False
         # Only a list that has every consumer proves an absence.

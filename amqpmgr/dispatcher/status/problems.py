@@ -54,12 +54,12 @@ def of_processes(
 def of_consumption(conditions: Conditions, programs: set[str] | None) -> Iterator[Problem]:
     """Yields the queues of `programs`, or of all, that have lost a consumer or do not drain."""
     now = time.monotonic()
-    for doubt in conditions.doubts(now):
-        if programs is None or doubt.programs & programs:
-            restart = _command("restart", *sorted(doubt.programs))
+    for lost in conditions.lost_subscriptions(now):
+        if programs is None or lost.programs & programs:
+            restart = _command("restart", *sorted(lost.programs))
             advice = f"{restart}; with management_url it can tell"
-            yield Problem(ErrorCode.SUBSCRIPTION_LOST, doubt.text, {"queue": doubt.subject}, advice)
-    for backlog in conditions.still_backlogs(now):
+            yield Problem(ErrorCode.SUBSCRIPTION_LOST, lost.text, {"queue": lost.subject}, advice)
+    for backlog in conditions.stuck_backlogs(now):
         if concerned := backlog.programs if programs is None else backlog.programs & programs:
             parameters = {"queue": backlog.subject, "program": min(concerned)}
             advice = _command("logs", min(concerned))
@@ -77,7 +77,7 @@ def of_queues(figures: QueueFigures) -> Iterator[Problem]:
                 _command("dead list", name),
             )
             yield Problem(WarningCode.DEAD_LETTERS, summary, {"queue": name, "count": dead}, advice)
-    for name, count, exchange in figures.strays():
+    for name, count, exchange in figures.stray_messages():
         if exchange:
             why = f"that {exchange} could not route"
         else:
