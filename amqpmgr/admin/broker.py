@@ -14,7 +14,7 @@ from amqpmgr.control.commands import handles
 from amqpmgr.control.protocol import Json
 from amqpmgr.util.errors import Error, NoStatisticsError, UsageError, suggest
 
-_WORKER = "amqpmgr worker "
+_WORKER_LABEL = "amqpmgr worker "
 _NO_MIRRORS = (
     "RabbitMQ {} has no mirrored queues, so nothing was set. Quorum queues replace them, and are "
     "replicated without a policy. A queue's type cannot change, so define a new one with "
@@ -59,7 +59,11 @@ class BrokerCommands:
             pid = owners.get(connection["name"])
             label = str((connection.get("client_properties") or {}).get("connection_name") or "")
             # Behind a proxy or on another machine, a worker is still known by its own word.
-            named = label.removeprefix(_WORKER).split()[0] if label.startswith(_WORKER) else None
+            named = (
+                label.removeprefix(_WORKER_LABEL).split()[0]
+                if label.startswith(_WORKER_LABEL)
+                else None
+            )
             listed.append(
                 {key: connection.get(key) for key in ("name", "user", "state", "channels")}
                 | {"client": label or None, "process": self._processes[pid] if pid else named}

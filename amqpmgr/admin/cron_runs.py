@@ -18,10 +18,10 @@ class CronRuns:
     def __init__(self, enqueuer: Enqueuer) -> None:
         self._enqueuer = enqueuer
         self._destinations = destinations = enqueuer.producer.destinations
-        self._patient = Enqueuer(RoutingProducer(destinations, _CONFIRM_TIMEOUT))
+        self._patient_enqueuer = Enqueuer(RoutingProducer(destinations, _CONFIRM_TIMEOUT))
         self._probe = RoutingProducer(destinations, _PROBE_TIMEOUT)  # an alarm may block it
         # Closed once the last run has its confirm, and not when a reload replaces this object.
-        for connections in (self._patient, self._probe):
+        for connections in (self._patient_enqueuer, self._probe):
             weakref.finalize(self, connections.close).atexit = False
 
     def fire(self, cron: Cron, node: str, job_id: str) -> tuple[str | None, bool]:
@@ -35,7 +35,7 @@ class CronRuns:
         if not will_end and not cron.overlap and producer.has_messages(queue):
             return None, False
         unique = f"cron {cron.series_on(node)}" if will_end and not cron.overlap else job_id
-        enqueuer = self._patient if producer.has_headers else self._enqueuer
+        enqueuer = self._patient_enqueuer if producer.has_headers else self._enqueuer
         options: dict[str, object] = {"priority": cron.priority}
         if producer.has_headers and not cron.task:
             options["content_type"] = content_type_of_text(body)

@@ -13,7 +13,7 @@ from amqpmgr.jobs.model import FAILURE, REVOKED, STARTED, STATES, SUCCESS, WAITI
 from amqpmgr.jobs.repository import JobRepository
 from amqpmgr.util.errors import Error, ServerError, UsageError
 
-_NOT_IN_A_LIST = ("result", "traceback")
+_OMITTED_FROM_LISTS = ("result", "traceback")
 
 
 class JobCommands:
@@ -32,7 +32,7 @@ class JobCommands:
         self.repository.release_orphans()
         jobs = self.repository.search(name, [state] if state else STATES, limit=limit, **bounds)
         shown = (job.shown().items() for job in jobs)
-        return {"jobs": [{k: v for k, v in job if k not in _NOT_IN_A_LIST} for job in shown]}
+        return {"jobs": [{k: v for k, v in job if k not in _OMITTED_FROM_LISTS} for job in shown]}
 
     @handles("jobs show")
     def _show(self, id: str) -> Json:

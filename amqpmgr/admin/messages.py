@@ -109,7 +109,7 @@ class MessageCommands(ExitStack):
         wanted = MessageFilter(ids, limit)
         browsers = self._browsers(queue, is_dead).values()
         total = sum(browser.count() or 0 for browser in browsers)
-        found = [shown(one, wanted.is_by_id) for b in browsers for one in b.look(wanted)]
+        found = [describe_message(one, wanted.is_by_id) for b in browsers for one in b.look(wanted)]
         return {"queue": queue, "total": total, "messages": found, "missing": wanted.missing}
 
     def _all_names(self) -> Iterator[str]:
@@ -148,8 +148,8 @@ def _outcome(done: str, count: int, wanted: MessageFilter) -> Json:
 
 
 _DEFAULT_LISTED = 20
-_SHOWN_OF_A_BODY = 16 * 1024  # unless it was asked for by its id
-_MOST_EXPANDED = 64 * 1024  # of a compressed body; a list holds up to 1,000 of them
+_MAX_BODY_SHOWN = 16 * 1024  # unless it was asked for by its id
+_MAX_DECOMPRESSED = 64 * 1024  # of a compressed body; a list holds up to 1,000 of them
 _FAILURE = {
     "error": headers.ERROR,
     "traceback": headers.TRACEBACK,
@@ -159,20 +159,20 @@ _FAILURE = {
 }
 
 
-def shown(message: BrowsedMessage, is_whole: bool) -> Json:
+def describe_message(message: BrowsedMessage, is_whole: bool) -> Json:
     """`body` is for reading. `body_base64` has the bytes, if those are not that text."""
     message_id, queue, body, content_type, content_encoding, table, route = message
-    is_cut = not is_whole and len(body) > _SHOWN_OF_A_BODY
-    part = body[:_SHOWN_OF_A_BODY] if is_cut else body
-    text = None if is_cut else _decoded(body, content_type, content_encoding)
+    is_truncated = not is_whole and len(body) > _MAX_BODY_SHOWN
+    part = body[:_MAX_BODY_SHOWN] if is_truncated else body
+    text = None if is_truncated else _decoded(body, content_type, content_encoding)
     is_exact = False
     if text is None:
         try:
             text, is_exact = part.decode(), True
         except UnicodeDecodeError:  # escaped in full, it would be several times its size
-            text = part[:_SHOWN_OF_A_BODY].decode(errors="backslashreplace")
-    failure = {name: _plain(table.get(header)) for name, header in _FAILURE.items()}
-    if reason := _reason_of_broker(table):
+            text = part[:_MAX_BODY_SHOWN].decode(errors="backslashreplace")
+    failure = {name: _json_safe(table.get(header)) for name, header in _FAILURE.items()}
+    if reason := _dead_letter_reason(table):
         failure["error"] = failure["error"] or f"dead-lettered by the broker: {reason}"
     return {
         "id": message_id,
@@ -180,10 +180,10 @@ def shown(message: BrowsedMessage, is_whole: bool) -> Json:
         "body": text,
         "body_base64": None if is_exact else base64.b64encode(part).decode(),
         "size": len(body),
-        "truncated": is_cut,
+        "truncated": is_truncated,
         "content_type": content_type,
         "content_encoding": content_encoding,
-        "headers": _plain(headers.users_headers(dict(table))),
+        "headers": _json_safe(headers.users_headers(dict(table))),
         **failure,
         **route,
     }
@@ -193,15 +193,15 @@ def _decoded(body: bytes, content_type: str | None, content_encoding: str | None
     """The text of a body that is not simply UTF-8, if its labels say how to read it."""
     name, charset = format_of(content_type), charset_of(content_type, content_encoding)
     with suppress(ValueError, RecursionError):
-        plain = decompressed(body, content_encoding or "", _MOST_EXPANDED)
+        plain = decompressed(body, content_encoding or "", _MAX_DECOMPRESSED)
         if name == "msgpack":
-            return json.dumps(_plain(Decoding().decode(plain, content_type)))
+            return json.dumps(_json_safe(Decoding().decode(plain, content_type)))
         if name in ("json", "text") and (charset or plain is not body):
             return plain.decode(charset or "utf-8")
     return None
 
 
-def _reason_of_broker(table: Mapping[str, Any]) -> object:
+def _dead_letter_reason(table: Mapping[str, Any]) -> object:
     """Why it last dead-lettered the message, unless that was a step of a delay."""
     match table.get("x-death"):
         case [{"queue": str(queue), "reason": reason}, *_] if not queue.startswith("amqpmgr."):
@@ -209,11 +209,11 @@ def _reason_of_broker(table: Mapping[str, Any]) -> object:
     return None
 
 
-def _plain(value: object) -> Any:
+def _json_safe(value: object) -> Any:
     if isinstance(value, dict):
-        return {str(_plain(name)): _plain(item) for name, item in value.items()}
+        return {str(_json_safe(name)): _json_safe(item) for name, item in value.items()}
     if isinstance(value, list):
-        return list(map(_plain, value))
+        return list(map(_json_safe, value))
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     if isinstance(value, float) and value - value == 0:  # JSON has no NaN

@@ -32,7 +32,7 @@ def _names_under(heading: str) -> list[str]:
     return [name for name, module in _MODULES.items() if module in _HEADINGS[heading]]
 
 
-class _App(click.Group):
+class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [name for heading in _HEADINGS for name in _names_under(heading)]
 
@@ -67,7 +67,7 @@ class _App(click.Group):
 
 
 @click.group(
-    cls=_App,
+    cls=_LazyGroup,
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="A TARGET is all, a group, a program, a process, a queue or a pid, tried in that order."
     "\n\nExit codes: 0 done, 1 failed, 2 bad usage or config, 3 status found a problem, "

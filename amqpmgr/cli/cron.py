@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from amqpmgr.cli.common import config_option, json_option, paint
-from amqpmgr.cli.fleet import perform, where_options
+from amqpmgr.cli.fleet import call_and_show, destination_options
 from amqpmgr.control.status_text import moment, table
 
 
@@ -16,12 +16,12 @@ def cron() -> None:
 
 
 @cron.command("list")
-@where_options
+@destination_options
 @json_option
 @config_option
 def list_crons(as_json: bool) -> None:
     """Show each cron's last and next run, in this machine's time."""
-    perform("cron list", _show_crons, as_json)
+    call_and_show("cron list", _show_crons, as_json)
 
 
 def _show_crons(result: dict[str, Any]) -> None:
@@ -46,9 +46,9 @@ def _show_crons(result: dict[str, Any]) -> None:
 
 @cron.command()
 @click.argument("name")
-@where_options
+@destination_options
 @json_option
 @config_option
 def run(name: str, as_json: bool) -> None:
     """Publish a run now. It is skipped like any other while the last is still there."""
-    perform("cron run", lambda result: click.echo(result["done"]), as_json, name=name)
+    call_and_show("cron run", lambda result: click.echo(result["done"]), as_json, name=name)

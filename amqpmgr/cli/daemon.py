@@ -23,21 +23,23 @@ from amqpmgr.cli.common import (
     show_processes,
     targets_argument,
 )
-from amqpmgr.cli.fleet import perform, where, where_options
+from amqpmgr.cli.fleet import call_and_show, destination, destination_options
 from amqpmgr.config.loader import load, load_web
 from amqpmgr.config.locations import load_common
 from amqpmgr.config.model import Config
 from amqpmgr.control.status_text import problem_text, status_text
 from amqpmgr.util.errors import AlreadyRunningError, Error, NoDaemonError
 
-_RIVAL_TIMEOUT = 5.0  # for a daemon that has the lock to open its socket, or to finish exiting
+_OTHER_DAEMON_TIMEOUT = (
+    5.0  # for a daemon that has the lock to open its socket, or to finish exiting
+)
 _SUPERVISORD_TIMEOUT = 60.0
 
 
 @click.command()
 @targets_argument(required=False)
 @click.option("--foreground", is_flag=True, help="Stay attached, and log to stdout as well.")
-@where_options
+@destination_options
 @json_option
 @config_option
 def start(targets: tuple[str, ...], foreground: bool, as_json: bool) -> None:
@@ -49,12 +51,12 @@ def start(targets: tuple[str, ...], foreground: bool, as_json: bool) -> None:
     if targets and foreground:
         raise click.UsageError("--foreground starts the daemon, so it takes no TARGET")
     if targets:
-        perform("start", show_processes, as_json, targets=targets)
+        call_and_show("start", show_processes, as_json, targets=targets)
         return
-    if where():
+    if destination():
         raise click.UsageError("name a TARGET, such as all; a daemon starts only where it is run")
     require_linux()
-    deadline = time.monotonic() + _RIVAL_TIMEOUT
+    deadline = time.monotonic() + _OTHER_DAEMON_TIMEOUT
     while not _show_running_daemon(foreground, as_json):
         try:
             _start_new_daemon(foreground, as_json)
@@ -137,7 +139,7 @@ def _other_problems(status: dict[str, Any], outcome: dict[str, Any]) -> list[str
 
 @click.command()
 @click.option("--dry-run", is_flag=True, help="Print the plan and change nothing.")
-@where_options
+@destination_options
 @json_option
 @config_option
 def reload(dry_run: bool, as_json: bool) -> None:
@@ -145,7 +147,7 @@ def reload(dry_run: bool, as_json: bool) -> None:
 
     A broken config changes nothing. SIGHUP and `update` do the same.
     """
-    perform("reload", partial(_show_reload, dry_run), as_json, not dry_run, dry_run=dry_run)
+    call_and_show("reload", partial(_show_reload, dry_run), as_json, not dry_run, dry_run=dry_run)
 
 
 def _show_reload(dry_run: bool, result: dict[str, Any]) -> None:
@@ -161,16 +163,18 @@ def _show_reload(dry_run: bool, result: dict[str, Any]) -> None:
 
 @click.command()
 @click.option("--keep-running", is_flag=True, help="Leave consumers for the next daemon to adopt.")
-@where_options
+@destination_options
 @json_option
 @config_option
 def shutdown(keep_running: bool, as_json: bool) -> None:
     """Stop every process gracefully, then the daemon."""
-    if where():
-        perform("shutdown", _show_exit, as_json, keep_running=keep_running)
+    if destination():
+        call_and_show("shutdown", _show_exit, as_json, keep_running=keep_running)
         return
     result = call("shutdown", keep_running=keep_running)
-    _await_exit(result["pid"], 2 * _RIVAL_TIMEOUT)  # it answers before it lets go of its files
+    _await_exit(
+        result["pid"], 2 * _OTHER_DAEMON_TIMEOUT
+    )  # it answers before it lets go of its files
     (show_json if as_json else _show_exit)(result)
 
 

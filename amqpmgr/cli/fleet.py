@@ -11,27 +11,27 @@ from amqpmgr.control.status_text import nodes_text
 from amqpmgr.util.errors import EXIT_PROBLEM, Error, FleetError
 
 
-def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
+def _remember_destination(context: click.Context, option: click.Parameter, value: object) -> None:
     if isinstance(value, tuple):
         if len(value) > 1:
             raise click.UsageError("--node takes one node; for all of them, use --fleet")
         value = value[0] if value else None
     if value not in (None, False):
-        context.meta.setdefault("where", {})[option.name] = value
+        context.meta.setdefault("destination", {})[option.name] = value
 
 
-def where_options(command: Callable[..., None]) -> Callable[..., None]:
-    hidden: Json = {"expose_value": False, "callback": _remember}
+def destination_options(command: Callable[..., None]) -> Callable[..., None]:
+    hidden: Json = {"expose_value": False, "callback": _remember_destination}
     node = click.option("--node", metavar="NAME", multiple=True, help="On that node.", **hidden)
     return node(click.option("--fleet", is_flag=True, help="On every node.", **hidden)(command))
 
 
-def where() -> Json:
+def destination() -> Json:
     """The arguments that take a command to another node, if any."""
-    return dict(click.get_current_context().meta.get("where", {}))
+    return dict(click.get_current_context().meta.get("destination", {}))
 
 
-def perform(
+def call_and_show(
     command: str,
     show: Callable[[Json], None],
     as_json: bool,
@@ -41,10 +41,10 @@ def perform(
     """Runs it wherever the options say, and shows the result, or that of each node."""
     progress = click.echo if with_progress and not as_json else None
     try:
-        result: Json = call(command, progress, **arguments, **where())
+        result: Json = call(command, progress, **arguments, **destination())
     except FleetError as error:
         result = error.result
-    outcomes = result["nodes"] if "fleet" in where() else []
+    outcomes = result["nodes"] if "fleet" in destination() else []
     if as_json:
         show_json(result)
     elif not outcomes:
@@ -60,18 +60,18 @@ def perform(
     return result
 
 
-def answers(command: str, **arguments: Any) -> list[tuple[str | None, Json]]:
+def results_by_node(command: str, **arguments: Any) -> list[tuple[str | None, Json]]:
     """For a question: the result of each node that has one, with its name if there are several."""
-    result = call(command, **arguments, **where())
-    if "fleet" not in where():
+    result = call(command, **arguments, **destination())
+    if "fleet" not in destination():
         return [(None, result)]
     outcomes = result["nodes"]
     if not any(outcome["ok"] for outcome in outcomes):
         raise Error("\n".join(f"{outcome['node']}: {outcome['error']}" for outcome in outcomes))
-    told = click.get_current_context().meta.setdefault("told", set())
+    warned = click.get_current_context().meta.setdefault("warned", set())
     for outcome in outcomes:
-        if not outcome["ok"] and outcome["node"] not in told:
-            told.add(outcome["node"])
+        if not outcome["ok"] and outcome["node"] not in warned:
+            warned.add(outcome["node"])
             click.echo(f"warning: {outcome['node']}: {outcome['error']}", err=True)
     return [(outcome["node"], outcome["result"]) for outcome in outcomes if outcome["ok"]]
 

@@ -20,7 +20,7 @@ from amqpmgr.control.status_text import moment, table
 from amqpmgr.jobs.model import STATES
 
 _TIMES = ("created", "due", "started", "finished", "updated")
-_SHOWN_OF_ARGUMENTS = 50
+_MAX_ARGUMENTS_SHOWN = 50
 
 
 @click.group()
@@ -51,9 +51,9 @@ def list_jobs(as_json: bool, **search: Any) -> None:
             printable(job["name"]),
             job["state"],
             moment(job["updated"]),
-            _took(job["seconds"]),
+            _duration_text(job["seconds"]),
             job["process"],
-            printable(job["arguments"] or "")[:_SHOWN_OF_ARGUMENTS],
+            printable(job["arguments"] or "")[:_MAX_ARGUMENTS_SHOWN],
         )
         for job in result["jobs"]
     ]
@@ -71,7 +71,11 @@ def stats(as_json: bool) -> None:
         show_json(result)
         return
     rows = [
-        (printable(task["name"]), *(task[state] for state in STATES), _took(task["seconds"]))
+        (
+            printable(task["name"]),
+            *(task[state] for state in STATES),
+            _duration_text(task["seconds"]),
+        )
         for task in result["tasks"]
     ]
     click.echo(table(("NAME", *STATES, "TOOK"), rows) if rows else "no jobs")
@@ -116,5 +120,5 @@ def retry(ids: tuple[str, ...], lost: bool, as_json: bool) -> None:
     show_done(call("jobs retry", ids=list(ids), lost=lost), as_json)
 
 
-def _took(duration: float | None) -> str | None:
+def _duration_text(duration: float | None) -> str | None:
     return None if duration is None else f"{duration:.3f}s"

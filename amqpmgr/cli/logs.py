@@ -8,7 +8,7 @@ from contextlib import suppress
 import click
 
 from amqpmgr.cli.common import call, config_option, config_path, paint, targets_argument
-from amqpmgr.cli.fleet import answers, where, where_options
+from amqpmgr.cli.fleet import destination, destination_options, results_by_node
 from amqpmgr.config.loader import load
 from amqpmgr.control.logs import Tail, label_logs
 from amqpmgr.control.targets import select
@@ -27,14 +27,14 @@ _RELAY_INTERVAL = 0.5
 )
 @click.option("-f", "--follow", is_flag=True, help="Go on printing, across rotation and restarts.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each line.")
-@where_options
+@destination_options
 @config_option
 def logs(targets: tuple[str, ...], lines: int, follow: bool, as_json: bool) -> None:
     """Print the output of processes.
 
     With several logs, each line starts with the name of its process. It works with no daemon too.
     """
-    if where():
+    if destination():
         _relayed_logs(targets, lines, follow, as_json)
         return
     labels = _labels(targets)
@@ -62,8 +62,8 @@ def logs(targets: tuple[str, ...], lines: int, follow: bool, as_json: bool) -> N
 
 
 def _relayed_logs(targets: tuple[str, ...], lines: int, follow: bool, as_json: bool) -> None:
-    asked = {"targets": targets, "lines": lines, "follower": random_hex(8) if follow else None}
-    found = answers("tail", **asked)
+    arguments = {"targets": targets, "lines": lines, "follower": random_hex(8) if follow else None}
+    found = results_by_node("tail", **arguments)
     while True:
         for node, result in found:
             for line in result["lines"]:
@@ -77,7 +77,7 @@ def _relayed_logs(targets: tuple[str, ...], lines: int, follow: bool, as_json: b
         time.sleep(_RELAY_INTERVAL)
         found = []
         with suppress(Error):  # a node is away for now
-            found = answers("tail", **asked)
+            found = results_by_node("tail", **arguments)
 
 
 def _labels(targets: tuple[str, ...]) -> dict[str, str]:

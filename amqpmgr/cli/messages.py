@@ -19,14 +19,14 @@ from amqpmgr.control.protocol import printable
 from amqpmgr.control.status_text import queue_table, table
 from amqpmgr.util.errors import Error
 
-_SHOWN_OF_A_BODY = 500
+_MAX_BODY_SHOWN = 500
 
-Command = Callable[..., None]
+CommandFunction = Callable[..., None]
 _yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 
 
-def _choosing(limit_help: str) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
+def _filter_options(limit_help: str) -> Callable[[CommandFunction], CommandFunction]:
+    def decorate(command: CommandFunction) -> CommandFunction:
         ids = click.option(
             "--id",
             "ids",
@@ -41,8 +41,8 @@ def _choosing(limit_help: str) -> Callable[[Command], Command]:
     return decorate
 
 
-_to_show = _choosing("The first N; 20 by default.")
-_to_change = _choosing("Only the first N.")
+_show_options = _filter_options("The first N; 20 by default.")
+_change_options = _filter_options("Only the first N.")
 
 
 @click.group(invoke_without_command=True)
@@ -70,30 +70,30 @@ def list_queues(as_json: bool) -> None:
 
 @queues.command()
 @click.argument("queue")
-@_to_show
-def peek(queue: str, as_json: bool, **choice: Any) -> None:
+@_show_options
+def peek(queue: str, as_json: bool, **filters: Any) -> None:
     """Show waiting messages. They stay, marked as redelivered."""
-    _show(call("queues peek", queue=queue, **choice), as_json, bool(choice["ids"]))
+    _show(call("queues peek", queue=queue, **filters), as_json, bool(filters["ids"]))
 
 
 @queues.command()
 @click.argument("queue")
 @click.argument("to")
-@_to_change
-def move(queue: str, to: str, as_json: bool, **choice: Any) -> None:
+@_change_options
+def move(queue: str, to: str, as_json: bool, **filters: Any) -> None:
     """Move waiting messages to another queue."""
-    show_done(call("queues move", queue=queue, to=to, **choice), as_json)
+    show_done(call("queues move", queue=queue, to=to, **filters), as_json)
 
 
 @queues.command("purge")
 @click.argument("queue")
 @_yes_option
-@_to_change
-def purge_queue(queue: str, yes: bool, as_json: bool, **choice: Any) -> None:
+@_change_options
+def purge_queue(queue: str, yes: bool, as_json: bool, **filters: Any) -> None:
     """Delete waiting messages, for good."""
     if not yes:
-        _ask("queues peek", queue, "messages in", choice)
-    show_done(call("queues purge", queue=queue, **choice), as_json)
+        _confirm_purge("queues peek", queue, "messages in", filters)
+    show_done(call("queues purge", queue=queue, **filters), as_json)
 
 
 @click.group()
@@ -104,42 +104,42 @@ def dead() -> None:
 
 @dead.command("list")
 @click.argument("queue", required=False)
-@_to_show
-def list_dead(queue: str | None, as_json: bool, **choice: Any) -> None:
+@_show_options
+def list_dead(queue: str | None, as_json: bool, **filters: Any) -> None:
     """Show the dead letters of QUEUE, or count those of every queue.
 
     With --id it shows the whole body and the traceback.
     """
-    result = call("dead list", queue=queue, **choice)
+    result = call("dead list", queue=queue, **filters)
     if queue is not None or as_json:
-        _show(result, as_json, bool(choice["ids"]))
+        _show(result, as_json, bool(filters["ids"]))
     else:
         click.echo(table(("QUEUE", "DEAD"), [(q["name"], q["dead"]) for q in result["queues"]]))
 
 
 @dead.command()
 @click.argument("queue")
-@_to_change
-def retry(queue: str, as_json: bool, **choice: Any) -> None:
+@_change_options
+def retry(queue: str, as_json: bool, **filters: Any) -> None:
     """Send dead letters back to QUEUE, with all their attempts; all of them by default."""
-    show_done(call("dead retry", queue=queue, **choice), as_json)
+    show_done(call("dead retry", queue=queue, **filters), as_json)
 
 
 @dead.command("purge")
 @click.argument("queue")
 @_yes_option
-@_to_change
-def purge_dead(queue: str, yes: bool, as_json: bool, **choice: Any) -> None:
+@_change_options
+def purge_dead(queue: str, yes: bool, as_json: bool, **filters: Any) -> None:
     """Delete dead letters, for good; all of them by default."""
     if not yes:
-        _ask("dead list", queue, "dead letters of", choice)
-    show_done(call("dead purge", queue=queue, **choice), as_json)
+        _confirm_purge("dead list", queue, "dead letters of", filters)
+    show_done(call("dead purge", queue=queue, **filters), as_json)
 
 
-def _ask(counting: str, queue: str, what: str, choice: dict[str, Any]) -> None:
+def _confirm_purge(count_command: str, queue: str, what: str, filters: dict[str, Any]) -> None:
     """What arrives while the person thinks is not deleted."""
-    total = call(counting, queue=queue, limit=0)["total"]
-    limits = (total, choice["limit"], choice["ids"] and len(choice["ids"]))
+    total = call(count_command, queue=queue, limit=0)["total"]
+    limits = (total, filters["limit"], filters["ids"] and len(filters["ids"]))
     count = min(limit for limit in limits if limit is not None)
     try:
         if count:
@@ -147,8 +147,8 @@ def _ask(counting: str, queue: str, what: str, choice: dict[str, Any]) -> None:
             click.confirm(question, abort=True, err=True)
     except click.Abort:
         raise Error("nothing was deleted; to go ahead without the question, add --yes") from None
-    if call(counting, queue=queue, limit=0)["total"] > total or not count:
-        choice["limit"] = count
+    if call(count_command, queue=queue, limit=0)["total"] > total or not count:
+        filters["limit"] = count
 
 
 def _show(result: dict[str, Any], as_json: bool, in_full: bool) -> None:
@@ -163,8 +163,8 @@ def _show(result: dict[str, Any], as_json: bool, in_full: bool) -> None:
 
 def _message_text(message: dict[str, Any], in_full: bool) -> str:
     body, attempts = message["body"], message["attempts"]
-    if not in_full and len(body) > _SHOWN_OF_A_BODY:
-        body = f"{body[:_SHOWN_OF_A_BODY]}... ({message['size']} bytes)"
+    if not in_full and len(body) > _MAX_BODY_SHOWN:
+        body = f"{body[:_MAX_BODY_SHOWN]}... ({message['size']} bytes)"
     failed = [message["failed_at"], attempts and f"attempt {attempts}", message["process"]]
     route = f"{message.get('routing_key')} on {message.get('exchange')}"
     fields = {

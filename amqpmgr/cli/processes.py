@@ -12,12 +12,12 @@ from amqpmgr.cli.common import (
     show_processes,
     targets_argument,
 )
-from amqpmgr.cli.fleet import perform, where, where_options
+from amqpmgr.cli.fleet import call_and_show, destination, destination_options
 
 
 @click.command()
 @targets_argument(required=False)
-@where_options
+@destination_options
 @json_option
 @config_option
 @click.pass_context
@@ -27,8 +27,8 @@ def stop(context: click.Context, targets: tuple[str, ...], as_json: bool) -> Non
     With no TARGET it is the same as shutdown. To keep the daemon, use: stop all
     """
     if targets:
-        perform("stop", show_processes, as_json, targets=targets)
-    elif where():
+        call_and_show("stop", show_processes, as_json, targets=targets)
+    elif destination():
         raise click.UsageError("name a TARGET, such as all; to end a daemon, use shutdown")
     else:
         context.invoke(daemon.shutdown, as_json=as_json)
@@ -42,7 +42,7 @@ def stop(context: click.Context, targets: tuple[str, ...], as_json: bool) -> Non
     metavar="N",
     help="Replace N at a time. Default: a quarter of each pool, or 1 with overlap = false.",
 )
-@where_options
+@destination_options
 @json_option
 @config_option
 def restart(targets: tuple[str, ...], batch: int | None, as_json: bool) -> None:
@@ -52,12 +52,12 @@ def restart(targets: tuple[str, ...], batch: int | None, as_json: bool) -> None:
     the old processes go on serving and the command exits 1. Stopped processes are started.
     With --fleet it goes node by node, and stops at the first failure.
     """
-    perform("restart", show_processes, as_json, True, targets=targets or ["all"], batch=batch)
+    call_and_show("restart", show_processes, as_json, True, targets=targets or ["all"], batch=batch)
 
 
 @click.command()
 @click.argument("target", shell_complete=complete_target)
-@where_options
+@destination_options
 @json_option
 @config_option
 def copy(target: str, as_json: bool) -> None:
@@ -65,13 +65,13 @@ def copy(target: str, as_json: bool) -> None:
 
     Of a program with a pool for each queue, name one process.
     """
-    perform("copy", show_processes, as_json, targets=[target])
+    call_and_show("copy", show_processes, as_json, targets=[target])
 
 
 @click.command()
 @click.argument("program", shell_complete=complete_target)
 @click.argument("count", metavar="N|auto")
-@where_options
+@destination_options
 @json_option
 @config_option
 def scale(program: str, count: str, as_json: bool) -> None:
@@ -85,15 +85,15 @@ def scale(program: str, count: str, as_json: bool) -> None:
         show_processes(result)
         click.echo(f"{program}: {result['total']} in total")
 
-    perform("scale", show, as_json, program=program, count=count)
+    call_and_show("scale", show, as_json, program=program, count=count)
 
 
 @click.command()
 @click.argument("sig")
 @targets_argument(required=True)
-@where_options
+@destination_options
 @json_option
 @config_option
 def signal(sig: str, targets: tuple[str, ...], as_json: bool) -> None:
     """Send a signal, such as HUP or 10, to processes."""
-    perform("signal", show_processes, as_json, signal=sig, targets=targets)
+    call_and_show("signal", show_processes, as_json, signal=sig, targets=targets)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from amqpmgr.cli.common import call, config_option, json_option, paint, show_json, targets_argument
-from amqpmgr.cli.fleet import answers, where, where_options
+from amqpmgr.cli.fleet import destination, destination_options, results_by_node
 from amqpmgr.control.status_text import moment, nodes_text, queue_table, status_text
 from amqpmgr.util.errors import EXIT_PROBLEM, Error
 
@@ -16,7 +16,7 @@ _FOLLOW_INTERVAL = 0.25
 
 @click.command()
 @targets_argument(required=False)
-@where_options
+@destination_options
 @json_option
 @config_option
 def status(targets: tuple[str, ...], as_json: bool) -> None:
@@ -24,8 +24,8 @@ def status(targets: tuple[str, ...], as_json: bool) -> None:
 
     Exits 3 if there is a problem, and 4 if no daemon is running.
     """
-    result = call("status", targets=targets or ["all"], **where())
-    is_fleet = "fleet" in where()
+    result = call("status", targets=targets or ["all"], **destination())
+    is_fleet = "fleet" in destination()
     if as_json:
         show_json(result)
     else:
@@ -37,13 +37,13 @@ def status(targets: tuple[str, ...], as_json: bool) -> None:
 def _fleet_text(result: dict[str, Any]) -> str:
     """What every node has to say of the fleet, or of a queue, is said once."""
     fleet, blocks, queues = result["fleet"], [], dict[str, Any]()
-    said = {*fleet["problems"], *fleet["warnings"]}
+    seen = {*fleet["problems"], *fleet["warnings"]}
     for outcome in result["nodes"]:
         text = paint(f"! {outcome.get('error')}", "red")
         if status := outcome.get("result"):
             queues |= {queue["name"]: queue for queue in status["queues"]}
-            own = {k: [x for x in status[k] if x not in said] for k in ("problems", "warnings")}
-            said.update(own["warnings"])
+            own = {k: [x for x in status[k] if x not in seen] for k in ("problems", "warnings")}
+            seen.update(own["warnings"])
             text = status_text(status | own | {"queues": []}, paint)
         blocks.append(paint(f"== {outcome['node']}", "cyan") + "\n" + text)
     blocks += [queue_table([queues[name] for name in sorted(queues)])] * bool(queues)
@@ -59,7 +59,7 @@ def _has_fleet_problem(result: dict[str, Any]) -> bool:
 @click.option("-n", "--lines", type=click.IntRange(0), default=50, help="How many; 50 by default.")
 @click.option("-f", "--follow", is_flag=True, help="Go on printing new events.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with -f, an event to a line.")
-@where_options
+@destination_options
 @config_option
 def events(lines: int, follow: bool, as_json: bool) -> None:
     """Show what happened, and who asked for it."""
@@ -69,16 +69,16 @@ def events(lines: int, follow: bool, as_json: bool) -> None:
         show_json({"events": shown})
         return
     last_ids = {event.get("node"): event["id"] for event in found}
-    most = 100 if "fleet" in where() else None  # each node counts its own ids
+    limit = 100 if "fleet" in destination() else None  # each node counts its own ids
     while True:
         for event in shown:
             click.echo(json.dumps(event) if as_json else _event_text(event))
             last_ids[event.get("node")] = event["id"]
         if not follow:
             return
-        time.sleep(_FOLLOW_INTERVAL * (4 if where() else 1))
+        time.sleep(_FOLLOW_INTERVAL * (4 if destination() else 1))
         try:
-            found = _events(after=min(last_ids.values(), default=0), limit=most)
+            found = _events(after=min(last_ids.values(), default=0), limit=limit)
         except Error:  # the next daemon carries the history on
             found = []
         shown = [event for event in found if event["id"] > last_ids.get(event.get("node"), 0)]
@@ -87,10 +87,10 @@ def events(lines: int, follow: bool, as_json: bool) -> None:
 def _events(**arguments: object) -> list[dict[str, Any]]:
     found = [
         event | ({"node": node} if node else {})
-        for node, result in answers("events", **arguments)
+        for node, result in results_by_node("events", **arguments)
         for event in result["events"]
     ]
-    return sorted(found, key=lambda event: event["time"]) if "fleet" in where() else found
+    return sorted(found, key=lambda event: event["time"]) if "fleet" in destination() else found
 
 
 def _event_text(event: dict[str, Any]) -> str:

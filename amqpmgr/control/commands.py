@@ -14,8 +14,8 @@ from amqpmgr.control.arguments import REQUIRED, Argument, Flag, Integer, Names, 
 from amqpmgr.control.protocol import Json
 from amqpmgr.util.errors import UsageError, suggest
 
-Handler = Callable[..., Any]
-H = TypeVar("H", bound=Handler)
+CommandHandler = Callable[..., Any]
+H = TypeVar("H", bound=CommandHandler)
 
 MAX_LISTED = 1000  # messages or jobs in one answer
 
@@ -28,7 +28,7 @@ class RunsIn(Enum):
     MEMBERSHIP = "membership"  # `Membership`, which exists only in a fleet
 
 
-class Role(Enum):
+class ApiRole(Enum):
     """Who may use a command in the HTTP API. A read-only token cannot POST."""
 
     READER = "GET"
@@ -52,7 +52,7 @@ class Command(NamedTuple):
     arguments: Mapping[str, Argument] = {}
     runs_in: RunsIn = RunsIn.DISPATCHER
     mutates: bool = True
-    role: Role | None = Role.OPERATOR  # None: no route is made for it
+    role: ApiRole | None = ApiRole.OPERATOR  # None: no route is made for it
     is_logged: bool = True  # as an event. A dispatcher's handler writes its own, with the targets
     runs_during_shutdown: bool = False
     in_fleet: InFleet = InFleet.PARALLEL
@@ -82,7 +82,7 @@ class Command(NamedTuple):
 
 _change = Command
 _query = partial(
-    Command, mutates=False, role=Role.READER, is_logged=False, runs_during_shutdown=True
+    Command, mutates=False, role=ApiRole.READER, is_logged=False, runs_during_shutdown=True
 )
 _admin_change = partial(
     _change, runs_in=RunsIn.ADMIN, runs_during_shutdown=True, in_fleet=InFleet.REFUSED
@@ -332,7 +332,7 @@ def handles(name: str) -> Callable[[H], H]:
     return mark
 
 
-def handlers_of(owner: type) -> dict[str, Handler]:
+def handlers_of(owner: type) -> dict[str, CommandHandler]:
     """Returns the methods of a class that `@handles` has marked, by the name of their command."""
     methods = vars(owner).values()
     return {method.command.name: method for method in methods if hasattr(method, "command")}

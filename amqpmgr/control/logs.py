@@ -12,7 +12,7 @@ from amqpmgr.control.protocol import printable
 from amqpmgr.util.errors import Error, UsageError, cause
 
 _BLOCK = 256 * 1024
-_MAX_LOOKED_BACK = 64 * 1024 * 1024
+_MAX_READ_BACK = 64 * 1024 * 1024
 _MAX_LINE = 1024 * 1024
 
 
@@ -23,7 +23,7 @@ class Tail:
         self._pattern = pattern
         self._path = time.strftime(pattern)
         self._file = _open(self._path)
-        self._unfinished = b""
+        self._partial_line = b""
 
     def __del__(self) -> None:
         if file := getattr(self, "_file", None):
@@ -33,15 +33,15 @@ class Tail:
         text = _end_of(self._file, count) if self._file else b""
         for number in itertools.count(1):
             missing = count - text.count(b"\n")
-            if missing <= 0 or len(text) > _MAX_LOOKED_BACK:
+            if missing <= 0 or len(text) > _MAX_READ_BACK:
                 break
             if not (backup := _open(f"{self._path}.{number}")):
                 break
             with backup:
                 text = _end_of(backup, missing) + text
         lines = self._split(text)
-        if self._unfinished and not whole_only:
-            lines.append(self._unfinished)
+        if self._partial_line and not whole_only:
+            lines.append(self._partial_line)
         return lines[-count:] if count else []
 
     def new_lines(self) -> list[bytes]:
@@ -61,33 +61,33 @@ class Tail:
         if not self._file:
             self._path = time.strftime(self._pattern)
             return _open(self._path)
-        ours = os.fstat(self._file.fileno())
-        if ours.st_size < self._file.tell():  # it was truncated
+        current = os.fstat(self._file.fileno())
+        if current.st_size < self._file.tell():  # it was truncated
             self._file.seek(0)
         real = os.path.realpath(self._path)
         newer = None
         for path in itertools.chain([real], (f"{real}.{n}" for n in itertools.count(1))):
             if not os.path.exists(path) and path != real:
                 break
-            if _is_same(path, ours):
+            if _is_same(path, current):
                 if newer:
                     return _open(newer)
                 today = time.strftime(self._pattern)
-                return None if today == self._path else self._next_day(today, ours)
+                return None if today == self._path else self._next_day(today, current)
             newer = path
         return _open(newer or real)  # ours was deleted, so the oldest that is left comes next
 
-    def _next_day(self, path: str, ours: os.stat_result) -> BinaryIO | None:
-        if not self._file or self._file.tell() < ours.st_size or not os.path.exists(path):
+    def _next_day(self, path: str, current: os.stat_result) -> BinaryIO | None:
+        if not self._file or self._file.tell() < current.st_size or not os.path.exists(path):
             return None
         self._path = path
         return _open(path)
 
     def _split(self, text: bytes) -> list[bytes]:
-        *lines, self._unfinished = (self._unfinished + text).split(b"\n")
-        if len(self._unfinished) > _MAX_LINE:
-            lines.append(self._unfinished)
-            self._unfinished = b""
+        *lines, self._partial_line = (self._partial_line + text).split(b"\n")
+        if len(self._partial_line) > _MAX_LINE:
+            lines.append(self._partial_line)
+            self._partial_line = b""
         return lines
 
 
@@ -100,14 +100,14 @@ def _is_same(path: str, info: os.stat_result) -> bool:
 
 def _open(path: str) -> BinaryIO | None:
     try:
-        return open(path, "rb") if os.path.isfile(path) or _is_hidden(path) else None
+        return open(path, "rb") if os.path.isfile(path) or _is_in_closed_folder(path) else None
     except FileNotFoundError:
         return None
     except OSError as error:
         raise Error(f"cannot read {path}: {cause(error)}") from None
 
 
-def _is_hidden(path: str) -> bool:
+def _is_in_closed_folder(path: str) -> bool:
     """So that a folder which we may not enter gives an error, not an empty log."""
     return not os.access(os.path.dirname(path), os.X_OK)
 
@@ -116,7 +116,7 @@ def _end_of(file: BinaryIO, lines: int) -> bytes:
     """At least that many lines, if it has them. Leaves the file at its end."""
     end = start = file.seek(0, os.SEEK_END)
     blocks: list[bytes] = []
-    while start and lines >= 0 and end - start < _MAX_LOOKED_BACK:
+    while start and lines >= 0 and end - start < _MAX_READ_BACK:
         size = min(start, _BLOCK)
         start -= size
         blocks.append(os.pread(file.fileno(), size, start))

@@ -25,7 +25,7 @@ from amqpmgr.util.errors import Error, UsageError
 MAX_CLIENTS = 128
 _SEND_TIMEOUT = 30.0
 # Plain clients do not wait long: socat leaves half a second after its input has ended.
-_PLAIN_PATIENCE = 0.3
+_PLAIN_WAIT = 0.3
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class ControlServer:
         self._listen = partial(listen, path, mode, group)
         self._listener = self._listen()
         self._loop = asyncio.get_running_loop()
-        self._clients: dict[_Client, asyncio.Task[None]] = {}
+        self._clients: dict[_ClientConnection, asyncio.Task[None]] = {}
 
     def serve(self, execute: Execute) -> None:
         self._loop.add_reader(self._listener, self._accept, execute)
@@ -81,12 +81,12 @@ class ControlServer:
             self._loop.call_later(1, self.serve, execute)
             return
         if len(self._clients) >= MAX_CLIENTS:
-            self._make_room()
-        client = _Client(connection, execute)
+            self._drop_oldest_idle()
+        client = _ClientConnection(connection, execute)
         task = self._clients[client] = self._loop.create_task(client.serve())
         task.add_done_callback(lambda _: self._clients.pop(client))
 
-    def _make_room(self) -> None:
+    def _drop_oldest_idle(self) -> None:
         """Hangs up on the oldest client that is not waiting for a command to finish."""
         for client in self._clients:
             if client.is_idle:
@@ -94,7 +94,7 @@ class ControlServer:
                 return
 
 
-class _Client:
+class _ClientConnection:
     def __init__(self, connection: socket.socket, execute: Execute) -> None:
         connection.setblocking(False)
         self._socket = connection
@@ -104,7 +104,7 @@ class _Client:
         self._unsent = b""
         self._is_executing = False
         self._is_hung_up = False
-        self._unanswered: set[asyncio.Task[bytes]] = set()
+        self._background: set[asyncio.Task[bytes]] = set()
 
     @property
     def is_idle(self) -> bool:
@@ -123,26 +123,26 @@ class _Client:
                     answer = await self._answer(line)
                     self._is_executing = False
                     await self._send(answer)
-            except _OversizedError as error:
+            except _RequestTooLargeError as error:
                 await self._send(_failure(error, protocol.is_json(error.start)))
                 await self._discard_rest()
-        if self._unanswered:
-            await asyncio.wait(self._unanswered)
+        if self._background:
+            await asyncio.wait(self._background)
 
     async def _lines(self) -> AsyncIterator[bytes]:
         unfinished = bytearray()
         while chunk := await self._receive():
-            *ends, rest = chunk.split(b"\n")
+            *ends, remainder = chunk.split(b"\n")
             for end in ends:
                 line, unfinished = bytes(unfinished + end), bytearray()
                 if len(line) > MAX_REQUEST_SIZE:
-                    raise _OversizedError(line)
+                    raise _RequestTooLargeError(line)
                 if line.strip():
                     yield line
                     await asyncio.sleep(0)  # other clients get a turn between requests
-            unfinished += rest
+            unfinished += remainder
             if len(unfinished) > MAX_REQUEST_SIZE:
-                raise _OversizedError(bytes(unfinished))
+                raise _RequestTooLargeError(bytes(unfinished))
         # If it was we who hung up, this may be half of a command.
         if unfinished.strip() and not self._is_hung_up:
             yield bytes(unfinished)
@@ -164,21 +164,21 @@ class _Client:
 
     async def _answer(self, line: bytes) -> bytes:
         if protocol.is_json(line):
-            return await self._guarded(self._answer_json(line), as_json=True)
-        return await self._guarded(self._answer_plain(line), as_json=False)
+            return await self._with_errors_as_answers(self._answer_json(line), as_json=True)
+        return await self._with_errors_as_answers(self._answer_plain(line), as_json=False)
 
-    async def _briefly(self, request: Request, caller: Caller, patience: float) -> Any:
+    async def _execute_briefly(self, request: Request, caller: Caller, timeout: float) -> Any:
         """The result or the error if it comes that soon, and otherwise None. The work goes on."""
         task = asyncio.ensure_future(self._execute(request, caller))
-        await asyncio.wait([task], timeout=patience)
+        await asyncio.wait([task], timeout=timeout)
         if task.done():
             return task.result()
-        rest = self._loop.create_task(self._guarded(task, as_json=False))
-        self._unanswered.add(rest)
-        rest.add_done_callback(self._unanswered.discard)
+        remainder = self._loop.create_task(self._with_errors_as_answers(task, as_json=False))
+        self._background.add(remainder)
+        remainder.add_done_callback(self._background.discard)
         return None
 
-    async def _guarded(self, answer: Awaitable[bytes], as_json: bool) -> bytes:
+    async def _with_errors_as_answers(self, answer: Awaitable[bytes], as_json: bool) -> bytes:
         try:
             return await answer
         except Error as error:
@@ -194,7 +194,9 @@ class _Client:
             caller = Caller(f"{protocol.printable(str(on_behalf_of)[:200])}, through {self._name}")
         wants_progress = request.arguments.pop("progress", False)
         if not request.arguments.pop("wait", True):
-            return protocol.encode(ok=True, result=await self._briefly(request, caller, 0.05))
+            return protocol.encode(
+                ok=True, result=await self._execute_briefly(request, caller, 0.05)
+            )
         if wants_progress:
             caller = caller._replace(progress=self._send_progress)
         return protocol.encode(ok=True, result=await self._execute(request, caller))
@@ -203,7 +205,7 @@ class _Client:
         request = protocol.parse_plain(line)
         if request.command == "status":
             return status_text(await self._execute(request, Caller(self._name))).encode() + b"\n"
-        await self._briefly(request, Caller(self._name), _PLAIN_PATIENCE)
+        await self._execute_briefly(request, Caller(self._name), _PLAIN_WAIT)
         return b"ok\n"
 
     def _send_progress(self, text: str) -> None:
@@ -223,7 +225,7 @@ class _Client:
             pass
 
 
-class _OversizedError(UsageError):
+class _RequestTooLargeError(UsageError):
     def __init__(self, line: bytes) -> None:
         super().__init__(f"a request may have at most {MAX_REQUEST_SIZE >> 20} MiB")
         self.start = line[:100]

@@ -40,7 +40,7 @@ def status_text(status: dict[str, Any], paint: Paint = _plain) -> str:
 
 
 def nodes_text(fleet: dict[str, Any], paint: Paint = _plain) -> str:
-    heads = ("NODE", "STATE", "RUNNING", "FAILING", "LOAD", "FREE", "VERSION", "LAST SEEN", "")
+    headings = ("NODE", "STATE", "RUNNING", "FAILING", "LOAD", "FREE", "VERSION", "LAST SEEN", "")
     rows = [
         (
             node["name"],
@@ -56,7 +56,7 @@ def nodes_text(fleet: dict[str, Any], paint: Paint = _plain) -> str:
         for node in fleet["nodes"]
     ]
     blocks = [problem_text(problem, paint) for problem in fleet["problems"]]
-    blocks.append(table(heads, rows, paint))
+    blocks.append(table(headings, rows, paint))
     blocks += (f"{paint('warning:', 'yellow')} {warning}" for warning in fleet["warnings"])
     return "\n\n".join(blocks)
 
@@ -64,7 +64,7 @@ def nodes_text(fleet: dict[str, Any], paint: Paint = _plain) -> str:
 def process_table(processes: Sequence[dict[str, Any]], paint: Paint = _plain) -> str:
     if not processes:
         return "no processes"
-    heads = ("PROCESS", "STATE", "HEALTH", "PID", "UPTIME", "RESTARTS", "QUEUE")
+    headings = ("PROCESS", "STATE", "HEALTH", "PID", "UPTIME", "RESTARTS", "QUEUE")
     rows = [
         (
             process["name"],
@@ -77,7 +77,7 @@ def process_table(processes: Sequence[dict[str, Any]], paint: Paint = _plain) ->
         )
         for process in processes
     ]
-    return table(heads, rows, paint)
+    return table(headings, rows, paint)
 
 
 def queue_table(queues: Sequence[dict[str, Any]]) -> str:
@@ -117,15 +117,15 @@ def scaling_text(scaling: dict[str, Any]) -> str:
     return f"scales {bounds}" + (f", but {scaling['obstacle']}" if scaling["obstacle"] else "")
 
 
-def table(heads: Sequence[str], rows: Sequence[Sequence[object]], paint: Paint = _plain) -> str:
-    cells = [heads, *(["-" if cell is None else str(cell) for cell in row] for row in rows)]
+def table(headings: Sequence[str], rows: Sequence[Sequence[object]], paint: Paint = _plain) -> str:
+    cells = [headings, *(["-" if cell is None else str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
 
-    def show(head: str, cell: str, width: int) -> str:
-        colour = _COLOURS.get(cell) if head in ("STATE", "HEALTH") else None
+    def show(heading: str, cell: str, width: int) -> str:
+        colour = _COLOURS.get(cell) if heading in ("STATE", "HEALTH") else None
         return (paint(cell, colour) if colour else cell) + " " * (width - len(cell))
 
-    return "\n".join("  ".join(map(show, heads, row, widths)).rstrip() for row in cells)
+    return "\n".join("  ".join(map(show, headings, row, widths)).rstrip() for row in cells)
 
 
 def span(seconds: float) -> str:

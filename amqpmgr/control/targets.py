@@ -26,21 +26,21 @@ def select(targets: Iterable[str], candidates: Sequence[T], programs: Iterable[P
     """The candidates that any target names, in their own order. An unknown target is an error."""
     if (targets := set(targets)) == {"all"}:
         return list(candidates)
-    meanings: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    positions_by_name: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for program in programs:  # one that is scaled to 0 is still a known name
         for rank, name in _program_names(program):
-            meanings[name][rank] = []
+            positions_by_name[name][rank] = []
     for position, candidate in enumerate(candidates):
         for rank, name in _names(candidate):
-            meanings[name][rank].append(position)
+            positions_by_name[name][rank].append(position)
     chosen: set[int] = set()
     for target in targets:
         if target.lower() == "all":
             chosen.update(range(len(candidates)))
-        elif ranks := meanings.get(target):
+        elif ranks := positions_by_name.get(target):
             chosen.update(ranks[min(ranks)])
         else:
-            raise Error(_unknown(target, meanings))
+            raise Error(_unknown(target, positions_by_name))
     return [candidates[position] for position in sorted(chosen)]
 
 

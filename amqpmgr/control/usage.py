@@ -10,31 +10,31 @@ _INTERVAL = 2.0
 _PROCESSES_PER_SECOND = 100  # with more than that, each is read less often
 
 
-class Load(NamedTuple):
+class Usage(NamedTuple):
     cpu: int | None  # in percent of a core; known from the second reading on
     memory: int
 
 
 class UsageMeter:
     def __init__(self) -> None:
-        self._readings: dict[int, tuple[float, float, Load]] = {}
+        self._samples: dict[int, tuple[float, float, Usage]] = {}
 
     def add_to(self, processes: list[dict[str, Any]]) -> None:
-        loads = self._read([process["pid"] for process in processes if process["pid"]])
+        usages = self._read([process["pid"] for process in processes if process["pid"]])
         for process in processes:
-            load = loads.get(process["pid"])
-            process |= load._asdict() if load else dict.fromkeys(Load._fields)
+            usage = usages.get(process["pid"])
+            process |= usage._asdict() if usage else dict.fromkeys(Usage._fields)
 
-    def _read(self, pids: Collection[int]) -> dict[int, Load]:
+    def _read(self, pids: Collection[int]) -> dict[int, Usage]:
         now, interval = time.monotonic(), max(_INTERVAL, len(pids) / _PROCESSES_PER_SECOND)
-        readings = {}
+        samples = {}
         for pid in pids:
-            last = self._readings.get(pid)
+            last = self._samples.get(pid)
             if last and now - last[0] < interval:
-                readings[pid] = last
+                samples[pid] = last
                 continue
             seconds, memory = procfs.usage(pid)
             cpu = round(max(seconds - last[1], 0) / (now - last[0]) * 100) if last else None
-            readings[pid] = now, seconds, Load(cpu, memory >> 20 << 20)
-        self._readings = readings
-        return {pid: load for pid, (_, _, load) in readings.items()}
+            samples[pid] = now, seconds, Usage(cpu, memory >> 20 << 20)
+        self._samples = samples
+        return {pid: usage for pid, (_, _, usage) in samples.items()}

@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 EVERYONE = "all"
 
-_MOST_WAITING = 10_000
-_INBOX = {"x-queue-type": "classic", "x-message-ttl": 5000, "x-max-length": _MOST_WAITING}
+_MAX_QUEUED = 10_000
+_INBOX = {"x-queue-type": "classic", "x-message-ttl": 5000, "x-max-length": _MAX_QUEUED}
 _TIMEOUT = 2.0
 _HEARTBEAT = 10
-_LONGEST_SILENCE = 6.0  # some node speaks every two seconds, if only this one
+_MAX_SILENCE = 6.0  # some node speaks every two seconds, if only this one
 
 
 class Bus:
@@ -31,9 +31,9 @@ class Bus:
         self._run = run
         self._receive = receive
         self._loop = asyncio.get_running_loop()
-        self._outbox: deque[tuple[str, bytes]] = deque(maxlen=_MOST_WAITING)
+        self._outbox: deque[tuple[str, bytes]] = deque(maxlen=_MAX_QUEUED)
         self._connection: Connection | None = None
-        self._heard_at = 0.0
+        self._received_at = 0.0
         self._link = ConnectionThread("fleet", self._connect, self._exchange_messages)
         self.connections = 0  # made so far
 
@@ -63,9 +63,9 @@ class Bus:
         with Connection(self._amqp, "amqpmgr fleet", _TIMEOUT) as connection:
             channel = connection.channel()
             keys = self._run, EVERYONE
-            channel.listen_to_exchange(self._exchange, "direct", keys, self._hand_over, _INBOX)
+            channel.listen_to_exchange(self._exchange, "direct", keys, self._on_message, _INBOX)
             self._outbox.clear()
-            self._connection, self._heard_at = connection, time.monotonic()
+            self._connection, self._received_at = connection, time.monotonic()
             self.connections += 1
             try:
                 yield channel
@@ -77,14 +77,14 @@ class Bus:
         channel.raise_if_closed()
         if connection.is_blocked:
             self._outbox.clear()
-            self._heard_at = time.monotonic()
+            self._received_at = time.monotonic()
         while self._outbox:
             channel.publish_unconfirmed(self._exchange, *self._outbox.popleft())
         connection.poll(1)
-        if time.monotonic() - self._heard_at > _LONGEST_SILENCE:
-            raise ServerError(f"{connection} has delivered nothing for {_LONGEST_SILENCE:g} s")
+        if time.monotonic() - self._received_at > _MAX_SILENCE:
+            raise ServerError(f"{connection} has delivered nothing for {_MAX_SILENCE:g} s")
 
-    def _hand_over(self, body: bytes) -> None:
-        self._heard_at = time.monotonic()
+    def _on_message(self, body: bytes) -> None:
+        self._received_at = time.monotonic()
         with suppress(RuntimeError):  # the loop has ended
             self._loop.call_soon_threadsafe(self._receive, body)

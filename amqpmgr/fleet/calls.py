@@ -22,71 +22,71 @@ Send = Callable[[str, Json], None]  # to a run
 
 _VALID_FOR = 10.0
 _REPEAT_EVERY = 1.0
-_LONGEST_SILENCE = _VALID_FOR + 2
-_ANSWER_KEPT_FOR = 2 * _LONGEST_SILENCE  # by then its request has expired and its caller given up
+_MAX_SILENCE = _VALID_FOR + 2
+_ANSWER_KEPT_FOR = 2 * _MAX_SILENCE  # by then its request has expired and its caller given up
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Call:
+class _PendingCall:
     progress: Callable[[str], None]
     answer: "asyncio.Future[Json]" = field(default_factory=asyncio.Future)
-    heard_at: float = field(default_factory=time.monotonic)
+    replied_at: float = field(default_factory=time.monotonic)
 
 
-class Calling:
+class CallClient:
     def __init__(self, send: Send) -> None:
         self._send = send
-        self._calls: dict[str, _Call] = {}
+        self._calls: dict[str, _PendingCall] = {}
 
     async def call(
-        self, peer: Peer, request: Request, caller: Caller, patience: float = _LONGEST_SILENCE
+        self, peer: Peer, request: Request, caller: Caller, timeout: float = _MAX_SILENCE
     ) -> Any:
         """It waits for as long as the node says that it is at work."""
-        name, call = random_hex(8), _Call(caller.progress)
-        deadline = peer.clock(call.heard_at) + _VALID_FOR
+        name, call = random_hex(8), _PendingCall(caller.progress)
+        deadline = peer.clock(call.replied_at) + _VALID_FOR
         message = {"kind": "request", "call": name, "by": caller.name, "deadline": deadline}
         self._calls[name] = call
         try:
-            while time.monotonic() - call.heard_at < patience:
+            while time.monotonic() - call.replied_at < timeout:
                 self._send(peer.run, message | request._asdict())
                 await asyncio.wait([call.answer], timeout=_REPEAT_EVERY)
                 if call.answer.done():
                     return result_of(call.answer.result())
         finally:
             del self._calls[name]
-        raise Error(f"it has not answered for {patience:g} s, so the outcome is not known")
+        raise Error(f"it has not answered for {timeout:g} s, so the outcome is not known")
 
-    def hear(self, reply: Json) -> None:
+    def receive(self, reply: Json) -> None:
         if (call := self._calls.get(reply["call"])) and not call.answer.done():
-            call.heard_at = time.monotonic()
+            call.replied_at = time.monotonic()
             if "ok" in reply:
                 call.answer.set_result(reply)
             elif "progress" in reply:
                 call.progress(reply["progress"])
 
 
-class Answering:
+class CallServer:
     def __init__(self, send: Send, execute: Execute) -> None:
         self._send = send
         self._execute = execute
-        self._work: dict[str, asyncio.Task[Json]] = {}
+        self._tasks: dict[str, asyncio.Task[Json]] = {}
 
-    def hear(self, request: Json) -> None:
-        if work := self._work.get(request["call"]):
-            self._reply(request, work.result() if work.done() else {})
+    def receive(self, request: Json) -> None:
+        if tasks := self._tasks.get(request["call"]):
+            self._reply(request, tasks.result() if tasks.done() else {})
         elif time.monotonic() > request["deadline"]:
             self._reply(request, failure(Error("the command came too late, so nothing was done")))
         else:
-            self._work[request["call"]] = asyncio.create_task(self._carry_out(request))
+            self._tasks[request["call"]] = asyncio.create_task(self._run(request))
 
     async def finish(self) -> None:
         """Gives commands that have just ended, such as `shutdown`, time to say so."""
         with suppress(ValueError):  # there are none
-            await asyncio.wait(self._work.values(), timeout=1)
+            await asyncio.wait(self._tasks.values(), timeout=1)
 
-    async def _carry_out(self, request: Json) -> Json:
+    async def _run(self, request: Json) -> Json:
         by = f"{request['by']}, from {request['node']}"
         caller = Caller(by, lambda text: self._reply(request, {"progress": text}))
         try:
@@ -98,7 +98,7 @@ class Answering:
             log.exception("a command from %s failed unexpectedly", by)
             answer = failure(Error(f"internal error: {error!r}; see its error log"))
         self._reply(request, answer)
-        asyncio.get_running_loop().call_later(_ANSWER_KEPT_FOR, self._work.pop, request["call"])
+        asyncio.get_running_loop().call_later(_ANSWER_KEPT_FOR, self._tasks.pop, request["call"])
         return answer
 
     def _reply(self, request: Json, fields: Json) -> None:

@@ -11,16 +11,16 @@ from amqpmgr.control.protocol import Json
 from amqpmgr.control.server import Execute
 from amqpmgr.control.status_text import span
 from amqpmgr.fleet.bus import EVERYONE, Bus
-from amqpmgr.fleet.calls import Answering, Calling
+from amqpmgr.fleet.calls import CallClient, CallServer
 from amqpmgr.fleet.roster import SHORTEST_INTERVAL, Roster
 from amqpmgr.fleet.signer import ForgedError, Signer, StaleError
 from amqpmgr.util.digests import random_hex
 
 _TICK = 0.1
-_HURRIED = 8  # news goes out up to this many times as often as a plain beat
+_MAX_SPEEDUP = 8  # news goes out up to this many times as often as a plain beat
 _WARN_FOR = 30.0
-_MOST_ABSENT_TOLD = 100
-_GOODBYE_TIMEOUT = 0.5
+_MAX_ABSENT_SENT = 100
+_LEAVE_TIMEOUT = 0.5
 
 
 class Member:
@@ -28,15 +28,15 @@ class Member:
         self._run = random_hex(8)
         self._signer = Signer(fleet, node, self._run)
         self._bus = Bus(amqp, fleet.name, self._run, self._receive)
-        self._answering = Answering(self._send, execute)
-        self.calling = Calling(self._send)
+        self._call_server = CallServer(self._send, execute)
+        self.calling = CallClient(self._send)
         self.roster = Roster(self._run)
         self.beat_observers: list[Callable[[Json], None]] = []
         self._joined = time.time()
         self._connections = 0
-        self._has_news = asyncio.Event()
+        self._has_changed = asyncio.Event()
         self._is_leaving = False
-        self._oddities: dict[str, tuple[str, float]] = {}  # the last of each kind, and when
+        self._rejections: dict[str, tuple[str, float]] = {}  # the last of each kind, and when
 
     @property
     def trouble(self) -> str | None:
@@ -45,7 +45,7 @@ class Member:
     @property
     def warnings(self) -> Iterator[str]:
         now = time.monotonic()
-        return (text for text, at in self._oddities.values() if now - at < _WARN_FOR)
+        return (text for text, at in self._rejections.values() if now - at < _WARN_FOR)
 
     async def run(self, describe: Callable[[], Json]) -> None:
         """`describe` gives what each beat says of this node."""
@@ -56,19 +56,19 @@ class Member:
             if is_reconnected or not self.roster.is_in_touch(now):
                 # It goes to the back of the line, so a node that comes and goes never leads.
                 self._connections, self._joined = self._bus.connections, time.time()
-                self.roster.start_over(now)
-            self._has_news.clear()
-            self.roster.tidy(now)
+                self.roster.reset_listening(now)
+            self._has_changed.clear()
+            self.roster.prune(now)
             interval = self.roster.interval(now)
             self._beat(describe() | {"interval": interval, "absent": self._absent(now)})
-            await asyncio.sleep(interval / _HURRIED)
+            await asyncio.sleep(interval / _MAX_SPEEDUP)
             if self.roster.is_in_touch(time.monotonic()):
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(interval - interval / _HURRIED):
-                        await self._has_news.wait()
+                    async with asyncio.timeout(interval - interval / _MAX_SPEEDUP):
+                        await self._has_changed.wait()
 
     def hurry(self) -> None:
-        self._has_news.set()
+        self._has_changed.set()
 
     async def until_complete(self) -> None:
         """Until it knows who is up, or that it is cut off."""
@@ -78,11 +78,11 @@ class Member:
                 return
             await asyncio.sleep(_TICK)
 
-    async def leave(self, last_words: Json) -> None:
-        await self._answering.finish()
+    async def leave(self, description: Json) -> None:
+        await self._call_server.finish()
         self._is_leaving = True
-        self._beat(last_words | {"interval": SHORTEST_INTERVAL, "is_leaving": True})
-        deadline = time.monotonic() + _GOODBYE_TIMEOUT
+        self._beat(description | {"interval": SHORTEST_INTERVAL, "is_leaving": True})
+        deadline = time.monotonic() + _LEAVE_TIMEOUT
         while self.roster.is_in_touch(now := time.monotonic()) and now < deadline:
             await asyncio.sleep(0.01)  # its echo shows that all before it has gone out too
         self._bus.stop()
@@ -101,32 +101,32 @@ class Member:
             (now - peer.heard_at, peer.beat | {"absent": [], "work": {}})
             for peer in roster.listed()
             if peer.state(now) != "up"
-        ][:_MOST_ABSENT_TOLD]
+        ][:_MAX_ABSENT_SENT]
 
     def _send(self, to: str, message: Json) -> None:
-        self._bus.send(to, self._signer.close(message | {"to": to}))
+        self._bus.send(to, self._signer.sign(message | {"to": to}))
 
     def _receive(self, data: bytes) -> None:
-        message = self._opened(data)
+        message = self._verified(data)
         if not message or message["to"] not in (EVERYONE, self._run):
             return
         match message["kind"]:
             case "beat":
-                self.roster.hear(message, time.monotonic())
+                self.roster.receive(message, time.monotonic())
                 for observer in self.beat_observers:
                     observer(message)
             case "request":
-                self._answering.hear(message)
+                self._call_server.receive(message)
             case "reply":
-                self.calling.hear(message)
+                self.calling.receive(message)
 
-    def _opened(self, data: bytes) -> Json | None:
+    def _verified(self, data: bytes) -> Json | None:
         try:
-            return self._signer.open(data)
+            return self._signer.verify(data)
         except ForgedError:
             kind, text = "forged", "messages with a wrong signature; has a node another secret?"
         except StaleError as error:
             off = f"{span(abs(error.age))} {'old' if error.age > 0 else 'ahead'}"
             kind, text = "stale", f"messages from {error.node} that are {off}; is its clock right?"
-        self._oddities[kind] = f"the fleet ignores {text}", time.monotonic()
+        self._rejections[kind] = f"the fleet ignores {text}", time.monotonic()
         return None

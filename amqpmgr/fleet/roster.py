@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from amqpmgr.control.protocol import Json
 
 SHORTEST_INTERVAL = 2.0
-_BEATS_A_SECOND = 20  # in the whole fleet; with more nodes, each beats less often
+_BEATS_PER_SECOND = 20  # in the whole fleet; with more nodes, each beats less often
 _MISSED_BEATS = 3
-_REMEMBERED = {"lost": 24 * 3600.0, "left": 3600.0}
+_RETENTION = {"lost": 24 * 3600.0, "left": 3600.0}
 
 
 @dataclass(eq=False)
@@ -50,15 +50,15 @@ class Roster:
     def __init__(self, run: str) -> None:
         self._run = run
         self._peers: dict[str, Peer] = {}
-        self._in_touch_since = 0.0
+        self._connected_since = 0.0
 
     @property
     def me(self) -> Peer | None:
         return self._peers.get(self._run)
 
-    def hear(self, beat: Json, now: float) -> None:
+    def receive(self, beat: Json, now: float) -> None:
         if beat["run"] == self._run and not self.is_in_touch(now):
-            self._in_touch_since = now
+            self._connected_since = now
         peer = self._peers.setdefault(beat["run"], Peer(beat, now, now))
         peer.beat, peer.heard_at = beat, now
         # Only a newcomer learns of absent nodes, or one that was forgotten would come back.
@@ -75,11 +75,11 @@ class Roster:
     def is_complete(self, now: float) -> bool:
         """It has listened for long enough to have heard every node that is up."""
         longest = max((p.beat["interval"] for p in self._peers.values()), default=0)
-        return self.is_in_touch(now) and now - self._in_touch_since > longest + 0.5
+        return self.is_in_touch(now) and now - self._connected_since > longest + 0.5
 
-    def start_over(self, now: float) -> None:
+    def reset_listening(self, now: float) -> None:
         """After a gap in listening."""
-        self._in_touch_since = now
+        self._connected_since = now
 
     def listed(self) -> list[Peer]:
         """By name, without a run that went silent before another of that name began."""
@@ -105,17 +105,17 @@ class Roster:
         return min(candidates, key=lambda peer: peer.seniority, default=None)
 
     def interval(self, now: float) -> float:
-        return max(len(self.up(now)) / _BEATS_A_SECOND, SHORTEST_INTERVAL)
+        return max(len(self.up(now)) / _BEATS_PER_SECOND, SHORTEST_INTERVAL)
 
     def forget(self, peers: Iterable[Peer]) -> None:
         for peer in list(peers):
             del self._peers[peer.run]
 
-    def tidy(self, now: float) -> None:
+    def prune(self, now: float) -> None:
         listed = set(self.listed())
         self.forget(
             peer
             for peer in self._peers.values()
             if (state := peer.state(now)) != "up" and peer is not self.me
-            if peer not in listed or now - peer.heard_at > _REMEMBERED[state]
+            if peer not in listed or now - peer.heard_at > _RETENTION[state]
         )

@@ -36,12 +36,12 @@ class Signer:
         self._numbers = itertools.count(1)
         self._last: dict[str, tuple[int, float]] = {}  # the number and time, by run; oldest first
 
-    def close(self, message: Json) -> bytes:
+    def sign(self, message: Json) -> bytes:
         stamp = {"number": next(self._numbers), "time": time.time()}
         content = zlib.compress(json.dumps(message | self._sender | stamp).encode())
         return self._signature(content) + content
 
-    def open(self, data: bytes) -> Json | None:
+    def verify(self, data: bytes) -> Json | None:
         """None for a repeat."""
         signature, content = data[: 2 * _SIGNATURE_SIZE], data[2 * _SIGNATURE_SIZE :]
         if not is_same_secret(signature, self._signature(content)):

@@ -12,7 +12,7 @@ from aiohttp import web
 from amqpmgr.config.formatting import without_arguments
 from amqpmgr.config.kinds import checked_integer
 from amqpmgr.control.arguments import Argument, Integer, Names, Time
-from amqpmgr.control.commands import COMMANDS, Command, Role
+from amqpmgr.control.commands import COMMANDS, ApiRole, Command
 from amqpmgr.control.logs import MAX_LINES
 from amqpmgr.control.protocol import encode, failure
 from amqpmgr.util.errors import Error, UsageError
@@ -177,9 +177,9 @@ def _add_command_routes() -> None:
     """Adds a route for each command that has a role, unless one is written out above."""
     written = {route.path for route in routes if isinstance(route, web.RouteDef)}
     for command in COMMANDS.values():
-        if command.role is Role.OPERATOR and command.path not in written:
+        if command.role is ApiRole.OPERATOR and command.path not in written:
             routes.post(command.path)(partial(_post, command))
-        elif command.role is Role.READER and command.path not in written:
+        elif command.role is ApiRole.READER and command.path not in written:
             routes.get(command.path)(partial(_get, command))
             _QUERY_ARGUMENTS.update(_by_query_key(command))
 

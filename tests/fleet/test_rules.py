@@ -10,7 +10,7 @@ from amqpmgr.control.protocol import Request
 from amqpmgr.control.server import Caller
 from amqpmgr.dispatcher.autoscale.fleet_pools import Part, own_share
 from amqpmgr.dispatcher.monitor.subscribers import SharedSubscriberTracker
-from amqpmgr.fleet.calls import Answering, Calling
+from amqpmgr.fleet.calls import CallClient, CallServer
 from amqpmgr.fleet.roster import Peer, Roster
 from amqpmgr.fleet.signer import MAX_AGE, ForgedError, Signer, StaleError
 from amqpmgr.util.errors import Error
@@ -24,10 +24,10 @@ def beat(node, run=None, joined=0, **fields):
 
 @given(st.data())
 def test_no_change_to_a_sealed_message_goes_unnoticed(data):
-    sealed = bytearray(Signer(FLEET, "a", "1").close({"command": "status"}))
+    sealed = bytearray(Signer(FLEET, "a", "1").sign({"command": "status"}))
     sealed[data.draw(st.integers(0, 80))] ^= data.draw(st.integers(1, 255))
     with pytest.raises(ForgedError):
-        Signer(FLEET, "b", "2").open(bytes(sealed))
+        Signer(FLEET, "b", "2").verify(bytes(sealed))
 
 
 @pytest.mark.parametrize(
@@ -35,37 +35,37 @@ def test_no_change_to_a_sealed_message_goes_unnoticed(data):
 )
 def test_the_whole_secret_and_the_name_are_in_the_key(other):
     with pytest.raises(ForgedError):
-        Signer(other, "b", "2").open(Signer(FLEET, "a", "1").close({}))
+        Signer(other, "b", "2").verify(Signer(FLEET, "a", "1").sign({}))
 
 
 def test_a_message_opens_once_and_never_when_it_is_old(monkeypatch):
-    sealed, receiver = Signer(FLEET, "a", "1").close({"x": 1}), Signer(FLEET, "b", "2")
-    assert receiver.open(sealed)["x"] == 1
-    assert receiver.open(sealed) is None
+    sealed, receiver = Signer(FLEET, "a", "1").sign({"x": 1}), Signer(FLEET, "b", "2")
+    assert receiver.verify(sealed)["x"] == 1
+    assert receiver.verify(sealed) is None
     later = time.time() + MAX_AGE + 1
     monkeypatch.setattr(time, "time", lambda: later)
     with pytest.raises(StaleError):
-        Signer(FLEET, "b", "3").open(sealed)
+        Signer(FLEET, "b", "3").verify(sealed)
 
 
 def test_the_longest_in_touch_leads_and_nobody_before_all_were_heard():
     roster = Roster("b")
     for now in (100, 102, 104):
-        roster.hear(beat("b", joined=50), now)
-        roster.hear(beat("a", joined=10), now)
+        roster.receive(beat("b", joined=50), now)
+        roster.receive(beat("a", joined=10), now)
         assert (roster.leader(now) and roster.leader(now).name) == ("a" if now == 104 else None)
     for now in (106, 108, 110, 112):
-        roster.hear(beat("b", joined=50), now)
+        roster.receive(beat("b", joined=50), now)
     assert roster.leader(112).name == "b"
     assert roster.leader(120) is None  # it no longer hears itself
 
 
 def test_a_new_daemon_is_no_twin_of_the_dead_one_but_is_of_a_live_one():
     roster = Roster("me")
-    roster.hear(beat("a", "old"), 100)
-    roster.hear(beat("a", "new"), 101)
+    roster.receive(beat("a", "old"), 100)
+    roster.receive(beat("a", "new"), 101)
     assert [peer.run for peer in roster.listed()] == ["new"]
-    roster.hear(beat("a", "old"), 102)
+    roster.receive(beat("a", "old"), 102)
     assert len(roster.twins(102)) == 2
 
 
@@ -80,14 +80,14 @@ def test_a_command_runs_once_through_lost_and_repeated_messages_and_never_late()
         def reply(_run, message):
             replies.append(message)
             if len(replies) > 2:
-                calling.hear(message)
+                calling.receive(message)
 
         def request(_run, message):
             requests.append(message | {"run": "a", "node": "a"})
-            answering.hear(requests[-1])
-            answering.hear(requests[-1])
+            answering.receive(requests[-1])
+            answering.receive(requests[-1])
 
-        calling, answering, now = Calling(request), Answering(reply, execute), time.monotonic()
+        calling, answering, now = CallClient(request), CallServer(reply, execute), time.monotonic()
         peer = Peer(beat("b", clock=now), now, now)
         assert await calling.call(peer, Request("copy", {}), Caller("ann")) == {"n": 1}
         assert len(requests) > 1

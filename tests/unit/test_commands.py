@@ -10,7 +10,7 @@ from amqpmgr.admin.commands import Admin
 from amqpmgr.admin.jobs import JobCommands
 from amqpmgr.admin.messages import MessageCommands
 from amqpmgr.cli.app import app
-from amqpmgr.control.commands import COMMANDS, Role, RunsIn, find_command, handles
+from amqpmgr.control.commands import COMMANDS, ApiRole, RunsIn, find_command, handles
 from amqpmgr.dispatcher.commands import Commands
 from amqpmgr.dispatcher.fleet.membership import Membership
 from amqpmgr.message.options import PublishOptions
@@ -62,7 +62,7 @@ def test_publish_takes_every_option_of_the_client():
 
 
 def test_a_reader_can_change_nothing():
-    assert not [c.name for c in COMMANDS.values() if c.mutates and c.role is Role.READER]
+    assert not [c.name for c in COMMANDS.values() if c.mutates and c.role is ApiRole.READER]
 
 
 def test_a_command_with_a_role_has_one_route_with_that_method():
