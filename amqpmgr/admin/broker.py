@@ -1,4 +1,4 @@
-"""What the management API tells about the broker, and what it can change there."""
+"""The commands that read and change RabbitMQ through its management API."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,6 +15,10 @@ from amqpmgr.control.protocol import Json
 from amqpmgr.util.errors import Error, NoStatisticsError, UsageError, suggest
 
 _WORKER_LABEL = "amqpmgr worker "
+_NODE_KEYS = (
+    *("name", "running", "mem_used", "mem_limit"),
+    *("disk_free", "disk_free_limit", "partitions"),
+)
 _NO_MIRRORS = (
     "RabbitMQ {} has no mirrored queues, so nothing was set. Quorum queues replace them, and are "
     "replicated without a policy. A queue's type cannot change, so define a new one with "
@@ -58,7 +62,7 @@ class BrokerCommands:
         for connection in found:
             pid = owners.get(connection["name"])
             label = str((connection.get("client_properties") or {}).get("connection_name") or "")
-            # Behind a proxy or on another machine, a worker is still known by its own word.
+            # Behind a proxy or on another machine, a worker is known by its connection's name.
             named = (
                 label.removeprefix(_WORKER_LABEL).split()[0]
                 if label.startswith(_WORKER_LABEL)
@@ -97,7 +101,7 @@ class BrokerCommands:
 
     @handles("broker close")
     def close(self, name: str) -> Json:
-        """By the connection's name, or that of the process which has it."""
+        """Closes the connection with that name, or those of the process with that name."""
         found = self.connections()["connections"]
         chosen = [c["name"] for c in found if name in (c["name"], c["process"])]
         if not chosen:
@@ -151,14 +155,3 @@ class BrokerCommands:
         if any(tag in user["tags"] for tag in ("monitoring", "administrator")):
             return []
         return [f"user {user['name']} lacks the tag monitoring, so it sees only what is its own"]
-
-
-_NODE_KEYS = (
-    "name",
-    "running",
-    "mem_used",
-    "mem_limit",
-    "disk_free",
-    "disk_free_limit",
-    "partitions",
-)

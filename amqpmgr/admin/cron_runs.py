@@ -1,4 +1,4 @@
-"""Publishes one run of a cron, unless the last one is still there."""
+"""Publishes one run of a cron, unless the previous run still waits or runs."""
 
 import weakref
 
@@ -9,7 +9,7 @@ from amqpmgr.message import headers
 from amqpmgr.message.serializers import content_type_of_text
 from amqpmgr.util.errors import ServerError
 
-# A run that is given up on is published again, though it may still arrive. So it is waited for.
+# Long, because a run whose confirm times out is published again, and both copies may arrive.
 _CONFIRM_TIMEOUT = 300.0
 _PROBE_TIMEOUT = 5.0
 
@@ -30,7 +30,7 @@ class CronRuns:
         producer = self._enqueuer.producer.of(queue)
         if obstacle := self._probe.of(queue).obstacle():
             raise ServerError(f"{obstacle}, so nothing was published")
-        # Only a worker ends a job. Of a command, all that can be known is whether messages wait.
+        # Only a worker records the end of a job. For other consumers, look for waiting messages.
         will_end = self._destinations.job_support(queue) and self._destinations.can_end_jobs(queue)
         if not will_end and not cron.overlap and producer.has_messages(queue):
             return None, False

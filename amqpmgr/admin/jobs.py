@@ -63,7 +63,7 @@ class JobCommands:
         return {job.id: job.state for job in self.repository.store.summaries(ids)}
 
     def unused_id(self, job_id: str) -> str:
-        """That id, or another like it if a job that has ended has that one."""
+        """Returns `job_id`, or a variant of it if a job that has ended already has that id."""
         store = self._enqueuer.producer.destinations.store
         with suppress(ServerError):  # a job can be published while the store is away
             if store and store.exists() and self.states([job_id]).get(job_id) in (SUCCESS, FAILURE):
@@ -71,7 +71,7 @@ class JobCommands:
         return job_id
 
     def are_waiting_in(self, queue: str) -> bool:
-        """A store that is away must not keep a queue full."""
+        """Returns whether jobs wait there. False if the store is down, so that a purge goes on."""
         destinations = self._enqueuer.producer.destinations
         if not destinations.store or not destinations.store.exists():
             return False

@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -20,12 +21,22 @@ from amqpmgr.message.encodings import charset_of, decompressed
 from amqpmgr.message.serializers import Decoding, format_of
 from amqpmgr.util.errors import Error, ServerError, UsageError, suggest
 
+_DEFAULT_LISTED = 20
+_MAX_BODY_SHOWN = 16 * 1024  # unless it was asked for by its id
+_MAX_DECOMPRESSED = 64 * 1024  # of a compressed body; a list holds up to 1,000 of them
+_FAILURE = {
+    "error": headers.ERROR,
+    "traceback": headers.TRACEBACK,
+    "attempts": headers.ATTEMPTS,
+    "failed_at": headers.FAILED_AT,
+    "process": headers.PROCESS,
+}
 _RATES = ("rate_in", "rate_out", "time_to_clear")  # a daemon measures them
 _UNKNOWN: Json = dict.fromkeys(("ready", "consumers", "unacked", "dead", *_RATES))
 
 
 class MessageCommands(ExitStack):
-    """Connects to a server when a command first needs that one."""
+    """Serves one command. Connects to each server only when the command first needs it."""
 
     def __init__(self, destinations: Destinations, jobs: JobCommands) -> None:
         super().__init__()
@@ -36,7 +47,7 @@ class MessageCommands(ExitStack):
 
     @handles("queues list")
     def _list_queues(self) -> Json:
-        """Gives the figures of every known queue. One server that is away hides only its own."""
+        """Returns the figures of every known queue. A server that is down hides only its own."""
         names = list(self._all_names())
         names += (
             alternate(q.name) for q in self._destinations.defined.values() if has_alternate(q)
@@ -127,7 +138,7 @@ class MessageCommands(ExitStack):
         return self._inspector(name).browser(name, is_dead)
 
     def _browsers(self, queue: str, is_dead: bool) -> dict[str, QueueBrowser]:
-        """Gives one for each copy of the queue. Raises if there is no such queue."""
+        """Returns a browser for each copy of the queue. Raises if there is no such queue."""
         destinations = self._destinations
         if is_dead and not destinations.find(queue):
             queue = queue.removesuffix(dead_queue(""))
@@ -147,20 +158,8 @@ def _outcome(done: str, count: int, wanted: MessageFilter) -> Json:
     return {"count": count, "missing": wanted.missing, "done": done}
 
 
-_DEFAULT_LISTED = 20
-_MAX_BODY_SHOWN = 16 * 1024  # unless it was asked for by its id
-_MAX_DECOMPRESSED = 64 * 1024  # of a compressed body; a list holds up to 1,000 of them
-_FAILURE = {
-    "error": headers.ERROR,
-    "traceback": headers.TRACEBACK,
-    "attempts": headers.ATTEMPTS,
-    "failed_at": headers.FAILED_AT,
-    "process": headers.PROCESS,
-}
-
-
 def describe_message(message: BrowsedMessage, is_whole: bool) -> Json:
-    """`body` is for reading. `body_base64` has the bytes, if those are not that text."""
+    """Describes a message in JSON. `body_base64` has the bytes if `body` is not exactly them."""
     message_id, queue, body, content_type, content_encoding, table, route = message
     is_truncated = not is_whole and len(body) > _MAX_BODY_SHOWN
     part = body[:_MAX_BODY_SHOWN] if is_truncated else body
@@ -190,7 +189,7 @@ def describe_message(message: BrowsedMessage, is_whole: bool) -> Json:
 
 
 def _decoded(body: bytes, content_type: str | None, content_encoding: str | None) -> str | None:
-    """The text of a body that is not simply UTF-8, if its labels say how to read it."""
+    """Returns the text of a body that is not plain UTF-8, if its labels say how to read it."""
     name, charset = format_of(content_type), charset_of(content_type, content_encoding)
     with suppress(ValueError, RecursionError):
         plain = decompressed(body, content_encoding or "", _MAX_DECOMPRESSED)
@@ -202,7 +201,7 @@ def _decoded(body: bytes, content_type: str | None, content_encoding: str | None
 
 
 def _dead_letter_reason(table: Mapping[str, Any]) -> object:
-    """Why it last dead-lettered the message, unless that was a step of a delay."""
+    """Returns why the broker last dead-lettered a message, unless that was a step of a delay."""
     match table.get("x-death"):
         case [{"queue": str(queue), "reason": reason}, *_] if not queue.startswith("amqpmgr."):
             return reason
@@ -216,6 +215,6 @@ def _json_safe(value: object) -> Any:
         return list(map(_json_safe, value))
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
-    if isinstance(value, float) and value - value == 0:  # JSON has no NaN
+    if isinstance(value, float) and math.isfinite(value):  # JSON has no NaN
         return value
     return value if value is None or isinstance(value, str | int) else str(value)

@@ -14,7 +14,7 @@ from amqpmgr.cli.common import (
     show_json,
     show_notes,
 )
-from amqpmgr.control.protocol import printable
+from amqpmgr.control.protocol import Json, printable
 from amqpmgr.control.status_text import problem_text, table
 from amqpmgr.util.errors import EXIT_PROBLEM
 
@@ -130,7 +130,7 @@ def mirror(as_json: bool, **arguments: Any) -> None:
     show_done(call("broker mirror", **arguments), as_json)
 
 
-def _show(result: dict[str, Any], key: str, columns: tuple[str, ...], as_json: bool) -> None:
+def _show(result: Json, key: str, columns: tuple[str, ...], as_json: bool) -> None:
     def cell(value: object) -> str | None:
         text = json.dumps(value) if isinstance(value, dict) else str(value)
         return None if value is None else printable(text)

@@ -13,7 +13,7 @@ from amqpmgr.config.findings import ConfigError
 from amqpmgr.config.locations import FIFO_FOLDER, find_config, load_common, locks, socket_path
 from amqpmgr.control import client
 from amqpmgr.control.commands import COMMANDS, RunsIn
-from amqpmgr.control.protocol import Request
+from amqpmgr.control.protocol import Json, Request
 from amqpmgr.control.status_text import process_table
 from amqpmgr.util import files
 from amqpmgr.util.errors import AlreadyRunningError, Error, NoDaemonError
@@ -80,7 +80,7 @@ def _call_admin(command: str, arguments: dict[str, object]) -> Any:
 
 
 def _follows_ctrl_c(error: BaseException | None) -> bool:
-    """Ctrl-C can cut a frame in two, and the tidying up then fails with an error of its own."""
+    """Ctrl-C can cut a frame in two, and the cleanup then fails with an error of its own."""
     while error and not isinstance(error, KeyboardInterrupt):
         error = error.__context__
     return bool(error)
@@ -99,7 +99,7 @@ def _call_daemon(
 
 
 def refuse_unreachable_daemon() -> None:
-    """Taking it for no daemon would lead to a `start`, and to every process running twice."""
+    """Raises if a daemon has this config but does not answer: `start` would run all twice."""
     import pwd
 
     from amqpmgr.config.loader import load
@@ -145,7 +145,7 @@ def targets_argument(required: bool) -> Callable[[Callable[..., None]], Callable
 
 
 def paint(text: str, colour: str) -> str:
-    """click.echo takes the colour out again when the output is not a terminal."""
+    """Colours text. click.echo removes the colour when the output is not a terminal."""
     return text if os.environ.get("NO_COLOR") else click.style(text, fg=colour)
 
 
@@ -163,12 +163,12 @@ def show_notes(notes: Iterable[str], label: str = "note") -> None:
         click.echo(f"{paint(f'{label}:', 'yellow')} {note}")
 
 
-def show_processes(result: dict[str, Any]) -> None:
+def show_processes(result: Json) -> None:
     click.echo(process_table(result["processes"], paint))
     show_notes(result["notes"])
 
 
-def show_done(result: dict[str, Any], as_json: bool) -> None:
+def show_done(result: Json, as_json: bool) -> None:
     if as_json:
         show_json(result)
     else:
@@ -177,7 +177,7 @@ def show_done(result: dict[str, Any], as_json: bool) -> None:
 
 
 def seconds(given: str) -> float:
-    """The type of an option that is a time."""
+    """Parses an option that is a duration, such as 90s."""
     from amqpmgr.config import kinds
     from amqpmgr.config.value import Value
 

@@ -70,7 +70,7 @@ def start(targets: tuple[str, ...], foreground: bool, as_json: bool) -> None:
 def _show_running_daemon(foreground: bool, as_json: bool) -> bool:
     try:
         status = call("status")
-    except Error:  # if the config or its paths are at fault, starting says so better
+    except Error:  # if the config or its paths are at fault, starting gives a better error
         return False
     if foreground or status["shutting_down"]:
         doing = "still shutting down" if status["shutting_down"] else "already running"
@@ -119,7 +119,7 @@ def _start_new_daemon(foreground: bool, as_json: bool) -> None:
 
 
 def _await_supervisord(config: Config) -> None:
-    """`supervisorctl shutdown` returns while its processes are still draining."""
+    """Waits for supervisord, since `supervisorctl shutdown` returns before it has exited."""
     from amqpmgr.dispatcher.check.supervisord import live_supervisord
 
     if pid := live_supervisord(config):
@@ -172,10 +172,9 @@ def shutdown(keep_running: bool, as_json: bool) -> None:
         call_and_show("shutdown", _show_exit, as_json, keep_running=keep_running)
         return
     result = call("shutdown", keep_running=keep_running)
-    _await_exit(
-        result["pid"], 2 * _OTHER_DAEMON_TIMEOUT
-    )  # it answers before it lets go of its files
-    (show_json if as_json else _show_exit)(result)
+    _await_exit(result["pid"], 2 * _OTHER_DAEMON_TIMEOUT)  # it answers before it frees its files
+    show = show_json if as_json else _show_exit
+    show(result)
 
 
 def _show_exit(result: dict[str, Any]) -> None:
@@ -218,14 +217,9 @@ def web(link: bool, read_only: bool, hash_password: bool) -> None:
         return
     if pid := web_files.holder():
         raise Error(f"the console is already running, as pid {pid}; try: amqpmgr web --link")
+    from amqpmgr.dispatcher.state_dir import StateDir
     from amqpmgr.web.serve import serve
 
     config = load(path)
-    _create_state_dir(state_dir)
+    StateDir(state_dir).create()
     serve(config, on_listening=lambda link: click.echo(f"console: {link}"))
-
-
-def _create_state_dir(path: str) -> None:
-    from amqpmgr.dispatcher.state_dir import StateDir
-
-    StateDir(path).create()

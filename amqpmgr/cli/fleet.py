@@ -27,7 +27,7 @@ def destination_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def destination() -> Json:
-    """The arguments that take a command to another node, if any."""
+    """Returns the `node` or `fleet` argument that the options ask for, if any."""
     return dict(click.get_current_context().meta.get("destination", {}))
 
 
@@ -37,8 +37,8 @@ def call_and_show(
     as_json: bool,
     with_progress: bool = False,
     **arguments: object,
-) -> Json:
-    """Runs it wherever the options say, and shows the result, or that of each node."""
+) -> None:
+    """Runs a command where the options say, and shows its result, or that of each node."""
     progress = click.echo if with_progress and not as_json else None
     try:
         result: Json = call(command, progress, **arguments, **destination())
@@ -49,19 +49,25 @@ def call_and_show(
         show_json(result)
     elif not outcomes:
         show(result)
-    for number, outcome in enumerate(() if as_json else outcomes):
-        click.echo("\n" * bool(number) + paint(f"== {outcome['node']}", "cyan"))
+    else:
+        _show_outcomes(outcomes, show)
+    if failed := [outcome["node"] for outcome in outcomes if not outcome["ok"]]:
+        raise Error(f"{command} did not succeed on {', '.join(failed)}")
+
+
+def _show_outcomes(outcomes: list[Json], show: Callable[[Json], None]) -> None:
+    for outcome in outcomes:
+        if outcome is not outcomes[0]:
+            click.echo()
+        click.echo(paint(f"== {outcome['node']}", "cyan"))
         if outcome["ok"]:
             show(outcome["result"])
         else:
             show_error(outcome["error"])
-    if failed := [outcome["node"] for outcome in outcomes if not outcome["ok"]]:
-        raise Error(f"{command} did not succeed on {', '.join(failed)}")
-    return result
 
 
 def results_by_node(command: str, **arguments: Any) -> list[tuple[str | None, Json]]:
-    """For a question: the result of each node that has one, with its name if there are several."""
+    """Runs a query, and returns each node's name and result. Without --fleet the name is None."""
     result = call(command, **arguments, **destination())
     if "fleet" not in destination():
         return [(None, result)]

@@ -76,12 +76,12 @@ def _relayed_logs(targets: tuple[str, ...], lines: int, follow: bool, as_json: b
             return
         time.sleep(_RELAY_INTERVAL)
         found = []
-        with suppress(Error):  # a node is away for now
+        with suppress(Error):  # a node is unreachable for now
             found = results_by_node("tail", **arguments)
 
 
 def _labels(targets: tuple[str, ...]) -> dict[str, str]:
-    """For each log file, the name of whoever writes to it."""
+    """Returns, for each log file, the name of the process that writes to it."""
     try:
         pairs = [(log["name"], log["file"]) for log in call("logs", targets=targets)["logs"]]
     except NoDaemonError:

@@ -15,7 +15,7 @@ from amqpmgr.cli.common import (
     show_json,
     show_notes,
 )
-from amqpmgr.control.protocol import printable
+from amqpmgr.control.protocol import Json, printable
 from amqpmgr.control.status_text import queue_table, table
 from amqpmgr.util.errors import Error
 
@@ -136,8 +136,8 @@ def purge_dead(queue: str, yes: bool, as_json: bool, **filters: Any) -> None:
     show_done(call("dead purge", queue=queue, **filters), as_json)
 
 
-def _confirm_purge(count_command: str, queue: str, what: str, filters: dict[str, Any]) -> None:
-    """What arrives while the person thinks is not deleted."""
+def _confirm_purge(count_command: str, queue: str, what: str, filters: Json) -> None:
+    """Asks the user, and lowers the limit so that messages which arrive meanwhile are kept."""
     total = call(count_command, queue=queue, limit=0)["total"]
     limits = (total, filters["limit"], filters["ids"] and len(filters["ids"]))
     count = min(limit for limit in limits if limit is not None)
@@ -151,7 +151,7 @@ def _confirm_purge(count_command: str, queue: str, what: str, filters: dict[str,
         filters["limit"] = count
 
 
-def _show(result: dict[str, Any], as_json: bool, in_full: bool) -> None:
+def _show(result: Json, as_json: bool, in_full: bool) -> None:
     if as_json:
         show_json(result)
         return
@@ -161,7 +161,7 @@ def _show(result: dict[str, Any], as_json: bool, in_full: bool) -> None:
     show_notes(f"no message has the id {name}" for name in result["missing"])
 
 
-def _message_text(message: dict[str, Any], in_full: bool) -> str:
+def _message_text(message: Json, in_full: bool) -> str:
     body, attempts = message["body"], message["attempts"]
     if not in_full and len(body) > _MAX_BODY_SHOWN:
         body = f"{body[:_MAX_BODY_SHOWN]}... ({message['size']} bytes)"

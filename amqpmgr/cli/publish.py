@@ -79,10 +79,8 @@ def publish(
         except ValueError as error:
             raise UsageError(f"cannot publish: {error}") from None
         except PublishError as error:
-            earlier = f"; those positions count from 0, after {count} that were queued" * bool(
-                count
-            )
-            raise Error(f"{error}{earlier}") from None
+            earlier = f"; those positions count from 0, after {count} that were queued"
+            raise Error(f"{error}{earlier}" if count else str(error)) from None
     if as_json:
         show_json({"count": int(count), "id": message_id})
     elif unique is not None and not count:
@@ -111,7 +109,7 @@ def _header(pair: str) -> tuple[str, str]:
 
 
 def _stdin_lines() -> Iterator[list[bytes]]:
-    """The lines that are not empty, as they come."""
+    """Yields the non-empty lines of stdin, in batches as they arrive."""
     unfinished = bytearray()
     while True:
         select.select([0], [], [])  # whoever shares stdin may have made it non-blocking

@@ -161,11 +161,11 @@ def test_alert(names: tuple[str, ...]) -> None:
         raise UsageError(f"there is no alert {name[:100]!r}{suggest(name, config.alerts)}")
     failures = []
     for name in names or config.alerts:
-        notice = Notification.begun(
+        notification = Notification.begun(
             name, "test", name, config.common.node, f"a test of alert {name}", 0
         )
         try:
-            for each in (notice, notice.resolved()):
+            for each in (notification, notification.resolved()):
                 deliver(each, config.alerts[name], os.path.dirname(config.path))
             click.echo(f"{name}: delivered")
         except Error as error:

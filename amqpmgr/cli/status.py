@@ -35,7 +35,7 @@ def status(targets: tuple[str, ...], as_json: bool) -> None:
 
 
 def _fleet_text(result: dict[str, Any]) -> str:
-    """What every node has to say of the fleet, or of a queue, is said once."""
+    """Lays out every node's status. What they report of the fleet or a queue is shown once."""
     fleet, blocks, queues = result["fleet"], [], dict[str, Any]()
     seen = {*fleet["problems"], *fleet["warnings"]}
     for outcome in result["nodes"]:
@@ -46,7 +46,8 @@ def _fleet_text(result: dict[str, Any]) -> str:
             seen.update(own["warnings"])
             text = status_text(status | own | {"queues": []}, paint)
         blocks.append(paint(f"== {outcome['node']}", "cyan") + "\n" + text)
-    blocks += [queue_table([queues[name] for name in sorted(queues)])] * bool(queues)
+    if queues:
+        blocks.append(queue_table([queues[name] for name in sorted(queues)]))
     return "\n\n".join((nodes_text(fleet, paint), *blocks))
 
 

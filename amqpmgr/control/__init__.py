@@ -1,1 +1,1 @@
-"""The Unix socket: its protocol, its server and its client."""
+"""The Unix socket: its commands, its protocol, its server and its client."""

@@ -13,7 +13,7 @@ _ANSWER_TIMEOUT = 10.0
 
 
 class NotListeningError(NoDaemonError):
-    pass
+    """Nothing listens on the socket, so the command was certainly not received."""
 
 
 def call(

@@ -1,4 +1,4 @@
-"""Opens a Unix socket in place of a stale one, but never of a live one."""
+"""Listens on a Unix socket. A stale socket file is replaced, but a live one never is."""
 
 import os
 import socket

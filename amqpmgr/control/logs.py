@@ -15,9 +15,16 @@ _BLOCK = 256 * 1024
 _MAX_READ_BACK = 64 * 1024 * 1024
 _MAX_LINE = 1024 * 1024
 
+# The limits of one answer of a LogReader
+MAX_LINES = 2000
+MAX_FILES = 100
+_MAX_LINE_LENGTH = 4000
+
+Line = dict[str, str]
+
 
 class Tail:
-    """Goes on to the next file after a rotation or at midnight, skipping none."""
+    """Follows a log. After a rotation or at midnight it moves to the next file, skipping none."""
 
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
@@ -58,6 +65,7 @@ class Tail:
         return self._split(text)
 
     def _successor(self) -> BinaryIO | None:
+        """Opens the file that comes after the current one, if there is one yet."""
         if not self._file:
             self._path = time.strftime(self._pattern)
             return _open(self._path)
@@ -75,7 +83,7 @@ class Tail:
                 today = time.strftime(self._pattern)
                 return None if today == self._path else self._next_day(today, current)
             newer = path
-        return _open(newer or real)  # ours was deleted, so the oldest that is left comes next
+        return _open(newer or real)  # the current file was deleted: go on with the oldest left
 
     def _next_day(self, path: str, current: os.stat_result) -> BinaryIO | None:
         if not self._file or self._file.tell() < current.st_size or not os.path.exists(path):
@@ -108,12 +116,12 @@ def _open(path: str) -> BinaryIO | None:
 
 
 def _is_in_closed_folder(path: str) -> bool:
-    """So that a folder which we may not enter gives an error, not an empty log."""
+    """A folder that cannot be entered must give an error, and not look like an empty log."""
     return not os.access(os.path.dirname(path), os.X_OK)
 
 
 def _end_of(file: BinaryIO, lines: int) -> bytes:
-    """At least that many lines, if it has them. Leaves the file at its end."""
+    """Returns at least the last `lines` lines, if there are that many, and seeks to the end."""
     end = start = file.seek(0, os.SEEK_END)
     blocks: list[bytes] = []
     while start and lines >= 0 and end - start < _MAX_READ_BACK:
@@ -126,7 +134,7 @@ def _end_of(file: BinaryIO, lines: int) -> bytes:
 
 
 def label_logs(writers: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Takes each process's name and file, and gives a label for each file that can be read."""
+    """Returns a label for each readable file, given pairs of a process's name and its file."""
     names = defaultdict(set)
     for name, pattern in writers:
         if not pattern.startswith(("/dev/", "/proc/")) or pattern.startswith("/dev/shm/"):
@@ -137,20 +145,15 @@ def label_logs(writers: Iterable[tuple[str, str]]) -> dict[str, str]:
     }
 
 
-MAX_LINES = 2000
-MAX_FILES = 100
-_MAX_LINE_LENGTH = 4000
-
-Line = dict[str, str]
-
-
 class LogReader:
+    """Reads logs as redacted text, for a client that cannot open their files."""
+
     def __init__(self, redact: Callable[[str], str]) -> None:
         self._redact = redact
         self._tails: dict[str, Tail] = {}
 
     def read(self, writers: Iterable[tuple[str, str]], count: int) -> list[Line]:
-        """What is new in each file, or the last `count` lines of one that it has not yet read."""
+        """Returns the new lines of each file, or its last `count` lines on the first read."""
         labels = dict(list(label_logs(writers).items())[:MAX_FILES])
         self._tails = {path: tail for path, tail in self._tails.items() if path in labels}
         share = MAX_LINES // max(len(labels), 1)
@@ -174,6 +177,7 @@ class LogReader:
 
 
 def own_log(common: Common, which: str) -> list[tuple[str, str]]:
+    """Returns one of the daemon's own logs, in the form that `LogReader.read` takes."""
     if which not in ("access", "error"):
         raise UsageError("own must be access or error")
     return [("", common.access_log if which == "access" else common.error_log)]

@@ -1,4 +1,4 @@
-"""Requests on the socket, in JSON and in plain text."""
+"""Parses the socket's requests, in JSON and in plain text, and encodes its answers."""
 
 import json
 import re
@@ -16,10 +16,10 @@ _PLAIN_FOR_ONE = ("start", "stop", "restart", "copy")
 
 
 class State(StrEnum):
-    """Of a process."""
+    """The state of a process."""
 
     STOPPED = "stopped"
-    STARTING = "starting"  # it has no child yet while it waits for its turn
+    STARTING = "starting"  # a process that waits to be spawned has no child yet
     RUNNING = "running"
     STOPPING = "stopping"
     BACKOFF = "backoff"
@@ -29,7 +29,7 @@ class State(StrEnum):
 
 class Request(NamedTuple):
     command: str
-    arguments: dict[str, Any]
+    arguments: Json
 
 
 def is_json(line: bytes) -> bool:
@@ -67,12 +67,13 @@ def encode(**fields: object) -> bytes:
     return json.dumps(fields).encode() + b"\n"
 
 
-def failure(error: Error) -> dict[str, Any]:
+def failure(error: Error) -> Json:
     outcomes = {"result": error.result} if isinstance(error, FleetError) else {}
     return {"ok": False, "error": str(error), "code": error.exit_code, **outcomes}
 
 
-def result_of(answer: dict[str, Any]) -> Any:
+def result_of(answer: Json) -> Any:
+    """Returns the result of an answer, or raises the error that `failure` encoded."""
     if answer["ok"]:
         return answer["result"]
     if "result" in answer:

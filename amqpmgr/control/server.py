@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 
 class Caller(NamedTuple):
+    """Who gave a command, as the log names them, and where its progress is reported."""
+
     name: str
     progress: Callable[[str], None] = lambda text: None
 
@@ -40,7 +42,7 @@ Execute = Callable[[Request, Caller], Awaitable[Any]]
 
 class ControlServer:
     def __init__(self, path: str, mode: int, group: int) -> None:
-        """Takes the path at once; clients wait in the backlog until `serve`."""
+        """Binds the socket at once. Clients wait in its backlog until `serve` is called."""
         self._path = path
         self._listen = partial(listen, path, mode, group)
         self._listener = self._listen()
@@ -59,7 +61,7 @@ class ControlServer:
             self.serve(execute)
 
     async def finish_answers(self) -> None:
-        """Gives commands that have just ended, such as `shutdown`, time to say so."""
+        """Gives commands that have just ended, such as `shutdown`, time to send their answers."""
         for client in self._clients:
             client.hang_up()
         if self._clients:
@@ -139,11 +141,11 @@ class _ClientConnection:
                     raise _RequestTooLargeError(line)
                 if line.strip():
                     yield line
-                    await asyncio.sleep(0)  # other clients get a turn between requests
+                    await asyncio.sleep(0)  # lets other clients be served between requests
             unfinished += remainder
             if len(unfinished) > MAX_REQUEST_SIZE:
                 raise _RequestTooLargeError(bytes(unfinished))
-        # If it was we who hung up, this may be half of a command.
+        # If the server hung up, what is left may be half of a command.
         if unfinished.strip() and not self._is_hung_up:
             yield bytes(unfinished)
 
@@ -155,7 +157,7 @@ class _ClientConnection:
             return b""
 
     async def _discard_rest(self) -> None:
-        """Closing on unread data would fail the client's write before it has read our error."""
+        """Closing on unread data would fail the client's write before it reads the error."""
         with suppress(TimeoutError, OSError):
             self._socket.shutdown(socket.SHUT_WR)
             async with asyncio.timeout(2):
@@ -168,7 +170,7 @@ class _ClientConnection:
         return await self._with_errors_as_answers(self._answer_plain(line), as_json=False)
 
     async def _execute_briefly(self, request: Request, caller: Caller, timeout: float) -> Any:
-        """The result or the error if it comes that soon, and otherwise None. The work goes on."""
+        """Returns the result if it comes in time, and otherwise None while the command goes on."""
         task = asyncio.ensure_future(self._execute(request, caller))
         await asyncio.wait([task], timeout=timeout)
         if task.done():
@@ -221,7 +223,7 @@ class _ClientConnection:
                 await self._loop.sock_sendall(self._socket, data)
         except TimeoutError:
             self.hang_up(socket.SHUT_RDWR)
-        except OSError:  # it has gone, but what it sent is still carried out
+        except OSError:  # the client has gone, but its commands are still carried out
             pass
 
 

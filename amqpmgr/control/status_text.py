@@ -1,45 +1,34 @@
 """Lays out the result of `status` for people."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+
+from amqpmgr.control.protocol import Json
 
 Paint = Callable[[str, str], str]  # takes text and the name of a colour
 
 _COLOURS = {
-    "running": "green",
-    "ok": "green",
-    "starting": "yellow",
-    "stopping": "yellow",
-    "backoff": "yellow",
-    "held": "yellow",
-    "SUCCESS": "green",
-    "RETRY": "yellow",
-    "FAILURE": "red",
-    "fatal": "red",
-    "up": "green",
-    "lost": "red",
-    "crashing": "red",
-    "stalled": "red",
-    "disconnected": "red",
+    **dict.fromkeys(("running", "ok", "up", "SUCCESS"), "green"),
+    **dict.fromkeys(("starting", "stopping", "backoff", "held", "RETRY"), "yellow"),
+    **dict.fromkeys(("fatal", "lost", "crashing", "stalled", "disconnected", "FAILURE"), "red"),
 }
+_NODE_LABELS = {"leads": "leader", "is_here": "this node"}
 
 
 def _plain(text: str, _colour: str) -> str:
     return text
 
 
-def status_text(status: dict[str, Any], paint: Paint = _plain) -> str:
-    blocks = [problem_text(problem, paint) for problem in status["problems"]]
-    blocks.append(process_table(status["processes"], paint))
+def status_text(status: Json, paint: Paint = _plain) -> str:
+    blocks = [process_table(status["processes"], paint)]
     if queues := status["queues"]:
         blocks.append(queue_table(queues))
-    blocks += filter(None, ["\n".join(_scaling_lines(status["programs"]))])
-    blocks += (f"{paint('warning:', 'yellow')} {warning}" for warning in status["warnings"])
-    return "\n\n".join(blocks)
+    if scaled := [program for program in status["programs"] if program["scaling"]]:
+        blocks.append("\n".join(f"{p['name']}: {scaling_text(p['scaling'])}" for p in scaled))
+    return _between_problems_and_warnings(blocks, status, paint)
 
 
-def nodes_text(fleet: dict[str, Any], paint: Paint = _plain) -> str:
+def nodes_text(fleet: Json, paint: Paint = _plain) -> str:
     headings = ("NODE", "STATE", "RUNNING", "FAILING", "LOAD", "FREE", "VERSION", "LAST SEEN", "")
     rows = [
         (
@@ -51,17 +40,20 @@ def nodes_text(fleet: dict[str, Any], paint: Paint = _plain) -> str:
             size(node["free_memory"]),
             node["version"],
             "now" if node["state"] == "up" else moment(node["last_seen"]),
-            ", ".join(["leader"] * node["leads"] + ["this node"] * node["is_here"]),
+            ", ".join(label for key, label in _NODE_LABELS.items() if node[key]),
         )
         for node in fleet["nodes"]
     ]
-    blocks = [problem_text(problem, paint) for problem in fleet["problems"]]
-    blocks.append(table(headings, rows, paint))
-    blocks += (f"{paint('warning:', 'yellow')} {warning}" for warning in fleet["warnings"])
-    return "\n\n".join(blocks)
+    return _between_problems_and_warnings([table(headings, rows, paint)], fleet, paint)
 
 
-def process_table(processes: Sequence[dict[str, Any]], paint: Paint = _plain) -> str:
+def _between_problems_and_warnings(blocks: list[str], result: Json, paint: Paint) -> str:
+    problems = (problem_text(problem, paint) for problem in result["problems"])
+    warnings = (f"{paint('warning:', 'yellow')} {warning}" for warning in result["warnings"])
+    return "\n\n".join((*problems, *blocks, *warnings))
+
+
+def process_table(processes: Sequence[Json], paint: Paint = _plain) -> str:
     if not processes:
         return "no processes"
     headings = ("PROCESS", "STATE", "HEALTH", "PID", "UPTIME", "RESTARTS", "QUEUE")
@@ -80,10 +72,10 @@ def process_table(processes: Sequence[dict[str, Any]], paint: Paint = _plain) ->
     return table(headings, rows, paint)
 
 
-def queue_table(queues: Sequence[dict[str, Any]]) -> str:
+def queue_table(queues: Sequence[Json]) -> str:
     keys = ["ready", "unacked", "consumers"]
     if any("buried" in queue for queue in queues):
-        keys += ["delayed", "buried"]  # its reserved jobs are the unacked ones
+        keys += ["delayed", "buried"]  # a tube's reserved jobs are shown as unacked
     if any(queue.get("dead") and "buried" not in queue for queue in queues):
         keys += ["dead"]
     rows = [
@@ -99,18 +91,12 @@ def queue_table(queues: Sequence[dict[str, Any]]) -> str:
     return table(("QUEUE", *map(str.upper, keys), "IN/S", "OUT/S", "CLEARS IN"), rows)
 
 
-def clears_in(figures: dict[str, Any]) -> str | None:
+def clears_in(figures: Json) -> str | None:
     seconds = figures["time_to_clear"]
     return span(seconds + 0.99) if seconds else None
 
 
-def _scaling_lines(programs: Sequence[dict[str, Any]]) -> Iterator[str]:
-    for program in programs:
-        if scaling := program["scaling"]:
-            yield f"{program['name']}: {scaling_text(scaling)}"
-
-
-def scaling_text(scaling: dict[str, Any]) -> str:
+def scaling_text(scaling: Json) -> str:
     bounds = f"from {scaling['minprocs']} to {scaling['maxprocs']}"
     if scaling["pinned"]:
         return f"pinned; with auto it would scale {bounds}"
@@ -129,7 +115,7 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[object]], paint: Pain
 
 
 def span(seconds: float) -> str:
-    """The two largest units: 42s, 3m07s, 5h12m, 2d03h."""
+    """Formats a duration in its two largest units: 42s, 3m07s, 5h12m, 2d03h."""
     minutes, seconds = divmod(int(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)

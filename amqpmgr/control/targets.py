@@ -1,4 +1,4 @@
-"""What a TARGET on the command line or the socket stands for."""
+"""Resolves the TARGETs of a command to the processes that they name."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +23,7 @@ T = TypeVar("T", bound=Targetable)
 
 
 def select(targets: Iterable[str], candidates: Sequence[T], programs: Iterable[Program]) -> list[T]:
-    """The candidates that any target names, in their own order. An unknown target is an error."""
+    """Returns the candidates that the targets name, in order. An unknown target is an error."""
     if (targets := set(targets)) == {"all"}:
         return list(candidates)
     positions_by_name: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -51,7 +51,7 @@ def _program_names(program: Program) -> Iterator[tuple[int, str]]:
 
 
 def _names(candidate: Targetable) -> Iterator[tuple[int, str]]:
-    """Each name that it answers to, ranked: the lowest rank decides what a name means."""
+    """Yields each name of a candidate with a rank. If names clash, the lowest rank wins."""
     yield from _program_names(candidate.program)
     if candidate.name:
         yield 2, candidate.name

@@ -1,4 +1,4 @@
-"""The CPU and memory of processes. The web process reads its own node's, to spare the daemon."""
+"""Measures the CPU and memory of processes, in the web process if it can, to spare the daemon."""
 
 import time
 from collections.abc import Collection
@@ -17,13 +17,13 @@ class Usage(NamedTuple):
 
 class UsageMeter:
     def __init__(self) -> None:
-        self._samples: dict[int, tuple[float, float, Usage]] = {}
+        self._samples: dict[int, tuple[float, float, Usage]] = {}  # when, CPU seconds, usage
 
     def add_to(self, processes: list[dict[str, Any]]) -> None:
         usages = self._read([process["pid"] for process in processes if process["pid"]])
         for process in processes:
             usage = usages.get(process["pid"])
-            process |= usage._asdict() if usage else dict.fromkeys(Usage._fields)
+            process["cpu"], process["memory"] = usage or (None, None)
 
     def _read(self, pids: Collection[int]) -> dict[int, Usage]:
         now, interval = time.monotonic(), max(_INTERVAL, len(pids) / _PROCESSES_PER_SECOND)

@@ -1,4 +1,4 @@
-"""How the dispatcher and the command line find the web process, without loading any of it."""
+"""The files by which the dispatcher and the CLI find the web process without importing it."""
 
 import json
 from contextlib import suppress
@@ -10,7 +10,7 @@ STARTED_BY_VARIABLE = "AMQPMGR_STARTED_BY"  # who asked the web process to start
 
 
 class Announcement(NamedTuple):
-    url: str | None = None  # only while the port is ours
+    url: str | None = None  # only while the web process holds the port
     warnings: tuple[str, ...] = ()
 
 
@@ -26,7 +26,7 @@ class WebFiles:
         self._announcement = f"{state_dir}/web.json"
 
     def holder(self) -> int | None:
-        """The pid of the web process, if one is running."""
+        """Returns the pid of the web process, if one is running."""
         found = files.lock_holder(self.supervised_lock) or files.lock_holder(self.standalone_lock)
         return found[0] if found else None
 
@@ -34,7 +34,7 @@ class WebFiles:
         files.replace(self._announcement, json.dumps([pid, *announcement]).encode())
 
     def announcement(self) -> Announcement | None:
-        """What the running web process has said. That of a dead one names a stranger's port."""
+        """Returns what the web process announced, unless it is dead: its port may be another's."""
         with suppress(OSError, ValueError), open(self._announcement) as file:
             pid, url, warnings = json.load(file)
             if pid == self.holder():

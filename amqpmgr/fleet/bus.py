@@ -1,4 +1,4 @@
-"""Carries bytes to one node or to all, in a thread. It loses what is sent while it is down."""
+"""Carries bytes to one node or to all, in a thread. What is sent while disconnected is lost."""
 
 import asyncio
 import time
@@ -21,7 +21,7 @@ _MAX_QUEUED = 10_000
 _INBOX = {"x-queue-type": "classic", "x-message-ttl": 5000, "x-max-length": _MAX_QUEUED}
 _TIMEOUT = 2.0
 _HEARTBEAT = 10
-_MAX_SILENCE = 6.0  # some node speaks every two seconds, if only this one
+_MAX_SILENCE = 6.0  # a beat arrives every two seconds, if only this node's own
 
 
 class Bus:
@@ -50,10 +50,10 @@ class Bus:
         self._link.stop()
 
     def send(self, to: str, data: bytes) -> None:
-        """`to` is a run, or EVERYONE."""
+        """`to` is the id of a node's run, or EVERYONE."""
         if connection := self._connection:
             self._outbox.append((to, data))
-            with suppress(Exception):  # it has just closed, and pika has no one error for that
+            with suppress(Exception):  # pika has no single error for a closed connection
                 connection.wake()
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Commands from one node to another. Each runs once at most, however often it arrives.
+"""Sends commands from one node to another. Each runs once at most, however often it arrives.
 
 The caller repeats its request until it has the answer, so a reconnect loses neither. A request
 names the run that it is for, and a deadline on that run's own clock.
@@ -8,7 +8,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +17,7 @@ from amqpmgr.fleet.roster import Peer
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import Error
 
-Send = Callable[[str, Json], None]  # to a run
+Send = Callable[[str, Json], None]  # takes the id of the receiving run
 
 _VALID_FOR = 10.0
 _REPEAT_EVERY = 1.0
@@ -43,14 +42,15 @@ class CallClient:
     async def call(
         self, peer: Peer, request: Request, caller: Caller, timeout: float = _MAX_SILENCE
     ) -> Any:
-        """It waits for as long as the node says that it is at work."""
+        """Returns the result. Gives up only when the peer has been silent for `timeout` seconds."""
         name, call = random_hex(8), _PendingCall(caller.progress)
         deadline = peer.clock(call.replied_at) + _VALID_FOR
         message = {"kind": "request", "call": name, "by": caller.name, "deadline": deadline}
+        message |= {"command": request.command, "arguments": request.arguments}
         self._calls[name] = call
         try:
             while time.monotonic() - call.replied_at < timeout:
-                self._send(peer.run, message | request._asdict())
+                self._send(peer.run, message)
                 await asyncio.wait([call.answer], timeout=_REPEAT_EVERY)
                 if call.answer.done():
                     return result_of(call.answer.result())
@@ -74,16 +74,16 @@ class CallServer:
         self._tasks: dict[str, asyncio.Task[Json]] = {}
 
     def receive(self, request: Json) -> None:
-        if tasks := self._tasks.get(request["call"]):
-            self._reply(request, tasks.result() if tasks.done() else {})
+        if task := self._tasks.get(request["call"]):  # an empty reply says that it still runs
+            self._reply(request, task.result() if task.done() else {})
         elif time.monotonic() > request["deadline"]:
             self._reply(request, failure(Error("the command came too late, so nothing was done")))
         else:
             self._tasks[request["call"]] = asyncio.create_task(self._run(request))
 
     async def finish(self) -> None:
-        """Gives commands that have just ended, such as `shutdown`, time to say so."""
-        with suppress(ValueError):  # there are none
+        """Gives commands that have just ended, such as `shutdown`, time to send their answers."""
+        if self._tasks:
             await asyncio.wait(self._tasks.values(), timeout=1)
 
     async def _run(self, request: Json) -> Json:

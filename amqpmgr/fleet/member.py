@@ -1,4 +1,4 @@
-"""One node's place in its fleet: it beats, listens, and passes commands on."""
+"""One node as a member of its fleet: it sends beats, receives them, and relays commands."""
 
 import asyncio
 import time
@@ -17,7 +17,7 @@ from amqpmgr.fleet.signer import ForgedError, Signer, StaleError
 from amqpmgr.util.digests import random_hex
 
 _TICK = 0.1
-_MAX_SPEEDUP = 8  # news goes out up to this many times as often as a plain beat
+_MAX_SPEEDUP = 8  # after changes, beats go out up to this many times as often
 _WARN_FOR = 30.0
 _MAX_ABSENT_SENT = 100
 _LEAVE_TIMEOUT = 0.5
@@ -48,13 +48,13 @@ class Member:
         return (text for text, at in self._rejections.values() if now - at < _WARN_FOR)
 
     async def run(self, describe: Callable[[], Json]) -> None:
-        """`describe` gives what each beat says of this node."""
+        """Sends beats until the node leaves. `describe` returns the content of each."""
         self._bus.start()
         while not self._is_leaving:
             now = time.monotonic()
             is_reconnected = self._connections != self._bus.connections
             if is_reconnected or not self.roster.is_in_touch(now):
-                # It goes to the back of the line, so a node that comes and goes never leads.
+                # The node loses its seniority, so that one which comes and goes never leads.
                 self._connections, self._joined = self._bus.connections, time.time()
                 self.roster.reset_listening(now)
             self._has_changed.clear()
@@ -71,7 +71,7 @@ class Member:
         self._has_changed.set()
 
     async def until_complete(self) -> None:
-        """Until it knows who is up, or that it is cut off."""
+        """Waits until this node knows which nodes are up, or that it is cut off."""
         deadline = time.monotonic() + SHORTEST_INTERVAL
         while not self.roster.is_complete(now := time.monotonic()):
             if not self.roster.is_in_touch(now) and (self.trouble or now > deadline):
@@ -84,7 +84,7 @@ class Member:
         self._beat(description | {"interval": SHORTEST_INTERVAL, "is_leaving": True})
         deadline = time.monotonic() + _LEAVE_TIMEOUT
         while self.roster.is_in_touch(now := time.monotonic()) and now < deadline:
-            await asyncio.sleep(0.01)  # its echo shows that all before it has gone out too
+            await asyncio.sleep(0.01)  # the last beat's echo shows that everything was sent
         self._bus.stop()
 
     def _beat(self, fields: Json) -> None:
@@ -92,7 +92,7 @@ class Member:
         self._send(EVERYONE, fields | stamp)
 
     def _absent(self, now: float) -> list[tuple[float, Json]]:
-        """The leader tells a newcomer of the nodes that it came too late to hear."""
+        """Returns the lost and departed nodes, which the leader sends on to a node that is new."""
         roster = self.roster
         has_newcomer = any(now - p.first_heard_at < 2 * p.beat["interval"] for p in roster.up(now))
         if not has_newcomer or roster.leader(now) is not roster.me:

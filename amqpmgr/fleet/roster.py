@@ -1,4 +1,4 @@
-"""Who is in the fleet and who leads it, from the beats that one node has heard.
+"""Tracks which nodes are in the fleet and which one leads, from the beats that a node receives.
 
 Every `now` is on the monotonic clock.
 """
@@ -17,7 +17,7 @@ _RETENTION = {"lost": 24 * 3600.0, "left": 3600.0}
 
 @dataclass(eq=False)
 class Peer:
-    """One run of one node's daemon; it may be our own."""
+    """One run of a node's daemon, from its start to its exit. It may be this node's."""
 
     beat: Json
     first_heard_at: float
@@ -42,7 +42,7 @@ class Peer:
         return "lost" if is_silent else "up"
 
     def clock(self, now: float) -> float:
-        """What its own monotonic clock shows, or a little less."""
+        """Returns what the peer's monotonic clock shows, or a little less."""
         return float(self.beat["clock"] + now - self.heard_at)
 
 
@@ -69,20 +69,20 @@ class Roster:
                     self._peers[last["run"]] = Peer(last, now - silence, now - silence)
 
     def is_in_touch(self, now: float) -> bool:
-        """A node hears its own beats, so it can tell its own isolation from others' silence."""
+        """Returns whether this node's own beats come back, which they do unless it is cut off."""
         return bool(self.me and self.me.state(now) == "up")
 
     def is_complete(self, now: float) -> bool:
-        """It has listened for long enough to have heard every node that is up."""
+        """Returns whether this node has listened long enough to know every node that is up."""
         longest = max((p.beat["interval"] for p in self._peers.values()), default=0)
         return self.is_in_touch(now) and now - self._connected_since > longest + 0.5
 
     def reset_listening(self, now: float) -> None:
-        """After a gap in listening."""
+        """Makes the roster incomplete again, since beats may have been missed."""
         self._connected_since = now
 
     def listed(self) -> list[Peer]:
-        """By name, without a run that went silent before another of that name began."""
+        """Returns the peers by name, except a run that ended before another of its name began."""
         newest: dict[str, float] = {}
         for peer in self._peers.values():
             newest[peer.name] = max(peer.first_heard_at, newest.get(peer.name, float("-inf")))
@@ -98,7 +98,7 @@ class Roster:
         return [peer for peer in up if names[peer.name] > 1]
 
     def leader(self, now: float, among: Iterable[Peer] | None = None) -> Peer | None:
-        """The one that has been in touch for longest. None while that cannot be known."""
+        """Returns the peer that has been connected longest, or None while that is not known."""
         if not self.is_complete(now):
             return None
         candidates = self.up(now) if among is None else among

@@ -1,4 +1,4 @@
-"""Signs a node's messages, and opens only those that are genuine and new.
+"""Signs a node's messages, and accepts only those that are genuine and new.
 
 On the wire: 64 hex digits of keyed BLAKE2b, then zlib-compressed JSON. Nodes of different
 releases talk to each other, so fields may be added and never changed.
@@ -18,11 +18,11 @@ _SIGNATURE_SIZE = 32
 
 
 class ForgedError(Exception):
-    """It was not signed with our secret."""
+    """The message was not signed with the fleet's secret."""
 
 
 class StaleError(Exception):
-    """It is a recording, or its sender's clock is far from ours."""
+    """The message is a replay, or its sender's clock is far from this node's."""
 
     def __init__(self, node: str, age: float) -> None:
         self.node, self.age = node, age
@@ -42,7 +42,7 @@ class Signer:
         return self._signature(content) + content
 
     def verify(self, data: bytes) -> Json | None:
-        """None for a repeat."""
+        """Returns the message, or None if it is a repeat. Raises if it is forged or stale."""
         signature, content = data[: 2 * _SIGNATURE_SIZE], data[2 * _SIGNATURE_SIZE :]
         if not is_same_secret(signature, self._signature(content)):
             raise ForgedError

@@ -1,11 +1,10 @@
-"""The HTTP API. A change takes the arguments of the socket command of the same name."""
+"""The HTTP API. Most routes are made from the declarations of the socket's commands."""
 
 import asyncio
 import json
 import time
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from aiohttp import web
 
@@ -14,7 +13,7 @@ from amqpmgr.config.kinds import checked_integer
 from amqpmgr.control.arguments import Argument, Integer, Names, Time
 from amqpmgr.control.commands import COMMANDS, ApiRole, Command
 from amqpmgr.control.logs import MAX_LINES
-from amqpmgr.control.protocol import encode, failure
+from amqpmgr.control.protocol import Json, encode, failure
 from amqpmgr.util.errors import Error, UsageError
 from amqpmgr.web.guard import USER, has_session_ended, requester
 from amqpmgr.web.history import SPANS
@@ -41,7 +40,7 @@ async def events(request: web.Request) -> web.Response:
 @routes.get("/api/settings")
 async def settings(request: web.Request) -> web.Response:
     program = request.query.get("program")
-    answer = await daemon_for(request).query("settings", program=program, **_where(request))
+    answer = await daemon_for(request).query("settings", program=program, **_destination(request))
     if not request[USER].may_change:
         of_nodes = (outcome["result"] for outcome in answer.get("nodes", ()) if outcome["ok"])
         for result in of_nodes if "nodes" in answer else [answer]:
@@ -85,7 +84,7 @@ async def health(request: web.Request) -> web.Response:
 
 @routes.get("/api/logs")
 async def logs(request: web.Request) -> web.StreamResponse:
-    if _where(request):
+    if _destination(request):
         raise UsageError("logs are read from one node at a time")
     target, own = request.query.get("target"), request.query.get("own")
     count = _number(request, "lines", 200, MAX_LINES)
@@ -119,8 +118,8 @@ async def _post(command: Command, request: web.Request) -> web.StreamResponse:
         raise UsageError(f"{name[:40]!r} belongs in the body; the query takes only node or fleet")
     if request.query and arguments.keys() & {"node", "fleet"}:
         raise UsageError("give node or fleet in the query or in the body, not in both")
-    arguments |= _where(request)
-    # Shielded, so that it is carried out even if its client has gone.
+    arguments |= _destination(request)
+    # Shielded, so that the command is carried out even if its client has gone.
     if _PROGRESS_TYPE not in request.headers.get("Accept", ""):
         result = await asyncio.shield(daemon.call(command.name, arguments, by))
         return web.json_response({"ok": True, "result": result})
@@ -150,7 +149,7 @@ async def _get(command: Command, request: web.Request) -> web.Response:
         for key, (name, argument) in known.items()
         if key in request.query
     }
-    result = await daemon_for(request).call(command.name, arguments | _where(request))
+    result = await daemon_for(request).call(command.name, arguments | _destination(request))
     return web.json_response(result)
 
 
@@ -189,13 +188,12 @@ _add_command_routes()
 
 
 async def _relay(request: web.Request, command: str, **arguments: object) -> web.Response:
-    return web.json_response(
-        await daemon_for(request).query(command, **arguments, **_where(request))
-    )
+    result = await daemon_for(request).query(command, **arguments, **_destination(request))
+    return web.json_response(result)
 
 
-def _where(request: web.Request) -> dict[str, Any]:
-    """A mistake here would act on the wrong machine."""
+def _destination(request: web.Request) -> Json:
+    """Returns the `fleet` argument, if any. Strict, since a mistake acts on the wrong machine."""
     query = request.query
     nodes = query.getall("node", [])
     if len(nodes) > 1 or "" in nodes or query.get("fleet", "") not in ("", "1", "true"):
@@ -207,11 +205,11 @@ def _where(request: web.Request) -> dict[str, Any]:
 
 def _refuse_other_nodes(request: web.Request) -> None:
     here = request.app[SITE].config.common.node
-    if _where(request) or request.query.get("node", here) != here:
+    if _destination(request) or request.query.get("node", here) != here:
         raise UsageError(f"{request.path} is only for this node, {here}")
 
 
-async def _arguments(request: web.Request) -> dict[str, Any]:
+async def _arguments(request: web.Request) -> Json:
     try:
         arguments = json.loads(await request.read() or b"{}")
     except (ValueError, RecursionError) as error:
