@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_MOST_AT_ONCE = 16
-_SLOW = 1.0  # then it is in the events before it ends, in case it never does
+_MAX_CONCURRENT = 16
+_LOG_AFTER = 1.0  # a slower command is logged before it ends, in case it never does
 
 
 class AdminExecutor:
@@ -29,21 +29,21 @@ class AdminExecutor:
         self._table = table
         self._monitor = monitor
         self._admin: Admin | None = None
-        self._turns = asyncio.Semaphore(_MOST_AT_ONCE)
+        self._slots = asyncio.Semaphore(_MAX_CONCURRENT)
 
     async def run(self, request: Request, caller: Caller) -> Json:
-        is_about_owners = request.command.startswith("broker")
-        processes = self._table.processes if is_about_owners else ()
-        owners = {process.pid: process.name for process in processes if process.pid}
+        needs_processes = request.command.startswith("broker")
+        processes = self._table.processes if needs_processes else ()
+        names_by_pid = {process.pid: process.name for process in processes if process.pid}
 
         def log(text: str) -> None:
             if COMMANDS[request.command].is_logged:
                 self._context.events.emit("command", request.command, text, caller.name, NOTICE)
 
-        slow = asyncio.get_running_loop().call_later(_SLOW, log, "under way")
+        slow = asyncio.get_running_loop().call_later(_LOG_AFTER, log, "under way")
         try:
-            async with self._turns:
-                result: Json = await self.do(lambda admin: admin.run(request, owners))
+            async with self._slots:
+                result: Json = await self.do(lambda admin: admin.run(request, names_by_pid))
         finally:
             slow.cancel()
         if request.command == "queues list":
@@ -54,6 +54,7 @@ class AdminExecutor:
         return result
 
     async def do(self, work: "Callable[[Admin], T]") -> T:
+        """Calls `work` in a thread, with an Admin for the config that is in force."""
         destinations = self._context.config.destinations
 
         def run() -> T:
@@ -67,4 +68,4 @@ class AdminExecutor:
                     earlier.close()
             return work(admin)
 
-        return await in_thread("errand", run)
+        return await in_thread("admin", run)

@@ -1,4 +1,4 @@
-"""The commands that the socket offers. Each changes what is wanted, then waits for the outcome."""
+"""The dispatcher's command handlers. A change sets the wanted state, and awaits the outcome."""
 
 import asyncio
 import os
@@ -32,6 +32,8 @@ from amqpmgr.util.errors import Error, UsageError, cause, suggest
 
 
 class Node(Protocol):
+    """The parts of the dispatcher that the handlers use."""
+
     context: Context
     table: Table
     reloader: Reloader
@@ -104,7 +106,7 @@ class Commands:
     ) -> Json:
         restart = Restart(caller.name, caller.progress, batch)
         members = self._members("restart", targets, caller)
-        # In a fleet, a `stop` may have overtaken it while other nodes had their turn.
+        # In a fleet, a `stop` may have arrived while other nodes were restarting.
         asked_at = time.monotonic() - waited
         due = [member for member in members if member.wanted or member.stopped_at < asked_at]
         if stopped := len(members) - len(due):
@@ -121,7 +123,7 @@ class Commands:
             some = ", ".join(sorted(map(str, pools))[:5]) or "no process"
             raise Error(f"cannot copy {' '.join(targets)}: it means {some}; name one process")
         self._table.require_room((pool.program, pool.queues, 1) for pool in pools)
-        self._note("copy", targets, caller)
+        self._log_command("copy", targets, caller)
         for pool in pools:
             self._table.pin(pool)
         ordered = sorted(pools, key=lambda pool: pool.serial)
@@ -142,7 +144,7 @@ class Commands:
         pools = (pool for name in in_group or [program] for pool in table.pools[name])
         sizes = {pool: pinned_size(pool, wanted) for pool in pools}
         table.require_room((p.program, p.queues, n - len(p.members)) for p, n in sizes.items())
-        self._note(f"scale to {count}", [program], caller)
+        self._log_command(f"scale to {count}", [program], caller)
         for pool in sizes:
             table.pin(pool, not is_auto)
         changes = [scale(table, pool, size, caller.name) for pool, size in sizes.items()]
@@ -161,7 +163,7 @@ class Commands:
         running = {process: process.child for process in self._select(targets) if process.child}
         if not running:
             raise Error(f"cannot signal {' '.join(targets)}: no process is running")
-        self._note(f"signal {number.name}", targets, caller)
+        self._log_command(f"signal {number.name}", targets, caller)
         errors = []
         for process, child in running.items():
             try:
@@ -234,10 +236,10 @@ class Commands:
 
     def _members(self, action: str, targets: list[str], caller: Caller) -> list[Process]:
         members = self._table.members(self._select(targets))
-        self._note(action, targets, caller)
+        self._log_command(action, targets, caller)
         return members
 
-    def _note(self, action: str, targets: list[str], caller: Caller) -> None:
+    def _log_command(self, action: str, targets: list[str], caller: Caller) -> None:
         self._context.events.emit("command", " ".join(targets)[:200], action, caller.name, NOTICE)
 
     def _result(

@@ -29,7 +29,7 @@ class Member:
         self._signer = Signer(fleet, node, self._run)
         self._bus = Bus(amqp, fleet.name, self._run, self._receive)
         self._call_server = CallServer(self._send, execute)
-        self.calling = CallClient(self._send)
+        self.call_client = CallClient(self._send)
         self.roster = Roster(self._run)
         self.beat_observers: list[Callable[[Json], None]] = []
         self._joined = time.time()
@@ -53,7 +53,7 @@ class Member:
         while not self._is_leaving:
             now = time.monotonic()
             is_reconnected = self._connections != self._bus.connections
-            if is_reconnected or not self.roster.is_in_touch(now):
+            if is_reconnected or not self.roster.is_connected(now):
                 # The node loses its seniority, so that one which comes and goes never leads.
                 self._connections, self._joined = self._bus.connections, time.time()
                 self.roster.reset_listening(now)
@@ -62,19 +62,19 @@ class Member:
             interval = self.roster.interval(now)
             self._beat(describe() | {"interval": interval, "absent": self._absent(now)})
             await asyncio.sleep(interval / _MAX_SPEEDUP)
-            if self.roster.is_in_touch(time.monotonic()):
+            if self.roster.is_connected(time.monotonic()):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(interval - interval / _MAX_SPEEDUP):
                         await self._has_changed.wait()
 
-    def hurry(self) -> None:
+    def beat_soon(self) -> None:
         self._has_changed.set()
 
     async def until_complete(self) -> None:
         """Waits until this node knows which nodes are up, or that it is cut off."""
         deadline = time.monotonic() + SHORTEST_INTERVAL
         while not self.roster.is_complete(now := time.monotonic()):
-            if not self.roster.is_in_touch(now) and (self.trouble or now > deadline):
+            if not self.roster.is_connected(now) and (self.trouble or now > deadline):
                 return
             await asyncio.sleep(_TICK)
 
@@ -83,7 +83,7 @@ class Member:
         self._is_leaving = True
         self._beat(description | {"interval": SHORTEST_INTERVAL, "is_leaving": True})
         deadline = time.monotonic() + _LEAVE_TIMEOUT
-        while self.roster.is_in_touch(now := time.monotonic()) and now < deadline:
+        while self.roster.is_connected(now := time.monotonic()) and now < deadline:
             await asyncio.sleep(0.01)  # the last beat's echo shows that everything was sent
         self._bus.stop()
 
@@ -94,11 +94,11 @@ class Member:
     def _absent(self, now: float) -> list[tuple[float, Json]]:
         """Returns the lost and departed nodes, which the leader sends on to a node that is new."""
         roster = self.roster
-        has_newcomer = any(now - p.first_heard_at < 2 * p.beat["interval"] for p in roster.up(now))
+        has_newcomer = any(now - p.first_beat_at < 2 * p.beat["interval"] for p in roster.up(now))
         if not has_newcomer or roster.leader(now) is not roster.me:
             return []
         return [
-            (now - peer.heard_at, peer.beat | {"absent": [], "work": {}})
+            (now - peer.last_beat_at, peer.beat | {"absent": [], "work": {}})
             for peer in roster.listed()
             if peer.state(now) != "up"
         ][:_MAX_ABSENT_SENT]
@@ -118,7 +118,7 @@ class Member:
             case "request":
                 self._call_server.receive(message)
             case "reply":
-                self.calling.receive(message)
+                self.call_client.receive(message)
 
     def _verified(self, data: bytes) -> Json | None:
         try:

@@ -20,8 +20,8 @@ class Peer:
     """One run of a node's daemon, from its start to its exit. It may be this node's."""
 
     beat: Json
-    first_heard_at: float
-    heard_at: float
+    first_beat_at: float
+    last_beat_at: float
 
     @property
     def name(self) -> str:
@@ -38,12 +38,12 @@ class Peer:
     def state(self, now: float) -> str:
         if self.beat.get("is_leaving"):
             return "left"
-        is_silent = now - self.heard_at > _MISSED_BEATS * self.beat["interval"] + 1
+        is_silent = now - self.last_beat_at > _MISSED_BEATS * self.beat["interval"] + 1
         return "lost" if is_silent else "up"
 
     def clock(self, now: float) -> float:
         """Returns what the peer's monotonic clock shows, or a little less."""
-        return float(self.beat["clock"] + now - self.heard_at)
+        return float(self.beat["clock"] + now - self.last_beat_at)
 
 
 class Roster:
@@ -57,10 +57,10 @@ class Roster:
         return self._peers.get(self._run)
 
     def receive(self, beat: Json, now: float) -> None:
-        if beat["run"] == self._run and not self.is_in_touch(now):
+        if beat["run"] == self._run and not self.is_connected(now):
             self._connected_since = now
         peer = self._peers.setdefault(beat["run"], Peer(beat, now, now))
-        peer.beat, peer.heard_at = beat, now
+        peer.beat, peer.last_beat_at = beat, now
         # Only a newcomer learns of absent nodes, or one that was forgotten would come back.
         if beat.get("absent") and not self.is_complete(now):
             names = {known.name for known in self._peers.values()}
@@ -68,14 +68,14 @@ class Roster:
                 if last["node"] not in names:
                     self._peers[last["run"]] = Peer(last, now - silence, now - silence)
 
-    def is_in_touch(self, now: float) -> bool:
+    def is_connected(self, now: float) -> bool:
         """Returns whether this node's own beats come back, which they do unless it is cut off."""
         return bool(self.me and self.me.state(now) == "up")
 
     def is_complete(self, now: float) -> bool:
         """Returns whether this node has listened long enough to know every node that is up."""
         longest = max((p.beat["interval"] for p in self._peers.values()), default=0)
-        return self.is_in_touch(now) and now - self._connected_since > longest + 0.5
+        return self.is_connected(now) and now - self._connected_since > longest + 0.5
 
     def reset_listening(self, now: float) -> None:
         """Makes the roster incomplete again, since beats may have been missed."""
@@ -85,14 +85,16 @@ class Roster:
         """Returns the peers by name, except a run that ended before another of its name began."""
         newest: dict[str, float] = {}
         for peer in self._peers.values():
-            newest[peer.name] = max(peer.first_heard_at, newest.get(peer.name, float("-inf")))
-        current = (p for p in self._peers.values() if p.heard_at >= newest[p.name] or p is self.me)
+            newest[peer.name] = max(peer.first_beat_at, newest.get(peer.name, float("-inf")))
+        current = (
+            p for p in self._peers.values() if p.last_beat_at >= newest[p.name] or p is self.me
+        )
         return sorted(current, key=lambda peer: (peer.name, peer.seniority))
 
     def up(self, now: float) -> list[Peer]:
         return [peer for peer in self.listed() if peer.state(now) == "up"]
 
-    def twins(self, now: float) -> list[Peer]:
+    def duplicates(self, now: float) -> list[Peer]:
         up = self.up(now)
         names = Counter(peer.name for peer in up)
         return [peer for peer in up if names[peer.name] > 1]
@@ -117,5 +119,5 @@ class Roster:
             peer
             for peer in self._peers.values()
             if (state := peer.state(now)) != "up" and peer is not self.me
-            if peer not in listed or now - peer.heard_at > _RETENTION[state]
+            if peer not in listed or now - peer.last_beat_at > _RETENTION[state]
         )

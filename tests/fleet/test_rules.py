@@ -66,7 +66,7 @@ def test_a_new_daemon_is_no_twin_of_the_dead_one_but_is_of_a_live_one():
     roster.receive(beat("a", "new"), 101)
     assert [peer.run for peer in roster.listed()] == ["new"]
     roster.receive(beat("a", "old"), 102)
-    assert len(roster.twins(102)) == 2
+    assert len(roster.duplicates(102)) == 2
 
 
 def test_a_command_runs_once_through_lost_and_repeated_messages_and_never_late():

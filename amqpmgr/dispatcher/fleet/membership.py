@@ -1,4 +1,4 @@
-"""Joins a dispatcher to its fleet, and stands before its commands."""
+"""Joins a dispatcher to its fleet, and decides on which nodes each command runs."""
 
 from typing import Any
 
@@ -16,18 +16,18 @@ from amqpmgr.fleet.member import Member
 from amqpmgr.util.errors import UsageError
 from amqpmgr.util.problems import Problem
 
-_WHERE = ("node", "fleet")
+_DESTINATION_KEYS = ("node", "fleet")
 
 
 class Membership(Service):
-    def __init__(self, context: Context, table: Table, here: Execute) -> None:
+    def __init__(self, context: Context, table: Table, execute_here: Execute) -> None:
         config = context.config
         self._context = context
-        self._here = here
-        self._member = Member(config.fleet, config.amqp, config.common.node, self._from_a_peer)
+        self._execute_here = execute_here
+        self._member = Member(config.fleet, config.amqp, config.common.node, self._execute_for_peer)
         self.nodes = Nodes(context, table, self._member)
         self.fleet = FleetState(self._member)
-        self._router = Router(context, self._member, self.nodes, here)
+        self._router = Router(context, self._member, self.nodes, execute_here)
 
     def start(self) -> None:
         self._context.run_in_background(self._member.run(self._describe))
@@ -46,7 +46,7 @@ class Membership(Service):
         if node:
             return await self._router.to_node(node, request, caller)
         if not is_for_fleet:
-            return await self._here(request, caller)
+            return await self._execute_here(request, caller)
         result = await self._router.to_fleet(request, caller)
         return result | {"fleet": self.nodes.described()} if request.command == "status" else result
 
@@ -57,10 +57,10 @@ class Membership(Service):
             await self._router.forget(forget, caller)
         return self.nodes.described()
 
-    async def _from_a_peer(self, request: Request, caller: Caller) -> Any:
+    async def _execute_for_peer(self, request: Request, caller: Caller) -> Any:
         if request.command == "nodes":  # the peer has been told to forget a node, and passes it on
             return self.nodes.forget(COMMANDS["nodes"].checked(request.arguments)["forget"] or "")
-        return await self._here(request, caller)
+        return await self._execute_here(request, caller)
 
     def _describe(self) -> Json:
         self.nodes.tell_changes()
@@ -71,21 +71,23 @@ _HANDLERS = handlers_of(Membership)
 
 
 def split_destination(request: Request) -> tuple[str | None, bool, Request]:
-    """The node that it names, whether it is for the fleet, and the request without those."""
-    where = {k: v for k, v in request.arguments.items() if k in _WHERE and v is not None}
-    node = Text().read(request.command, "node", where)
-    is_for_fleet = Flag().read(request.command, "fleet", where)
+    """Returns a request's `node` and `fleet` arguments, and the request without them."""
+    given = {k: v for k, v in request.arguments.items() if k in _DESTINATION_KEYS and v is not None}
+    node = Text().read(request.command, "node", given)
+    is_for_fleet = Flag().read(request.command, "fleet", given)
     if node == "":
         raise UsageError("the name of the node is empty")
     if node and is_for_fleet:
         raise UsageError("name a node or the fleet, not both")
-    rest = {name: value for name, value in request.arguments.items() if name not in _WHERE}
+    rest = {
+        name: value for name, value in request.arguments.items() if name not in _DESTINATION_KEYS
+    }
     return node, is_for_fleet, Request(request.command, rest)
 
 
-async def execute_alone(node: str, here: Execute, request: Request, caller: Caller) -> Any:
-    """For a dispatcher that is in no fleet."""
+async def execute_alone(node: str, execute_here: Execute, request: Request, caller: Caller) -> Any:
+    """Stands in for `Membership.execute` in a dispatcher that is in no fleet."""
     named, is_for_fleet, request = split_destination(request)
     if is_for_fleet or named not in (None, node) or request.command in _HANDLERS:
         raise UsageError(f"{node} is in no fleet; that needs a [fleet] section and a new daemon")
-    return await here(request, caller)
+    return await execute_here(request, caller)

@@ -83,7 +83,7 @@ class Nodes:
         if isolation := self.isolation():
             yield Problem(ErrorCode.FLEET_UNREACHABLE, isolation)
         places = defaultdict(list)
-        for twin in self._roster.twins(now):
+        for twin in self._roster.duplicates(now):
             places[twin.name].append("pid {pid} on {host}".format_map(twin.beat["facts"]))
         for name, where in places.items():
             summary = f"{len(where)} nodes are named {name}: {' and '.join(where)}"
@@ -96,7 +96,7 @@ class Nodes:
     def isolation(self) -> str | None:
         roster, now = self._roster, time.monotonic()
         is_joining = not roster.me and now - self._began_at < _JOINING_TAKES
-        if not self._member.trouble and (roster.is_in_touch(now) or is_joining):
+        if not self._member.trouble and (roster.is_connected(now) or is_joining):
             return None
         since = f" since {moment(_last_seen(roster.me))}" if roster.me else ""
         return f"cut off from the fleet{since}: {self._member.trouble or 'nothing gets through'}"
@@ -167,4 +167,4 @@ def absence(peer: Peer) -> str:
 
 
 def _last_seen(peer: Peer) -> float:
-    return round(time.time() - (time.monotonic() - peer.heard_at), 3)
+    return round(time.time() - (time.monotonic() - peer.last_beat_at), 3)

@@ -1,4 +1,4 @@
-"""Takes a command that has `node` or `fleet` to where it belongs, and gathers the outcomes."""
+"""Sends a command that has `node` or `fleet` to those nodes, and gathers the outcomes."""
 
 import asyncio
 import time
@@ -15,21 +15,23 @@ from amqpmgr.fleet.member import Member
 from amqpmgr.fleet.roster import Peer
 from amqpmgr.util.errors import Error, FleetError, UsageError
 
-_QUESTION_TIMEOUT = 3.0
+_QUERY_TIMEOUT = 3.0
 
 
 class Router:
-    def __init__(self, context: Context, member: Member, nodes: Nodes, here: Execute) -> None:
+    def __init__(
+        self, context: Context, member: Member, nodes: Nodes, execute_here: Execute
+    ) -> None:
         self._context = context
         self._member = member
         self._roster = member.roster
         self._nodes = nodes
-        self._here = here
+        self._execute_here = execute_here
 
     async def to_node(self, name: str, request: Request, caller: Caller) -> Any:
         is_here = name == self._context.config.common.node
-        if is_here and not self._roster.twins(time.monotonic()):
-            return await self._here(request, caller)
+        if is_here and not self._roster.duplicates(time.monotonic()):
+            return await self._execute_here(request, caller)
         if not any(peer.name == name for peer in self._roster.up(time.monotonic())):
             await self._member.until_complete()
         self._refuse_if_cut_off(name)
@@ -48,22 +50,26 @@ class Router:
         self._refuse_if_cut_off("the fleet")
         now = time.monotonic()
         peers = [peer for peer in self._roster.listed() if peer.state(now) != "left"]
-        is_question = _is_question(request)
-        if command.in_fleet is InFleet.ROLLING and not is_question:
-            outcomes = await self._roll(peers, request, caller)
+        is_query = _is_query(request)
+        if command.in_fleet is InFleet.ROLLING and not is_query:
+            outcomes = await self._call_one_by_one(peers, request, caller)
         else:
             last = [self._roster.me] if command.in_fleet is InFleet.THIS_NODE_LAST else []
-            outcomes = await self._at_once([p for p in peers if p not in last], request, caller)
-            outcomes += await self._at_once([p for p in peers if p in last], request, caller)
+            outcomes = await self._call_in_parallel(
+                [p for p in peers if p not in last], request, caller
+            )
+            outcomes += await self._call_in_parallel(
+                [p for p in peers if p in last], request, caller
+            )
         result = {"nodes": sorted(outcomes, key=lambda outcome: outcome["node"])}
-        if not is_question and not all(outcome["ok"] for outcome in outcomes):
+        if not is_query and not all(outcome["ok"] for outcome in outcomes):
             raise FleetError("\n".join(map(_outcome_text, result["nodes"])), result)
         return result
 
     async def forget(self, name: str, caller: Caller) -> None:
         self._nodes.forget(name)
         others = [p for p in self._roster.up(time.monotonic()) if p is not self._roster.me]
-        await self._at_once(others, Request("nodes", {"forget": name}), caller)
+        await self._call_in_parallel(others, Request("nodes", {"forget": name}), caller)
 
     def _fleet_command(self, request: Request) -> Command:
         """Returns the command of a request. Raises if the request cannot apply to every node."""
@@ -79,16 +85,20 @@ class Router:
                 raise UsageError(f"{target[:20]} is a pid, which only one node can have")
         return command
 
-    def _refuse_if_cut_off(self, whom: str) -> None:
-        if not self._roster.is_in_touch(time.monotonic()) or self._member.trouble:
+    def _refuse_if_cut_off(self, destination: str) -> None:
+        if not self._roster.is_connected(time.monotonic()) or self._member.trouble:
             why = self._nodes.isolation() or "still joining the fleet"
-            raise Error(f"cannot reach {whom[:100]}: this node is {why}")
+            raise Error(f"cannot reach {destination[:100]}: this node is {why}")
 
-    async def _at_once(self, peers: list[Peer], request: Request, caller: Caller) -> list[Json]:
+    async def _call_in_parallel(
+        self, peers: list[Peer], request: Request, caller: Caller
+    ) -> list[Json]:
         return await asyncio.gather(*(self._outcome(peer, request, caller) for peer in peers))
 
-    async def _roll(self, peers: list[Peer], request: Request, caller: Caller) -> list[Json]:
-        """Lost nodes come last, so that a machine that is gone holds up no deploy."""
+    async def _call_one_by_one(
+        self, peers: list[Peer], request: Request, caller: Caller
+    ) -> list[Json]:
+        """Stops at the first failure. Lost nodes come last, so that they hold up no deploy."""
         now, outcomes, failed = time.monotonic(), [], None
         for peer in sorted(peers, key=lambda peer: peer.state(now) != "up"):
             if failed and peer.state(now) == "up":
@@ -114,15 +124,15 @@ class Router:
 
     async def _call(self, peer: Peer, request: Request, caller: Caller) -> Any:
         if peer is self._roster.me:
-            return await self._here(request, caller)
+            return await self._execute_here(request, caller)
         if peer.state(time.monotonic()) != "up":
             raise Error(absence(peer))
-        if _is_question(request):
-            return await self._member.calling.call(peer, request, caller, _QUESTION_TIMEOUT)
-        return await self._member.calling.call(peer, request, caller)
+        if _is_query(request):
+            return await self._member.call_client.call(peer, request, caller, _QUERY_TIMEOUT)
+        return await self._member.call_client.call(peer, request, caller)
 
 
-def _is_question(request: Request) -> bool:
+def _is_query(request: Request) -> bool:
     command = COMMANDS.get(request.command)  # a node of a later release may know more commands
     return bool(command and command.is_instant) or request.arguments.get("dry_run") is True
 

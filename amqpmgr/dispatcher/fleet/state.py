@@ -23,7 +23,7 @@ class FleetState:
     def is_settling(self) -> bool:
         """It has just joined, and may not have heard of them all."""
         roster, now = self._member and self._member.roster, time.monotonic()
-        return bool(roster and roster.is_in_touch(now) and not roster.is_complete(now))
+        return bool(roster and roster.is_connected(now) and not roster.is_complete(now))
 
     def share(self, topic: str, source: Callable[[], Json]) -> None:
         self._sources[topic] = source
@@ -34,7 +34,7 @@ class FleetState:
     def hurry(self) -> None:
         """What is shared has changed, and the others should not wait for the next beat."""
         if self._member:
-            self._member.hurry()
+            self._member.beat_soon()
 
     def listen(self, topic: str, hear: Callable[[Json], None]) -> None:
         if self._member:
