@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from amqpmgr.comm.inbox import Inbox
 from amqpmgr.comm.report import Report, sign
+from amqpmgr.comm.router import ReportRouter
 from amqpmgr.demo.servers import free_port
 from tests.support.instance import SLEEPER, needs_root
 from tests.support.scripts import PRINTER
@@ -117,12 +117,12 @@ def test_the_reporter_neither_waits_nor_fails(mgr, pipe):
 
 
 def test_a_signed_report_cannot_be_forged_altered_or_replayed(caplog):
-    inbox, received = Inbox(), []
-    inbox.expect("secret", "mail:0", received.append)
+    router, received = ReportRouter(), []
+    router.expect("secret", "mail:0", received.append)
     genuine = sign(b"secret", 5, Report("busy", {}))
     assert b"secret" not in genuine
     for item in (genuine.replace(b"busy", b"idle"), b"secret ready", b"", genuine, genuine):
-        inbox.take_signed(item)
+        router.take_signed(item)
     assert received == [Report("busy", {})]
     assert len(caplog.records) == 4
 

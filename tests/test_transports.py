@@ -6,8 +6,7 @@ import pytest
 
 from amqpmgr.config.servers import Amqp, Beanstalk, Redis
 from amqpmgr.demo.servers import free_port
-from amqpmgr.transports.address import Address
-from amqpmgr.transports.base import MAX_WAITING
+from amqpmgr.transports.base import MAX_WAITING, Address
 from amqpmgr.util.errors import ServerError
 from tests.support.waiting import freeze, wait_for
 

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from amqpmgr.comm.report import MAX_REPORT_SIZE
-from amqpmgr.transports.address import Address
-from amqpmgr.transports.base import Transport
+from amqpmgr.transports.base import Address, Transport
 from amqpmgr.util import files
 from amqpmgr.util.connection_thread import ConnectionThread
 

@@ -7,8 +7,7 @@ import time
 from contextlib import suppress
 
 from amqpmgr.comm.report import Report, sign
-from amqpmgr.transports.address import Address
-from amqpmgr.transports.base import Transport
+from amqpmgr.transports.base import Address, Transport
 from amqpmgr.util.connection_thread import ConnectionThread, DroppingQueue
 from amqpmgr.util.errors import ServerError
 

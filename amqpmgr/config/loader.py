@@ -115,7 +115,7 @@ class _Loader:
             programs=programs,
             destinations=destinations,
             alerts=read_alerts(self._of_kind("alert"), programs, self._folder, self.findings),
-            names_broker=bool(self._of_kind("amqp") or self._of_kind("fleet")),
+            has_broker_section=bool(self._of_kind("amqp") or self._of_kind("fleet")),
             supervisord=supervisor.supervisord,
             warnings=self.findings.warnings,
         )

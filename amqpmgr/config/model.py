@@ -37,7 +37,7 @@ class Config:
     jobs: Jobs
     crons: Mapping[str, Cron]
     alerts: Mapping[str, Alert]
-    names_broker: bool  # it has an [amqp] or a [fleet] section
+    has_broker_section: bool  # it has an [amqp] or a [fleet] section
     supervisord: Supervisord | None
     warnings: tuple[str, ...]
 
@@ -49,7 +49,7 @@ class Config:
     def is_on_broker(self, program: Program) -> bool:
         """Returns whether we know the broker of its queues. A plain command may use any broker."""
         needs_broker = program.is_worker or program.maxprocs
-        is_known = self.names_broker or needs_broker or program.broker == "beanstalk"
+        is_known = self.has_broker_section or needs_broker or program.broker == "beanstalk"
         return any(is_known or queue in self.destinations.defined for queue in program.queues)
 
     def is_shared(self, program: Program, queue: str) -> bool:

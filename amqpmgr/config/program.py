@@ -210,7 +210,7 @@ class Program(Settings):
         return "{index:" in (self.process_name or "").replace("{{", "")
 
     @property
-    def proving_time(self) -> float:
+    def min_uptime(self) -> float:
         """How long a process must live before its exit is no longer a failed start."""
         return max(self.startsecs, 1.0)
 

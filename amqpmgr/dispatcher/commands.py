@@ -18,7 +18,7 @@ from amqpmgr.dispatcher.admin_executor import AdminExecutor
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.cron.scheduler import Scheduler
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures
-from amqpmgr.dispatcher.deploy.reload import Reloader, Scope
+from amqpmgr.dispatcher.deploy.reload import Reloader, ReloadScope
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
 from amqpmgr.dispatcher.logs.events import MAX_EVENTS
 from amqpmgr.dispatcher.logs.own_logs import NOTICE
@@ -181,7 +181,7 @@ class Commands:
         remove: list[str] | None,
         restart_all: bool,
     ) -> Json:
-        scope = Scope(only, remove, restart_all)
+        scope = ReloadScope(only, remove, restart_all)
         if restart_all and (only or remove):
             raise UsageError("restart_all is for every program, so it takes no only or remove")
         return await self._node.reloader.reload(caller, scope, dry_run)

@@ -7,7 +7,7 @@ from amqpmgr.dispatcher.alerts.alerts import Alerts
 from amqpmgr.dispatcher.alerts.conditions import Conditions
 from amqpmgr.dispatcher.autoscale.autoscaler import Autoscaler
 from amqpmgr.dispatcher.context import Context
-from amqpmgr.dispatcher.deploy.stalls import Stalls
+from amqpmgr.dispatcher.deploy.stalls import StallDetector
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.report_listener import ReportListener
 from amqpmgr.dispatcher.service import Service
@@ -26,7 +26,7 @@ class ControlLoop(Service):
         table: Table,
         monitor: QueueMonitor,
         reports: ReportListener,
-        stalls: Stalls,
+        stalls: StallDetector,
         autoscaler: Autoscaler,
         conditions: Conditions,
         alerts: Alerts,

@@ -6,7 +6,7 @@ import os
 from collections.abc import Coroutine
 from typing import Any
 
-from amqpmgr.comm.inbox import Inbox
+from amqpmgr.comm.router import ReportRouter
 from amqpmgr.config.model import Config
 from amqpmgr.control.protocol import Request, State
 from amqpmgr.control.server import Caller
@@ -24,9 +24,8 @@ from amqpmgr.dispatcher.deploy.plan import plan
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures
 from amqpmgr.dispatcher.deploy.recycling import Recycler
 from amqpmgr.dispatcher.deploy.reload import Reloader
-from amqpmgr.dispatcher.deploy.replacements import Replacements
-from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
-from amqpmgr.dispatcher.deploy.stalls import Stalls
+from amqpmgr.dispatcher.deploy.restart import BackgroundRestarter, Restart, Restarter
+from amqpmgr.dispatcher.deploy.stalls import StallDetector
 from amqpmgr.dispatcher.fleet.membership import Membership, execute_alone
 from amqpmgr.dispatcher.fleet.state import FleetState
 from amqpmgr.dispatcher.instance import ControlSocket, Instance
@@ -39,7 +38,7 @@ from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.report_listener import ReportListener
 from amqpmgr.dispatcher.service import Services
 from amqpmgr.dispatcher.spawn.environment import ChildEnvironment
-from amqpmgr.dispatcher.spawn.limits import OpenFileLimit, descriptors_needed, require_descriptors
+from amqpmgr.dispatcher.spawn.execute import OpenFileLimit, descriptors_needed, require_descriptors
 from amqpmgr.dispatcher.spawn.spawner import Spawner
 from amqpmgr.dispatcher.status.describe import Status
 from amqpmgr.dispatcher.supervisor.adoption import Adoption
@@ -77,12 +76,12 @@ class Dispatcher:
         journal = self._journal = add(Journal(state.journal))
 
         # Supervision, which needs no server
-        inbox, address = Inbox(), instance.address(config.communication.back_end, "reports")
-        environment = add(ChildEnvironment(context, state, address, inbox))
-        reports = add(ReportListener(address, inbox))
+        router, address = ReportRouter(), instance.address(config.communication.back_end, "reports")
+        environment = add(ChildEnvironment(context, state, address, router))
+        reports = add(ReportListener(address, router))
         limit = OpenFileLimit(config.supervisord.minfds if config.supervisord else 0)
         spawner = Spawner(state.fifos, environment, journal, logs, limit)
-        table = self.table = Table(context, spawner, inbox)
+        table = self.table = Table(context, spawner, router)
         add(Supervision(table))
         self._process_file = add(ProcessFileSync(context, table, instance))
 
@@ -95,9 +94,9 @@ class Dispatcher:
         monitor = self._monitor = add(QueueMonitor(context, table, fleet))
         self.restarter = Restarter(context, table, monitor)
         self.reloader = Reloader(context, table, self.restarter, monitor.declarer)
-        replacements = Replacements(context, table, self.restarter)
-        add(Recycler(context, table, replacements))
-        stalls = Stalls(context, table, replacements)
+        background = BackgroundRestarter(context, table, self.restarter)
+        add(Recycler(context, table, background))
+        stalls = StallDetector(context, table, background)
         autoscaler = Autoscaler(context, table, self.restarter, fleet)
         maintenance = add(BrokerMaintenance(context, monitor.management, state.expiry_marker))
         conditions = add(Conditions(context, table, monitor, maintenance, nodes))

@@ -7,7 +7,7 @@ from amqpmgr.control.server import ControlServer, Execute
 from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.spawn.accounts import socket_gid
 from amqpmgr.dispatcher.state_dir import StateDir
-from amqpmgr.transports.address import Address
+from amqpmgr.transports.base import Address
 from amqpmgr.util import files
 from amqpmgr.util.errors import AlreadyRunningError, Error
 

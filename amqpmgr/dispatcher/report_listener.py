@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from amqpmgr.comm.inbox import Inbox
 from amqpmgr.comm.listeners import server_listener
+from amqpmgr.comm.router import ReportRouter
 from amqpmgr.dispatcher.service import Service
-from amqpmgr.transports.address import Address
+from amqpmgr.transports.base import Address
 from amqpmgr.util.problems import TRY_CHECK, ErrorCode, Problem
 
 
 class ReportListener(Service):
-    def __init__(self, address: Address | None, inbox: Inbox) -> None:
-        self._thread = address and server_listener(address, inbox.take_signed)
+    def __init__(self, address: Address | None, router: ReportRouter) -> None:
+        self._thread = address and server_listener(address, router.take_signed)
         if self._thread:
             self._thread.start()  # already, so that its queue exists before a child reports
 

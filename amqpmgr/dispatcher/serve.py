@@ -11,7 +11,7 @@ from typing import Any
 
 from amqpmgr.config.model import Config
 from amqpmgr.control.server import Caller
-from amqpmgr.dispatcher.deploy.reload import Scope
+from amqpmgr.dispatcher.deploy.reload import ReloadScope
 from amqpmgr.dispatcher.dispatcher import Dispatcher
 from amqpmgr.dispatcher.service import Services
 from amqpmgr.dispatcher.supervisor.table import Table
@@ -75,7 +75,7 @@ def _handle_signals(dispatcher: Dispatcher) -> None:
 
     async def on_hangup() -> None:
         if not dispatcher.context.is_closing:
-            result = await dispatcher.reloader.reload(Caller("SIGHUP"), Scope(), False)
+            result = await dispatcher.reloader.reload(Caller("SIGHUP"), ReloadScope(), False)
             if stale := result["needs_new_daemon"]:
                 log.warning("reload: only a new daemon applies %s", ", ".join(stale))
 

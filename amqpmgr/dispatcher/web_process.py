@@ -13,7 +13,7 @@ from amqpmgr.control.protocol import printable
 from amqpmgr.control.web_files import Announcement, WebFiles
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.service import Service
-from amqpmgr.dispatcher.spawn.limits import OpenFileLimit
+from amqpmgr.dispatcher.spawn.execute import OpenFileLimit
 from amqpmgr.util import files
 from amqpmgr.util.problems import Problem, WarningCode
 

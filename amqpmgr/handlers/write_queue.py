@@ -8,8 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from amqpmgr.handlers.format import ProcessRow
-from amqpmgr.transports.address import Address
-from amqpmgr.transports.base import TIMEOUT, Transport
+from amqpmgr.transports.base import TIMEOUT, Address, Transport
 from amqpmgr.util.connection_thread import ConnectionThread, DroppingQueue
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import ServerError

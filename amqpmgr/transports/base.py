@@ -1,8 +1,10 @@
-"""The interface and the limits that all transports share."""
+"""The interface of a transport, and the address that opens one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, NamedTuple, Self
+
+from amqpmgr.config.servers import Amqp, Beanstalk, Redis, Server, server_from_json
 
 TIMEOUT = 2.0  # for any one request
 MAX_WAITING = 10_000
@@ -34,3 +36,32 @@ class Transport(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class Address(NamedTuple):
+    server: Server
+    queue: str
+
+    def connect(self) -> Transport:
+        # Import late, so that only the client library in use is loaded.
+        match self.server:
+            case Amqp():
+                from amqpmgr.transports.amqp import AmqpTransport
+
+                return AmqpTransport(self.server, self.queue)
+            case Redis():
+                from amqpmgr.transports.redis import RedisTransport
+
+                return RedisTransport(self.server, self.queue)
+            case Beanstalk():
+                from amqpmgr.transports.beanstalk import BeanstalkTransport
+
+                return BeanstalkTransport(self.server, self.queue)
+        raise TypeError(f"no transport runs on {self.server}")
+
+    def as_json(self) -> dict[str, Any]:
+        return {"server": self.server.as_json(), "queue": self.queue}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Address":
+        return cls(server_from_json(values["server"]), values["queue"])

@@ -6,7 +6,7 @@ import pytest
 
 from amqpmgr.config.loader import load
 from amqpmgr.demo.servers import free_port
-from amqpmgr.transports.address import Address
+from amqpmgr.transports.base import Address
 from tests.support.instance import SLEEPER
 from tests.support.waiting import freeze, wait_for
 

@@ -11,7 +11,7 @@ from amqpmgr.config.jobs import StoreAddress
 from amqpmgr.config.servers import Redis
 from amqpmgr.demo.servers import HOST, RedisServer, free_port
 from amqpmgr.jobs.stores.base import open_store
-from amqpmgr.transports.address import Address
+from amqpmgr.transports.base import Address
 from amqpmgr.util.errors import ServerError
 from tests.support.waiting import wait_for
 

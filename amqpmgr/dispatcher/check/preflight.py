@@ -24,10 +24,10 @@ from amqpmgr.control.protocol import printable
 from amqpmgr.dispatcher.check.crons import cron_warnings
 from amqpmgr.dispatcher.logs.log_files import standard_stream
 from amqpmgr.dispatcher.spawn.accounts import account_for, socket_gid
-from amqpmgr.dispatcher.spawn.limits import descriptors_needed, require_descriptors
+from amqpmgr.dispatcher.spawn.execute import descriptors_needed, require_descriptors
 from amqpmgr.dispatcher.spawn.session import kill_session
 from amqpmgr.dispatcher.state_dir import StateDir
-from amqpmgr.transports.address import Address
+from amqpmgr.transports.base import Address
 from amqpmgr.util.errors import Error, cause
 from amqpmgr.util.files import refuse_unless_pid_file
 from amqpmgr.worker import SETTINGS_VARIABLE

@@ -4,9 +4,8 @@ import asyncio
 from collections.abc import Callable
 
 from amqpmgr.dispatcher.context import Context
-from amqpmgr.dispatcher.deploy.arrival import SharedArrival
-from amqpmgr.dispatcher.deploy.consumer_count import ConsumerCount
 from amqpmgr.dispatcher.deploy.readiness import Outcomes, await_starts, with_last_lines
+from amqpmgr.dispatcher.deploy.subscription import ConsumerCount, SharedArrival
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process

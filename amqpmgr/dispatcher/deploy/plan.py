@@ -92,7 +92,7 @@ def needing_new_daemon(old: Config, new: Config) -> list[str]:
     ]
     if old.http_servers != new.http_servers:
         changed.append("Supervisor's HTTP servers")
-    return changed or (["[amqp]"] if old.names_broker != new.names_broker else [])
+    return changed or (["[amqp]"] if old.has_broker_section != new.has_broker_section else [])
 
 
 def _plan_program(pools: list[Pool], program: Program, config: Config) -> Iterator[PoolChange]:

@@ -41,7 +41,7 @@ def await_starts(processes: Iterable[Process]) -> Outcomes:
 async def _within_time(outcomes: dict[Process, "asyncio.Future[str]"]) -> list[tuple[str, str]]:
     """One task for all of them: with a thousand, a task each costs more than the processes do."""
     for process, outcome in outcomes.items():
-        limit = process.program.proving_time + process.program.ready_timeout
+        limit = process.program.min_uptime + process.program.ready_timeout
         while not outcome.done():
             # Its time runs only once it has a child, which may be after a slow stop.
             uptime = process.child.uptime if process.child and process.is_live else 0

@@ -4,7 +4,7 @@ import asyncio
 import zlib
 
 from amqpmgr.dispatcher.context import Context
-from amqpmgr.dispatcher.deploy.replacements import Replacements
+from amqpmgr.dispatcher.deploy.restart import BackgroundRestarter
 from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.spawn.child import Child
 from amqpmgr.dispatcher.supervisor.pool import Pool
@@ -18,10 +18,10 @@ _YOUNGEST_FOR_MEMORY = 5.0
 
 
 class Recycler(Service):
-    def __init__(self, context: Context, table: Table, replacements: Replacements) -> None:
+    def __init__(self, context: Context, table: Table, background: BackgroundRestarter) -> None:
         self._context = context
         self._table = table
-        self._replacements = replacements
+        self._background = background
 
     def start(self) -> None:
         self._context.run_in_background(self._run())
@@ -40,12 +40,12 @@ class Recycler(Service):
         ]
         due = []
         for pool, member in watched:
-            if not member.child or not self._replacements.may_begin(member):
+            if not member.child or not self._background.can_replace(member):
                 continue
             if reason := reason_to_recycle(pool, member, member.child):
                 self._context.events.emit("recycled", member.name, f"is to be replaced: {reason}")
                 due.append(member)
-        self._replacements.begin(due, "recycling")
+        self._background.replace(due, "recycling")
         return max(1.0, len(watched) / _LOOKS_PER_SECOND) if watched else 2.0
 
 

@@ -27,7 +27,7 @@ from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
 from amqpmgr.util.errors import Error
 
 
-class Scope(NamedTuple):
+class ReloadScope(NamedTuple):
     """For supervisorctl, which adds and removes one group at a time. Lists hold name prefixes."""
 
     only: list[str] | None = None  # take just these from the files
@@ -44,7 +44,7 @@ class Reloader:
         self._restarter = restarter
         self._declarer = declarer
 
-    async def reload(self, caller: Caller, scope: Scope, dry_run: bool) -> dict[str, Any]:
+    async def reload(self, caller: Caller, scope: ReloadScope, dry_run: bool) -> dict[str, Any]:
         table, old = self._table, self._context.config
         new = old if scope.remove else load(old.path, old.common.node)
         destinations = replace(
@@ -138,7 +138,7 @@ def _updates(kind: str, old: Mapping[str, object], new: Mapping[str, object]) ->
             yield f"{action} {kind} {name}"
 
 
-def _programs(old: Config, new: Config, scope: Scope) -> Mapping[str, Program]:
+def _programs(old: Config, new: Config, scope: ReloadScope) -> Mapping[str, Program]:
     if not (names := scope.remove or scope.only):
         return new.programs
     kept = {name: program for name, program in old.programs.items() if program.prefix not in names}
@@ -177,7 +177,7 @@ def _update_members(table: Table, pool: Pool) -> list[Process]:
             continue
         member.launch = newest
         if member.is_live and member.child:
-            table.spawner.retune(member.child, newest)
+            table.spawner.reconfigure(member.child, newest)
         table.note_change(member)
     return outdated
 

@@ -11,9 +11,10 @@ from weakref import WeakValueDictionary
 from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.deploy.batch import RestartBatch
-from amqpmgr.dispatcher.deploy.consumer_count import ConsumerCount
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures, some_of
+from amqpmgr.dispatcher.deploy.subscription import ConsumerCount
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
+from amqpmgr.dispatcher.spawn.child import Child
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
@@ -129,3 +130,35 @@ class Restarter:
 def _turn(pool: Pool) -> object:
     """Programs on one queue share a turn, because they share its consumer count."""
     return (pool.program.overlap and pool.queues) or pool.program.name
+
+
+_PAUSE_AFTER_FAILURE = 60.0
+
+
+class BackgroundRestarter:
+    def __init__(self, context: Context, table: Table, restarter: Restarter) -> None:
+        self._context = context
+        self._table = table
+        self._restarter = restarter
+        self._in_progress: set[Child] = set()
+
+    def can_replace(self, member: Process) -> bool:
+        return member.is_live and member.is_proven and member.child not in self._in_progress
+
+    def replace(self, members: Iterable[Process], by: str) -> None:
+        by_pool: dict[Pool, dict[Child, Process]] = defaultdict(dict)
+        for member in members:
+            if member.child:
+                self._in_progress.add(member.child)
+                by_pool[self._table.processes[member]][member.child] = member
+        for group in by_pool.values():
+            self._context.run_in_background(self._run(group, by))
+
+    async def _run(self, members: dict[Child, Process], by: str) -> None:
+        restart = Restart(by, is_needed=lambda m: m.child in members, loads_new_code=False)
+        try:
+            await self._restarter.run((m for m in members.values() if m.is_live), restart)
+            if restart.errors:
+                await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+        finally:
+            self._in_progress.difference_update(members)

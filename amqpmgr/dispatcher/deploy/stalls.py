@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from amqpmgr.dispatcher.context import Context
-from amqpmgr.dispatcher.deploy.replacements import Replacements
+from amqpmgr.dispatcher.deploy.restart import BackgroundRestarter
 from amqpmgr.dispatcher.monitor.management_snapshot import API_LAG
 from amqpmgr.dispatcher.supervisor.liveness import Finding
 from amqpmgr.dispatcher.supervisor.pool import Pool
@@ -19,11 +19,11 @@ _BUDGET_SECONDS = 60.0
 _SMALLEST_BUDGET = 3
 
 
-class Stalls:
-    def __init__(self, context: Context, table: Table, replacements: Replacements) -> None:
+class StallDetector:
+    def __init__(self, context: Context, table: Table, background: BackgroundRestarter) -> None:
         self._context = context
         self._table = table
-        self._replacements = replacements
+        self._background = background
         self._replaced_at: deque[float] = deque()
 
     def check(self, now: float, pools: Iterable[Pool]) -> None:
@@ -37,11 +37,11 @@ class Stalls:
                 self._context.events.emit(
                     finding.health, member.name, finding.reason, level=logging.WARNING
                 )
-            if finding and finding.health == "stalled" and self._replacements.may_begin(member):
+            if finding and finding.health == "stalled" and self._background.can_replace(member):
                 stalled.append(member)
         if chosen := stalled and stalled[: self._allowance(now)]:
             self._replaced_at.extend(now for _ in chosen)
-            self._replacements.begin(chosen, _BY)
+            self._background.replace(chosen, _BY)
 
     def _allowance(self, now: float) -> int:
         """A quarter of the node's processes in a minute, so no one fault can restart them all."""

@@ -79,7 +79,7 @@ class ChildRecord:
         """All of its session was asked to stop, and so may outlast its own process."""
         return self.stop_as_group and self.is_signalled
 
-    def follow(self, launch: Launch) -> None:
+    def update_from(self, launch: Launch) -> None:
         """Takes the settings that can change while it runs."""
         program = launch.program
         self.logs = launch.logs

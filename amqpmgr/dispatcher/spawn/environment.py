@@ -2,15 +2,15 @@
 
 import os
 
-from amqpmgr.comm.inbox import Inbox
 from amqpmgr.comm.listeners import PipeListener
 from amqpmgr.comm.reporter import ADDRESS_VARIABLE
+from amqpmgr.comm.router import ReportRouter
 from amqpmgr.config.launch import Launch
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.spawn.accounts import Account
 from amqpmgr.dispatcher.state_dir import StateDir
-from amqpmgr.transports.address import Address
+from amqpmgr.transports.base import Address
 from amqpmgr.worker import BROKER_VARIABLE, SETTINGS_VARIABLE
 from amqpmgr.worker.settings import settings_text, store_values
 
@@ -20,12 +20,12 @@ _NOT_INHERITED = ("NOTIFY_SOCKET", ADDRESS_VARIABLE, BROKER_VARIABLE, SETTINGS_V
 
 class ChildEnvironment(Service):
     def __init__(
-        self, context: Context, state: StateDir, reports: Address | None, inbox: Inbox
+        self, context: Context, state: StateDir, reports: Address | None, router: ReportRouter
     ) -> None:
         self._context = context
         self._state = state
         self._reports = reports
-        self._inbox = inbox
+        self._router = router
         self._pipes: dict[int, PipeListener] = {}
         self._inherited = {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
         self.prepare_for(os.geteuid())
@@ -88,7 +88,7 @@ class ChildEnvironment(Service):
         deleted = self._pipes.get(uid)
         if deleted and os.path.isfile(path):  # a child's `1<>` made that in the meantime
             os.unlink(path)
-        self._pipes[uid] = PipeListener(path, uid, self._inbox.take_line)
+        self._pipes[uid] = PipeListener(path, uid, self._router.take_line)
         if deleted:
             deleted.close()
 

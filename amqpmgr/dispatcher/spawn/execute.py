@@ -1,11 +1,61 @@
-"""Runs a program's command as that program says, in a session of its own."""
+"""Raises the dispatcher's limit on open files, without passing the raise on to children.
 
+A child that uses select() breaks on a descriptor above 1023, so it must keep the usual limit.
+"""
+
+import fcntl
+import os
+import resource
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from amqpmgr.config.launch import Launch
 from amqpmgr.dispatcher.spawn.accounts import Account
-from amqpmgr.dispatcher.spawn.limits import OpenFileLimit
+from amqpmgr.util.errors import Error
+
+_RESERVE = 200  # for clients, servers, logs and the spawn in progress
+
+
+def descriptors_needed(launches: Iterable[Launch]) -> int:
+    """A process costs its pidfd and a FIFO for each log."""
+    return _RESERVE + sum(1 + len(launch.logs) for launch in launches)
+
+
+def require_descriptors(needed: int) -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if needed > hard:
+        raise Error(
+            f"these processes need {needed} open files, but the hard limit is {hard}; "
+            "raise it with ulimit -n, or LimitNOFILE under systemd"
+        )
+
+
+class OpenFileLimit:
+    def __init__(self, at_least: int) -> None:
+        soft, self._hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._inherited = min(max(soft, at_least), self._hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (self._hard, self._hard))
+
+    @contextmanager
+    def as_inherited(self) -> Iterator[None]:
+        """Lowers it around a spawn, which is far cheaper than a `preexec_fn`."""
+        resource.setrlimit(resource.RLIMIT_NOFILE, (self._inherited, self._hard))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (self._hard, self._hard))
+
+    def move_up(self, descriptor: int) -> int:
+        """Moves a long-lived descriptor up, so that a spawn finds free ones under the low limit."""
+        if descriptor < self._inherited - _RESERVE:
+            return descriptor
+        try:
+            moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, self._inherited)
+        except OSError:  # there is no room above
+            return descriptor
+        os.close(descriptor)
+        return moved
 
 
 def execute(

@@ -11,8 +11,7 @@ from amqpmgr.config.launch import Launch
 from amqpmgr.dispatcher.logs.log_files import Log
 from amqpmgr.dispatcher.logs.output import Output
 from amqpmgr.dispatcher.spawn.accounts import Account
-from amqpmgr.dispatcher.spawn.execute import execute
-from amqpmgr.dispatcher.spawn.limits import OpenFileLimit
+from amqpmgr.dispatcher.spawn.execute import OpenFileLimit, execute
 from amqpmgr.dispatcher.spawn.session import kill_session
 from amqpmgr.util import procfs
 
@@ -46,7 +45,7 @@ class ForkServer:
             on_failure.pop_all()
         os.set_blocking(reading, False)
         self._output = Output(reading, log)
-        self._timer = loop.call_later(program.proving_time + program.ready_timeout, self.close)
+        self._timer = loop.call_later(program.min_uptime + program.ready_timeout, self.close)
         loop.add_reader(self._socket, self._on_readable)
 
     @contextmanager

@@ -14,9 +14,8 @@ from amqpmgr.dispatcher.spawn.accounts import Account, account_for
 from amqpmgr.dispatcher.spawn.child import Child, ChildRecord, ExitInfo
 from amqpmgr.dispatcher.spawn.detached import DetachedProcesses
 from amqpmgr.dispatcher.spawn.environment import ChildEnvironment
-from amqpmgr.dispatcher.spawn.execute import execute
+from amqpmgr.dispatcher.spawn.execute import OpenFileLimit, execute
 from amqpmgr.dispatcher.spawn.fork_server import ForkServer
-from amqpmgr.dispatcher.spawn.limits import OpenFileLimit
 from amqpmgr.dispatcher.spawn.session import kill_session
 from amqpmgr.util import files, procfs
 from amqpmgr.util.digests import random_hex
@@ -53,7 +52,7 @@ class Spawner:
             fingerprint=launch.fingerprint,
             began=time.monotonic(),
         )
-        record.follow(launch)
+        record.update_from(launch)
         self.save(record)  # first, so that a crash at any later point leaves a trace
         try:
             return self._start(launch, account, record, logs, server)
@@ -71,7 +70,7 @@ class Spawner:
     def adopt(self, record: ChildRecord) -> Child | None:
         """None if that very process no longer exists."""
         try:
-            pidfd = self._limit.park(os.pidfd_open(record.pid))
+            pidfd = self._limit.move_up(os.pidfd_open(record.pid))
         except OSError as error:
             if error.errno not in _NOT_A_PROCESS:
                 raise
@@ -97,9 +96,9 @@ class Spawner:
             self._environment.prepare_for(record.uid)
         return Child(record, pidfd, outputs, self.save, is_adopted=True)
 
-    def retune(self, child: Child, launch: Launch) -> None:
+    def reconfigure(self, child: Child, launch: Launch) -> None:
         """Applies the settings that need no restart."""
-        child.record.follow(launch)
+        child.record.update_from(launch)
         self.save(child.record)
         for output, spec in zip(child.outputs, launch.logs, strict=False):
             output.redirect(self._logs.get(spec))
@@ -159,7 +158,7 @@ class Spawner:
                 if server
                 else self._execute(launch, account, environment, theirs)
             ) as pid:
-                pidfd = self._limit.park(os.pidfd_open(pid))
+                pidfd = self._limit.move_up(os.pidfd_open(pid))
                 found = procfs.stat(pid)
                 record.pid, record.started = pid, found.started if found else 0
                 record.began = time.monotonic()
@@ -183,7 +182,7 @@ class Spawner:
         popen.returncode = 0  # or subprocess would reap it behind our back
 
     def _open_for_reading(self, path: str) -> int:
-        return self._limit.park(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        return self._limit.move_up(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
 
 
 def _explain(error: OSError | ValueError, launch: Launch) -> str:

@@ -44,7 +44,7 @@ def after_exit(
     retries = None if had_started else program.startretries
     is_crash = retries is not None or not is_expected
     streak = FailureCount(
-        quick=streak.quick + 1 if exit_info.lifetime < program.proving_time else 0,
+        quick=streak.quick + 1 if exit_info.lifetime < program.min_uptime else 0,
         crashes=(streak.crashes if exit_info.lifetime < STEADY_AFTER else 0) + 1 if is_crash else 0,
     )
     if retries is not None:

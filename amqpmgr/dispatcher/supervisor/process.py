@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from amqpmgr.comm.inbox import Inbox
 from amqpmgr.comm.report import Report
+from amqpmgr.comm.router import ReportRouter
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.control.protocol import State, printable
@@ -31,7 +31,7 @@ _chance = random.Random()
 
 class Host(Protocol):
     spawner: Spawner
-    inbox: Inbox
+    report_router: ReportRouter
     counters: ProgramCounters
 
     def queue_start(self, process: "Process") -> None:
@@ -175,7 +175,7 @@ class Process:
     def on_exit(self) -> None:
         assert self.child
         pid = self.pid
-        self._host.inbox.forget(self.child.record.secret)
+        self._host.report_router.forget(self.child.record.secret)
         exit_info = self._host.spawner.reap(self.child)
         self.child = self.report = None
         self.liveness = Liveness()
@@ -232,7 +232,7 @@ class Process:
         needs_report = self.program.ready == "report" and not self.child.is_adopted
         if self.state == State.STARTING and not needs_report:
             self._enter(State.RUNNING, "running")
-        self._set_timer(self.program.proving_time - self.child.uptime, self._on_proven)
+        self._set_timer(self.program.min_uptime - self.child.uptime, self._on_proven)
 
     def _on_proven(self) -> None:
         self.is_proven = True
@@ -271,7 +271,7 @@ class Process:
     def _attach(self, child: Child, text: str) -> None:
         self.child, self.is_proven = child, False
         child.watch(self.on_exit)
-        self._host.inbox.expect(child.record.secret, self.name, self._on_report)
+        self._host.report_router.expect(child.record.secret, self.name, self._on_report)
         self._enter(State.STARTING, text, kind="started")
         self._asked_by = None
         self._set_timer(self.program.startsecs - child.uptime, self._on_lived_startsecs)

@@ -6,14 +6,14 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from amqpmgr.comm.inbox import Inbox
+from amqpmgr.comm.router import ReportRouter
 from amqpmgr.config.kinds import MAX_PROCESSES
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.spawn.child import Child
-from amqpmgr.dispatcher.spawn.limits import descriptors_needed, require_descriptors
+from amqpmgr.dispatcher.spawn.execute import descriptors_needed, require_descriptors
 from amqpmgr.dispatcher.spawn.spawner import Spawner
 from amqpmgr.dispatcher.supervisor.counters import ProgramCounters
 from amqpmgr.dispatcher.supervisor.pool import Pool
@@ -27,10 +27,10 @@ _SPAWNING_SLICE = 0.02  # then the loop gets a turn
 
 
 class Table:
-    def __init__(self, context: Context, spawner: Spawner, inbox: Inbox) -> None:
+    def __init__(self, context: Context, spawner: Spawner, report_router: ReportRouter) -> None:
         self._context = context
         self.spawner = spawner
-        self.inbox = inbox
+        self.report_router = report_router
         self.preloading = Preloading(spawner)
         self.counters = ProgramCounters()
         self.pools: dict[str, list[Pool]] = defaultdict(list)  # by program

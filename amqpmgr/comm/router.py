@@ -23,7 +23,7 @@ class _Sender:
     last_stamp: int = 0
 
 
-class Inbox:
+class ReportRouter:
     def __init__(self) -> None:
         self._senders: dict[bytes, _Sender] = {}
         # A report may arrive just after its process has ended, which deserves no warning.
