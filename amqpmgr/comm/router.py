@@ -1,5 +1,6 @@
 """Routes each report to the `Process` whose child sent it, and drops everything else."""
 
+import hmac
 import logging
 import time
 from collections import deque
@@ -7,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from amqpmgr.comm.report import Report, sender_name, signature, split_word
-from amqpmgr.util.digests import is_same_secret
 
 _MAX_WARNINGS = 20  # per second, so that a noisy child cannot fill the log
 _MAX_ENDED = 1000
@@ -51,7 +51,7 @@ class ReportRouter:
             return
         given, content = split_word(rest)
         stamp, text = split_word(content)
-        is_signed = is_same_secret(given, signature(sender.process_id, content))
+        is_signed = hmac.compare_digest(given, signature(sender.process_id, content))
         if not is_signed or not stamp.isdigit() or len(stamp) > 20:
             self._drop(sender.name, "its signature is wrong")
         elif int(stamp) <= sender.last_stamp:

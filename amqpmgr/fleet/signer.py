@@ -4,6 +4,7 @@ On the wire: 64 hex digits of keyed BLAKE2b, then zlib-compressed JSON. Nodes of
 releases talk to each other, so fields may be added and never changed.
 """
 
+import hmac
 import itertools
 import json
 import time
@@ -11,7 +12,7 @@ import zlib
 
 from amqpmgr.config.sections import Fleet
 from amqpmgr.control.protocol import Json
-from amqpmgr.util.digests import digest, is_same_secret
+from amqpmgr.util.digests import digest
 
 MAX_AGE = 300.0  # by the wall clocks of two machines, so it is generous
 _SIGNATURE_SIZE = 32
@@ -44,7 +45,7 @@ class Signer:
     def verify(self, data: bytes) -> Json | None:
         """Returns the message, or None if it is a repeat. Raises if it is forged or stale."""
         signature, content = data[: 2 * _SIGNATURE_SIZE], data[2 * _SIGNATURE_SIZE :]
-        if not is_same_secret(signature, self._signature(content)):
+        if not hmac.compare_digest(signature, self._signature(content)):
             raise ForgedError
         message: Json = json.loads(zlib.decompress(content))
         now, run = time.time(), message["run"]

@@ -1,23 +1,19 @@
 """Hashes, signatures and random names.
 
-`hashlib`, `hmac` and `secrets` each load OpenSSL, a sixth of an idle dispatcher's memory. These
-are the same primitives without it: `hashlib.blake2b` is this very class.
+The imports are in the functions since they load OpenSSL, which many commands have no use for.
 """
-
-import os
-from _blake2 import blake2b
 
 
 def random_hex(size: int) -> str:
-    return os.urandom(size).hex()
+    """Returns `size` random bytes, in hex."""
+    import secrets
+
+    return secrets.token_hex(size)
 
 
 def digest(data: bytes, size: int, key: bytes = b"") -> str:
-    """`size` bytes, in hex. With a key, it is a message authentication code."""
-    return blake2b(data, digest_size=size, key=key[: blake2b.MAX_KEY_SIZE]).hexdigest()
+    """Returns a hash of `size` bytes, in hex. With a key, it is a message authentication code."""
+    import hashlib
 
-
-def is_same_secret(first: bytes, second: bytes) -> bool:
-    """Compared under a fresh key, so that the time it takes tells nothing about either."""
-    key = os.urandom(16)
-    return digest(first, 32, key) == digest(second, 32, key)
+    key = key[: hashlib.blake2b.MAX_KEY_SIZE]
+    return hashlib.blake2b(data, digest_size=size, key=key).hexdigest()

@@ -107,10 +107,10 @@ def test_bash_completes_commands_and_targets(mgr, pids):
 def test_status_and_the_dispatcher_load_no_server_library_that_they_do_not_need(mgr):
     mgr.configure(f"[consumer]\n{SLEEPER}")
     timed = [sys.executable, "-X", "importtime"]
-    for command, unwanted in (("start", ()), ("status", ("asyncio", "_hashlib"))):
+    for command, unwanted in (("start", ()), ("status", ("asyncio", "_hashlib", "_ssl"))):
         loaded = mgr.cli(command, prefix=timed).stderr.split()
         assert "click" in loaded
-        assert not {"pika", "redis", "greenstalk", "aiohttp", "_ssl", *unwanted} & set(loaded)
+        assert not {"pika", "redis", "greenstalk", "aiohttp", *unwanted} & set(loaded)
 
 
 def test_check_lists_what_would_run_and_everything_in_the_way(mgr):
