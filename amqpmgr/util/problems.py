@@ -48,6 +48,7 @@ class WarningCode(StrEnum):
     STRAY_MESSAGES = "stray_messages"
     CONSUMER_TIMEOUT = "consumer_timeout"
     EARLY_DELIVERY = "early_delivery"
+    OUTDATED_WORKERS = "outdated_workers"
     WEB_FAILING = "web_failing"
     FLEET_NODE_LOST = "fleet_node_lost"
     FLEET_MESSAGES_IGNORED = "fleet_messages_ignored"

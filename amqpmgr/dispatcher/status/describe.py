@@ -78,6 +78,7 @@ class Status:
             *find.of_consumption(self._conditions, None if is_everything else named),
             *find.of_queues(figures),
             *find.of_workers(described),
+            *find.of_releases(processes),
         ]
         on_broker = (p for p in config.programs.values() if config.is_on_broker(p))
         brokers = {program.broker for program in on_broker if program.name in named}

@@ -1,11 +1,13 @@
 """Finds the problems of the selected processes and queues. Each service reports its own."""
 
+import re
 import shlex
 import time
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from amqpmgr import __version__
 from amqpmgr.config.model import Config
 from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.alerts.conditions import Conditions
@@ -111,6 +113,35 @@ def of_workers(described: Iterable[Mapping[str, Any]]) -> list[Problem]:
                 {"program": program, "seconds": early},
             )
     return list(found.values())
+
+
+def of_releases(processes: Iterable[Process]) -> Iterator[Problem]:
+    """Yields a warning for each program with workers of an older release than the daemon's."""
+    outdated = defaultdict(list)
+    for process in processes:
+        if process.program.is_worker and process.report and _is_older(process.stat("version")):
+            outdated[process.program.name].append(process)
+    for program, workers in outdated.items():
+        if not (count := sum(worker.is_live for worker in workers)):
+            continue  # they are already being replaced
+        launch, advice = workers[0].launch, _command("restart", program)
+        if launch.program.python or "PYTHONPATH" in launch.environment:
+            # The workers may come from another installation, which a restart would load again.
+            advice = f"upgrade the amqpmgr that {launch.argv[0]} imports for it, then {advice}"
+        summary = f"{program}: {_count(count, 'worker')} of a release older than {__version__}"
+        parameters: dict[str, Any] = {"program": program, "count": count}
+        yield Problem(WarningCode.OUTDATED_WORKERS, summary, parameters, advice)
+
+
+def _is_older(version: object) -> bool:
+    """Whether a reported version is below the daemon's. Workers of 0.1 report none."""
+    if version == __version__:
+        return False
+    return not isinstance(version, str) or _release(version) < _release(__version__)
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"[0-9]{1,9}", version)[:3]]
 
 
 def _may_recover_with_broker(process: Process) -> bool:
