@@ -25,7 +25,6 @@ from amqpmgr.dispatcher.logs.own_logs import NOTICE
 from amqpmgr.dispatcher.logs.tails import Tails
 from amqpmgr.dispatcher.status.describe import describe
 from amqpmgr.dispatcher.supervisor.process import Process
-from amqpmgr.dispatcher.supervisor.scaling import add_running, pinned_size, scale
 from amqpmgr.dispatcher.supervisor.selection import Selection, choose
 from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
 from amqpmgr.util.errors import Error, UsageError, cause, suggest
@@ -85,7 +84,7 @@ class Commands:
     @handles("start")
     async def _start(self, caller: Caller, targets: list[str]) -> Json:
         members = self._members("start", targets, caller)
-        idle = [member for member in members if not member.is_live or member.streak.quick]
+        idle = [member for member in members if not member.is_live or member.failures.quick]
         self._table.start(idle, caller.name)
         return self._result(members, failures("start", await await_starts(idle)))
 
@@ -127,7 +126,7 @@ class Commands:
         for pool in pools:
             self._table.pin(pool)
         ordered = sorted(pools, key=lambda pool: pool.serial)
-        added = [new for pool in ordered for new in add_running(self._table, pool, 1, caller.name)]
+        added = [new for pool in ordered for new in self._table.add_running(pool, 1, caller.name)]
         return self._result(added, failures("start", await await_starts(added)))
 
     @handles("scale")
@@ -142,12 +141,12 @@ class Commands:
         if not in_group and program not in programs:
             raise _no_program(program, programs)
         pools = (pool for name in in_group or [program] for pool in table.pools[name])
-        sizes = {pool: pinned_size(pool, wanted) for pool in pools}
+        sizes = {pool: pool.pinned_size(wanted) for pool in pools}
         table.require_room((p.program, p.queues, n - len(p.members)) for p, n in sizes.items())
         self._log_command(f"scale to {count}", [program], caller)
         for pool in sizes:
             table.pin(pool, not is_auto)
-        changes = [scale(table, pool, size, caller.name) for pool, size in sizes.items()]
+        changes = [table.scale(pool, size, caller.name) for pool, size in sizes.items()]
         starts = await_starts(process for started, _ in changes for process in started)
         await _stopped(process for _, retired in changes for process in retired)
         members = [member for pool in sizes for member in pool.members.values()]

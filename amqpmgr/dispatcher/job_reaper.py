@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _INTERVAL = 5.0
 _JUMP = 60.0
-_JUMP_IS_BELIEVED_AFTER = 3600.0
+_TRUST_JUMP_AFTER = 3600.0
 
 
 class CautiousClock:
@@ -35,7 +35,7 @@ class CautiousClock:
     def now(self) -> float:
         wall, monotonic = time.time(), time.monotonic()
         elapsed = monotonic - self._monotonic
-        if wall > self._wall + elapsed + _JUMP and elapsed < _JUMP_IS_BELIEVED_AFTER:
+        if wall > self._wall + elapsed + _JUMP and elapsed < _TRUST_JUMP_AFTER:
             return self._wall + elapsed
         self._wall, self._monotonic = wall, monotonic
         return wall
@@ -69,7 +69,7 @@ class JobReaper(Service):
             store = config.destinations.store
             if store and store.exists():
                 try:
-                    await self._admin_executor.do(partial(_tidy, dead, config.jobs.keep, now))
+                    await self._admin_executor.do(partial(_reap, dead, config.jobs.keep, now))
                     self._error = None
                 except Error as error:  # the leases of the dead end by themselves
                     self._error = str(error)
@@ -85,7 +85,7 @@ class JobReaper(Service):
             self._has_work.set()
 
 
-def _tidy(dead: list[str], keep: float, now: float, admin: "Admin") -> None:
+def _reap(dead: list[str], keep: float, now: float, admin: "Admin") -> None:
     from amqpmgr.jobs.repository import lease_of
 
     repository = admin.jobs.repository

@@ -35,7 +35,7 @@ async def _serve(config: Config, announce: Announce | None) -> int:
         first_starts = asyncio.create_task(dispatcher.start())
         _handle_signals(dispatcher)
         await dispatcher.web.until_announced()  # so that supervisorctl works as soon as we say so
-        _tell_systemd("READY=1")
+        _notify_systemd("READY=1")
         if url := dispatcher.web.announcement().url:
             log.info("the console is at %s; for a sign-in link: amqpmgr web --link", url)
         finished = asyncio.create_task(dispatcher.finished.wait())
@@ -51,7 +51,7 @@ async def _serve(config: Config, announce: Announce | None) -> int:
                 errors.append("the daemon is exiting, since a process is fatal (exit_on_fatal)")
             announce({"errors": errors, "notes": outcome.notes if outcome else []})
         await finished
-        _tell_systemd("STOPPING=1")
+        _notify_systemd("STOPPING=1")
         await dispatcher.stop()
     return dispatcher.exit_code
 
@@ -94,16 +94,16 @@ def _handle_signals(dispatcher: Dispatcher) -> None:
 
 def _reap_orphans(table: Table) -> None:
     """As pid 1 we inherit every orphan. Our own children keep their exit status."""
-    ours = {process.pid: process.child for process in table.processes}
+    children = {process.pid: process.child for process in table.processes}
     with suppress(ChildProcessError):
         while found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            if child := ours.pop(found.si_pid, None):
+            if child := children.pop(found.si_pid, None):
                 child.collect_status()
             else:
                 os.waitpid(found.si_pid, 0)
 
 
-def _tell_systemd(message: str) -> None:
+def _notify_systemd(message: str) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
             connection.setblocking(False)

@@ -32,7 +32,7 @@ class WebProcess(Service):
         self._files = WebFiles(config.common.state_dir)
         self._is_wanted = config.web.enabled or bool(config.http_servers)
         self._popen: subprocess.Popen[bytes] | None = None
-        self._last_words = ""
+        self._last_output = ""
         self._has_tried = False
 
     def start(self) -> None:
@@ -45,7 +45,7 @@ class WebProcess(Service):
         if found := self._files.announcement():
             return found
         is_down = self._is_wanted and self._has_tried
-        return Announcement(None, (f"the web process is down: {self._last_words}",) * is_down)
+        return Announcement(None, (f"the web process is down: {self._last_output}",) * is_down)
 
     async def until_announced(self) -> None:
         deadline = time.monotonic() + _START_TIMEOUT
@@ -56,7 +56,7 @@ class WebProcess(Service):
             await asyncio.sleep(0.05)
 
     async def _keep_running(self) -> None:
-        await self._stop_holder()  # one that outlived the last dispatcher may run older code
+        await self._stop_leftover()  # one that outlived the last dispatcher may run older code
         delay = 0.0
         while self._is_wanted:
             began = time.monotonic()
@@ -71,7 +71,7 @@ class WebProcess(Service):
         self._is_wanted = False
         if popen := self._popen:
             with suppress(ProcessLookupError):  # as pid 1, we may have reaped it as an orphan
-                await _end(os.pidfd_open(popen.pid))
+                await _terminate(os.pidfd_open(popen.pid))
 
     async def _run_once(self) -> None:
         reading, writing = os.pipe()
@@ -94,7 +94,7 @@ class WebProcess(Service):
             if self._is_wanted:
                 log.error("the web process ended with status %d, and will be started again", status)
         except OSError as error:
-            self._last_words = str(error)
+            self._last_output = str(error)
             log.error("cannot start the web process: %s", error)
         finally:
             loop.remove_reader(reading)
@@ -104,15 +104,15 @@ class WebProcess(Service):
     def _log_output(self, descriptor: int) -> None:
         lines = os.read(descriptor, 64 * 1024).decode(errors="replace").splitlines()
         log.warning("web: %s", "\n".join(map(printable, lines)))
-        self._last_words = printable(lines[-1])
+        self._last_output = printable(lines[-1])
 
-    async def _stop_holder(self) -> None:
+    async def _stop_leftover(self) -> None:
         with suppress(OSError):
             if holder := files.lock_holder(self._files.supervised_lock):
                 pidfd = os.pidfd_open(holder[0])
                 # Asked again, since only then is the pidfd known to be that process's.
                 if files.lock_holder(self._files.supervised_lock) == holder:
-                    await _end(pidfd)
+                    await _terminate(pidfd)
                 else:
                     os.close(pidfd)
 
@@ -126,7 +126,7 @@ async def _exit_of(pidfd: int) -> None:
         loop.remove_reader(pidfd)
 
 
-async def _end(pidfd: int) -> None:
+async def _terminate(pidfd: int) -> None:
     """Closes the pidfd too."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         with suppress(ProcessLookupError, TimeoutError):

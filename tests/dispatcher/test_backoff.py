@@ -10,12 +10,14 @@ from amqpmgr.dispatcher.supervisor.backoff import FailureCount, after_exit
 
 
 def run(endings, **settings):
-    program, streak, decisions = Program(**settings), FailureCount(), []
+    program, failures, decisions = Program(**settings), FailureCount(), []
     for status, lifetime in endings:
         had_started = lifetime >= program.startsecs
         ending = ExitInfo(status, lifetime)
-        decisions.append(after_exit(program, ending, had_started, streak, random.Random(streak[0])))
-        streak = decisions[-1].streak
+        decisions.append(
+            after_exit(program, ending, had_started, failures, random.Random(failures[0]))
+        )
+        failures = decisions[-1].failures
     return decisions
 
 
@@ -62,9 +64,9 @@ def test_the_rules(settings, endings, states):
 
 
 def test_crashes_are_a_loop_when_they_are_quick_or_close_together():
-    assert run([(1, 0.1)])[-1].streak.is_loop(uptime=0)
-    assert not run([(0, 0.1)] * 9)[-1].streak.is_loop(uptime=0)
-    assert not run([(1, 5)] * 2)[-1].streak.is_loop(uptime=0)
-    assert not run([(1, 60)] * 9)[-1].streak.is_loop(uptime=0)
-    streak = run([(1, 5)] * 3)[-1].streak
-    assert (streak.is_loop(uptime=5), streak.is_loop(uptime=31)) == (True, False)
+    assert run([(1, 0.1)])[-1].failures.is_loop(uptime=0)
+    assert not run([(0, 0.1)] * 9)[-1].failures.is_loop(uptime=0)
+    assert not run([(1, 5)] * 2)[-1].failures.is_loop(uptime=0)
+    assert not run([(1, 60)] * 9)[-1].failures.is_loop(uptime=0)
+    failures = run([(1, 5)] * 3)[-1].failures
+    assert (failures.is_loop(uptime=5), failures.is_loop(uptime=31)) == (True, False)

@@ -17,8 +17,7 @@ from amqpmgr.dispatcher.monitor.queue_figures import QueueFigures
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.monitor.queue_state import QueueState
 from amqpmgr.dispatcher.service import Service
-from amqpmgr.dispatcher.supervisor.health import health
-from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.process import Process, health
 from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.util.problems import ErrorCode, Problem, WarningCode
 

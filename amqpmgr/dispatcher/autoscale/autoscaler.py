@@ -14,11 +14,9 @@ from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.deploy.restart import Restarter
 from amqpmgr.dispatcher.fleet.state import FleetState
 from amqpmgr.dispatcher.monitor.queue_state import QueueState
-from amqpmgr.dispatcher.supervisor.health import health
 from amqpmgr.dispatcher.supervisor.pool import Pool
-from amqpmgr.dispatcher.supervisor.process import Process
-from amqpmgr.dispatcher.supervisor.scaling import add_running, keeping_order
-from amqpmgr.dispatcher.supervisor.table import Table
+from amqpmgr.dispatcher.supervisor.process import Process, health
+from amqpmgr.dispatcher.supervisor.table import Table, keeping_order
 from amqpmgr.util import procfs
 from amqpmgr.util.errors import Error
 
@@ -248,7 +246,7 @@ class Autoscaler:
         self._memory_left = (self._memory_left or 0) - count * _memory_of_one(pool)
         self._tell(scaled, scaled.size + count, reason)
         table.start(exited, _BY)
-        add_running(table, pool, count - len(exited), _BY)
+        table.add_running(pool, count - len(exited), _BY)
 
     def _shrink(self, scaled: _Scaled, size: int, reason: str, now: float) -> int:
         """Returns how many go."""

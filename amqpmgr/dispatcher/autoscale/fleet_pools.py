@@ -92,7 +92,7 @@ class FleetPools:
 
     def look(self) -> None:
         self._others = defaultdict(list)
-        for node, parts in self._fleet.heard(_TOPIC):
+        for node, parts in self._fleet.of_other_nodes(_TOPIC):
             for key, fields in parts.items():
                 self._others[key].append(Part.from_json(node, fields))
 
@@ -105,7 +105,7 @@ class FleetPools:
         if part and self._fleet.is_fleet:
             self._own[pool] = part
         if (before and before[:-1]) != (part and part[:-1]):
-            self._fleet.hurry()
+            self._fleet.broadcast_soon()
 
     def _parts(self) -> dict[str, Any]:
         pools = [pool for pool in self._table.all_pools() if pool.bounds]

@@ -112,7 +112,7 @@ class Scheduler(Service):
         self._errors: dict[str, str] = {}
         self._fleet = fleet
         fleet.share(_TOPIC, self._shared_places)
-        fleet.listen(_TOPIC, self._follow_peer)
+        fleet.subscribe(_TOPIC, self._follow_peer)
 
     def restore(self, saved: Saved) -> None:
         for name, fields in saved.entries["cron"].items():
@@ -297,7 +297,7 @@ class Scheduler(Service):
         )
         now = time.time()
         if cron.scope == "once":
-            self._fleet.hurry()
+            self._fleet.broadcast_soon()
         events = self._context.events
         if is_new:
             place.last_run, place.last_job, place.skips = round(now, 3), found, 0

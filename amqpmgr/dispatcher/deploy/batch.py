@@ -44,7 +44,7 @@ class RestartBatch:
         if not old:
             return
         # Some consumers exit cleanly after every few messages; for any other, an exit is a fault.
-        may_exit = any(member.streak.quick and not member.streak.crashes for member in old)
+        may_exit = any(member.failures.quick and not member.failures.crashes for member in old)
         new = self._start(old)
         starts = await_starts(new)
         is_seen = must_subscribe and await self._watch(new, starts)
@@ -128,7 +128,7 @@ def _says_subscribed(process: Process) -> bool | None:
 
 
 def _lapse(process: Process, may_exit: bool) -> str:
-    if process.exit_info and (process.streak.crashes or not may_exit):
+    if process.exit_info and (process.failures.crashes or not may_exit):
         return process.exit_info.explained()
     return ""
 

@@ -14,7 +14,7 @@ def start_outcome(process: Process) -> str | None:
     if not process.wanted:
         return ""
     if process.exit_info and not process.child:
-        is_failure = process.streak.crashes or process.state == State.FATAL
+        is_failure = process.failures.crashes or process.state == State.FATAL
         return process.exit_info.explained() if is_failure else ""
     if process.stat("refused"):  # unlike an outage, that will not pass by itself
         return printable(str(process.stat("trouble")))

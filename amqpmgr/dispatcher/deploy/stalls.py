@@ -57,7 +57,7 @@ def examine(process: Process, now: float) -> Finding | None:
         return None
     patience = max(limit, program.timeout)
     silence = max(patience, _SHORTEST_SILENCE)  # a handler that keeps the GIL stops the reports
-    if program.is_worker and liveness.was_subscribed and now - liveness.heard_at > silence:
+    if program.is_worker and liveness.was_subscribed and now - liveness.reported_at > silence:
         return Finding("stalled", f"it has not reported for over {silence:g} s")
     for queue, since in liveness.lost_since.items():
         if now - since > limit:

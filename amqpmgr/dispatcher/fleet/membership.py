@@ -63,7 +63,7 @@ class Membership(Service):
         return await self._execute_here(request, caller)
 
     def _describe(self) -> Json:
-        self.nodes.tell_changes()
+        self.nodes.log_changes()
         return {"facts": self.nodes.own_facts(), "work": self.fleet.shared()}
 
 

@@ -12,7 +12,7 @@ from amqpmgr.config.advice import NEEDS_REDIS, uses_jobs
 from amqpmgr.control.protocol import Json, State
 from amqpmgr.control.status_text import moment, span
 from amqpmgr.dispatcher.context import Context
-from amqpmgr.dispatcher.supervisor.health import health
+from amqpmgr.dispatcher.supervisor.process import health
 from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.fleet.member import Member
 from amqpmgr.fleet.roster import Peer
@@ -20,8 +20,8 @@ from amqpmgr.util import procfs
 from amqpmgr.util.errors import Error, suggest
 from amqpmgr.util.problems import ErrorCode, Problem, WarningCode
 
-_JOINING_TAKES = 7.0
-_SKEW_WORTH_TELLING = 10.0
+_JOIN_TIMEOUT = 7.0
+_MAX_CLOCK_SKEW = 10.0
 
 
 class Nodes:
@@ -31,7 +31,7 @@ class Nodes:
         self._member = member
         self._roster = member.roster
         self._began_at = time.monotonic()
-        self._told: dict[str, str] = {}  # each node's last state in the events
+        self._logged_states: dict[str, str] = {}  # each node's last state in the events
 
     def own_facts(self) -> Json:
         members = [m for pool in self._table.all_pools() for m in pool.members.values()]
@@ -82,10 +82,10 @@ class Nodes:
         config, now = self._context.config, time.monotonic()
         if isolation := self.isolation():
             yield Problem(ErrorCode.FLEET_UNREACHABLE, isolation)
-        places = defaultdict(list)
+        locations = defaultdict(list)
         for twin in self._roster.duplicates(now):
-            places[twin.name].append("pid {pid} on {host}".format_map(twin.beat["facts"]))
-        for name, where in places.items():
+            locations[twin.name].append("pid {pid} on {host}".format_map(twin.beat["facts"]))
+        for name, where in locations.items():
             summary = f"{len(where)} nodes are named {name}: {' and '.join(where)}"
             advice = "give each its own node in [common]"
             yield Problem(ErrorCode.FLEET_DUPLICATE_NODE, summary, {"node": name}, advice)
@@ -95,7 +95,7 @@ class Nodes:
 
     def isolation(self) -> str | None:
         roster, now = self._roster, time.monotonic()
-        is_joining = not roster.me and now - self._began_at < _JOINING_TAKES
+        is_joining = not roster.me and now - self._began_at < _JOIN_TIMEOUT
         if not self._member.trouble and (roster.is_connected(now) or is_joining):
             return None
         since = f" since {moment(_last_seen(roster.me))}" if roster.me else ""
@@ -124,7 +124,7 @@ class Nodes:
         for warning in self._member.warnings:
             yield Problem(WarningCode.FLEET_MESSAGES_IGNORED, warning)
         for peer in self._roster.up(time.monotonic()):
-            if abs(skew := peer.beat["time"] - _last_seen(peer)) > _SKEW_WORTH_TELLING:
+            if abs(skew := peer.beat["time"] - _last_seen(peer)) > _MAX_CLOCK_SKEW:
                 way = "ahead of" if skew > 0 else "behind"
                 summary = f"the clock of {peer.name} is {span(abs(skew))} {way} this node's"
                 yield Problem(WarningCode.FLEET_CLOCK_SKEW, summary, {"node": peer.name})
@@ -148,17 +148,17 @@ class Nodes:
             raise Error(f"cannot forget {name}: it is up")
         self._roster.forget(absent)
 
-    def tell_changes(self) -> None:
+    def log_changes(self) -> None:
         roster, now = self._roster, time.monotonic()
         if not roster.is_complete(now):
             return
         states = {peer.name: peer.state(now) for peer in roster.listed()}
         for name, state in states.items():
-            if self._told and state != self._told.get(name):
+            if self._logged_states and state != self._logged_states.get(name):
                 level = logging.WARNING if state == "lost" else logging.INFO
                 text = "has left" if state == "left" else f"is {state}"
                 self._context.events.emit(f"node_{state}", name, text, level=level)
-        self._told = states
+        self._logged_states = states
 
 
 def absence(peer: Peer) -> str:

@@ -31,16 +31,16 @@ class FleetState:
     def shared(self) -> Json:
         return {topic: source() for topic, source in self._sources.items()}
 
-    def hurry(self) -> None:
+    def broadcast_soon(self) -> None:
         """What is shared has changed, and the others should not wait for the next beat."""
         if self._member:
             self._member.beat_soon()
 
-    def listen(self, topic: str, hear: Callable[[Json], None]) -> None:
+    def subscribe(self, topic: str, on_update: Callable[[Json], None]) -> None:
         if self._member:
-            self._member.beat_observers.append(lambda beat: hear(beat["work"].get(topic, {})))
+            self._member.beat_observers.append(lambda beat: on_update(beat["work"].get(topic, {})))
 
-    def heard(self, topic: str) -> list[tuple[str, Json]]:
+    def of_other_nodes(self, topic: str) -> list[tuple[str, Json]]:
         """From each other node that is up, with its name."""
         if not self._member:
             return []

@@ -63,7 +63,7 @@ class OutageTracker:
             waiting = [p for p in waiting if p.program.broker == self._broker]
             events.emit("broker_back", name, f"is back; {len(waiting)} in back-off start now")
             for process in waiting:
-                process.hurry(random.uniform(0, _SPREAD))
+                process.shorten_backoff(random.uniform(0, _SPREAD))
 
     @property
     def summary(self) -> str | None:
@@ -162,7 +162,7 @@ class QueueMonitor(Service):
         if not (queue := self.queues.get(name)) or not (depth := queue.watcher.depth(name)):
             return False
         ours = queue.subscribers.seen - queue.subscribers.lost | {process.child for process in new}
-        heard = (*self._fleet.heard(_TOPIC), *self._fleet.heard(_ARRIVING))
+        heard = (*self._fleet.of_other_nodes(_TOPIC), *self._fleet.of_other_nodes(_ARRIVING))
         theirs: int = sum(counts.get(name, 0) for _, counts in heard)
         return depth.consumers >= len(ours) + theirs - spared
 
@@ -183,7 +183,7 @@ class QueueMonitor(Service):
         child = process.child
         if child and process.queues and _is_new(process, child) and self._is_counted(process):
             self._newcomers[process] = child
-            self._fleet.hurry()
+            self._fleet.broadcast_soon()
             self._is_awaited.set()
 
     async def _count_consumers(self, due: Collection[QueueState]) -> list[QueueState]:
@@ -202,7 +202,7 @@ class QueueMonitor(Service):
         ]
         for queue in due:
             queue.was_polled = True
-        remote_consumers = [counts for _, counts in self._fleet.heard(_TOPIC) if counts]
+        remote_consumers = [counts for _, counts in self._fleet.of_other_nodes(_TOPIC) if counts]
         for queue in polled:
             queue.depth = queue.watcher.depth(queue.name)
             if isinstance(queue.subscribers, SharedSubscriberTracker):

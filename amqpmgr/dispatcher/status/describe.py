@@ -15,9 +15,8 @@ from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.monitor.queue_state import traffic
 from amqpmgr.dispatcher.service import Services
 from amqpmgr.dispatcher.status import problems as find
-from amqpmgr.dispatcher.supervisor.health import health
 from amqpmgr.dispatcher.supervisor.pool import Pool
-from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.process import Process, health
 from amqpmgr.dispatcher.supervisor.selection import Selection
 from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.util.problems import to_status

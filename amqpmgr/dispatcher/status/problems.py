@@ -13,8 +13,7 @@ from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.alerts.conditions import Conditions
 from amqpmgr.dispatcher.monitor.queue_figures import QueueFigures
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
-from amqpmgr.dispatcher.supervisor.health import health
-from amqpmgr.dispatcher.supervisor.process import Process
+from amqpmgr.dispatcher.supervisor.process import Process, health
 from amqpmgr.util.problems import TRY_CHECK, ErrorCode, Problem, WarningCode
 
 

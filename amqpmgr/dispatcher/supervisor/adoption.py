@@ -44,25 +44,27 @@ class Adoption:
             process = self._process(int(key), fields, children.get(int(key)))
             lineages[process.lineage].append((process, fields))
         dead, retired = [], []
-        for family in lineages.values():
-            keeper = _keeper([p for p, fields in family if fields["pool"] in pools], children)
-            for process, fields in family:
+        for processes in lineages.values():
+            member = _choose_member(
+                [p for p, fields in processes if fields["pool"] in pools], children
+            )
+            for process, fields in processes:
                 child = children.get(process.serial)
-                if process is not keeper and not child:
+                if process is not member and not child:
                     continue
-                process.is_retired = process is not keeper
-                process.wanted &= process is keeper
+                process.is_retired = process is not member
+                process.wanted &= process is member
                 pool = pools.get(fields["pool"]) or Pool(0, process.program, process.queues, None)
-                self._table.enrol(process, pool)
+                self._table.register(process, pool)
                 if child:
                     process.liveness.was_subscribed = fields.get("subscribed", False)
                     process.adopt(child)
                     retired += [] if process.wanted else [process]
                 elif fields["ended"] and saved.is_this_boot:
                     state, status, error = fields["ended"]
-                    process.rest(State(state), ExitInfo(status, 0, error=error))
+                    process.restore_exit(State(state), ExitInfo(status, 0, error=error))
                 elif saved.is_this_boot and process.serial in has_run and _is_one_shot(process):
-                    process.rest(State.EXITED, ExitInfo(None, 0))
+                    process.restore_exit(State.EXITED, ExitInfo(None, 0))
                 elif process.wanted:
                     process.restarts += 1
                     dead.append(process)
@@ -171,14 +173,14 @@ def _is_one_shot(process: Process) -> bool:
     return process.wanted and process.program.autorestart == "false"
 
 
-def _keeper(family: list[Process], children: dict[int, Child]) -> Process | None:
+def _choose_member(processes: list[Process], children: dict[int, Child]) -> Process | None:
     """Of a half-replaced pair the old one stays, unless it is dead or was told to stop."""
 
     def preference(process: Process) -> tuple[bool, int]:
         child = children.get(process.serial)
         return not child or child.record.kill_at is not None, process.serial
 
-    return min((p for p in family if not p.is_retired), key=preference, default=None)
+    return min((p for p in processes if not p.is_retired), key=preference, default=None)
 
 
 def _holders(spawner: Spawner, records: list[ChildRecord]) -> list[tuple[ChildRecord, procfs.Stat]]:

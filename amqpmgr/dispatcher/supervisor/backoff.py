@@ -28,7 +28,7 @@ class FailureCount(NamedTuple):
 
 class Decision(NamedTuple):
     state: str  # starting (at once), backoff, exited or fatal
-    streak: FailureCount
+    failures: FailureCount
     delay: float = 0.0
 
 
@@ -36,26 +36,28 @@ def after_exit(
     program: Program,
     exit_info: ExitInfo,
     had_started: bool,
-    streak: FailureCount,
-    chance: random.Random,
+    failures: FailureCount,
+    jitter: random.Random,
 ) -> Decision:
     is_expected = exit_info.status in program.exitcodes
     # With a limit on retries, even a clean exit before `startsecs` is a failed start.
     retries = None if had_started else program.startretries
     is_crash = retries is not None or not is_expected
-    streak = FailureCount(
-        quick=streak.quick + 1 if exit_info.lifetime < program.min_uptime else 0,
-        crashes=(streak.crashes if exit_info.lifetime < STEADY_AFTER else 0) + 1 if is_crash else 0,
+    failures = FailureCount(
+        quick=failures.quick + 1 if exit_info.lifetime < program.min_uptime else 0,
+        crashes=(failures.crashes if exit_info.lifetime < STEADY_AFTER else 0) + 1
+        if is_crash
+        else 0,
     )
     if retries is not None:
-        if streak.quick > retries:
-            return Decision("fatal", streak)
+        if failures.quick > retries:
+            return Decision("fatal", failures)
     elif program.autorestart == "false" or (program.autorestart == "unexpected" and is_expected):
-        return Decision("fatal" if exit_info.error else "exited", streak)
-    if not streak.quick:
-        return Decision("starting", streak)
+        return Decision("fatal" if exit_info.error else "exited", failures)
+    if not failures.quick:
+        return Decision("starting", failures)
     # A long run of clean exits must not make the first crash wait the longest.
-    count = min(streak.quick, streak.crashes or streak.quick, 20)
+    count = min(failures.quick, failures.crashes or failures.quick, 20)
     cap = MAX_DELAY_AFTER_EXPECTED_EXIT if is_expected else MAX_DELAY
-    delay = min(FIRST_DELAY * 2 ** (count - 1), cap) * chance.uniform(0.5, 1)
-    return Decision("backoff", streak, delay)
+    delay = min(FIRST_DELAY * 2 ** (count - 1), cap) * jitter.uniform(0.5, 1)
+    return Decision("backoff", failures, delay)

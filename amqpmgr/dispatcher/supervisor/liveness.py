@@ -17,14 +17,14 @@ class Liveness:
     was_subscribed: bool = False
     was_listed: bool = False  # as a consumer, by the management API
     lost_since: dict[str, float] = field(default_factory=dict)  # its subscription, by queue
-    heard_at: float = field(default_factory=time.monotonic)
+    reported_at: float = field(default_factory=time.monotonic)
     is_holding: bool = False  # unacknowledged messages
     progress: object = None  # anything that changes when it finishes a message
     progressed_at: float = field(default_factory=time.monotonic)
     finding: Finding | None = None
 
     def note_report(self, report: Report) -> None:
-        now = self.heard_at = time.monotonic()
+        now = self.reported_at = time.monotonic()
         self.was_subscribed |= report.stats.get("subscribed") is True
         if report.event in ("busy", "idle"):
             # With no count to go by, any report may be of another message.
@@ -50,4 +50,4 @@ class Liveness:
 
     def restart_clocks(self, now: float) -> None:
         self.lost_since, self.finding = {}, None
-        self.heard_at = self.progressed_at = now
+        self.reported_at = self.progressed_at = now

@@ -29,6 +29,13 @@ class Pool:
         least, most = program.bounds
         return min(max(len(self.members), least), most)
 
+    def pinned_size(self, count: int | None) -> int:
+        """Returns the size that `scale` should give the pool. A `count` of None means `auto`."""
+        is_stopped = not any(member.wanted for member in self.members.values())
+        if self.numprocs is None and (count is None or is_stopped):
+            return 0  # a pool that only a hand edit made is never revived
+        return self.configured_size(self.program) if count is None else count
+
     def __str__(self) -> str:
         if self.program.duplicate > 1 or self.numprocs is None:
             return f"{self.program.name} on {','.join(self.queues)}"

@@ -26,7 +26,7 @@ from amqpmgr.util.errors import Error
 
 T = TypeVar("T")
 
-_chance = random.Random()
+_jitter = random.Random()
 
 
 class Host(Protocol):
@@ -58,14 +58,14 @@ class Process:
         self.state = State.STOPPED
         self.child: Child | None = None
         self.restarts = 0
-        self.streak = FailureCount()
+        self.failures = FailureCount()
         self.exit_info: ExitInfo | None = None  # of its last child
         self.last_exit: tuple[int, int | None] | None = None  # its time and status, even if asked
         self.is_proven = False  # its child has lived the proving time
         self.report: Report | None = None  # its child's last event, with the last stats
         self.liveness = Liveness()
         self._host = host
-        self._asked_by: str | None = None
+        self._requested_by: str | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._waiters: list[tuple[Callable[[Process], Any], asyncio.Future[Any]]] = []
 
@@ -103,16 +103,16 @@ class Process:
 
     def start(self, by: str | None = None) -> None:
         """One that is still stopping starts when that is done."""
-        self.wanted, self._asked_by = True, by
+        self.wanted, self._requested_by = True, by
         if self.child or self.state == State.STARTING:
             self._changed()
         else:
-            self.streak, self.exit_info = FailureCount(), None
+            self.failures, self.exit_info = FailureCount(), None
             self._queue_start()
 
     def stop(self, by: str | None = None) -> None:
         """Only says what is wanted, so that the caller can order the `drain` of many."""
-        self.wanted, self._asked_by, self.stopped_at = False, by, time.monotonic()
+        self.wanted, self._requested_by, self.stopped_at = False, by, time.monotonic()
         if self.child:
             self._changed()
         else:
@@ -121,16 +121,19 @@ class Process:
     def drain(self) -> None:
         """Asks its child to stop. If the process is wanted, another child follows."""
         if self.child and self.state != State.STOPPING:
-            self.streak, self.exit_info = FailureCount(), None  # they say nothing of the next child
+            self.failures, self.exit_info = (
+                FailureCount(),
+                None,
+            )  # they say nothing of the next child
             left = self.child.ask_to_stop()
             name = signal_name(self.child.record.stop_signal)
             self._enter(State.STOPPING, f"stopping pid {self.pid} with {name}")
             self._set_timer(left, self.on_overdue)
 
-    def hurry(self, delay: float) -> None:
+    def shorten_backoff(self, delay: float) -> None:
         """Cuts its back-off short, and the next one too, since the cause has been mended."""
         if self.state == State.BACKOFF and self._timer:
-            self.streak = FailureCount(min(self.streak.quick, 1), min(self.streak.crashes, 1))
+            self.failures = FailureCount(min(self.failures.quick, 1), min(self.failures.crashes, 1))
             left = self._timer.when() - asyncio.get_running_loop().time()
             self._timer.cancel()
             self._set_timer(min(delay, left), self._on_retry)
@@ -148,11 +151,11 @@ class Process:
         if self.child:
             self.child.leave_running()
 
-    def rest(self, state: State, exit_info: ExitInfo) -> None:
+    def restore_exit(self, state: State, exit_info: ExitInfo) -> None:
         """Takes up an `exited` or `fatal` state that an earlier dispatcher had reached."""
         self.exit_info = exit_info
         is_crash = state == State.FATAL or exit_info.status not in self.program.exitcodes
-        self.streak = FailureCount(crashes=int(is_crash))
+        self.failures = FailureCount(crashes=int(is_crash))
         self._enter(state, None)
 
     def until(self, outcome: Callable[["Process"], T | None]) -> asyncio.Future[T]:
@@ -162,13 +165,13 @@ class Process:
         self._wake_waiters()
         return future
 
-    def on_turn(self) -> None:
+    def spawn(self) -> None:
         if self.child or self.state != State.STARTING:  # it was stopped while it waited
             return
         try:
             child = self._host.spawn(self)
         except Error as error:
-            self._on_unasked_end(ExitInfo(None, 0, error=str(error)), "cannot start")
+            self._on_unexpected_exit(ExitInfo(None, 0, error=str(error)), "cannot start")
         else:
             self._attach(child, f"started as pid {child.record.pid}")
 
@@ -181,9 +184,9 @@ class Process:
         self.liveness = Liveness()
         self.last_exit = round(time.time()), exit_info.status
         if self.wanted and self.state != State.STOPPING:
-            self._on_unasked_end(exit_info, f"pid {pid} ended after {exit_info.lifetime:.1f} s")
+            self._on_unexpected_exit(exit_info, f"pid {pid} ended after {exit_info.lifetime:.1f} s")
             return
-        self.streak, self.exit_info = FailureCount(), None
+        self.failures, self.exit_info = FailureCount(), None
         self._enter(State.STOPPED, f"pid {pid} stopped: {exit_info}")
         if self.wanted:
             self.restarts += 1
@@ -199,24 +202,24 @@ class Process:
         self._host.emit_event("killed", self.name, text, None, logging.WARNING)
         self.child.kill()
 
-    def _on_unasked_end(self, exit_info: ExitInfo, what: str) -> None:
+    def _on_unexpected_exit(self, exit_info: ExitInfo, what: str) -> None:
         had_started = self.state == State.RUNNING or exit_info.lifetime > self.program.startsecs
-        decision = after_exit(self.program, exit_info, had_started, self.streak, _chance)
-        self.exit_info, self.streak, self._asked_by = exit_info, decision.streak, None
+        decision = after_exit(self.program, exit_info, had_started, self.failures, _jitter)
+        self.exit_info, self.failures, self._requested_by = exit_info, decision.failures, None
         state = State(decision.state)
-        sequel = {
+        next_step = {
             State.STARTING: "starting another",
             State.BACKOFF: f"next try in {decision.delay:.1f} s",
             State.EXITED: "it is not to be restarted",
             State.FATAL: "giving up",
         }[state]
-        if self.streak.crashes:
+        if self.failures.crashes:
             self._host.counters.crashes[self.program.name] += 1
             self._enter(
-                state, f"{what}; {sequel}: {exit_info.explained()}", logging.ERROR, "exited"
+                state, f"{what}; {next_step}: {exit_info.explained()}", logging.ERROR, "exited"
             )
         else:
-            self._enter(state, f"{what}; {sequel}: {exit_info}", kind="exited")
+            self._enter(state, f"{what}; {next_step}: {exit_info}", kind="exited")
         if self.state == State.STARTING:
             self._on_retry()
         elif self.state == State.BACKOFF:
@@ -236,8 +239,8 @@ class Process:
 
     def _on_proven(self) -> None:
         self.is_proven = True
-        if self.streak.quick:  # it could not start, and now it can; later crashes count afresh
-            self.streak = FailureCount()
+        if self.failures.quick:  # it could not start, and now it can; later crashes count afresh
+            self.failures = FailureCount()
         self._changed()
 
     def _on_report(self, report: Report) -> None:
@@ -273,7 +276,7 @@ class Process:
         child.watch(self.on_exit)
         self._host.report_router.expect(child.record.secret, self.name, self._on_report)
         self._enter(State.STARTING, text, kind="started")
-        self._asked_by = None
+        self._requested_by = None
         self._set_timer(self.program.startsecs - child.uptime, self._on_lived_startsecs)
 
     def _enter(
@@ -284,7 +287,7 @@ class Process:
         self.state = state
         if text:
             kind = "fatal" if state == State.FATAL else kind or state.value
-            self._host.emit_event(kind, self.name, text, self._asked_by, level)
+            self._host.emit_event(kind, self.name, text, self._requested_by, level)
         self._changed()
 
     def _set_timer(self, delay: float, handler: Callable[[], None]) -> None:
@@ -299,3 +302,20 @@ class Process:
             if not future.done() and (result := outcome(self)) is not None:
                 future.set_result(result)
         self._waiters = [waiter for waiter in self._waiters if not waiter[1].done()]
+
+
+def health(process: Process) -> tuple[str, str | None]:
+    if process.wanted and process.failures.crashes:
+        uptime = process.child.uptime if process.child else 0
+        if process.state in (State.FATAL, State.EXITED) or process.failures.is_loop(uptime):
+            return "crashing", str(process.exit_info)
+    if not process.is_live:
+        return "ok", None
+    finding = process.liveness.finding
+    if finding and finding.health == "stalled":
+        return finding
+    if process.stat("subscribed") is False and process.stat("trouble"):
+        return "disconnected", printable(str(process.stat("trouble")))
+    if process.stat("held"):
+        return "held", printable(str(process.stat("held")))
+    return finding or ("ok", None)

@@ -17,7 +17,6 @@ from amqpmgr.dispatcher.logs.own_logs import NOTICE
 from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
-from amqpmgr.dispatcher.supervisor.scaling import add_running
 from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.handlers.format import ProcessLine, ProcessRow, queue_label
 from amqpmgr.handlers.merge import Edit
@@ -85,7 +84,7 @@ class ProcessFileSync(Service):
         for pool in {*pools.values(), *(table.processes[member] for member in members)}:
             table.pin(pool)
         table.stop(members, _BY)
-        started = {key: add_running(table, pools[key], n, _BY) for key, n in additions.items()}
+        started = {key: table.add_running(pools[key], n, _BY) for key, n in additions.items()}
         return [started[destination].pop().lineage for destination in destinations]
 
     def _log_rejection(self, text: str) -> None:

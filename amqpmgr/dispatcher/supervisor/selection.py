@@ -16,7 +16,7 @@ class Selection(NamedTuple):
     is_everything: bool
 
 
-class _Vacancy(NamedTuple):
+class _EmptyPool(NamedTuple):
     """Lets a pool with no process answer to its group, program and queues."""
 
     pool: Pool
@@ -27,11 +27,11 @@ class _Vacancy(NamedTuple):
 
 
 def choose(config: Config, table: Table, targets: list[str]) -> Selection:
-    vacancies = (_Vacancy(p, p.program, p.queues) for p in table.all_pools() if not p.members)
-    candidates: list[Targetable] = [*table.listed(), *vacancies]
+    empty_pools = (_EmptyPool(p, p.program, p.queues) for p in table.all_pools() if not p.members)
+    candidates: list[Targetable] = [*table.listed(), *empty_pools]
     chosen = select(targets, candidates, config.programs.values())
     return Selection(
         [found for found in chosen if isinstance(found, Process)],
-        [found.pool for found in chosen if isinstance(found, _Vacancy)],
+        [found.pool for found in chosen if isinstance(found, _EmptyPool)],
         len(chosen) == len(candidates),
     )

@@ -42,7 +42,7 @@ class Table:
         self._pool_of_lineage: dict[int, Pool] = {}
         self._retired: dict[str, set[Process]] = {}  # by name
         self._predecessors: dict[Process, Sequence[Process]] = {}
-        self._waiting_to_start: deque[Process] = deque()
+        self._spawn_queue: deque[Process] = deque()
 
     def listed(self) -> list[Process]:
         return sorted(self.processes, key=lambda p: (p.program.name, p.index, p.serial))
@@ -101,10 +101,27 @@ class Table:
         for index in itertools.islice(free, count):
             serial = next(self.serials)
             added.append(Process(self, serial, serial, index, self.newest_launch(pool, index)))
-            self.enrol(added[-1], pool)
+            self.register(added[-1], pool)
         return added
 
-    def enrol(self, process: Process, pool: Pool) -> None:
+    def add_running(self, pool: Pool, count: int, by: str | None) -> list[Process]:
+        added = self.add_members(pool, count)
+        self.start(added, by)
+        return added
+
+    def scale(self, pool: Pool, count: int, by: str) -> tuple[list[Process], list[Process]]:
+        """Leaves exactly `count` processes, all wanted. Returns those started and those retired."""
+        ranked = sorted(pool.members.values(), key=keeping_order)
+        kept, surplus = ranked[:count], ranked[count:]
+        if count or pool.numprocs is not None:
+            self.retire(surplus, by)
+        else:
+            self.remove_pools([pool], by)
+        revived = [member for member in kept if not member.is_live]
+        self.start(revived, by)
+        return revived + self.add_running(pool, count - len(kept), by), surplus
+
+    def register(self, process: Process, pool: Pool) -> None:
         self.processes[process] = pool
         if process.is_retired:
             self._retired.setdefault(process.name, set()).add(process)
@@ -176,25 +193,25 @@ class Table:
             gone.add_done_callback(lambda _: self.queue_start(process))
             return
         if closed := [wait for gate in self.gates if (wait := gate(process))]:
-            asyncio.gather(*closed).add_done_callback(lambda _: self._line_up(process))
+            asyncio.gather(*closed).add_done_callback(lambda _: self._enqueue_spawn(process))
         else:
-            self._line_up(process)
+            self._enqueue_spawn(process)
 
     def spawn(self, process: Process) -> Child:
         return self.spawner.spawn(
             process.launch, process.serial, self.preloading.server_of(process)
         )
 
-    def _line_up(self, process: Process) -> None:
-        if not self._waiting_to_start:
-            asyncio.get_running_loop().call_soon(self._start_some)
+    def _enqueue_spawn(self, process: Process) -> None:
+        if not self._spawn_queue:
+            asyncio.get_running_loop().call_soon(self._spawn_some)
         if process.exit_info:  # replacing the dead comes before a long line of first starts
-            self._waiting_to_start.appendleft(process)
+            self._spawn_queue.appendleft(process)
         else:
-            self._waiting_to_start.append(process)
+            self._spawn_queue.append(process)
 
     def cancel_starts(self) -> None:
-        self._waiting_to_start = deque(maxlen=0)
+        self._spawn_queue = deque(maxlen=0)
 
     def emit_event(self, kind: str, subject: str, text: str, by: str | None, level: int) -> None:
         self._context.events.emit(kind, subject, text, by, level)
@@ -212,14 +229,14 @@ class Table:
         for observer in self.pool_observers:
             observer(pool)
 
-    def _start_some(self) -> None:
+    def _spawn_some(self) -> None:
         deadline = time.monotonic() + _SPAWNING_SLICE
         try:
-            while self._waiting_to_start and time.monotonic() < deadline:
-                self._waiting_to_start.popleft().on_turn()
+            while self._spawn_queue and time.monotonic() < deadline:
+                self._spawn_queue.popleft().spawn()
         finally:
-            if self._waiting_to_start:
-                asyncio.get_running_loop().call_soon(self._start_some)
+            if self._spawn_queue:
+                asyncio.get_running_loop().call_soon(self._spawn_some)
 
     def drain_by_priority(self, processes: list[Process]) -> None:
         """The highest priority now, and each lower one when those above it have stopped."""
@@ -249,6 +266,11 @@ class Supervision(Service):
 
     def close(self) -> None:
         self._table.preloading.close()
+
+
+def keeping_order(process: Process) -> tuple[bool, bool, int]:
+    """A sort key that puts first the processes that a shrinking pool should keep."""
+    return not process.is_live, not process.liveness.is_holding, process.index
 
 
 def has_stopped(process: Process) -> bool | None:
