@@ -44,7 +44,7 @@ class ProcessFile:
         self._loop = asyncio.get_running_loop()
         self._file = SharedFile(path)
         self._revisions = Revisions(self._recover())
-        self.trouble: str | None = None
+        self.error_text: str | None = None
         self._write()
         self._timer = self._loop.call_later(_POLL_INTERVAL, self._poll)
 
@@ -100,9 +100,9 @@ class ProcessFile:
                 return
             self._write()
         except OSError as error:
-            if not self.trouble:
+            if not self.error_text:
                 log.error("cannot write %s: %s", self._path, cause(error))
-            self.trouble = f"cannot write {self._path}: {cause(error)}"
+            self.error_text = f"cannot write {self._path}: {cause(error)}"
 
     def _handle_edit(self, content: bytes) -> None:
         if not content:
@@ -132,6 +132,6 @@ class ProcessFile:
         content = render(self._revisions.current + 1, rows, parent)
         self._file.replace(content)
         self._revisions.add(lines)
-        self._stale_since = self.trouble = None
+        self._stale_since = self.error_text = None
         with suppress(OSError):  # without the copy, the next run only keeps a needless .rejected
             files.replace(self._copy_path, content)

@@ -46,7 +46,7 @@ class WriteQueue:
             self._thread.start()
 
     @property
-    def trouble(self) -> str | None:
+    def error_text(self) -> str | None:
         return self._thread.error if self._thread else None
 
     def put(self, serial: int, row: ProcessRow | None) -> None:

@@ -38,8 +38,8 @@ class BrokerCheck:
 
     def run(self) -> None:
         """Raises Error with the problems, and leaves the rest in `warnings`."""
-        self._ask_api()
-        self._ask_daemon()
+        self._check_policies()
+        self._collect_worker_warnings()
         with Connection(self._config.amqp, "amqpmgr check") as connection:
             queues = Queues(connection)
             defined = self._destinations.defined.values()
@@ -47,11 +47,11 @@ class BrokerCheck:
             problems += Topology(queues, self._destinations).compare(defined)
             for program in self._programs:
                 for name in (name for pool in program.pools for name in pool):
-                    problems += self._consumed(queues, program, name)
+                    problems += self._check_queue(queues, program, name)
         if problems:
             raise Error("\n".join(problems))
 
-    def _ask_api(self) -> None:
+    def _check_policies(self) -> None:
         if self._config.amqp.management_url:
             try:
                 api = Management(self._config.amqp)
@@ -60,8 +60,8 @@ class BrokerCheck:
             except Error as error:
                 self.warnings.append(f"the broker's policies were not checked: {error}")
 
-    def _ask_daemon(self) -> None:
-        """Some settings of the broker show only in what has happened to a worker."""
+    def _collect_worker_warnings(self) -> None:
+        """Asks a running daemon, since some settings of the broker show only in its workers."""
         with suppress(Error, OSError):
             processes = client.call(socket_path(self._config.common), "status")["processes"]
             self.warnings += (warning.text for warning in of_workers(processes))
@@ -75,15 +75,15 @@ class BrokerCheck:
                     needed += permissions.for_worker(queues, name, steps)
         if lacking := permissions.missing(queues, needed):
             amqp = self._config.amqp
-            lacking = [_with_ladder_as_one(permission) for permission in lacking]
+            lacking = [_with_wildcard(permission) for permission in lacking]
             yield (
                 f"the broker's user may not {permissions.described(dict.fromkeys(lacking))}, "
                 f"in vhost {amqp.vhost}; a worker holds a message that it cannot retry or "
                 "dead-letter, and a queue is created only with all its parts"
             )
 
-    def _consumed(self, queues: Queues, program: Program, name: str) -> Iterator[str]:
-        """Gives the problems of a queue that a program consumes, and notes its warnings."""
+    def _check_queue(self, queues: Queues, program: Program, name: str) -> Iterator[str]:
+        """Yields the problems of a queue that a program consumes, and adds to `warnings`."""
         arguments = None
         with suppress(RefusedError):
             if queues.depth(name):
@@ -93,7 +93,7 @@ class BrokerCheck:
             yield stream_refusal(name) + program.cite("queues")
         if arguments and kind == "quorum":
             has_default = queues.connection.has_default_delivery_limit
-            self.warnings += self._delivery_limit(program, name, arguments, has_default)
+            self.warnings += self._delivery_limit_warnings(program, name, arguments, has_default)
         limit = (arguments or {}).get("x-consumer-timeout", _DEFAULT_CONSUMER_TIMEOUT * 1000) / 1000
         if program.timeout > limit:
             self.warnings.append(
@@ -101,7 +101,7 @@ class BrokerCheck:
                 f"takes a message of {name} back, unless its consumer_timeout was raised"
             )
 
-    def _delivery_limit(
+    def _delivery_limit_warnings(
         self, program: Program, name: str, arguments: Arguments, has_default: bool
     ) -> Iterator[str]:
         applied = self._policies.of(name, "quorum")
@@ -124,6 +124,7 @@ class BrokerCheck:
             )
 
 
-def _with_ladder_as_one(permission: Permission) -> Permission:
-    is_ours = permission.name.startswith("amqpmgr.")
-    return permission._replace(name="amqpmgr.*") if is_ours else permission
+def _with_wildcard(permission: Permission) -> Permission:
+    """Names all of amqpmgr's own queues and exchanges as one, to keep the message short."""
+    is_internal = permission.name.startswith("amqpmgr.")
+    return permission._replace(name="amqpmgr.*") if is_internal else permission

@@ -15,13 +15,13 @@ Tasks = Mapping[str, list[str]]  # by program, for each whose function is an App
 def cron_warnings(config: Config, tasks: Tasks) -> Iterator[str]:
     for cron in config.crons.values():
         if cron.runs_on(config.common.node):
-            yield from _about_task(cron, config, tasks)
-            yield from _about_queue(cron, config, tasks)
+            yield from _task_warnings(cron, config, tasks)
+            yield from _queue_warnings(cron, config, tasks)
     if config.fleet.name:
-        yield from _about_nodes(config)
+        yield from _node_warnings(config)
 
 
-def _about_task(cron: Cron, config: Config, tasks: Tasks) -> Iterator[str]:
+def _task_warnings(cron: Cron, config: Config, tasks: Tasks) -> Iterator[str]:
     """Any program of the queue may get a run, so each of them needs the task."""
     destinations = config.destinations
     queue = destinations.find(cron.queue_on(config.common.node))
@@ -45,7 +45,7 @@ def _suggest_task(task: str, names: list[str]) -> str:
     return suggest(task, same_function, cutoff=0) or suggest(task, names)
 
 
-def _about_queue(cron: Cron, config: Config, tasks: Tasks) -> Iterator[str]:
+def _queue_warnings(cron: Cron, config: Config, tasks: Tasks) -> Iterator[str]:
     """A queue may be consumed elsewhere, so this warns only if one here seems to be meant."""
     queue = cron.queue_on(config.common.node)
     if config.destinations.find(queue):
@@ -60,7 +60,7 @@ def _about_queue(cron: Cron, config: Config, tasks: Tasks) -> Iterator[str]:
         yield f"{place}: nothing here defines or consumes {queue}{hint}"
 
 
-def _about_nodes(config: Config) -> Iterator[str]:
+def _node_warnings(config: Config) -> Iterator[str]:
     here = config.common.node
     named = [(cron, name) for cron in config.crons.values() for name in cron.nodes if name != here]
     known = _fleet_nodes(config) if named else None

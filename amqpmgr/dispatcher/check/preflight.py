@@ -41,34 +41,34 @@ Check = Callable[[], object]  # raises Error
 
 class CheckResult(NamedTuple):
     problems: list[str]
-    servers: list[dict[str, str | None]]  # each that is needed, with its trouble
+    servers: list[dict[str, str | None]]  # each server that is needed, with its error
     warnings: list[str]
 
 
 def examine(config: Config) -> CheckResult:
     launches, servers = list(config.launches()), _needed_servers(config)
-    programs = _one_of_each(config, launches)
+    programs = _distinct_launches(config, launches)
     tasks: dict[str, list[str]] = {}  # by program; the checks fill it in
     warnings: list[str] = []
     checks = [
-        *(partial(_reach, server) for server in servers),
+        *(partial(_check_connection, server) for server in servers),
         partial(_check_broker, config, warnings),
         *_daemon_checks(config, launches),
         *(check for launch in programs for check in _program_checks(launch, tasks)),
     ]
     with ThreadPoolExecutor(8) as threads:
-        outcomes = [outcome and config.redact(outcome) for outcome in threads.map(_outcome, checks)]
+        errors = [error and config.redact(error) for error in threads.map(_error_of, checks)]
     return CheckResult(
-        list(dict.fromkeys(filter(None, outcomes))),
+        list(dict.fromkeys(filter(None, errors))),
         [
             {"name": str(server), "trouble": text}
-            for server, text in zip(servers, outcomes, strict=False)
+            for server, text in zip(servers, errors, strict=False)
         ],
         [*warnings, *cron_warnings(config, tasks)],
     )
 
 
-def _outcome(check: Check) -> str | None:
+def _error_of(check: Check) -> str | None:
     try:
         check()
     except Error as error:
@@ -102,8 +102,8 @@ def _daemon_checks(config: Config, launches: list[Launch]) -> Iterator[Check]:
         if os.path.isdir(path):
             raise IsADirectoryError("it is a folder")
 
-    yield partial(_try, usable_state_dir, state.path, common, "state_dir")
-    yield partial(_try, replaceable, common.process_file, common, "process_file")
+    yield partial(_check_path, usable_state_dir, state.path, common, "state_dir")
+    yield partial(_check_path, replaceable, common.process_file, common, "process_file")
     for attempt, path, settings, key in (
         (_writable_file, time.strftime(common.access_log), common, "access_log"),
         (_writable_file, time.strftime(common.error_log), common, "error_log"),
@@ -111,10 +111,10 @@ def _daemon_checks(config: Config, launches: list[Launch]) -> Iterator[Check]:
         (usable_pipe, pipe.pipe_file, pipe, "pipe_file"),
     ):
         if key in settings.places:  # otherwise it is in the state folder
-            yield partial(_try, attempt, path, settings, key)
-    yield partial(_try, usable_socket, common.unix, common, "unix")
+            yield partial(_check_path, attempt, path, settings, key)
+    yield partial(_check_path, usable_socket, common.unix, common, "unix")
     if config.jobs.path:
-        yield partial(_try, _writable_file, config.jobs.path, config.jobs, "path")
+        yield partial(_check_path, _writable_file, config.jobs.path, config.jobs, "path")
     for alert in config.alerts.values():
         if alert.command:
             folder = os.path.dirname(config.path)
@@ -129,7 +129,7 @@ def _needed_servers(config: Config) -> list[Server]:
     return [server for name in sorted(back_ends) if (server := config.server(name))]
 
 
-def _reach(server: Server) -> None:
+def _check_connection(server: Server) -> None:
     if isinstance(server, Amqp):  # its transport would declare a queue
         from amqpmgr.brokers.rabbitmq.connection import Connection
 
@@ -149,37 +149,33 @@ def _check_broker(config: Config, warnings: list[str]) -> None:
             warnings += map(config.redact, dict.fromkeys(check.warnings))
 
 
-def _one_of_each(config: Config, launches: list[Launch]) -> list[Launch]:
-    later = (p for p in config.programs.values() if p.maxprocs and not p.numprocs)
-    launches = launches + [config.launch(p, p.pools[0], p.first_index) for p in later]
+def _distinct_launches(config: Config, launches: list[Launch]) -> list[Launch]:
+    empty = (p for p in config.programs.values() if p.maxprocs and not p.numprocs)
+    launches = launches + [config.launch(p, p.pools[0], p.first_index) for p in empty]
     distinct = {(x.program.name, x.argv[0], x.directory): x for x in reversed(launches)}
     return list(distinct.values())[::-1]
 
 
 def _program_checks(launch: Launch, tasks: dict[str, list[str]]) -> Iterator[Check]:
     program = launch.program
-
-    def named(check: Check) -> Check:
-        def run() -> None:
-            try:
-                check()
-            except Error as error:
-                raise Error(f"{program.name}: {error}") from None
-
-        return run
-
-    yield named(partial(account_for, program))
-    yield named(partial(_runnable, launch, tasks))
+    checks: list[Check] = [partial(account_for, program), partial(_check_runnable, launch, tasks)]
     if program.script and program.script in launch.argv:
-        yield named(partial(_try, os.stat, program.script, program, "script"))
+        checks.append(partial(_check_path, os.stat, program.script, program, "script"))
     for spec, key in zip(launch.logs, ("stdout_logfile", "stderr_logfile"), strict=False):
         if key in program.places:
-            yield named(partial(_try, _writable_file, time.strftime(spec.pattern), program, key))
+            path = time.strftime(spec.pattern)
+            checks.append(partial(_check_path, _writable_file, path, program, key))
+    return (partial(_with_prefix, program.name, check) for check in checks)
 
 
-def _runnable(launch: Launch, tasks: dict[str, list[str]]) -> None:
+def _with_prefix(name: str, check: Check) -> None:
+    if error := _error_of(check):
+        raise Error(f"{name}: {error}")
+
+
+def _check_runnable(launch: Launch, tasks: dict[str, list[str]]) -> None:
     program, executable = launch.program, launch.argv[0]
-    _try(lambda path: os.stat(f"{path}/"), launch.directory, program, "directory")
+    _check_path(lambda path: os.stat(f"{path}/"), launch.directory, program, "directory")
     environment = os.environ | launch.environment
     _find_program(executable, launch.directory, environment.get("PATH"), program.cite_executable())
     if program.is_worker:
@@ -245,7 +241,7 @@ def _text_of(file: IO[bytes]) -> str:
     return file.read().decode(errors="replace")
 
 
-def _try(attempt: Callable[[str], object], path: str, settings: Settings, key: str) -> None:
+def _check_path(attempt: Callable[[str], object], path: str, settings: Settings, key: str) -> None:
     with settings.using(key, path):
         attempt(path)
 
@@ -262,7 +258,7 @@ def _writable_file(path: str) -> None:
 
 
 def _writable_folder(path: str) -> None:
-    """It is writable, or can be created."""
+    """Raises unless the folder is writable, or can be created."""
     while not os.path.lexists(path):
         path = os.path.dirname(path)
     if not os.path.isdir(path):

@@ -10,7 +10,7 @@ from amqpmgr.util.errors import Error
 
 
 def live_supervisord(config: Config) -> int | None:
-    """The pid of the supervisord that is running this very file."""
+    """Returns the pid of the supervisord that is running this config, if any."""
     if settings := config.supervisord:
         path = settings.pidfile or f"{os.path.dirname(config.path)}/supervisord.pid"
         with suppress(OSError, ValueError), open(path, "rb") as file:
@@ -30,7 +30,7 @@ def refuse_live_supervisord(config: Config) -> None:
 def supervisord_warnings(config: Config) -> Iterator[str]:
     if pid := live_supervisord(config):
         yield f"supervisord is running as pid {pid}; before start, run: supervisorctl shutdown"
-    # With only its programs' files included, nothing says whose they are.
+    # If only its programs' files are included, we cannot tell which supervisord runs them.
     if not config.supervisord and any(p.process_name for p in config.programs.values()):
         for pid in filter(_is_supervisord, procfs.all_pids()):
             yield f"supervisord is running as pid {pid}; if it has these programs, each runs twice"

@@ -1,33 +1,24 @@
-"""Compares the pools with a config, and lists the least that makes them match it."""
+"""Compares the pools with a config, and lists the fewest changes that make them match it."""
 
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from typing import NamedTuple
 
+from amqpmgr.config.loader import SECTIONS
 from amqpmgr.config.model import Config
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 
-_SECTIONS = (
-    "common",
-    "amqp",
-    "redis",
-    "beanstalk",
-    "pipe",
-    "communication",
-    "handler",
-    "web",
-    "jobs",
-    "fleet",
-)
+# A change in one of these needs a new daemon.
+_SECTIONS = [name for name in SECTIONS if name != "include"]
 
 
 class PoolChange(NamedTuple):
     """What becomes of one pool."""
 
     pool: Pool | None  # None if it is new
-    program: Program | None  # None if it goes
+    program: Program | None  # None if it is removed
     queues: Queues
     numprocs: int | None
     size: int
@@ -43,7 +34,7 @@ class PoolChange(NamedTuple):
     def growth(self) -> int:
         return self.size - (len(self.pool.members) if self.pool else 0)
 
-    def described(self) -> Iterator[str]:
+    def describe(self) -> Iterator[str]:
         pool, program = self.pool, self.program
         if pool and not program:
             yield f"remove {pool}: stop {len(pool.members)}"
@@ -54,8 +45,7 @@ class PoolChange(NamedTuple):
         elif pool and program:
             if self.growth:
                 yield f"scale {pool}: {len(pool.members)} -> {self.size}"
-            changes = program.differences(pool.program)
-            what = ", ".join(change for change in changes if change != "numprocs")
+            what = ", ".join(key for key in program.differences(pool.program) if key != "numprocs")
             if self.outdated:
                 yield f"restart {pool}: {self.outdated} to replace ({what or 'older settings'})"
             elif what:
@@ -66,16 +56,16 @@ def plan(pools: Iterable[Pool], config: Config) -> list[PoolChange]:
     existing: dict[str, list[Pool]] = {}
     for pool in pools:
         existing.setdefault(pool.program.name, []).append(pool)
-    steps = [
-        step
+    changes = [
+        change
         for program in config.programs.values()
-        for step in _plan_program(existing.pop(program.name, []), program, config)
+        for change in _plan_program(existing.pop(program.name, []), program, config)
     ]
-    return steps + [_removal(pool) for gone in existing.values() for pool in gone]
+    return changes + [_removal(pool) for gone in existing.values() for pool in gone]
 
 
 def is_outdated(member: Process, fingerprint: str) -> bool:
-    """One that the operator stopped needs nothing: it takes the newest settings when started."""
+    """Returns whether it needs a restart. A stopped one gets the new settings when it starts."""
     running = member.child.record.fingerprint if member.child else member.launch.fingerprint
     return member.wanted and running != fingerprint
 
@@ -97,18 +87,18 @@ def needing_new_daemon(old: Config, new: Config) -> list[str]:
 
 def _plan_program(pools: list[Pool], program: Program, config: Config) -> Iterator[PoolChange]:
     by_queues = {pool.queues: pool for pool in pools}
-    unplaced = []
+    unmatched = []
     for queues in program.pools:
         if pool := by_queues.pop(queues, None):
             yield _change(pool, program, queues, program.numprocs, config)
         else:
-            unplaced.append(queues)
+            unmatched.append(queues)
     for pool in by_queues.values():
-        if pool.numprocs is None:  # a hand edit made it, and the config has no say in its size
+        if pool.numprocs is None:  # made by an edit of the process file, so it keeps its size
             yield _change(pool, program, pool.queues, None, config)
     # A pool whose queues changed is rolled onto the new ones, which leaves no gap on any it keeps.
-    left = [pool for pool in by_queues.values() if pool.numprocs is not None]
-    for moved, destination in zip_longest(left, unplaced):
+    leftover = [pool for pool in by_queues.values() if pool.numprocs is not None]
+    for moved, destination in zip_longest(leftover, unmatched):
         if destination is None:
             yield _removal(moved)
         elif moved is None:
@@ -120,7 +110,7 @@ def _plan_program(pools: list[Pool], program: Program, config: Config) -> Iterat
 def _change(
     pool: Pool, program: Program, queues: Queues, numprocs: int | None, config: Config
 ) -> PoolChange:
-    # What an operator scaled stays so, until the config's own counts change.
+    # A size that an operator set is kept until the config's own counts change.
     is_kept = numprocs is None or (numprocs, program.bounds) == (pool.numprocs, pool.bounds)
     size = len(pool.members) if is_kept else pool.configured_size(program)
     leaving = set(surplus(pool, size))

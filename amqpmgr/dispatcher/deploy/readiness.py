@@ -1,22 +1,29 @@
-"""Waits for new processes to show that they work."""
+"""Waits until new processes are ready, and words their failures."""
 
 import asyncio
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from amqpmgr.control.protocol import State, printable
 from amqpmgr.dispatcher.supervisor.process import Process
 
-Outcomes = asyncio.Future[list[tuple[str, str]]]  # each name, with what went wrong
+
+class StartResult(NamedTuple):
+    name: str
+    error: str  # empty if the process started well
 
 
-def start_outcome(process: Process) -> str | None:
-    """For `Process.until`: empty for a good start, and otherwise what went wrong."""
+StartResults = asyncio.Future[list[StartResult]]
+
+
+def _start_error(process: Process) -> str | None:
+    """Returns "" after a good start, the error after a bad one, and None until that is known."""
     if not process.wanted:
         return ""
     if process.exit_info and not process.child:
         is_failure = process.failures.crashes or process.state == State.FATAL
         return process.exit_info.explained() if is_failure else ""
-    if process.stat("refused"):  # unlike an outage, that will not pass by itself
+    if process.stat("refused"):  # the broker refused it, which unlike an outage will not pass
         return printable(str(process.stat("trouble")))
     if process.state != State.RUNNING:
         return None
@@ -32,37 +39,37 @@ def with_last_lines(process: Process, text: str) -> str:
     return "\n".join((text, *(f"  | {line}" for line in lines)))
 
 
-def await_starts(processes: Iterable[Process]) -> Outcomes:
-    """Call it right after starting them. Gives the name and outcome of each."""
-    outcomes = {process: process.until(start_outcome) for process in processes}
-    return asyncio.create_task(_within_time(outcomes))
+def await_starts(processes: Iterable[Process]) -> StartResults:
+    """Returns a future for the result of each start. Call it right after starting them."""
+    errors = {process: process.until(_start_error) for process in processes}
+    return asyncio.create_task(_with_timeouts(errors))
 
 
-async def _within_time(outcomes: dict[Process, "asyncio.Future[str]"]) -> list[tuple[str, str]]:
-    """One task for all of them: with a thousand, a task each costs more than the processes do."""
-    for process, outcome in outcomes.items():
+async def _with_timeouts(errors: dict[Process, "asyncio.Future[str]"]) -> list[StartResult]:
+    # One task serves all, since a task for each would cost more than a thousand spawns do.
+    for process, error in errors.items():
         limit = process.program.min_uptime + process.program.ready_timeout
-        while not outcome.done():
-            # Its time runs only once it has a child, which may be after a slow stop.
+        while not error.done():
+            # The time counts only once the process has a child, which may be after a slow stop.
             uptime = process.child.uptime if process.child and process.is_live else 0
             if uptime >= limit:
                 text = f"it did not report ready in {limit:g} s"
-                outcome.set_result(with_last_lines(process, text))
+                error.set_result(with_last_lines(process, text))
             else:
-                await asyncio.wait([outcome], timeout=limit - uptime)
-    return [(process.name, outcome.result()) for process, outcome in outcomes.items()]
+                await asyncio.wait([error], timeout=limit - uptime)
+    return [StartResult(process.name, error.result()) for process, error in errors.items()]
 
 
-def failures(action: str, outcomes: Iterable[tuple[str, str]]) -> list[str]:
-    """One message for each distinct cause, since forty copies of one traceback help nobody."""
+def failures(action: str, results: Iterable[StartResult]) -> list[str]:
+    """Returns one message for each program and cause, so that no traceback is repeated."""
     by_cause: dict[tuple[str, str], tuple[str, list[str]]] = {}
-    for name, outcome in outcomes:
-        if outcome:
-            key = name.partition(":")[0], outcome.partition("\n")[0]
-            by_cause.setdefault(key, (outcome, []))[1].append(name)
-    return [f"cannot {action} {some_of(names)}: {text}" for text, names in by_cause.values()]
+    for name, error in results:
+        if error:
+            key = name.partition(":")[0], error.partition("\n")[0]
+            by_cause.setdefault(key, (error, []))[1].append(name)
+    return [f"cannot {action} {abbreviate(names)}: {text}" for text, names in by_cause.values()]
 
 
-def some_of(names: list[str]) -> str:
+def abbreviate(names: list[str]) -> str:
     more = f" and {len(names) - 4} more" if len(names) > 5 else ""
     return ", ".join(names[:4] if more else names) + more

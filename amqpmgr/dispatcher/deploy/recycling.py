@@ -1,4 +1,4 @@
-"""Replaces processes that have grown too large or too old, or have done their share of work."""
+"""Replaces processes that have reached `max_memory`, `max_age` or `max_messages`."""
 
 import asyncio
 import zlib
@@ -12,9 +12,9 @@ from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.util import procfs
 
-_LOOKS_PER_SECOND = 250  # beyond this many processes with limits, each is looked at less often
+_CHECKS_PER_SECOND = 250  # with more processes than this, each is checked less often
 # A limit below what a program needs to start must not keep it from ever working.
-_YOUNGEST_FOR_MEMORY = 5.0
+_MEMORY_GRACE_PERIOD = 5.0
 
 
 class Recycler(Service):
@@ -46,7 +46,7 @@ class Recycler(Service):
                 self._context.events.emit("recycled", member.name, f"is to be replaced: {reason}")
                 due.append(member)
         self._background.replace(due, "recycling")
-        return max(1.0, len(watched) / _LOOKS_PER_SECOND) if watched else 2.0
+        return max(1.0, len(watched) / _CHECKS_PER_SECOND) if watched else 2.0
 
 
 def reason_to_recycle(pool: Pool, member: Process, child: Child) -> str | None:
@@ -57,7 +57,7 @@ def reason_to_recycle(pool: Pool, member: Process, child: Child) -> str | None:
     taken = sum(count for count in counts if isinstance(count, int))
     if program.max_messages and taken >= program.max_messages:
         return f"it has taken {taken} messages (max_messages)"
-    if program.max_memory and child.uptime >= _YOUNGEST_FOR_MEMORY:
+    if program.max_memory and child.uptime >= _MEMORY_GRACE_PERIOD:
         used = procfs.usage(child.record.pid).memory
         if used > program.max_memory:
             return f"it holds {used >> 20} MiB (max_memory is {program.max_memory / 2**20:g} MiB)"
@@ -65,5 +65,5 @@ def reason_to_recycle(pool: Pool, member: Process, child: Child) -> str | None:
 
 
 def jittered(max_age: float, key: str) -> float:
-    """Spreads out processes that started together. It is the same under the next dispatcher."""
+    """Returns 90% to 100% of `max_age`, fixed by `key`, to spread out a pool's replacements."""
     return max_age * (1 - zlib.crc32(key.encode()) / 2**32 / 10)

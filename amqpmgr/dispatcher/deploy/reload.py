@@ -1,4 +1,4 @@
-"""Applies a config. The first start does that too, to whatever pools were adopted."""
+"""Applies a config, at a reload and also at the daemon's start, to the adopted pools."""
 
 import asyncio
 from collections.abc import Awaitable, Iterator, Mapping
@@ -28,7 +28,7 @@ from amqpmgr.util.errors import Error
 
 
 class ReloadScope(NamedTuple):
-    """For supervisorctl, which adds and removes one group at a time. Lists hold name prefixes."""
+    """Limits a reload to some of Supervisor's groups, as supervisorctl needs."""
 
     only: list[str] | None = None  # take just these from the files
     remove: list[str] | None = None  # read no file, and drop these
@@ -54,29 +54,24 @@ class Reloader:
         config = replace(
             old, programs=programs, destinations=destinations, alerts=new.alerts, crons=new.crons
         )
-        steps = plan(table.all_pools(), config)
+        changes = plan(table.all_pools(), config)
         if names := scope.remove or scope.only:
-            steps = [step for step in steps if step.prefix in names]
-        table.require_room(
-            (step.program, step.queues, step.growth) for step in steps if step.program
-        )
-        described = [(step.prefix, line) for step in steps for line in step.described()]
+            changes = [change for change in changes if change.prefix in names]
+        table.require_room((c.program, c.queues, c.growth) for c in changes if c.program)
+        described = [(change.prefix, line) for change in changes for line in change.describe()]
         defined = destinations.defined.items()
         lines = [f"declare {n}" for n, queue in defined if queue != old.destinations.defined.get(n)]
         lines += (line for _, line in described)
-        lines += (
-            *_updates("alert", old.alerts, new.alerts),
-            *_updates("cron", old.crons, new.crons),
-        )
+        lines += _updates("alert", old.alerts, new.alerts)
+        lines += _updates("cron", old.crons, new.crons)
         outcome = Restart(caller.name, caller.progress, notes=list(new.warnings))
         if not dry_run:
             action = "reload, and restart everything" if scope.restart_all else "reload"
-            self._context.events.emit(
-                "command", "config", "\n".join((action, *lines)), caller.name, NOTICE
-            )
+            text = "\n".join((action, *lines))
+            self._context.events.emit("command", "config", text, caller.name, NOTICE)
             for line in lines:
                 caller.progress(line)
-            await self.apply(config, steps, outcome, scope.restart_all)
+            await self.apply(config, changes, outcome, scope.restart_all)
             outcome.notes += await self._declarer.mismatches()
         if outcome.errors:
             raise Error(config.redact("\n".join(outcome.errors)))
@@ -91,29 +86,25 @@ class Reloader:
         }
 
     def apply(
-        self, config: Config, steps: list[PoolChange], restart: Restart, restart_all: bool = False
+        self, config: Config, changes: list[PoolChange], restart: Restart, restart_all: bool = False
     ) -> Awaitable[None]:
-        """Changes what is wanted at once. The outcome is in `restart` when the result is done."""
+        """Applies the changes at once. The awaitable finishes the restarts and fills `restart`."""
         table = self._table
         self._context.config = config
         self._declarer.begin(config.destinations)
-        leaving = [p for step in steps if step.pool for p in surplus(step.pool, step.size)]
-        table.remove_pools(
-            (step.pool for step in steps if step.pool and not step.program), restart.by
-        )
+        leaving = [p for c in changes if c.pool for p in surplus(c.pool, c.size)]
+        table.remove_pools((c.pool for c in changes if c.pool and not c.program), restart.by)
         table.retire(leaving, restart.by)  # first, so that their names are free
         outdated = []
-        for step in steps:
-            if step.pool and step.program:
-                step.pool.program, step.pool.queues = step.program, step.queues
-                outdated += _update_members(table, step.pool)
-        # Nothing from here to the start touches a child, so a count is saved with its processes.
-        added = [new for step in steps if step.program for new in _grow(table, step, step.program)]
-        # One that holds a port may only have been renamed.
-        holders = [
-            p for p in leaving if p.program.name not in config.programs and not p.program.overlap
-        ]
-        table.start(added, restart.by, after=holders)
+        for change in changes:
+            if change.pool and change.program:
+                change.pool.program, change.pool.queues = change.program, change.queues
+                outdated += _update_members(table, change.pool)
+        # Nothing flushes the journal until the start, so a size is saved with its processes.
+        added = [new for c in changes if c.program for new in _grow(table, c, c.program)]
+        # A removed program may only have been renamed, and may hold a port that the new one needs.
+        removed = (p for p in leaving if p.program.name not in config.programs)
+        table.start(added, restart.by, after=[p for p in removed if not p.program.overlap])
         old_children = set()
         if restart_all:
             old_children = {process.child for process in table.processes if process.child}
@@ -126,9 +117,14 @@ class Reloader:
             return member.child in old_children or is_outdated(member, newest.fingerprint)
 
         restart.is_needed = is_needed
-        return _finish(
-            await_starts(added), self._restarter.run(outdated, restart), leaving, restart
-        )
+        starts, restarts = await_starts(added), self._restarter.run(outdated, restart)
+
+        async def finish() -> None:
+            await restarts
+            restart.errors += failures("start", await starts)
+            await asyncio.gather(*(process.until(has_stopped) for process in leaving))
+
+        return finish()
 
 
 def _updates(kind: str, old: Mapping[str, object], new: Mapping[str, object]) -> Iterator[str]:
@@ -151,21 +147,24 @@ def _members(table: Table, autostart: bool) -> list[Process]:
     return table.members(member for pool in pools for member in pool.members.values())
 
 
-def _grow(table: Table, step: PoolChange, program: Program) -> list[Process]:
+def _grow(table: Table, change: PoolChange, program: Program) -> list[Process]:
     """Returns the new processes that are to start."""
-    pool = step.pool or table.add_pool(program, step.queues, step.numprocs)
-    counts = step.numprocs, None if step.numprocs is None else program.bounds
+    pool = change.pool or table.add_pool(program, change.queues, change.numprocs)
+    counts = change.numprocs, None if change.numprocs is None else program.bounds
     pool.is_pinned &= counts == (pool.numprocs, pool.bounds)
     pool.numprocs, pool.bounds = counts
     table.note_pool_change(pool)
     # A pool that the operator has stopped, or has started despite `autostart`, stays so.
     wanted = [member.wanted for member in pool.members.values()]
-    new = table.add_members(pool, step.size - len(pool.members))
+    new = table.add_members(pool, change.size - len(pool.members))
     return new if (any(wanted) if wanted else program.autostart) else []
 
 
 def _update_members(table: Table, pool: Pool) -> list[Process]:
-    """Returns those that need a restart. Until it succeeds, they keep the settings that work."""
+    """Updates the members in place, except for those that need a restart, which it returns.
+
+    Those keep their working settings until the restart succeeds.
+    """
     outdated = []
     for member in pool.members.values():
         newest = table.newest_launch(pool, member.index)
@@ -180,14 +179,3 @@ def _update_members(table: Table, pool: Pool) -> list[Process]:
             table.spawner.reconfigure(member.child, newest)
         table.note_change(member)
     return outdated
-
-
-async def _finish(
-    starts: Awaitable[list[tuple[str, str]]],
-    restarts: Awaitable[None],
-    leaving: list[Process],
-    restart: Restart,
-) -> None:
-    await restarts
-    restart.errors += failures("start", await starts)
-    await asyncio.gather(*(process.until(has_stopped) for process in leaving))

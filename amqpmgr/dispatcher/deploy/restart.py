@@ -11,8 +11,13 @@ from weakref import WeakValueDictionary
 from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.deploy.batch import RestartBatch
-from amqpmgr.dispatcher.deploy.readiness import await_starts, failures, some_of
-from amqpmgr.dispatcher.deploy.subscription import ConsumerCount
+from amqpmgr.dispatcher.deploy.readiness import StartResults, abbreviate, await_starts, failures
+from amqpmgr.dispatcher.deploy.subscription import (
+    ConsumerCountCheck,
+    ReportCheck,
+    SharedQueueCheck,
+    SubscriptionCheck,
+)
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.spawn.child import Child
 from amqpmgr.dispatcher.supervisor.pool import Pool
@@ -20,18 +25,19 @@ from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
 
 _BATCHES = 4
+_PAUSE_AFTER_FAILURE = 60.0
 
 
 @dataclass
 class Restart:
-    """One request, and what came of it."""
+    """A request for a restart. Its last three fields collect the result."""
 
-    by: str
+    by: str  # who asked, for the event log
     progress: Callable[[str], None] = lambda text: None
     batch_size: int | None = None
-    # Asked when a process's turn comes, since an earlier restart may have done the work.
+    # Called just before a process is replaced, since another restart may have done the work.
     is_needed: Callable[[Process], bool] = lambda member: True
-    loads_new_code: bool = True  # otherwise, with `preload`, what was loaded is used again
+    loads_new_code: bool = True  # if False, a program with `preload` reuses its fork server
     errors: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     draining: list[Process] = field(default_factory=list)
@@ -43,13 +49,13 @@ class Restarter:
         self._table = table
         self._monitor = monitor
         self._foreign_consumers: dict[str, int] = {}
-        self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
     def is_rolling(self, pool: Pool) -> bool:
-        return bool((turn := self._turns.get(_turn(pool))) and turn.locked())
+        return bool((lock := self._locks.get(_lock_key(pool))) and lock.locked())
 
     def run(self, members: Iterable[Process], restart: Restart) -> Awaitable[None]:
-        """Those that are not live just start, at once. The result is in `restart`."""
+        """Starts the members that are down at once, and returns an awaitable that does the rest."""
         by_pool: dict[Pool, list[int]] = defaultdict(list)
         idle = []
         for member in members:
@@ -64,78 +70,73 @@ class Restarter:
         return self._finish(by_pool, await_starts(idle), restart)
 
     async def _finish(
-        self,
-        by_pool: dict[Pool, list[int]],
-        starts: Awaitable[list[tuple[str, str]]],
-        restart: Restart,
+        self, by_pool: dict[Pool, list[int]], starts: StartResults, restart: Restart
     ) -> None:
-        await asyncio.gather(*(self._roll(*item, restart) for item in by_pool.items()))
+        await asyncio.gather(*(self._restart_pool(*item, restart) for item in by_pool.items()))
         restart.errors += failures("start", await starts)
-        # Outside the pool's turn, so that one slow drain holds up no other restart.
+        # Outside the pool's lock, so that one slow drain holds up no other restart.
         await asyncio.gather(*(process.until(has_stopped) for process in restart.draining))
 
-    async def _roll(self, pool: Pool, lineages: list[int], restart: Restart) -> None:
-        program = pool.program
-        watcher = self._monitor.watchers.of(program.broker)
-        size = restart.batch_size or (ceil(len(lineages) / _BATCHES) if program.overlap else 1)
-        async with self._turns.setdefault(_turn(pool), asyncio.Lock()):
-            if not program.overlap and not await self._is_whole(pool, restart):
+    async def _restart_pool(self, pool: Pool, lineages: list[int], restart: Restart) -> None:
+        program, total = pool.program, len(lineages)
+        size = restart.batch_size or (ceil(total / _BATCHES) if program.overlap else 1)
+        async with self._locks.setdefault(_lock_key(pool), asyncio.Lock()):
+            # Without overlap, each try at code that cannot start would cost one more process.
+            if not program.overlap and (failing := await _failing_members(pool)):
+                text = f"{failing} cannot start, so no other is stopped; mend or stop that first"
+                self._fail(pool, restart, text)
                 return
             is_verified, replaced = True, 0
-            for done in range(0, len(lineages), size):
-                count = ConsumerCount(self._table, watcher, pool.queues, self._foreign_consumers)
-                batch = RestartBatch(
-                    self._context, self._table, pool, count, self._monitor, restart.by
-                )
-                await batch.run(lineages[done : done + size], restart.is_needed)
+            for first in range(0, total, size):
+                batch = RestartBatch(self._table, pool, self._check_for(pool), restart.by)
+                await batch.run(lineages[first : first + size], restart.is_needed)
                 restart.draining += batch.draining
                 is_verified &= batch.is_verified
-                if errors := failures("restart", batch.outcomes):
-                    self._fail(pool, errors, replaced, len(lineages), restart)
+                if errors := failures("restart", batch.results):
+                    live = sum(member.is_live for member in pool.members.values())
+                    text = f"the restart stopped after {replaced} of {total}; {live} go on serving"
+                    self._fail(pool, restart, text, *errors)
                     return
-                if names := [name for name, _ in batch.outcomes]:
+                if names := [result.name for result in batch.results]:
                     replaced += len(names)
-                    restart.progress(
-                        f"{pool}: {replaced}/{len(lineages)} replaced ({some_of(names)})"
-                    )
+                    restart.progress(f"{pool}: {replaced}/{total} replaced ({abbreviate(names)})")
         members = map(self._table.member, lineages)
         if stopped := sum(not member or not member.wanted for member in members):
             restart.notes.append(f"{pool}: {stopped} were stopped meanwhile, and stay so")
         if not is_verified:
-            is_in_fleet = bool(self._context.config.fleet.name)
-            restart.notes.append(
-                f"{pool}: unverified: the new processes lived startsecs, but were not seen to "
-                "subscribe" + "; in a fleet, that needs management_url or reports" * is_in_fleet
-            )
+            note = "unverified: the new processes lived startsecs, but were not seen to subscribe"
+            if self._context.config.fleet.name:
+                note += "; in a fleet, that needs management_url or reports"
+            restart.notes.append(f"{pool}: {note}")
 
-    async def _is_whole(self, pool: Pool, restart: Restart) -> bool:
-        """Without overlap, each try at code that cannot start would cost one more process."""
-        members = (m for m in pool.members.values() if m.wanted and m.state != State.RUNNING)
-        if failing := [name for name, outcome in await await_starts(members) if outcome]:
-            text = (
-                f"{some_of(failing)} cannot start, so no other is stopped; mend or stop that first"
-            )
-            restart.errors.append(f"{pool}: {text}")
-            self._context.events.emit("restart_failed", str(pool), text, restart.by, logging.ERROR)
-        return not failing
+    def _check_for(self, pool: Pool) -> SubscriptionCheck:
+        if pool.program.is_worker:
+            return ReportCheck(pool)
+        config = self._context.config
+        is_shared = any(config.is_shared(pool.program, queue) for queue in pool.queues)
+        check = SharedQueueCheck if is_shared else ConsumerCountCheck
+        return check(config, self._table, self._monitor, pool, self._foreign_consumers)
 
-    def _fail(self, pool: Pool, errors: list[str], done: int, total: int, restart: Restart) -> None:
-        serving = sum(member.is_live for member in pool.members.values())
-        summary = f"the restart stopped after {done} of {total}; {serving} go on serving"
+    def _fail(self, pool: Pool, restart: Restart, summary: str, *errors: str) -> None:
         restart.errors += [*errors, f"{pool}: {summary}"]
         text = "\n".join((summary, *errors))
         self._context.events.emit("restart_failed", str(pool), text, restart.by, logging.ERROR)
 
 
-def _turn(pool: Pool) -> object:
-    """Programs on one queue share a turn, because they share its consumer count."""
-    return (pool.program.overlap and pool.queues) or pool.program.name
+async def _failing_members(pool: Pool) -> str:
+    """Waits for the members that are starting, and returns the names of those that fail."""
+    starting = (m for m in pool.members.values() if m.wanted and m.state != State.RUNNING)
+    return abbreviate([start.name for start in await await_starts(starting) if start.error])
 
 
-_PAUSE_AFTER_FAILURE = 60.0
+def _lock_key(pool: Pool) -> object:
+    """Programs on one queue share a lock, because they share its consumer count."""
+    return pool.queues if pool.program.overlap and pool.queues else pool.program.name
 
 
 class BackgroundRestarter:
+    """Runs the restarts that no client asked for, and waits a minute after one has failed."""
+
     def __init__(self, context: Context, table: Table, restarter: Restarter) -> None:
         self._context = context
         self._table = table

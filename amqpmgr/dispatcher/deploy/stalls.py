@@ -1,4 +1,4 @@
-"""Flags the processes that only look alive, and replaces those of which that is certain."""
+"""Flags processes that are alive but do no work, and replaces those certain to be stalled."""
 
 import logging
 from collections import deque
@@ -13,7 +13,7 @@ from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
 
 _BY = "stall_timeout"
-_BLIP = 5.0  # a shorter loss is a reconnect, and not worth a word
+_RECONNECT_GRACE_PERIOD = 5.0  # a shorter loss of a subscription is not reported
 _SHORTEST_SILENCE = 5.0  # a worker reports every 2 s
 _BUDGET_SECONDS = 60.0
 _SMALLEST_BUDGET = 3
@@ -39,12 +39,12 @@ class StallDetector:
                 )
             if finding and finding.health == "stalled" and self._background.can_replace(member):
                 stalled.append(member)
-        if chosen := stalled and stalled[: self._allowance(now)]:
+        if chosen := stalled and stalled[: self._remaining_budget(now)]:
             self._replaced_at.extend(now for _ in chosen)
             self._background.replace(chosen, _BY)
 
-    def _allowance(self, now: float) -> int:
-        """A quarter of the node's processes in a minute, so no one fault can restart them all."""
+    def _remaining_budget(self, now: float) -> int:
+        """Allows a quarter of the node's processes a minute, so one fault cannot restart all."""
         while self._replaced_at and now - self._replaced_at[0] > _BUDGET_SECONDS:
             self._replaced_at.popleft()
         members = sum(len(pool.members) for pool in self._table.all_pools())
@@ -55,15 +55,16 @@ def examine(process: Process, now: float) -> Finding | None:
     program, liveness = process.program, process.liveness
     if not (limit := program.stall_timeout):
         return None
-    patience = max(limit, program.timeout)
-    silence = max(patience, _SHORTEST_SILENCE)  # a handler that keeps the GIL stops the reports
-    if program.is_worker and liveness.was_subscribed and now - liveness.reported_at > silence:
-        return Finding("stalled", f"it has not reported for over {silence:g} s")
+    work_limit = max(limit, program.timeout)
+    silence_limit = max(work_limit, _SHORTEST_SILENCE)  # a handler may keep the GIL that long
+    if program.is_worker and liveness.was_subscribed and now - liveness.reported_at > silence_limit:
+        return Finding("stalled", f"it has not reported for over {silence_limit:g} s")
     for queue, since in liveness.lost_since.items():
         if now - since > limit:
             return Finding("stalled", f"it has not been subscribed to {queue} for over {limit:g} s")
-        if now - since > _BLIP:
+        if now - since > _RECONNECT_GRACE_PERIOD:
             return Finding("disconnected", f"it is no longer subscribed to {queue}")
-    if liveness.busy_for(now) > patience + (0 if process.has_reported_ready else API_LAG):
-        return Finding("held", f"it holds messages, and has finished none for over {patience:g} s")
+    if liveness.busy_for(now) > work_limit + (0 if process.has_reported_ready else API_LAG):
+        reason = f"it holds messages, and has finished none for over {work_limit:g} s"
+        return Finding("held", reason)
     return None

@@ -1,159 +1,197 @@
-"""Tells from a queue's consumer count whether new processes have subscribed to it."""
+"""Checks that the new processes of a restart have subscribed to their queues."""
 
 import asyncio
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Protocol
 
 from amqpmgr.config.model import Config
-from amqpmgr.config.program import Queues
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
-from amqpmgr.dispatcher.monitor.queue_watcher import Watcher
 from amqpmgr.dispatcher.monitor.subscriptions import connected_pids
 from amqpmgr.dispatcher.spawn.child import Child
+from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
 
-_INTERVAL = 0.05
-_LINGERING = 1.0  # how long the broker may still count a process that has gone
+_COUNT_INTERVAL = 0.05
+_POLL_INTERVAL = 0.2
+_BROKER_LAG = 1.0  # how long the broker may still count a process that has gone
+_FLEET_LAG = 0.7  # how long it takes to learn of a process that another node has started
 
 
-class ConsumerCount:
-    """Follows the queues of one batch.
+class SubscriptionCheck(Protocol):
+    """Serves one batch. `is_required` is called before the new processes start."""
 
-    Any other process of ours may or may not count, and may leave just as a new one arrives. So
-    an arrival is proved by a rise that was seen, or by a count too high to be anybody else.
+    is_conclusive: bool  # False if what `wait` saw may have been somebody else's consumers
+
+    async def is_required(self, old: list[Process]) -> bool:
+        """Returns whether the new processes must be seen to subscribe.
+
+        In doubt they must: a needless failure costs a retry, but a wrong success stops the queue.
+        """
+
+    async def wait(self, new: list[Process]) -> None:
+        """Returns once each that is still wanted has subscribed. The caller sets the timeout."""
+
+
+class ReportCheck:
+    """Checks workers, which report whether they are subscribed."""
+
+    is_conclusive = True
+
+    def __init__(self, pool: Pool) -> None:
+        self._is_forced = pool.program.ready == "consuming"
+
+    async def is_required(self, old: list[Process]) -> bool:
+        # A worker that was adopted a moment ago has not reported yet.
+        return self._is_forced or any(member.stat("subscribed") is not False for member in old)
+
+    async def wait(self, new: list[Process]) -> None:
+        await asyncio.gather(*(process.until(_reports_subscribed) for process in new))
+
+
+class ConsumerCountCheck:
+    """Checks commands, by the broker's count of each queue's consumers.
+
+    Our other processes may or may not be in that count, and may leave just as a new one arrives.
+    So the proof is either a rise that was seen, or a count too high to have another cause.
     """
 
+    is_conclusive = True
+
     def __init__(
-        self, table: Table, watcher: Watcher[Any], queues: Queues, foreign_consumers: dict[str, int]
+        self,
+        config: Config,
+        table: Table,
+        monitor: QueueMonitor,
+        pool: Pool,
+        foreign: dict[str, int],
     ) -> None:
-        """`strangers` carries over between batches: the consumers that are not ours, by queue."""
+        """`foreign` counts the consumers that are not ours, by queue. All batches share it."""
+        self._config = config
         self._table = table
-        self._watcher = watcher
-        self._queues = queues
-        self._foreign_consumers = foreign_consumers
-        self._before: dict[str, int] = {}
-        self._ours_before: dict[str, set[Child]] = {}
+        self._monitor = monitor
+        self._pool = pool
+        self._foreign = foreign
+        self._program, self._queues = pool.program, pool.queues  # a reload may change the pool's
+        self._counts_before: dict[str, int] = {}
+        self._children_before: dict[str, set[Child]] = {}
 
-    async def begin(self, old_queues: Collection[str]) -> list[int]:
-        """The counts of the old processes' queues and the new ones'; none if nobody can say."""
-        counts = await self._settled_counts({*self._queues, *old_queues})
-        self._before = {queue: count for queue, count in counts.items() if queue in self._queues}
-        for queue, count in self._before.items():
-            ours = self._ours(queue, ())
-            self._ours_before[queue] = set(ours)
-            most = count - sum(process.is_live for process in ours.values())
-            fewest = count - len(ours)  # if all that are draining still count
-            self._foreign_consumers[queue] = max(
-                fewest, min(self._foreign_consumers.get(queue, most), most)
-            )
-        return list(counts.values())
+    async def is_required(self, old: list[Process]) -> bool:
+        if not self._config.is_on_broker(self._program):
+            return False
+        old_queues = (queue for member in old for queue in member.queues)
+        if not (counts := await self._settled_counts({*self._queues, *old_queues})):
+            return False
+        for queue in self._queues:
+            children = self._children(queue)
+            self._counts_before[queue], self._children_before[queue] = counts[queue], set(children)
+            most = counts[queue] - sum(process.is_live for process in children.values())
+            fewest = counts[queue] - len(children)  # if all that are draining still count
+            self._foreign[queue] = max(fewest, min(self._foreign.get(queue, most), most))
+        return self._program.ready == "consuming" or any(counts.values())
 
-    async def await_arrival(self, started: Collection[Process], among_others: bool = False) -> None:
-        """`among_others` who come and go, any rise will do, and so it proves nothing."""
-        last = self._before
+    async def wait(self, new: list[Process]) -> None:
+        last = self._counts_before
         rises = dict.fromkeys(last, 0)
-        while any(process.wanted for process in started):
+        while _wanted(new):
             if counts := await self._counts(self._queues):
                 for queue, count in counts.items():
                     rises[queue] += max(count - last[queue], 0)
-                last = counts
-                new = {process for process in started if process.wanted}
-                arrivals = (
-                    max(
-                        self._arrivals(queue, count, rises[queue], new), rises[queue] * among_others
-                    )
-                    for queue, count in last.items()
-                )
-                if all(arrived >= len(new) for arrived in arrivals):
+                last, wanted = counts, set(_wanted(new))
+                subscribed = (self._subscribed(q, counts[q], rises[q], wanted) for q in counts)
+                if min(subscribed) >= len(wanted):
                     return
-            await asyncio.sleep(_INTERVAL)
+            await asyncio.sleep(_COUNT_INTERVAL)
 
-    def _arrivals(self, queue: str, count: int, rises: int, new: Collection[Process]) -> int:
-        """At least this many of the new processes have subscribed."""
-        others = self._ours(queue, new)
-        unexplained = count - self._foreign_consumers[queue] - len(others)
+    def _subscribed(self, queue: str, count: int, rises: int, new: Collection[Process]) -> int:
+        """Returns a lower bound on how many of the new processes have subscribed."""
+        others = self._children(queue, except_for=new)
+        unexplained = count - self._foreign[queue] - len(others)
         draining = sum(not process.is_live for process in others.values())
-        newcomers = len(others.keys() - self._ours_before[queue])
+        started_since = len(others.keys() - self._children_before[queue])
         # Rises alone would also count old consumers that had only reconnected.
-        seen = min(rises - newcomers, unexplained + draining)
+        seen = min(rises - started_since, unexplained + draining)
         return min(max(seen, unexplained), count)
 
-    def _ours(self, queue: str, except_for: Collection[Process]) -> dict[Child, Process]:
+    def _children(self, queue: str, except_for: Collection[Process] = ()) -> dict[Child, Process]:
         found = (p for p in self._table.processes if queue in p.queues)
         return {p.child: p for p in found if p.child and p not in except_for}
 
     async def _settled_counts(self, queues: Collection[str]) -> dict[str, int]:
-        """One of ours that was taken for a stranger would hide a new process's arrival."""
-        for _ in range(round(_LINGERING / _INTERVAL)):
+        """Waits briefly for ended consumers to leave the counts, or they would pass as foreign."""
+        for _ in range(round(_BROKER_LAG / _COUNT_INTERVAL)):
             counts = await self._counts(queues)
-            unexplained = (
-                count - len(self._ours(queue, ())) - self._foreign_consumers.get(queue, 0)
-                for queue, count in counts.items()
-            )
-            if max(unexplained, default=0) <= 0:
+            known = {q: len(self._children(q)) + self._foreign.get(q, 0) for q in counts}
+            if all(counts[queue] <= known[queue] for queue in counts):
                 break
-            await asyncio.sleep(_INTERVAL)
+            await asyncio.sleep(_COUNT_INTERVAL)
         return counts
 
     async def _counts(self, queues: Collection[str]) -> dict[str, int]:
-        if not await self._watcher.refresh(queues):
+        """Returns each queue's consumer count, or nothing if the broker does not answer."""
+        watcher = self._monitor.watchers.of(self._program.broker)
+        if not await watcher.refresh(queues):
             return {}
-        depths = {queue: self._watcher.depth(queue) for queue in queues}
-        return {queue: depth.consumers if depth else 0 for queue, depth in depths.items()}
+        return {q: depth.consumers if (depth := watcher.depth(q)) else 0 for q in queues}
 
 
-_INTERVAL = 0.2
-_NEWS_TAKES = 0.7  # to hear of a process that another node has started
+class SharedQueueCheck(ConsumerCountCheck):
+    """Checks commands on a queue that other nodes of a fleet may consume too.
 
+    A rise in the count may then be theirs, so only the management API's list is conclusive.
+    """
 
-class SharedArrival:
-    """There, a count that rose may be anybody's. Only the management API's list is proof."""
+    async def is_required(self, old: list[Process]) -> bool:
+        if not await super().is_required(old):
+            return False
+        # The new processes must show whichever signs the present ones show.
+        members = list(self._pool.members.values())
+        await _until(lambda: any(map(_is_listed, members)) or not any(map(self._is_due, members)))
+        self.is_conclusive = bool(self._monitor.management.latest) and any(map(_is_listed, members))
+        self._were_connected = bool(connected_pids(self._config, members))
+        # Consumers that are missing already must not fail the restart that would bring them back.
+        queues = self._monitor.queues.items()
+        self._missing_before = {name: queue.subscribers.unidentified for name, queue in queues}
+        return True
 
-    def __init__(self, config: Config, count: ConsumerCount, monitor: QueueMonitor) -> None:
-        self._config = config
-        self._count = count
-        self._monitor = monitor
-        self._management = monitor.management
-        self._missing_before: dict[str, int] = {}  # a restart must be able to mend that
-        self._were_connected = False
-        self.is_proof = False
-
-    async def begin(self, old: Collection[Process]) -> None:
-        """Finds out what could be seen of the old ones, which the new ones must then show too."""
-        await _until(lambda: any(map(_is_listed, old)) or not any(map(self._may_be_listed, old)))
-        self.is_proof = bool(self._management.latest) and any(map(_is_listed, old))
-        self._were_connected = bool(connected_pids(self._config, old))
-        self._missing_before = {
-            n: q.subscribers.unidentified for n, q in self._monitor.queues.items()
-        }
-
-    async def await_arrival(self, new: Collection[Process]) -> None:
-        def wanted() -> list[Process]:
-            return [process for process in new if process.wanted]
-
-        if self.is_proof:
-            await _until(lambda: all(map(_is_listed, wanted())))
+    async def wait(self, new: list[Process]) -> None:
+        if self.is_conclusive:
+            await _until(lambda: all(map(_is_listed, _wanted(new))))
             return
-        await self._count.await_arrival(new, among_others=True)
+        await super().wait(new)
         if self._were_connected:
-            await _until(lambda: len(connected_pids(self._config, wanted())) == len(wanted()))
-
-        def is_counted() -> bool:
-            return all(
-                self._monitor.is_count_enough_for(wanted(), name, self._missing_before.get(name, 0))
-                for name in {name for process in wanted() for name in process.queues}
-            )
-
+            await _until(lambda: self._are_connected(_wanted(new)))
         while True:
-            await _until(is_counted)
-            await asyncio.sleep(_NEWS_TAKES)
-            if is_counted():
+            await _until(lambda: self._are_counted(_wanted(new)))
+            await asyncio.sleep(_FLEET_LAG)
+            if self._are_counted(_wanted(new)):
                 return
 
-    def _may_be_listed(self, process: Process) -> bool:
-        is_on_rabbitmq = process.program.broker == "amqp"
-        return bool(is_on_rabbitmq and process.child and self._management.is_behind(process.child))
+    def _subscribed(self, queue: str, count: int, rises: int, new: Collection[Process]) -> int:
+        # Other nodes' consumers come and go, so any rise has to do.
+        return max(super()._subscribed(queue, count, rises, new), rises)
+
+    def _are_connected(self, new: list[Process]) -> bool:
+        return len(connected_pids(self._config, new)) == len(new)
+
+    def _are_counted(self, new: list[Process]) -> bool:
+        return all(
+            self._monitor.is_count_enough_for(new, queue, self._missing_before.get(queue, 0))
+            for queue in {queue for process in new for queue in process.queues}
+        )
+
+    def _is_due(self, process: Process) -> bool:
+        """Returns whether the management API may still come to list the process."""
+        child, is_on_rabbitmq = process.child, process.program.broker == "amqp"
+        return bool(is_on_rabbitmq and child and self._monitor.management.is_behind(child))
+
+
+def _wanted(processes: list[Process]) -> list[Process]:
+    return [process for process in processes if process.wanted]
+
+
+def _reports_subscribed(process: Process) -> bool | None:
+    return True if process.stat("subscribed") or not process.wanted else None
 
 
 def _is_listed(process: Process) -> bool:
@@ -162,4 +200,4 @@ def _is_listed(process: Process) -> bool:
 
 async def _until(condition: Callable[[], bool]) -> None:
     while not condition():
-        await asyncio.sleep(_INTERVAL)
+        await asyncio.sleep(_POLL_INTERVAL)

@@ -1,4 +1,4 @@
-"""The history of what happened and who asked for it. Each event is also logged."""
+"""Keeps the history of what happened and who asked for it. Each event is also logged."""
 
 import json
 import logging
@@ -51,6 +51,6 @@ class Events:
         self._file.write(line)
 
     def recent(self, limit: int, after: int) -> list[dict[str, Any]]:
-        """The last `limit` events whose id is above `after`, oldest first."""
+        """Returns the last `limit` events whose id is above `after`, oldest first."""
         newest = islice(reversed(self._recent), max(min(limit, self.last_id - after), 0))
         return [json.loads(line) for line in newest][::-1]

@@ -24,7 +24,7 @@ _STANDARD_STREAMS = {
     for name in (f"/dev/{stream}", f"/dev/fd/{number}", f"/proc/self/fd/{number}")
 }
 _MAX_STREAM_BACKLOG = 256  # chunks
-_QUIET_AFTER = 5.0
+_RECHECK_AFTER = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Log:
     def __init__(self, spec: LogSpec) -> None:
         self.spec = spec
         self.writers = 0
-        self.trouble: str | None = None
+        self.error_text: str | None = None
         self._failed_at = 0.0
 
     @property
@@ -52,14 +52,14 @@ class Log:
         pass
 
     def recheck(self) -> None:
-        """Ends its trouble if that is over, which a quiet log would not find out by writing."""
+        """Clears an error that is over, which a log with no writes would not find out."""
 
     def _note_failure(self, error: OSError) -> None:
-        is_news = not self.trouble
-        self.trouble = f"cannot write {time.strftime(self.spec.pattern)}: {cause(error)}"
+        is_first = not self.error_text
+        self.error_text = f"cannot write {time.strftime(self.spec.pattern)}: {cause(error)}"
         self._failed_at = time.monotonic()
-        if is_news:
-            log.error("%s; its lines are lost until that is mended", self.trouble)
+        if is_first:
+            log.error("%s; its lines are lost until that is mended", self.error_text)
 
 
 class FileLog(Log):
@@ -79,14 +79,14 @@ class FileLog(Log):
         except OSError as error:
             self._note_failure(error)
         else:
-            self.trouble = None
+            self.error_text = None
 
     def recheck(self) -> None:
-        if self.trouble and time.monotonic() - self._failed_at > _QUIET_AFTER:
+        if self.error_text and time.monotonic() - self._failed_at > _RECHECK_AFTER:
             with suppress(OSError):
                 self.probe()
                 if os.statvfs(time.strftime(self.spec.pattern)).f_bavail:
-                    self.trouble = None
+                    self.error_text = None
 
     def _write_what_fits(self, path: str, data: bytes) -> bytes:
         descriptor = self._open(path)
@@ -153,7 +153,7 @@ class StreamLog(Log):
             try:
                 descriptor = open_stream() if descriptor is None else descriptor
                 _write_all(descriptor, data)
-                self.trouble = None
+                self.error_text = None
             except OSError as error:
                 self._note_failure(error)
             self._chunks.task_done()
@@ -170,14 +170,14 @@ def _write_all(descriptor: int, data: bytes) -> None:
 
 
 def standard_stream(path: str) -> int | None:
-    """1 or 2 if the path, or the link that it is, means our stdout or stderr."""
+    """Returns 1 or 2 if the path is our stdout or stderr, or a link to either."""
     with suppress(OSError):
         return _STANDARD_STREAMS.get(path) or _STANDARD_STREAMS.get(os.readlink(path))
     return None
 
 
 class Logs(Service):
-    """Gives all who name one file the same Log, so that it has a single writer."""
+    """Hands out one Log for each file, so that the file has a single writer."""
 
     def __init__(self) -> None:
         self._files: WeakValueDictionary[str, Log] = WeakValueDictionary()
@@ -199,8 +199,8 @@ class Logs(Service):
     def problems(self) -> Iterator[Problem]:
         for found in (*self._files.values(), *self._streams.values()):
             found.recheck()
-            if found.trouble:
-                yield Problem(ErrorCode.LOG_FAILING, found.trouble, advice=TRY_CHECK)
+            if found.error_text:
+                yield Problem(ErrorCode.LOG_FAILING, found.error_text, advice=TRY_CHECK)
 
     def close(self) -> None:
         deadline = time.monotonic() + 2

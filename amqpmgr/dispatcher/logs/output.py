@@ -11,7 +11,7 @@ from amqpmgr.control.protocol import printable
 from amqpmgr.dispatcher.logs.log_files import Log
 
 MAX_LINE = 1024 * 1024
-_CHUNK = 64 * 1024  # one read a turn, so that a flood gets no more than its share of the loop
+_CHUNK = 64 * 1024  # read once per pass of the loop, so that a flood cannot starve it
 _TAIL = 1500
 _LAST_LINES = 8
 _PARTIAL_LINE_DELAY = 1.0
@@ -41,7 +41,7 @@ class Output:
         self._log = log
 
     def finish(self) -> None:
-        """Takes the rest, after the child has ended."""
+        """Copies the remaining output of a child that has ended, and closes the stream."""
         for _ in range(MAX_LINE // _CHUNK):  # bounded: something may have escaped the group
             if not self._copy():
                 break
@@ -78,7 +78,7 @@ class Output:
             self._timer = loop.call_later(_PARTIAL_LINE_DELAY, self._show_partial_line)
 
     def _copy(self) -> bytes | None:
-        """Returns what it read: nothing at the end of the stream, None if it is only quiet."""
+        """Returns the chunk that it read, b"" at the end of the stream, or None if none waits."""
         try:
             chunk = os.read(self._descriptor, _CHUNK)
         except BlockingIOError:

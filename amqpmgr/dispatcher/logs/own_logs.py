@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from amqpmgr.config.launch import LogSpec
 from amqpmgr.config.sections import Common
-from amqpmgr.dispatcher.logs.log_files import Log, Logs
+from amqpmgr.dispatcher.logs.log_files import Logs
 
 NOTICE = 25
 
@@ -16,7 +16,6 @@ class OwnLogs(logging.Handler):
     ) -> None:
         super().__init__()
         self._common = common
-        self._levels = common.level
         self._redact = redact
         self._access = logs.get(LogSpec(common.access_log, common.log_maxbytes, common.log_backups))
         self._error = logs.get(LogSpec(common.error_log, common.log_maxbytes, common.log_backups))
@@ -29,19 +28,17 @@ class OwnLogs(logging.Handler):
         for key, destination in (("access_log", self._access), ("error_log", self._error)):
             with self._common.using(key, destination.spec.pattern):
                 destination.probe()
-        logging.getLogger("amqpmgr").setLevel(
-            logging.DEBUG if "DEBUG" in self._levels else logging.INFO
-        )
+        logging.getLogger("amqpmgr").setLevel("DEBUG" if "DEBUG" in self._common.level else "INFO")
         for name in ("amqpmgr", "asyncio"):  # asyncio logs what a callback raised
             logging.getLogger(name).addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelname not in self._levels:
+        if record.levelname not in self._common.level:
             return
-        # Indented, no line of a child's output can pass for an entry.
+        # Indent later lines, so that a child's output cannot pass for a log entry.
         text = self._redact(self.format(record)).replace("\n", "\n    ")
         line = f"{text}\n".encode(errors="backslashreplace")
-        destination: Log = self._error if record.levelno >= logging.WARNING else self._access
+        destination = self._error if record.levelno >= logging.WARNING else self._access
         destination.write(line)
         if self._echo and self._echo is not destination:
             self._echo.write(line)

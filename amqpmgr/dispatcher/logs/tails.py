@@ -7,8 +7,8 @@ from amqpmgr.control.logs import Line, LogReader
 from amqpmgr.dispatcher.service import Service
 from amqpmgr.util.threads import in_thread
 
-_KEPT_FOR = 30.0
-_MOST_KEPT = 32
+_READER_LIFETIME = 30.0
+_MAX_READERS = 32
 
 
 class Tails(Service):
@@ -17,7 +17,7 @@ class Tails(Service):
         self._readers: dict[str, tuple[LogReader, float]] = {}  # the longest unused first
 
     async def read(self, writers: list[tuple[str, str]], count: int, follower: str) -> list[Line]:
-        """A `follower` who asks again soon gets only what is new."""
+        """Returns the last lines. A `follower` id that asks again soon gets only the new ones."""
         reader, _ = self._readers.pop(follower, None) or (LogReader(self._redact), 0)
         lines = await in_thread("tail", lambda: reader.read(writers, count))
         if follower:
@@ -26,5 +26,5 @@ class Tails(Service):
 
     def repair(self) -> None:
         """Drops the readers of followers that have stopped asking."""
-        recent = list(self._readers.items())[-_MOST_KEPT:]
-        self._readers = {k: v for k, v in recent if time.monotonic() - v[1] < _KEPT_FOR}
+        recent = list(self._readers.items())[-_MAX_READERS:]
+        self._readers = {k: v for k, v in recent if time.monotonic() - v[1] < _READER_LIFETIME}

@@ -1,4 +1,4 @@
-"""Users and groups that the config names."""
+"""Looks up the users and groups that the config names."""
 
 import grp
 import os
@@ -35,7 +35,7 @@ def account_for(program: Program) -> Account:
 
 
 def socket_gid(common: Common) -> int:
-    """The group that the socket is given, or -1 to leave it as it is."""
+    """Returns the socket's group id, or -1 to leave the group as it is."""
     if (name := common.socket_group) is None:
         return -1
     try:

@@ -14,7 +14,7 @@ from amqpmgr.dispatcher.logs.output import Output
 from amqpmgr.dispatcher.spawn.session import Session
 from amqpmgr.util import procfs
 
-_LONGEST_PAUSE = 0.25
+_MAX_POLL_INTERVAL = 0.25
 
 
 @dataclass(slots=True, kw_only=True)
@@ -76,11 +76,11 @@ class ChildRecord:
 
     @property
     def session_may_finish(self) -> bool:
-        """All of its session was asked to stop, and so may outlast its own process."""
+        """Whether the whole session was asked to stop, so its members may outlast the leader."""
         return self.stop_as_group and self.is_signalled
 
     def update_from(self, launch: Launch) -> None:
-        """Takes the settings that can change while it runs."""
+        """Copies the settings that can change while the child runs."""
         program = launch.program
         self.logs = launch.logs
         self.stop_signal = program.stopsignal
@@ -100,9 +100,9 @@ class ExitInfo(NamedTuple):
             return self.error
         if self.status is None:
             return "exit status unknown"
-        return (
-            f"exit {self.status}" if self.status >= 0 else f"killed by {signal_name(-self.status)}"
-        )
+        if self.status < 0:
+            return f"killed by {signal_name(-self.status)}"
+        return f"exit {self.status}"
 
     def explained(self) -> str:
         return "\n".join((str(self), *(f"  | {line}" for line in self.last_lines)))
@@ -116,7 +116,7 @@ def signal_name(number: int) -> str:
 
 
 class Child:
-    """It has ended once its process has exited, and nothing else runs in its session."""
+    """A child has ended once its process has exited and nothing else runs in its session."""
 
     __slots__ = (
         "_is_collected",
@@ -141,7 +141,7 @@ class Child:
         is_adopted: bool,
         reap_fork: Callable[[int], int | None] | None = None,
     ) -> None:
-        """`reap_fork` is for one whose parent is a fork server. `pidfd` is None after its exit."""
+        """`reap_fork` is for a child of a fork server. `pidfd` is None if it has exited."""
         self._reap_fork = reap_fork
         self.record = record
         self.outputs = outputs
@@ -163,13 +163,13 @@ class Child:
         return [line for output in self.outputs for line in output.last_lines]
 
     def survivors(self) -> list[procfs.Stat]:
-        """What still runs in its session, if its own process has exited."""
+        """Returns what still runs in the session, once the child's own process has exited."""
         return self._session.others() if self._pidfd is None else []
 
     def watch(self, on_end: Callable[[], None]) -> None:
         def on_exit() -> None:
             self._unwatch()
-            self._follow_session(on_end)
+            self._await_session(on_end)
 
         loop = asyncio.get_running_loop()
         if self._pidfd is None:
@@ -183,7 +183,7 @@ class Child:
                 signal.pidfd_send_signal(self._pidfd, number)
 
     def ask_to_stop(self) -> float:
-        """Signals it, once in all its life, and returns the time that it has left."""
+        """Sends the stop signal, only once, and returns the seconds left until the kill."""
         record = self.record
         if record.kill_at is None:
             record.kill_at = time.monotonic() + record.stop_wait
@@ -199,7 +199,7 @@ class Child:
         if self.record.stop_as_group:
             self._session.send(*numbers)
             return
-        with suppress(PermissionError):  # it made itself another user; time runs out instead
+        with suppress(PermissionError):  # it changed its user, so the timeout must end it
             for number in numbers:
                 self.send(number)
 
@@ -210,7 +210,7 @@ class Child:
         return self._killed != before
 
     def collect_status(self) -> None:
-        """Call it once its process has exited. Until then the zombie keeps the number ours."""
+        """Reaps the exited process. Until then, its zombie keeps the pid from being reused."""
         if self._is_collected:
             return
         self._is_collected = True
@@ -220,7 +220,7 @@ class Child:
             self._status = os.waitstatus_to_exitcode(os.waitpid(self.record.pid, 0)[1])
 
     def reap(self) -> ExitInfo:
-        """Call it once it has ended."""
+        """Collects the exit status and the remaining output of a child that has ended."""
         self.collect_status()
         for output in self.outputs:
             output.finish()
@@ -239,19 +239,19 @@ class Child:
             os.close(self._pidfd)
             self._pidfd = None
 
-    def _follow_session(
+    def _await_session(
         self, on_end: Callable[[], None], awaited: procfs.Stat | None = None, pause: float = 0.005
     ) -> None:
-        """The members that were asked to stop have their time. Any others are killed at once."""
+        """Waits for members that were asked to stop, kills any others, and calls `on_end`."""
         later = asyncio.get_running_loop().call_later
         if self._killed is None and self.record.session_may_finish:
             if not awaited or not self._session.has(awaited):  # far cheaper than a listing
                 awaited = next(iter(self._session.others()), None)
             if awaited:
-                pause = min(pause * 1.5, _LONGEST_PAUSE)
-                self._timer = later(pause, self._follow_session, on_end, awaited, pause)
+                pause = min(pause * 1.5, _MAX_POLL_INTERVAL)
+                self._timer = later(pause, self._await_session, on_end, awaited, pause)
                 return
         if self.kill():
-            self._timer = later(0, self._follow_session, on_end)
+            self._timer = later(0, self._await_session, on_end)
         else:
             on_end()

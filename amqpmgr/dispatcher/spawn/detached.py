@@ -1,4 +1,4 @@
-"""Names in the log each process that left a child's session, and so has outlived that child."""
+"""Logs each process that left a child's session, and so has outlived that child."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class DetachedProcesses:
-    """They are known by the AMQPMGR_ID that they inherited."""
+    """Finds such processes by the AMQPMGR_ID that they inherited."""
 
     def __init__(self) -> None:
         self._ended: dict[str, int] = {}  # the pid of each child, by its AMQPMGR_ID
@@ -24,20 +24,20 @@ class DetachedProcesses:
     def look_for(self, secret: str, pid: int) -> None:
         self._ended[secret] = pid
         if not self._task or self._task.done():
-            self._task = asyncio.create_task(self._keep_looking())
+            self._task = asyncio.create_task(self._search_repeatedly())
 
     async def finish(self) -> None:
-        """Looks at once for those that are still due."""
+        """Runs any pending search now."""
         if self._task and self._ended:
             self._task.cancel()
-            await asyncio.wait([asyncio.create_task(self._look())], timeout=_LAST_SEARCH_TIMEOUT)
+            await asyncio.wait([asyncio.create_task(self._search())], timeout=_LAST_SEARCH_TIMEOUT)
 
-    async def _keep_looking(self) -> None:
+    async def _search_repeatedly(self) -> None:
         while self._ended:
             await asyncio.sleep(_INTERVAL)
-            await self._look()
+            await self._search()
 
-    async def _look(self) -> None:
+    async def _search(self) -> None:
         ended = dict(self._ended)
         # Reading the environment of a process that is stuck in the kernel can block.
         for line in await in_thread("detached", lambda: _describe_survivors(ended)):
@@ -59,8 +59,8 @@ def _describe_survivors(ended: dict[str, int]) -> list[str]:
 
 
 def _outside_our_sessions() -> list[int]:
-    """Saves reading the environment of each of our children. Orphans are children of pid 1."""
+    """Skips our children's sessions, to save time. As pid 1 we cannot tell them from orphans."""
     daemon = os.getpid()
-    ours = set(procfs.children(daemon, daemon)) if daemon != 1 else set()
+    children = set(procfs.children(daemon, daemon)) if daemon != 1 else set()
     sessions = procfs.sessions(procfs.all_pids())
-    return [pid for leader in sessions.keys() - ours for pid in sessions[leader]]
+    return [pid for leader in sessions.keys() - children for pid in sessions[leader]]

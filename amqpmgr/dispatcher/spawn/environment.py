@@ -1,4 +1,4 @@
-"""What a child finds in its environment, and the pipes and files that it names."""
+"""Builds a child's environment, and maintains the pipes and files that it names."""
 
 import os
 
@@ -32,7 +32,7 @@ class ChildEnvironment(Service):
 
     def of(self, launch: Launch, account: Account, secret: str) -> dict[str, str]:
         config, program = self._context.config, launch.program
-        ours = {
+        reserved = {
             "AMQPMGR_ID": secret,
             "AMQPMGR_PROCESS": launch.name,
             "AMQPMGR_PROGRAM": program.name,
@@ -43,21 +43,21 @@ class ChildEnvironment(Service):
         }
         if program.is_worker:
             broker = config.broker_of(program).as_json()
-            ours[BROKER_VARIABLE] = self._state.share(program.broker, broker, account.uid)
+            reserved[BROKER_VARIABLE] = self._state.share(program.broker, broker, account.uid)
             crashes = self._state.folder_for("crashes", account.uid)
             store = self._share_store(account.uid)
-            ours[SETTINGS_VARIABLE] = settings_text(launch, config.destinations, crashes, store)
-        usual = {"PWD": launch.directory}
+            reserved[SETTINGS_VARIABLE] = settings_text(launch, config.destinations, crashes, store)
+        defaults = {"PWD": launch.directory}
         if program.process_name is not None:
-            usual["SUPERVISOR_ENABLED"] = "1"
-            usual["SUPERVISOR_GROUP_NAME"] = launch.name.partition(":")[0]
-            usual["SUPERVISOR_PROCESS_NAME"] = launch.name.rpartition(":")[2]
+            defaults["SUPERVISOR_ENABLED"] = "1"
+            defaults["SUPERVISOR_GROUP_NAME"] = launch.name.partition(":")[0]
+            defaults["SUPERVISOR_PROCESS_NAME"] = launch.name.rpartition(":")[2]
             for server in config.http_servers[:1]:
-                usual["SUPERVISOR_SERVER_URL"] = str(server)
-        return self._inherited | usual | account.environment | launch.environment | ours
+                defaults["SUPERVISOR_SERVER_URL"] = str(server)
+        return self._inherited | defaults | account.environment | launch.environment | reserved
 
     def prepare_for(self, uid: int) -> dict[str, str]:
-        """Opens the ways by which that user's processes report, and returns their variables.
+        """Opens the report channels for that user's processes, and returns their variables.
 
         Each user has a pipe of its own, since whoever can read one can collect the IDs in it.
         """

@@ -1,6 +1,7 @@
-"""Raises the dispatcher's limit on open files, without passing the raise on to children.
+"""Runs a program's command in a session of its own, with the usual limit on open files.
 
-A child that uses select() breaks on a descriptor above 1023, so it must keep the usual limit.
+The dispatcher raises that limit for itself only, since select() in a child would break on a
+descriptor above 1023.
 """
 
 import fcntl
@@ -39,7 +40,7 @@ class OpenFileLimit:
 
     @contextmanager
     def as_inherited(self) -> Iterator[None]:
-        """Lowers it around a spawn, which is far cheaper than a `preexec_fn`."""
+        """Lowers the limit around a spawn, which is far cheaper than a `preexec_fn`."""
         resource.setrlimit(resource.RLIMIT_NOFILE, (self._inherited, self._hard))
         try:
             yield

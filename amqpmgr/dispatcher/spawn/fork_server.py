@@ -33,14 +33,14 @@ class ForkServer:
         self.loaded: asyncio.Future[None] = loop.create_future()  # done on failure too
         self._environment = {k: v for k, v in environment.items() if k not in _PER_PROCESS}
         with ExitStack() as always, ExitStack() as on_failure:
-            self._socket, theirs = _socket_pair()
-            always.enter_context(theirs)
+            self._socket, child_end = _socket_pair()
+            always.enter_context(child_end)
             on_failure.enter_context(self._socket)
             reading, writing = os.pipe()
             always.callback(os.close, writing)
             on_failure.callback(os.close, reading)
             self._popen = execute(
-                launch, account, self._environment, [writing], limit, theirs.fileno()
+                launch, account, self._environment, [writing], limit, child_end.fileno()
             )
             on_failure.pop_all()
         os.set_blocking(reading, False)
@@ -50,24 +50,24 @@ class ForkServer:
 
     @contextmanager
     def fork(self, fifos: list[str], environment: dict[str, str]) -> Iterator[int]:
-        """Gives a pid. That process waits until the block has ended well, and otherwise exits."""
+        """Yields the pid of a fork, which waits for the block to end, and exits if it raises."""
         changed = dict(environment.items() - self._environment.items())
         request = json.dumps({"fifos": fifos, "environment": changed}).encode()
-        ours, theirs = _socket_pair()
-        with ours:
+        our_end, child_end = _socket_pair()
+        with our_end:
             try:
-                with theirs:
-                    socket.send_fds(self._socket, [request], [theirs.fileno()])
-                pid = int(ours.recv(20))
+                with child_end:
+                    socket.send_fds(self._socket, [request], [child_end.fileno()])
+                pid = int(our_end.recv(20))
             except (OSError, ValueError):
                 self.close()
                 raise ChildProcessError("the preloaded parent did not fork") from None
             yield pid
             with suppress(OSError):  # it has died, as its pidfd will tell
-                ours.send(b"!")
+                our_end.send(b"!")
 
     def reap(self, pid: int) -> int | None:
-        """The exit status of a fork that has ended. It is unknown if the server went first."""
+        """Returns the exit status of a fork that has ended, or None if the server ended first."""
         if not self.is_open:
             return None
         status = procfs.exit_status(pid)
@@ -76,7 +76,7 @@ class ForkServer:
         return status
 
     def close(self) -> None:
-        """Its forks live on."""
+        """Kills the server. Its forks keep running."""
         if not self.is_open:
             return
         self.is_open = False
@@ -99,6 +99,6 @@ class ForkServer:
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
-    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    ours.settimeout(_FORK_TIMEOUT)
-    return ours, theirs
+    our_end, child_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    our_end.settimeout(_FORK_TIMEOUT)
+    return our_end, child_end

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from amqpmgr.util import procfs
 
-_MAX_AGE = 0.1  # in seconds of our CPU, or a loaded machine would have us list for every child
+_MAX_AGE = 0.1  # in our CPU time; by the clock, a busy machine would list /proc for every child
 
 
 class _Listing:
@@ -36,7 +36,7 @@ _listing = _Listing()
 
 
 class Session:
-    """The kernel does not reuse its number while the leader is unreaped, or any member lives."""
+    """A child's session. Its id is not reused while the leader is unreaped or a member lives."""
 
     __slots__ = ("_leader", "_started")
 
@@ -45,7 +45,7 @@ class Session:
         self._started = started
 
     def others(self) -> list[procfs.Stat]:
-        """The members that run, apart from the leader."""
+        """Returns the running members, apart from the leader."""
         return self._members_among(self._other_pids())
 
     def has(self, member: procfs.Stat) -> bool:
@@ -53,7 +53,7 @@ class Session:
 
     def send(self, *numbers: int) -> list[procfs.Stat]:
         """Signals every member once, and returns those that are outside the leader's group."""
-        pids = self._other_pids()  # first: what a trap starts in answer must be left to run
+        pids = self._other_pids()  # listed first, so that what a signal handler starts is spared
         if self._is_ours():
             for number in numbers:
                 with suppress(ProcessLookupError, PermissionError):
@@ -77,7 +77,7 @@ class Session:
 
 
 def kill_session(leader: int) -> None:
-    """For a leader that has not been reaped, or whose session is known to have a member."""
+    """Kills a whole session. Its leader must be unreaped, or it must be known to have a member."""
     with suppress(OSError):
         os.killpg(leader, signal.SIGKILL)
     procfs.kill_all(lambda: procfs.stats(procfs.session(leader)))

@@ -41,7 +41,7 @@ class Spawner:
         self.detached = DetachedProcesses()
 
     def spawn(self, launch: Launch, process: int, server: ForkServer | None) -> Child:
-        """Raises Error, with the cause and the key behind it."""
+        """Starts a child, or raises Error with the cause and the config key behind it."""
         account = account_for(launch.program)
         logs = self._writable_logs(launch)
         record = ChildRecord(
@@ -63,12 +63,11 @@ class Spawner:
     def start_fork_server(self, launch: Launch) -> ForkServer:
         account = account_for(launch.program)
         environment = self._environment.of(launch, account, secret="")
-        return ForkServer(
-            launch, account, environment, self._logs.get(launch.logs[-1]), self._limit
-        )
+        log = self._logs.get(launch.logs[-1])
+        return ForkServer(launch, account, environment, log, self._limit)
 
     def adopt(self, record: ChildRecord) -> Child | None:
-        """None if that very process no longer exists."""
+        """Returns the recorded child, or None if that very process no longer exists."""
         try:
             pidfd = self._limit.move_up(os.pidfd_open(record.pid))
         except OSError as error:
@@ -83,7 +82,7 @@ class Spawner:
         return self._adopted(record, pidfd)
 
     def adopt_session(self, record: ChildRecord) -> Child:
-        """For one that has exited, if a member of its session is proved to be ours."""
+        """Adopts the session of a child that has exited. The caller must prove that it is ours."""
         return self._adopted(record, None)
 
     def _adopted(self, record: ChildRecord, pidfd: int | None) -> Child:
@@ -145,18 +144,18 @@ class Spawner:
     ) -> Child:
         environment = self._environment.of(launch, account, record.secret)
         with ExitStack() as always, ExitStack() as on_failure:
-            ours, theirs = [], []
+            readers, writers = [], []
             for path in self.fifos(record):
                 os.mkfifo(path, 0o600)
-                theirs.append(os.open(path, os.O_RDWR))
-                always.callback(os.close, theirs[-1])
-                os.fchown(theirs[-1], account.uid, -1)  # so that it can reopen /dev/stdout
-                ours.append(self._open_for_reading(path))
-                on_failure.callback(os.close, ours[-1])
+                writers.append(os.open(path, os.O_RDWR))
+                always.callback(os.close, writers[-1])
+                os.fchown(writers[-1], account.uid, -1)  # so that it can reopen /dev/stdout
+                readers.append(self._open_for_reading(path))
+                on_failure.callback(os.close, readers[-1])
             with (
                 server.fork(self.fifos(record), environment)
                 if server
-                else self._execute(launch, account, environment, theirs)
+                else self._execute(launch, account, environment, writers)
             ) as pid:
                 pidfd = self._limit.move_up(os.pidfd_open(pid))
                 found = procfs.stat(pid)
@@ -164,14 +163,14 @@ class Spawner:
                 record.began = time.monotonic()
                 self.save(record)
             on_failure.pop_all()
-        outputs = list(map(Output, ours, logs))
+        outputs = list(map(Output, readers, logs))
         return Child(record, pidfd, outputs, self.save, False, server.reap if server else None)
 
     @contextmanager
     def _execute(
         self, launch: Launch, account: Account, environment: dict[str, str], outputs: list[int]
     ) -> Iterator[int]:
-        """Gives a pid. That process is killed if the block fails."""
+        """Yields the pid of a new process, and kills it if the block raises."""
         popen = execute(launch, account, environment, outputs, self._limit)
         try:
             yield popen.pid

@@ -44,9 +44,9 @@ class ProcessFileSync(Service):
         table.process_observers.append(lambda p: self._queue.put(p.serial, _row_of(p)))
 
     def problems(self) -> Iterator[Problem]:
-        if error := self._file.trouble:
+        if error := self._file.error_text:
             yield Problem(ErrorCode.PROCESS_FILE_FAILING, error, advice=TRY_CHECK)
-        if error := self._queue.trouble:
+        if error := self._queue.error_text:
             summary = f"write queue: {error}; the process file is written directly"
             yield Problem(ErrorCode.WRITE_QUEUE_FAILING, summary, advice=TRY_CHECK)
 
@@ -57,7 +57,7 @@ class ProcessFileSync(Service):
     def describe_write_queue(self) -> dict[str, Any]:
         return {
             "class": self._context.config.handler.back_end,
-            "trouble": self._queue.trouble,
+            "trouble": self._queue.error_text,
             "carried": self._queue.carried,
             "bypassed": self._queue.bypassed,
         }
