@@ -7,6 +7,7 @@ A quorum queue counts each look as a delivery, and drops a message at its delive
 policy may set as low as 1. So a message that has gone back once is replaced by a copy instead.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
@@ -40,6 +41,7 @@ from amqpmgr.util.digests import digest
 from amqpmgr.util.errors import Error, ServerError
 
 _TIMEOUT = 10.0
+_RETURN_TIMEOUT = 1.0
 _MOST_HELD_BYTES = 4 * 1024 * 1024
 _MOST_KEPT_IN_ORDER = 1000  # a queue up to this long is copied whole, to keep its order
 _OF_A_FAILURE = (
@@ -222,7 +224,9 @@ class _Scan:
         self.moved = 0
         self._name = name
         self._session = session
+        self._queues = queues
         self._channel = queues.connection.channel()
+        self._held = 0  # fetched, and not acknowledged
         self._publisher: Publisher | None = None
         self._copies: list[Envelope] = []  # not yet sent; each token is the original
         self._may_copy_all, self._copies_all = keeps_order, False
@@ -285,8 +289,19 @@ class _Scan:
         if self._channel.raw.is_open:
             with closing(self._channel):
                 self._keep_what_is_left()
+                depth = self._queues.depth(self._name) if self._held else None
+            if depth and not depth.consumers:
+                self._await_depth(depth.ready + self._held)
         if self._publisher:
             self._publisher.channel.close()
+
+    def _await_depth(self, count: int) -> None:
+        """A queue takes messages back a moment after the close, and a look would miss them."""
+        deadline = time.monotonic() + _RETURN_TIMEOUT
+        while (depth := self._queues.depth(self._name)) and depth.ready < count:
+            if time.monotonic() > deadline:  # some have expired, or somebody else has them
+                return
+            time.sleep(0.005)
 
     def _keep_what_is_left(self) -> None:
         """Copies each message that must not go back, to `UNDELIVERED` if there is no room."""
@@ -316,10 +331,12 @@ class _Scan:
     def _ack(self, tag: int) -> None:
         self._channel.raise_if_closed()
         self._channel.ack([tag], multiple=False)
+        self._held -= 1
 
     def _get(self) -> _Fetched | None:
         if not (found := self._channel.get(self._name)):
             return None
+        self._held += 1
         method, properties, body = found
         route, count = (method.exchange, method.routing_key), delivery_count(*found[:2])
         return _Fetched(method.delivery_tag, *route, properties, body, count)
