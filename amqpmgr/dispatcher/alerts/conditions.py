@@ -211,11 +211,11 @@ def _stall_timeout(queue: QueueState) -> float:
 
 
 def _dead_count(queue: QueueState, snapshot: ManagementSnapshot | None) -> int | None:
-    if queue.is_tube:
-        return getattr(queue.depth, "buried", None)
+    """Returns how many dead letters the queue has, or None if that is not known."""
+    if queue.watcher.broker == "beanstalk":  # a tube keeps them itself, as buried jobs
+        return queue.depth.buried if queue.depth else None
     name = dead_queue(queue.name)
     if depth := queue.watcher.depth(name):
         return depth.ready
-    return (
-        0 if (snapshot and name not in snapshot.queues) or queue.watcher.is_missing(name) else None
-    )
+    is_absent = (snapshot and name not in snapshot.queues) or queue.watcher.is_missing(name)
+    return 0 if is_absent else None

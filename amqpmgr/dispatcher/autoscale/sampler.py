@@ -45,7 +45,7 @@ class PoolSampler:
         is_api_current = now - self._changed_at > API_LAG
         total = self._counters.done(self._pool.program.name, self._pool.queues)
         self.counts_own = total is not None
-        if total is None and queues[0].is_tube:
+        if total is None and all(q.depth and q.depth.deleted is not None for q in queues):
             total = weighed(queue.flow.done or 0 for queue in queues)
         before, self._done_before = self._done_before, total
         done = None if total is None or before is None else max(total - before, 0)

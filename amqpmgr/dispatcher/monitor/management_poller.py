@@ -35,6 +35,10 @@ class ManagementPoller:
         self.error: str | None = None
         self._began_at = time.monotonic()
 
+    def snapshot_for(self, broker: str) -> ManagementSnapshot | None:
+        """Returns the latest snapshot, unless the API does not describe that broker."""
+        return self.latest if broker == "amqp" else None
+
     def is_behind(self, child: Child) -> bool:
         """It may be subscribed, and not yet be in the list."""
         is_working = bool(self._context.config.amqp.management_url) and not self.error

@@ -43,16 +43,15 @@ _TOPIC, _ARRIVING = "subscribed", "arriving"
 
 
 class OutageTracker:
-    def __init__(self, context: Context, table: Table, broker: str, watcher: Watcher[Any]) -> None:
+    def __init__(self, context: Context, table: Table, watcher: Watcher[Any]) -> None:
         self._context = context
         self._table = table
-        self._broker = broker
         self._watcher = watcher
         self._told: float | None = None  # the start of the last outage that is in the events
         self._is_under_way = False
 
     def check(self) -> None:
-        events, name = self._context.events, _NAMES[self._broker]
+        events, name = self._context.events, _NAMES[self._watcher.broker]
         if (since := self._watcher.failing_since) != self._told:  # it may be over already
             self._told, self._is_under_way = since, True
             text = self._watcher.error or "it was away for a moment"
@@ -60,7 +59,7 @@ class OutageTracker:
         if self._is_under_way and not self._watcher.error:
             self._is_under_way = False
             waiting = [p for p in self._table.processes if p.state == State.BACKOFF]
-            waiting = [p for p in waiting if p.program.broker == self._broker]
+            waiting = [p for p in waiting if p.program.broker == self._watcher.broker]
             events.emit("broker_back", name, f"is back; {len(waiting)} in back-off start now")
             for process in waiting:
                 process.shorten_backoff(random.uniform(0, _SPREAD))
@@ -70,7 +69,7 @@ class OutageTracker:
         error, since = self._watcher.error, self._watcher.failing_since
         if not error or not since:
             return None
-        return f"{_NAMES[self._broker]} unreachable since {moment(since)}: {error}"
+        return f"{_NAMES[self._watcher.broker]} unreachable since {moment(since)}: {error}"
 
 
 class QueueMonitor(Service):
@@ -79,12 +78,9 @@ class QueueMonitor(Service):
         self._table = table
         self._fleet = fleet
         config = context.config
-        watchers = Watchers(QueueWatcher(config.destinations), TubeWatcher(config.beanstalk))
-        self.watchers = watchers
-        self.declarer = QueueDeclarer(watchers.amqp)
-        self.outages = {
-            b: OutageTracker(context, table, b, watchers.of(b)) for b in ("amqp", "beanstalk")
-        }
+        self.watchers = Watchers(QueueWatcher(config.destinations), TubeWatcher(config.beanstalk))
+        self.declarer = QueueDeclarer(self.watchers.amqp)
+        self.outages = {w.broker: OutageTracker(context, table, w) for w in self.watchers}
         self.queues: dict[str, QueueState] = {}
         self.pools: dict[Pool, list[QueueState]] = {}  # those whose queues can be looked at
         self.management = ManagementPoller(context, table)
@@ -136,7 +132,8 @@ class QueueMonitor(Service):
         for outage in self.outages.values():
             outage.check()
         for queue in polled:
-            queue.update(now, self._table.counters, self.management.latest)
+            snapshot = self.management.snapshot_for(queue.watcher.broker)
+            queue.update(now, self._table.counters, snapshot)
         self._index()  # a reload may have come meanwhile
         pools = (pool for queue in polled for pool in queue.pools)
         return {pool: self.pools[pool] for pool in pools if pool in self.pools}
@@ -210,8 +207,7 @@ class QueueMonitor(Service):
                     counts.get(queue.name, 0) for counts in remote_consumers
                 )
         if polled:
-            config, now = self._context.config, time.monotonic()
-            update_subscriptions(config, self._table, now, polled, self.management.latest)
+            update_subscriptions(self._context.config, self._table, polled, self.management)
         return polled
 
     def _subscribed_commands(self) -> dict[str, int]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from amqpmgr.dispatcher.monitor.flow import Flow
 from amqpmgr.dispatcher.monitor.management_snapshot import ManagementSnapshot, QueueStats
-from amqpmgr.dispatcher.monitor.queue_watcher import TubeWatcher, Watcher
+from amqpmgr.dispatcher.monitor.queue_watcher import Watcher
 from amqpmgr.dispatcher.monitor.subscribers import SharedSubscriberTracker, SubscriberTracker
 from amqpmgr.dispatcher.spawn.child import Child
 from amqpmgr.dispatcher.supervisor.counters import ProgramCounters
@@ -28,7 +28,6 @@ class QueueState:
     def __init__(self, name: str, watcher: Watcher[Any]) -> None:
         self.name = name
         self.watcher = watcher
-        self.is_tube = isinstance(watcher, TubeWatcher)
         self.pools: list[Pool] = []
         self.depth: Depth | None = None  # at the last look
         self.was_polled = False
@@ -60,11 +59,11 @@ class QueueState:
         self, now: float, counters: ProgramCounters, snapshot: ManagementSnapshot | None
     ) -> None:
         depth = self.depth
-        self.api_stats = snapshot.queues.get(self.name) if snapshot and not self.is_tube else None
+        self.api_stats = snapshot.queues.get(self.name) if snapshot else None
         if not depth:
             self.flow.forget()
-        elif self.is_tube:
-            self.flow.record(now, depth.ready, getattr(depth, "deleted", None))
+        elif depth.deleted is not None:
+            self.flow.record(now, depth.ready, depth.deleted)
         else:
             self.flow.record(now, depth.ready, self._reported_total(depth.consumers, counters))
             if self.api_stats and self.api_stats.rate_out:
@@ -74,8 +73,8 @@ class QueueState:
 
     @property
     def unacked(self) -> int | None:
-        if self.is_tube:
-            return getattr(self.watcher.depth(self.name), "reserved", None)
+        if (depth := self.watcher.depth(self.name)) and depth.reserved is not None:
+            return depth.reserved
         if self._are_all_consumers_ours:
             members = (m for pool in self.pools for m in pool.members.values() if m.report)
             counts = [member.stat("unacked") for member in members]

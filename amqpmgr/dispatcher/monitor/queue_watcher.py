@@ -35,7 +35,9 @@ class _Absence(NamedTuple):
 
 
 class Watcher(ABC, Generic[T]):
-    """Connects when it is first asked, so a config that needs no server never contacts one."""
+    """Connects on the first request, so a config that needs no server never contacts one."""
+
+    broker: str
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -124,6 +126,8 @@ class QueueWatcher(Watcher["Queues"]):
     when one of them has gone or was refused.
     """
 
+    broker = "amqp"
+
     def __init__(self, destinations: Destinations) -> None:
         super().__init__()
         self._broker = replace(destinations.amqp, heartbeat=_HEARTBEAT)
@@ -186,6 +190,8 @@ class QueueWatcher(Watcher["Queues"]):
 
 
 class TubeWatcher(Watcher["BeanstalkConnection"]):
+    broker = "beanstalk"
+
     def __init__(self, server: Beanstalk) -> None:
         super().__init__()
         self._server = server

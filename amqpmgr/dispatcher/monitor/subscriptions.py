@@ -1,10 +1,12 @@
 """Works out which processes have been subscribed, and since when any of them has not."""
 
+import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cache
 
 from amqpmgr.config.model import Config
+from amqpmgr.dispatcher.monitor.management_poller import ManagementPoller
 from amqpmgr.dispatcher.monitor.management_snapshot import ManagementSnapshot
 from amqpmgr.dispatcher.monitor.queue_state import QueueState
 from amqpmgr.dispatcher.spawn.child import Child
@@ -16,22 +18,25 @@ _LINGERING = 0.3  # how long the broker may still count the process that came be
 
 
 def update_subscriptions(
-    config: Config,
-    table: Table,
-    now: float,
-    polled: Iterable[QueueState],
-    snapshot: ManagementSnapshot | None,
+    config: Config, table: Table, polled: Iterable[QueueState], management: ManagementPoller
 ) -> None:
-    running: dict[tuple[str, bool], dict[Child, Process]] = defaultdict(dict)
+    now = time.monotonic()
+    running: dict[tuple[str, str], dict[Child, Process]] = defaultdict(dict)
     for process in table.processes:
         if process.child:
             for name in process.queues:
-                running[name, process.program.broker == "beanstalk"][process.child] = process
-    connections = _Connections(config, table)
+                running[process.program.broker, name][process.child] = process
+
+    @cache  # /proc is read only if a tracker asks, and then once
+    def connected() -> set[int]:
+        commands = (p for p in table.processes if p.queues and not p.program.is_worker)
+        return connected_pids(config, commands)
+
     for queue in polled:
         if queue.depth or queue.is_missing:
-            processes = running.get((queue.name, queue.is_tube), {})
-            _take_census(queue, processes, connections)
+            processes = running.get((queue.watcher.broker, queue.name), {})
+            snapshot = management.snapshot_for(queue.watcher.broker)
+            _update_tracker(queue, processes, lambda child: child.record.pid in connected())
             is_in_doubt = queue.subscribers.unidentified > 0
             for child, process in processes.items():
                 if process.is_live:
@@ -51,28 +56,26 @@ def may_subscribe_soon(process: Process, child: Child) -> bool:
     return child.uptime < process.program.startsecs + process.program.ready_timeout
 
 
-def _take_census(
-    queue: QueueState, ours: dict[Child, Process], connections: "_Connections"
+def _update_tracker(
+    queue: QueueState, processes: dict[Child, Process], is_connected: Callable[[Child], bool]
 ) -> None:
-    subscribers, live, young, others = queue.subscribers, [], [], 0
-    for child, process in ours.items():
-        says = process.stat("subscribed")
-        if not process.is_live or says is not None or process.program.is_worker:
-            others += says is not False
+    """Tracks the live commands that do not report. Any other process only counts as `untracked`."""
+    tracked, starting, untracked = [], [], 0
+    for child, process in processes.items():
+        reported, liveness = process.stat("subscribed"), process.liveness
+        if not process.is_live or reported is not None or process.program.is_worker:
+            if reported is not False:
+                untracked += 1
         elif process.restarts and child.uptime < _LINGERING:
-            others += 1
+            untracked += 1
         else:
-            live.append(child)
-            if process.liveness.was_listed or (
-                child.is_adopted and process.liveness.was_subscribed
-            ):
-                subscribers.seen.add(child)
+            tracked.append(child)
+            if liveness.was_listed or (child.is_adopted and liveness.was_subscribed):
+                queue.subscribers.seen.add(child)
             elif may_subscribe_soon(process, child):
-                young.append(child)
+                starting.append(child)
     count = queue.depth.consumers if queue.depth else 0
-    subscribers.update(
-        count, live, young, others, lambda child: child.record.pid in connections.pids
-    )
+    queue.subscribers.update(count, tracked, starting, untracked, is_connected)
 
 
 def _is_lost(
@@ -82,13 +85,13 @@ def _is_lost(
     liveness = process.liveness
     if (says := process.stat("subscribed")) is not None:
         return False if says else (liveness.was_subscribed and not process.stat("paused")) or None
-    stats = snapshot.connections.get(child.record.pid) if snapshot and not queue.is_tube else None
+    stats = snapshot.connections.get(child.record.pid) if snapshot else None
     if stats and stats.polls and not stats.queues and not liveness.was_listed:
         liveness.was_subscribed = False  # a stranger's subscription may have been taken for its own
         return None
     if child in queue.subscribers.lost:
         return True
-    if snapshot and not queue.is_tube:
+    if snapshot:
         if stats and queue.name in stats.queues:
             liveness.was_listed = True
             return False
@@ -103,19 +106,6 @@ def _is_polled(queue: QueueState, process: Process) -> bool:
     has_left = queue.flow.fell_at > process.liveness.lost_since[queue.name]
     is_by_count = process.stat("subscribed") is None and not process.liveness.was_listed
     return has_left and is_by_count and bool(queue.depth and not queue.depth.consumers)
-
-
-class _Connections:
-    """/proc is read only if a census asks."""
-
-    def __init__(self, config: Config, table: Table) -> None:
-        self._config = config
-        self._table = table
-
-    @cached_property
-    def pids(self) -> Collection[int]:
-        commands = (p for p in self._table.processes if p.queues and not p.program.is_worker)
-        return connected_pids(self._config, commands)
 
 
 def connected_pids(config: Config, processes: Iterable[Process]) -> set[int]:
