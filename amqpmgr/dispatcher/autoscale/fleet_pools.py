@@ -1,4 +1,8 @@
-"""Keeps up with the other nodes' parts of each pool, and tells them of ours."""
+"""Scales a pool that several nodes of a fleet run on the same queue.
+
+Each node publishes its `Part`, sizes the sum of all parts as one pool, and takes its own share.
+All nodes work out the same shares, so they need no leader.
+"""
 
 import heapq
 from collections import defaultdict
@@ -23,7 +27,7 @@ class Part(NamedTuple):
 
     node: str
     size: int
-    least: int  # both are `size` while it cannot change
+    least: int  # `least` and `most` equal `size` while the part cannot change
     most: int
     serving: int = 0
     load: float | None = None
@@ -45,18 +49,18 @@ class Part(NamedTuple):
 
 
 def decide_together(
-    scaler: Scaler, program: Program, now: Sample, own: Part, others: Sequence[Part]
+    scaler: Scaler, program: Program, sample: Sample, own: Part, others: Sequence[Part]
 ) -> ScaleDecision:
-    """Sizes all the parts as one pool, and returns this node's share. `now.done` is the queue's."""
+    """Sizes all parts as one pool, and returns this node's share. `sample.done` must cover all."""
     parts = [own, *others]
     loads = [part.load for part in parts if part.load is not None]
-    whole = now._replace(
+    combined = sample._replace(
         size=sum(part.size for part in parts),
         serving=sum(part.serving for part in parts),
         load=sum(loads) if len(loads) == len(parts) else None,
     )
     least, most = sum(part.least for part in parts), sum(part.most for part in parts)
-    decision = scaler.decide(replace(program, minprocs=least, maxprocs=most), whole)
+    decision = scaler.decide(replace(program, minprocs=least, maxprocs=most), combined)
     return decision._replace(
         size=own_share(decision.size, own, others),
         need=own_share(decision.need, own, others),
@@ -65,19 +69,19 @@ def decide_together(
 
 
 def own_share(total: int, own: Part, others: Sequence[Part]) -> int:
-    """The smallest grow first and the largest shrink first, so no process moves for nothing."""
+    """Returns this node's share of `total`. The smallest part grows first; the largest shrinks."""
     parts = [own, *others]
     sizes = [min(max(part.size, part.least), part.most) for part in parts]
     step = 1 if total > sum(sizes) else -1
-    turns = [(step * sizes[n], part.node, n) for n, part in enumerate(parts)]
-    heapq.heapify(turns)
-    missing = abs(total - sum(sizes))
-    while missing and turns:
-        _, node, n = heapq.heappop(turns)
+    candidates = [(step * sizes[n], part.node, n) for n, part in enumerate(parts)]
+    heapq.heapify(candidates)
+    remaining = abs(total - sum(sizes))
+    while remaining and candidates:
+        _, node, n = heapq.heappop(candidates)
         if parts[n].least <= sizes[n] + step <= parts[n].most:
             sizes[n] += step
-            missing -= 1
-            heapq.heappush(turns, (step * sizes[n], node, n))
+            remaining -= 1
+            heapq.heappush(candidates, (step * sizes[n], node, n))
     return sizes[0]
 
 
@@ -87,10 +91,10 @@ class FleetPools:
         self._table = table
         self._fleet = fleet
         self._others: dict[str, list[Part]] = {}
-        self._own: dict[Pool, Part] = {}  # of those that can change their size
+        self._own: dict[Pool, Part] = {}  # only for the pools that can change their size
         fleet.share(_TOPIC, self._parts)
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         self._others = defaultdict(list)
         for node, parts in self._fleet.of_other_nodes(_TOPIC):
             for key, fields in parts.items():
@@ -99,12 +103,13 @@ class FleetPools:
     def others(self, pool: Pool) -> list[Part]:
         return self._others.get(self._key(pool), []) if self._others else []
 
-    def note(self, pool: Pool, part: Part | None) -> None:
-        """None while it can neither grow nor shrink."""
+    def publish(self, pool: Pool, part: Part | None) -> None:
+        """Offers this node's part to the others. None means that it can neither grow nor shrink."""
         before = self._own.pop(pool, None)
         if part and self._fleet.is_fleet:
             self._own[pool] = part
-        if (before and before[:-1]) != (part and part[:-1]):
+        # The load changes all the time, so it waits for the next heartbeat.
+        if (before and before._replace(load=0)) != (part and part._replace(load=0)):
             self._fleet.broadcast_soon()
 
     def _parts(self) -> dict[str, Any]:
@@ -120,5 +125,6 @@ class FleetPools:
         return Part("", size, size, size, size, load=0)
 
     def _key(self, pool: Pool) -> str:
+        """Returns the pool's name in the fleet, which is empty if it shares no queue."""
         shared = [q for q in pool.queues if self._context.config.is_shared(pool.program, q)]
         return " ".join((pool.program.name, *shared)) if shared else ""
