@@ -1,1 +1,1 @@
-"""Tells a webhook or a command when trouble begins, and when it ends."""
+"""Notifies a webhook or a command when a problem begins, and when it ends."""

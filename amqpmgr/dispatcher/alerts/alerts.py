@@ -1,4 +1,4 @@
-"""Turns conditions, which come and go with each round, into one beginning and one end."""
+"""Fires an alert once a condition has lasted, and resolves it once the condition stays away."""
 
 import logging
 import time
@@ -17,12 +17,12 @@ from amqpmgr.util.problems import Problem, WarningCode
 
 Key = tuple[str, str, str]  # the alert, the kind and the subject
 
-# These have had their wait, or may be mended before another is over.
-_AT_ONCE = ("stall", "not_moving", "dead_letters", "delay_stuck")
+# These skip `after`: they have had a timeout of their own, or may be repaired before it ends.
+_FIRE_AT_ONCE = ("stall", "not_moving", "dead_letters", "delay_stuck")
 
 
 @dataclass
-class _Episode:
+class _Incident:
     began: float
     seen_at: float
     notification: Notification | None = None  # once it has fired
@@ -32,24 +32,20 @@ class Alerts(Service):
     def __init__(self, context: Context, journal: Journal) -> None:
         self._context = context
         self._journal = journal
-        self._episodes: dict[Key, _Episode] = {}
+        self._incidents: dict[Key, _Incident] = {}
         self._notifiers: dict[str, Notifier] = {}
 
     def restore(self, saved: Saved) -> None:
-        """What the last dispatcher began, this one ends."""
+        """Takes over the alerts that the last dispatcher fired, so that they can be resolved."""
         now = time.monotonic()
         for fields in saved.entries["alert"].values():
             notification = Notification.from_json(fields)
-            self._episodes[notification.key] = _Episode(now, now, notification)
+            self._incidents[notification.key] = _Incident(now, now, notification)
             self._save(notification)
 
     @property
     def firing(self) -> list[dict[str, Any]]:
-        return [
-            episode.notification.to_json()
-            for episode in self._episodes.values()
-            if episode.notification
-        ]
+        return [i.notification.to_json() for i in self._incidents.values() if i.notification]
 
     def problems(self) -> Iterator[Problem]:
         for name, notifier in self._notifiers.items():
@@ -59,31 +55,31 @@ class Alerts(Service):
     def update(self, now: float, conditions: Conditions) -> None:
         alerts, found = self._context.config.alerts, list(conditions.find(now))
         for alert in alerts.values():
-            for condition in _chosen(alert, (*found, *conditions.long_waits(alert, now))):
-                if not conditions.is_hidden(condition.kind, condition.subject):
-                    self._note(alert, condition, now)
-        for key, episode in list(self._episodes.items()):
+            for condition in _matching(alert, (*found, *conditions.long_waits(alert, now))):
+                if not conditions.is_suppressed(condition.kind, condition.subject):
+                    self._observe(alert, condition, now)
+        for key, incident in list(self._incidents.items()):
             name, kind, subject = key
             if name not in alerts:
-                del self._episodes[key]
+                del self._incidents[key]
                 self._journal.put("alert", key, None)
-            elif episode.notification and conditions.is_hidden(kind, subject):
-                episode.seen_at = now
-            elif now - episode.seen_at > (alerts[name].after if episode.notification else 0):
-                del self._episodes[key]
-                if episode.notification:
-                    self._send(episode.notification.resolved(), logging.INFO)
+            elif incident.notification and conditions.is_suppressed(kind, subject):
+                incident.seen_at = now
+            elif now - incident.seen_at > (alerts[name].after if incident.notification else 0):
+                del self._incidents[key]
+                if incident.notification:
+                    self._send(incident.notification.resolved(), logging.INFO)
 
-    def _note(self, alert: Alert, condition: Condition, now: float) -> None:
+    def _observe(self, alert: Alert, condition: Condition, now: float) -> None:
         key = alert.name, condition.kind, condition.subject
-        episode = self._episodes.setdefault(key, _Episode(now, now))
-        episode.seen_at = now
-        lasted = now - episode.began
-        if not episode.notification and (condition.kind in _AT_ONCE or lasted >= alert.after):
+        incident = self._incidents.setdefault(key, _Incident(now, now))
+        incident.seen_at = now
+        lasted = now - incident.began
+        if not incident.notification and (condition.kind in _FIRE_AT_ONCE or lasted >= alert.after):
             config = self._context.config
             text = config.redact(condition.text)
-            episode.notification = Notification.begun(*key, config.common.node, text, lasted)
-            self._send(episode.notification, logging.WARNING)
+            incident.notification = Notification.begun(*key, config.common.node, text, lasted)
+            self._send(incident.notification, logging.WARNING)
 
     def _send(self, notification: Notification, level: int) -> None:
         self._context.events.emit("alert", notification.alert, notification.text, level=level)
@@ -92,15 +88,14 @@ class Alerts(Service):
         self._notifiers[notification.alert].send(notification)
 
     def _save(self, notification: Notification) -> None:
-        """Only once it is delivered, so that a crash repeats a notice rather than losing it."""
-        self._journal.put(
-            "alert", notification.key, notification.to_json() if notification.is_firing else None
-        )
+        """Journals a notification. That follows its delivery, so a crash repeats it at worst."""
+        entry = notification.to_json() if notification.is_firing else None
+        self._journal.put("alert", notification.key, entry)
 
 
-def _chosen(alert: Alert, conditions: Iterable[Condition]) -> Iterator[Condition]:
+def _matching(alert: Alert, conditions: Iterable[Condition]) -> Iterator[Condition]:
     for condition in conditions:
         concerns_all = condition.kind.startswith(("broker_", "node_", "delay_"))
-        is_ours = not alert.programs or not condition.programs.isdisjoint(alert.programs)
-        if condition.kind in alert.when and (concerns_all or is_ours):
+        is_selected = not alert.programs or not condition.programs.isdisjoint(alert.programs)
+        if condition.kind in alert.when and (concerns_all or is_selected):
             yield condition

@@ -1,4 +1,4 @@
-"""Finds the trouble that an alert can be about."""
+"""Finds the conditions that an alert can be about."""
 
 import time
 from collections import Counter
@@ -22,16 +22,16 @@ from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.util.problems import ErrorCode, Problem, WarningCode
 
 _DEAD_LETTERS_ARE_NEW = 300.0
-_DEAD_LOOKS_PER_SECOND = 50
-_STILL_WITHOUT_TIMEOUT = 60.0
-_OF_HEALTH = {"crashing": "crash_loop", "stalled": "stall", "held": "stall"}
+_DEAD_QUEUE_POLLS_PER_SECOND = 50
+_DEFAULT_STUCK_AFTER = 60.0
+_KIND_BY_HEALTH = {"crashing": "crash_loop", "stalled": "stall", "held": "stall"}
 
 
 class Condition(NamedTuple):
     kind: str
     subject: str  # a program, a queue, a broker or a node
     text: str
-    programs: frozenset[str] = frozenset()  # that it concerns; none if it concerns all
+    programs: frozenset[str] = frozenset()  # that it concerns; empty for a broker or a node
 
 
 class _DeadLetters(NamedTuple):
@@ -55,31 +55,27 @@ class Conditions(Service):
         self._table = table
         self._monitor = monitor
         self._dead: dict[str, _DeadLetters] = {}
-        self._next_dead_look = 0.0
+        self._next_dead_poll = 0.0
         self._probe: AlarmProbe | None = None
 
     async def poll(self) -> None:
-        """Asks the broker what only an alert needs."""
+        """Polls for alarms and dead letters, if an alert is about them."""
         config, monitor = self._context.config, self._monitor
         kinds = {kind for alert in config.alerts.values() for kind in alert.when}
-        if "broker_alarm" in kinds and "amqp" in config.brokers and not self._does_api_tell():
+        if "broker_alarm" in kinds and "amqp" in config.brokers and not self._api_shows_alarms():
             self._probe = self._probe or AlarmProbe(config.amqp)
         else:
             self.close()
-        if "dead_letters" in kinds and (now := time.monotonic()) >= self._next_dead_look:
-            self._next_dead_look = now + len(monitor.queues) / _DEAD_LOOKS_PER_SECOND
-            figures = QueueFigures(
-                config,
-                self._table.counters,
-                monitor,
-                ((p.program, p.queues) for p in self._table.all_pools()),
-            )
+        if "dead_letters" in kinds and (now := time.monotonic()) >= self._next_dead_poll:
+            self._next_dead_poll = now + len(monitor.queues) / _DEAD_QUEUE_POLLS_PER_SECOND
+            served = ((pool.program, pool.queues) for pool in self._table.all_pools())
+            figures = QueueFigures(config, self._table.counters, monitor, served)
             figures.add_defined()
-            # A look at a missing queue costs a channel, and the API's list says which exist.
+            # Looking up a missing queue costs a channel, and the API lists those that exist.
             if snapshot := monitor.management.latest:
-                await figures.refresh_side_queues(longest_pause=0, among=snapshot.queues)
+                await figures.refresh_side_queues(max_interval=0, among=snapshot.queues)
             else:
-                await figures.refresh_side_queues(longest_pause=600)
+                await figures.refresh_side_queues(max_interval=600)
 
     def close(self) -> None:
         if self._probe:
@@ -87,27 +83,27 @@ class Conditions(Service):
             self._probe = None
 
     def find(self, now: float) -> Iterator[Condition]:
-        """All but `long_wait`, which each alert measures in its own way."""
-        yield from self._of_brokers()
-        yield from self._of_nodes()
-        yield from self._of_processes()
+        """Yields every condition except `long_wait`, for which each alert has its own limit."""
+        yield from self._broker_conditions()
+        yield from self._node_conditions()
+        yield from self._process_conditions()
         yield from self.lost_subscriptions(now)
         yield from self.stuck_backlogs(now)
         for name in self._dead.keys() - self._monitor.queues.keys():
             del self._dead[name]
         for queue in self._monitor.queues.values():
             if queue.flow.ready and queue.pools and not queue.is_served:
-                yield _about(queue, "no_consumer", f"{queue.flow.ready:,} waiting, and no process")
+                text = f"{queue.flow.ready:,} waiting, and no process"
+                yield _for_queue(queue, "no_consumer", text)
             if count := self._new_dead_letters(queue, now):
-                yield _about(queue, "dead_letters", f"new dead letters; it has {count:,}")
+                yield _for_queue(queue, "dead_letters", f"new dead letters; it has {count:,}")
 
-    def is_hidden(self, kind: str, subject: str) -> bool:
-        """While its broker is away, it can neither begin nor end."""
-        if kind in ("crash_loop", "stall") and (
-            program := self._context.config.programs.get(subject)
-        ):
-            is_on_broker = self._context.config.is_on_broker(program)
-            return is_on_broker and bool(self._monitor.watchers.of(program.broker).error)
+    def is_suppressed(self, kind: str, subject: str) -> bool:
+        """Returns whether the subject's broker is away, so that no alert may begin or end."""
+        config = self._context.config
+        if kind in ("crash_loop", "stall") and (program := config.programs.get(subject)):
+            watcher = self._monitor.watchers.of(program.broker)
+            return config.is_on_broker(program) and bool(watcher.error)
         if kind in ("broker_alarm", "delay_stuck"):
             return bool(self._monitor.watchers.amqp.error)
         queue = self._monitor.queues.get(subject)
@@ -118,7 +114,7 @@ class Conditions(Service):
             wait = queue.flow.wait(now, queue.api_stats.rate_out if queue.api_stats else None)
             if queue.flow.ready and queue.pools and wait > alert.max_wait:
                 text = f"{queue.flow.ready:,} waiting, for about {span(wait)}"
-                yield _about(queue, "long_wait", text)
+                yield _for_queue(queue, "long_wait", text)
 
     def problems(self) -> Iterator[Problem]:
         for alarm in self.alarms():
@@ -136,28 +132,28 @@ class Conditions(Service):
 
     def lost_subscriptions(self, now: float) -> Iterator[Condition]:
         for queue in self._monitor.queues.values():
-            if (since := queue.in_doubt_since) and 0 < _stall_timeout(queue) < now - since:
+            if (since := queue.unidentified_since) and 0 < _stall_timeout(queue) < now - since:
                 lost, seen = queue.subscribers.unidentified, len(queue.subscribers.seen)
                 text = f"{lost} of {seen} no longer subscribed, and nothing shows which"
-                yield _about(queue, "stall", text)
+                yield _for_queue(queue, "stall", text)
 
     def stuck_backlogs(self, now: float) -> Iterator[Condition]:
         for queue in self._monitor.queues.values():
             if queue.flow.ready and queue.pools and queue.is_served:
-                limit = _stall_timeout(queue) or _STILL_WITHOUT_TIMEOUT
+                limit = _stall_timeout(queue) or _DEFAULT_STUCK_AFTER
                 limit = max(limit, *(pool.program.timeout for pool in queue.pools))
                 if now - max(queue.flow.moved_at, queue.unserved_at) > limit:
                     text = f"{queue.flow.ready:,} waiting, and the backlog is not going down"
-                    yield _about(queue, "not_moving", text)
+                    yield _for_queue(queue, "not_moving", text)
 
-    def _does_api_tell(self) -> bool:
-        """Of alarms. An API that has not answered yet is trusted to."""
+    def _api_shows_alarms(self) -> bool:
+        """Returns whether the management API shows alarms. Until it answers, that is assumed."""
         management = self._monitor.management
         if facts := management.facts:
             return facts.alarms is not None
         return bool(self._context.config.amqp.management_url) and not management.error
 
-    def _of_brokers(self) -> Iterator[Condition]:
+    def _broker_conditions(self) -> Iterator[Condition]:
         for broker, outage in self._monitor.outages.items():
             if summary := outage.summary:
                 yield Condition("broker_away", broker, summary)
@@ -167,33 +163,31 @@ class Conditions(Service):
             text = "; ".join(problem.summary for problem in problems)
             yield Condition("delay_stuck", "amqp", text)
 
-    def _of_nodes(self) -> Iterator[Condition]:
-        """Only the leader begins one, and whoever began it ends it."""
+    def _node_conditions(self) -> Iterator[Condition]:
+        """Yields lost nodes. Only the leader reports a new loss, and the same node resolves it."""
         if self._nodes and (losses := self._nodes.losses()) is not None:
-            ours = losses if self._nodes.is_led_from_here else self._lost_nodes
-            self._lost_nodes = {name: loss for name, loss in losses.items() if name in ours}
+            reportable = losses if self._nodes.is_led_from_here else self._lost_nodes
+            self._lost_nodes = {name: loss for name, loss in losses.items() if name in reportable}
         for name, loss in self._lost_nodes.items():
             yield Condition("node_lost", name, loss.summary)
 
-    def _of_processes(self) -> Iterator[Condition]:
+    def _process_conditions(self) -> Iterator[Condition]:
         counts: Counter[tuple[str, str]] = Counter()
         first: dict[tuple[str, str], Process] = {}
         for process in self._table.processes:
-            if kind := _OF_HEALTH.get(health(process)[0]):
+            if kind := _KIND_BY_HEALTH.get(health(process)[0]):
                 counts[kind, process.program.name] += 1
                 first.setdefault((kind, process.program.name), process)
         for (kind, program), process in first.items():
             total = sum(len(pool.members) for pool in self._table.pools[program])
-            word, reason = health(process)
-            text = f"{program}: {counts[kind, program]} of {total} {word}, {reason}"
+            label, reason = health(process)
+            text = f"{program}: {counts[kind, program]} of {total} {label}, {reason}"
             yield Condition(kind, program, text, frozenset([program]))
 
     def _new_dead_letters(self, queue: QueueState, now: float) -> int:
-        """How many it has, if any came lately. Those of the first look are not new."""
-        count, known = (
-            _dead_count(queue, self._monitor.management.latest),
-            self._dead.get(queue.name),
-        )
+        """Returns the queue's count of dead letters if that has risen lately, and otherwise 0."""
+        count = _dead_count(queue, self._monitor.management.latest)
+        known = self._dead.get(queue.name)
         if count is not None and (not known or count != known.total):
             rose_at = known and (now if count > known.total else known.rose_at)
             known = self._dead[queue.name] = _DeadLetters(count, rose_at)
@@ -201,7 +195,7 @@ class Conditions(Service):
         return known.total if known and is_new else 0
 
 
-def _about(queue: QueueState, kind: str, text: str) -> Condition:
+def _for_queue(queue: QueueState, kind: str, text: str) -> Condition:
     programs = frozenset(pool.program.name for pool in queue.pools)
     return Condition(kind, queue.name, f"{queue.name}: {text}", programs)
 

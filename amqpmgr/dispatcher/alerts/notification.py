@@ -1,4 +1,4 @@
-"""What an alert says, and how it reaches a webhook or a command."""
+"""Defines what an alert says, and delivers it to a webhook or a command."""
 
 import json
 import os
@@ -24,7 +24,7 @@ class Notification(NamedTuple):
     node: str
     state: str
     summary: str
-    text: str  # the whole of it in a line, under the name that Slack and its like read
+    text: str  # everything in one line, in the field that Slack and similar services show
     since: float
     time: float
 
@@ -82,7 +82,7 @@ def deliver(
     folder: str,
     give_up: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Blocks, and raises Error unless it was taken. A command is killed once `give_up` is true."""
+    """Blocks until delivered, or raises Error. A command is killed once `give_up` is true."""
     if alert.webhook:
         _post(notification, alert.webhook)
     else:
@@ -97,7 +97,7 @@ def _post(notification: Notification, url: str) -> None:
     # In `text`, chat servers read <…> as a link or a mention.
     fields = notification._replace(text=html.escape(notification.text, quote=False)).to_json()
     headers = {"Content-Type": "application/json", "User-Agent": "amqpmgr"}
-    # With no handler for redirects, which would turn the POST into an empty GET.
+    # This opener follows no redirects, which would turn the POST into an empty GET.
     opener = urllib.request.OpenerDirector()
     for handler in ("ProxyHandler", "HTTPHandler", "HTTPSHandler"):
         opener.add_handler(getattr(urllib.request, handler)())
@@ -121,34 +121,35 @@ def _run(
     variables = {f"AMQPMGR_ALERT_{name.upper()}": str(fields[name]) for name in fields}
     variables["AMQPMGR_ALERT_NAME"] = variables.pop("AMQPMGR_ALERT_ALERT")
     try:
-        # Not pipes, which something that the command leaves behind could hold open.
-        with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output:
-            given.write(json.dumps(fields).encode() + b"\n")
-            given.seek(0)
+        # Files are used because a process that the command leaves behind could hold a pipe open.
+        with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as output:
+            stdin.write(json.dumps(fields).encode() + b"\n")
+            stdin.seek(0)
             with subprocess.Popen(
                 argv,
                 cwd=folder,
                 env=os.environ | variables,
-                stdin=given,
+                stdin=stdin,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
             ) as command:
                 has_exited = _await_session(command.pid, give_up)
             output.seek(max(output.seek(0, os.SEEK_END) - 200, 0))
-            said = printable(" ".join(output.read().decode(errors="replace").split()))
+            output_tail = printable(" ".join(output.read().decode(errors="replace").split()))
     except OSError as error:
         raise Error(f"cannot run {argv[0]}: {cause(error)}") from None
     if not has_exited:
         raise Error(f"its command took more than {_TIMEOUT:g} s")
     if command.returncode:
-        raise Error(f"its command ended with exit {command.returncode}{said and f': {said}'}")
+        detail = f": {output_tail}" if output_tail else ""
+        raise Error(f"its command ended with exit {command.returncode}{detail}")
 
 
 def _await_session(command: int, give_up: Callable[[], bool]) -> bool:
-    """Kills what has not ended in time, and returns whether the command itself had.
+    """Waits for the command's session, kills what is left, and returns whether the command ended.
 
-    A background process shares the command's time, since it may be what sends the notice.
+    A background process shares the command's time, since it may be what sends the notification.
     """
     deadline, pause = time.monotonic() + _TIMEOUT, 0.005
     try:

@@ -1,4 +1,4 @@
-"""Delivers one alert's notices in order, and tries again while its receiver is down."""
+"""Delivers one alert's notifications in order, and retries while the receiver is down."""
 
 import asyncio
 import logging
@@ -16,8 +16,8 @@ from amqpmgr.dispatcher.context import Context
 from amqpmgr.util.errors import Error
 from amqpmgr.util.threads import in_thread
 
-_MOST_WAITING = 1000
-_LONGEST_PAUSE = 60.0
+_MAX_WAITING = 1000
+_MAX_RETRY_DELAY = 60.0
 _GIVE_UP_AFTER = 900.0
 _TIME_AT_EXIT = 3.0
 
@@ -26,7 +26,7 @@ class Notifier:
     def __init__(self, context: Context, on_done: Callable[[Notification], None]) -> None:
         self._context = context
         self._on_done = on_done
-        self._waiting: deque[tuple[Notification, float]] = deque(maxlen=_MOST_WAITING)
+        self._waiting: deque[tuple[Notification, float]] = deque(maxlen=_MAX_WAITING)
         self._is_running = False
         self.error: str | None = None
 
@@ -41,15 +41,15 @@ class Notifier:
             while self._waiting:
                 notification, deadline = self._waiting.popleft()
                 pause = 1.0
-                while not await self._try(notification) and time.monotonic() < deadline:
+                while not await self._try_delivery(notification) and time.monotonic() < deadline:
                     await asyncio.sleep(pause)
-                    pause = min(pause * 2, _LONGEST_PAUSE)
+                    pause = min(pause * 2, _MAX_RETRY_DELAY)
                 self._on_done(notification)
         finally:
             self._is_running = False
 
-    async def _try(self, notification: Notification) -> bool:
-        config = self._context.config  # a reload may have mended the alert, or removed it
+    async def _try_delivery(self, notification: Notification) -> bool:
+        config = self._context.config  # a reload may have fixed the alert, or removed it
         try:
             if alert := config.alerts.get(notification.alert):
                 await _deliver(notification, alert, os.path.dirname(config.path))
@@ -70,7 +70,7 @@ async def _deliver(notification: Notification, alert: Alert, folder: str) -> Non
     try:
         await asyncio.shield(delivery)
     except asyncio.CancelledError:
-        if alert.command:  # the daemon is exiting, and after that nothing would end the command
+        if alert.command:  # the daemon is exiting, and nothing else would end the command
             await asyncio.wait([delivery], timeout=_TIME_AT_EXIT)
             give_up.set()
             with suppress(Error, TimeoutError):

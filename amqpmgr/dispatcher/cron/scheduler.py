@@ -1,4 +1,4 @@
-"""Keeps each cron's place in its schedule, and has its runs published."""
+"""Publishes each cron's runs when they are due, and remembers which have been published."""
 
 import asyncio
 import logging
@@ -24,8 +24,8 @@ from amqpmgr.util.errors import Error, suggest
 from amqpmgr.util.problems import TRY_CHECK, ErrorCode, Problem
 
 _TOPIC = "crons"
-_LONGEST_HANDOVER = 120.0  # ticks that were missed for longer become one, as after any downtime
-_CORRECTION = 3 * 3600.0  # as in Debian's cron, a clock that is set back by more was simply wrong
+_MAX_CATCH_UP = 120.0  # a new leader runs each tick this recent; older ones become one run
+_MAX_CLOCK_STEP = 3 * 3600.0  # as in Debian's cron, a larger step back is a correction
 _SLOW_CONFIRM = 15.0
 _UNCONFIRMED = "its run is not confirmed yet, and may still arrive"
 
@@ -39,7 +39,7 @@ class _CronState:
     last_skip: float | None = None
     skips: int = 0  # since the last run
     tick: int = 0  # the last that was published or skipped
-    # After the clock was set back: once it shows the first time, nothing is due up to the second.
+    # The span that had already run when the clock was set back. It is skipped when it comes again.
     covered: list[float] | None = None
 
     @classmethod
@@ -69,13 +69,13 @@ class _CronState:
         # An older release cannot read an entry with `covered`, so it is left out if it can be.
         return fields | {"covered": self.covered} if self.covered else fields
 
-    def follow_clock(self, now: float, missed: tuple[float, float] | None) -> bool:
+    def adjust_to_clock(self, now: float, missed: tuple[float, float] | None) -> bool:
         """Adjusts to a clock that was set back, and returns whether anything has changed.
 
         No tick strictly between the times in `missed` has run. If the clock is back among those,
         it had jumped over them, so they run now. After any other small step, the cron waits.
         """
-        if self.after - now > _CORRECTION:
+        if self.after - now > _MAX_CLOCK_STEP:
             # If this step is the mistake, the last run must not repeat when it is undone.
             self.resume(now, [self.after, self.after])
         elif missed and missed[0] <= now < missed[1] <= self.after:
@@ -87,6 +87,7 @@ class _CronState:
         return True
 
     def resume(self, now: float, covered: list[float]) -> None:
+        """Continues the schedule from `now`, after the clock was set back."""
         self.after, self.tick, self.covered = now, min(self.tick, int(now)), covered
         self.last_run = self.last_run and min(self.last_run, round(now, 3))
         self.last_skip = self.last_skip and min(self.last_skip, round(now, 3))
@@ -105,18 +106,18 @@ class Scheduler(Service):
         self._admin_executor = admin_executor
         self._watchers = watchers
         self._journal = journal
-        self._places: dict[str, _CronState] = {}
-        self._next: dict[str, int] = {}
+        self._states: dict[str, _CronState] = {}
+        self._next_tick: dict[str, int] = {}
         self._missed: dict[str, tuple[float, float]] = {}  # the last span whose ticks did not run
         self._firing: dict[str, asyncio.Task[None]] = {}
         self._errors: dict[str, str] = {}
         self._fleet = fleet
-        fleet.share(_TOPIC, self._shared_places)
-        fleet.subscribe(_TOPIC, self._follow_peer)
+        fleet.share(_TOPIC, self._shared_states)
+        fleet.subscribe(_TOPIC, self._merge_remote)
 
     def restore(self, saved: Saved) -> None:
         for name, fields in saved.entries["cron"].items():
-            self._places[name] = _CronState.from_json(fields)
+            self._states[name] = _CronState.from_json(fields)
             self._save(name)
 
     def start(self) -> None:
@@ -129,16 +130,16 @@ class Scheduler(Service):
 
     async def _run(self) -> None:
         while not self._context.is_closing:
-            self._follow_config()
+            self._sync_with_config()
             now = time.time()
             self._firing = {name: task for name, task in self._firing.items() if not task.done()}
-            for name, tick in self._next.items():
-                if tick <= now and name not in self._firing and self._is_ours(name):
+            for name, tick in self._next_tick.items():
+                if tick <= now and name not in self._firing and self._runs_here(name):
                     self._firing[name] = asyncio.create_task(self._fire_due(name))
             await asyncio.sleep(1.001 - time.time() % 1)
 
     async def run_now(self, name: str, by: str) -> dict[str, Any]:
-        self._follow_config()
+        self._sync_with_config()
         crons = self._context.config.crons
         if name not in crons:
             raise Error(f"there is no cron {name[:100]!r}{suggest(name, crons)}")
@@ -154,94 +155,94 @@ class Scheduler(Service):
         return {"id": job_id, "done": f"published {name}" + (f" as job {job_id}" if job_id else "")}
 
     async def described(self) -> list[dict[str, Any]]:
-        self._follow_config()
-        ids = [place.last_job for place in self._places.values() if place.last_job]
-        states: dict[str | None, str] = {}
-        with suppress(Error):
-            states |= (
-                await self._admin_executor.do(lambda admin: admin.jobs.states(ids)) if ids else {}
-            )
-        self._follow_config()
+        self._sync_with_config()
+        ids = [state.last_job for state in self._states.values() if state.last_job]
+        job_states: dict[str | None, str] = {}
+        if ids:
+            with suppress(Error):
+                job_states |= await self._admin_executor.do(lambda admin: admin.jobs.states(ids))
+        self._sync_with_config()
         config = self._context.config
         return [
             {
                 "name": name,
-                "schedule": place.schedule,
+                "schedule": state.schedule,
                 "task": cron.task,
                 "queue": cron.queue_on(config.common.node),
-                "last_run": place.last_run,
-                "last_job": place.last_job,
-                "last_state": states.get(place.last_job),
-                "last_skip": place.last_skip,
-                "skips": place.skips,
+                "last_run": state.last_run,
+                "last_job": state.last_job,
+                "last_state": job_states.get(state.last_job),
+                "last_skip": state.last_skip,
+                "skips": state.skips,
                 "scope": cron.scope,
-                "next_run": self._next[name] if cron.runs_on(config.common.node) else None,
+                "next_run": self._next_tick[name] if cron.runs_on(config.common.node) else None,
                 "trouble": self._why_overdue(cron),
             }
             for name, cron in sorted(config.crons.items())
-            for place in [self._places[name]]
+            for state in [self._states[name]]
         ]
 
     def _why_overdue(self, cron: Cron) -> str | None:
-        is_due = self._next[cron.name] <= time.time() and self._is_ours(cron.name)
+        is_due = self._next_tick[cron.name] <= time.time() and self._runs_here(cron.name)
         outage = self._watchers.of(self._context.config.broker_of_cron(cron)).error
         return (outage if is_due else None) or self._errors.get(cron.name)
 
-    def _follow_config(self) -> None:
+    def _sync_with_config(self) -> None:
         crons = self._context.config.crons
-        for name in self._places.keys() - crons.keys():
-            for known in (self._places, self._next, self._missed, self._errors):
+        for name in self._states.keys() - crons.keys():
+            for known in (self._states, self._next_tick, self._missed, self._errors):
                 known.pop(name, None)
             self._journal.put("cron", name, None)
         for name, cron in crons.items():
             schedule = _schedule_text(cron)
-            place = self._places.setdefault(name, _CronState("", 0))
-            if place.schedule != schedule:  # a new schedule has missed nothing
-                place.schedule, place.after = schedule, time.time()
-                place.covered = None
-                self._start_over(name)
-            if place.follow_clock(time.time(), self._missed.get(name)):
-                self._start_over(name)
-            if name not in self._next:
-                self._next[name] = next_tick(cron, place.after)
+            state = self._states.setdefault(name, _CronState("", 0))
+            if state.schedule != schedule:  # a new schedule has missed nothing
+                state.schedule, state.after = schedule, time.time()
+                state.covered = None
+                self._reschedule(name)
+            if state.adjust_to_clock(time.time(), self._missed.get(name)):
+                self._reschedule(name)
+            if name not in self._next_tick:
+                self._next_tick[name] = next_tick(cron, state.after)
 
-    def _start_over(self, name: str) -> None:
-        for known in (self._next, self._missed, self._errors):
+    def _reschedule(self, name: str) -> None:
+        for known in (self._next_tick, self._missed, self._errors):
             known.pop(name, None)
         self._save(name)
 
-    def _is_ours(self, name: str) -> bool:
+    def _runs_here(self, name: str) -> bool:
         config = self._context.config
         if (cron := config.crons[name]).scope == "once":
             return self._fleet.leads(_TOPIC, name)
         return cron.runs_on(config.common.node)
 
-    def _shared_places(self) -> dict[str, Any]:
+    def _shared_states(self) -> dict[str, Any]:
         crons = self._context.config.crons
-        once = (name for name in self._places if name in crons and crons[name].scope == "once")
-        return {name: self._places[name].to_json() for name in once}
+        once = (name for name in self._states if name in crons and crons[name].scope == "once")
+        return {name: self._states[name].to_json() for name in once}
 
-    def _follow_peer(self, places: dict[str, Any]) -> None:
-        """So that whoever leads next goes on from the last tick."""
+    def _merge_remote(self, states: dict[str, Any]) -> None:
+        """Adopts another node's progress, so that the next leader continues from the last tick."""
         now = time.time()
-        for name, theirs in places.items():
-            ours = self._places.get(name)
-            if not ours or ours.schedule != theirs["schedule"]:
+        for name, remote in states.items():
+            local = self._states.get(name)
+            if not local or local.schedule != remote["schedule"]:
                 continue
-            if _ran_early(ours.tick, theirs.get("covered"), now):
-                ours.resume(now, theirs["covered"])
-                self._start_over(name)
-            if theirs["tick"] - now > _CORRECTION or _ran_early(theirs["tick"], ours.covered, now):
+            if _ran_early(local.tick, remote.get("covered"), now):
+                local.resume(now, remote["covered"])
+                self._reschedule(name)
+            tick = remote["tick"]
+            if tick - now > _MAX_CLOCK_STEP or _ran_early(tick, local.covered, now):
                 continue  # that node has yet to notice that the clock was set back
-            if (theirs["tick"], theirs["last_run"] or 0) > (ours.tick, ours.last_run or 0):
-                ours.last_run, ours.last_job = theirs["last_run"], theirs["last_job"]
-                ours.last_skip, ours.skips = theirs["last_skip"], theirs["skips"]
-                self._pass(name, theirs["tick"], theirs["tick"])
+            if (tick, remote["last_run"] or 0) > (local.tick, local.last_run or 0):
+                local.last_run, local.last_job = remote["last_run"], remote["last_job"]
+                local.last_skip, local.skips = remote["last_skip"], remote["skips"]
+                self._advance(name, tick, tick)
 
     async def _fire_due(self, name: str) -> None:
         while due := self._due(name):
             cron, tick, after = due
-            missed = (self._places[name].after, tick) if tick > self._next[name] else None
+            missed = (self._states[name].after, tick) if tick > self._next_tick[name] else None
             loop = asyncio.get_running_loop()
             slow = loop.call_later(_SLOW_CONFIRM, self._note_error, name, _UNCONFIRMED)
             try:
@@ -253,8 +254,8 @@ class Scheduler(Service):
                 slow.cancel()
             if missed:
                 self._missed[name] = missed
-            self._pass(name, tick, after)
-        if due:
+            self._advance(name, tick, after)
+        if due:  # the publish failed, so delay the next try
             await asyncio.sleep(1)
 
     def _note_error(self, name: str, why: str) -> None:
@@ -267,30 +268,31 @@ class Scheduler(Service):
             self._context.events.emit("failed", name, str(error), "cron", logging.ERROR)
 
     def _due(self, name: str) -> tuple[Cron, int, float] | None:
-        """The tick to publish, and the time up to which that leaves nothing due."""
+        """Returns the tick to publish now, if any, and the time up to which it covers the cron."""
         config, now = self._context.config, time.time()
-        self._follow_config()  # after `now` is read, so that no tick up to then is still covered
-        cron, place = config.crons.get(name), self._places.get(name)
-        if not cron or not place or not (tick := due_tick(cron, place.after, now)):
+        self._sync_with_config()  # after `now` is read, so that no tick up to then is still covered
+        cron, state = config.crons.get(name), self._states.get(name)
+        if not cron or not state or not (tick := due_tick(cron, state.after, now)):
             return None
-        if self._watchers.of(config.broker_of_cron(cron)).error or not self._is_ours(name):
-            return None  # `status` tells of a broker that is away
-        first = self._next[name]
-        if self._fleet.is_fleet and cron.overlap and now - first < _LONGEST_HANDOVER:
-            return cron, first, first
+        if self._watchers.of(config.broker_of_cron(cron)).error or not self._runs_here(name):
+            return None  # `status` already reports an outage
+        first = self._next_tick[name]
+        if self._fleet.is_fleet and cron.overlap and now - first < _MAX_CATCH_UP:
+            return cron, first, first  # each tick runs, so a change of leader loses none
         return cron, tick, now
 
-    def _pass(self, name: str, tick: int, after: float) -> None:
-        if place := self._places.get(name):
-            place.tick, place.after = max(place.tick, tick), max(place.after, after)
+    def _advance(self, name: str, tick: int, after: float) -> None:
+        if state := self._states.get(name):
+            state.tick, state.after = max(state.tick, tick), max(state.after, after)
             self._errors.pop(name, None)
-            self._next.pop(name, None)
+            self._next_tick.pop(name, None)
             self._save(name)
 
     async def _fire(self, cron: Cron, run: str, by: str | None) -> tuple[str | None, bool]:
-        place, node = self._places[cron.name], self._context.config.common.node
+        """Publishes one run. Returns its job's id, and False if the run was skipped."""
+        state, node = self._states[cron.name], self._context.config.common.node
         job_id = f"cron-{cron.series_on(node)}-{run}"
-        if place.covered:  # a run under the wrong clock may have had this id
+        if state.covered:  # a run under the wrong clock may have had this id
             job_id = await self._admin_executor.do(lambda admin: admin.jobs.unused_id(job_id))
         found, is_new = await self._admin_executor.do(
             lambda admin: admin.crons.fire(cron, node, job_id)
@@ -300,24 +302,25 @@ class Scheduler(Service):
             self._fleet.broadcast_soon()
         events = self._context.events
         if is_new:
-            place.last_run, place.last_job, place.skips = round(now, 3), found, 0
+            state.last_run, state.last_job, state.skips = round(now, 3), found, 0
             if by:
                 events.emit("command", cron.name, "cron run", by, NOTICE)
         elif not by:
-            place.last_skip, place.skips = round(now, 3), place.skips + 1
-            if place.skips & (place.skips - 1) == 0:  # ever more rarely
-                streak = f" {place.skips} times in a row" * (place.skips > 1)
+            state.last_skip, state.skips = round(now, 3), state.skips + 1
+            if state.skips.bit_count() == 1:  # log the 1st, 2nd, 4th, 8th...
+                streak = f" {state.skips} times in a row" if state.skips > 1 else ""
                 text = f"skipped{streak}: {_why_skipped(found)}"
                 events.emit("skipped", cron.name, text, "cron", logging.WARNING)
         self._save(cron.name)
         return found, is_new
 
     def _save(self, name: str) -> None:
-        if place := self._places.get(name):
-            self._journal.put("cron", name, place.to_json())
+        if state := self._states.get(name):
+            self._journal.put("cron", name, state.to_json())
 
 
 def _ran_early(tick: int, covered: list[float] | None, now: float) -> bool:
+    """Returns whether `tick` ran while the clock was ahead, before it was set back."""
     return covered is not None and now < covered[0] <= tick <= covered[1]
 
 

@@ -1,4 +1,4 @@
-"""When a cron is due. A tick is a whole second of the wall clock, the same on every node."""
+"""Works out when a cron is due. A tick is a whole second of Unix time, equal on every node."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime, tzinfo
@@ -9,12 +9,12 @@ from amqpmgr.config.cron import Cron
 def next_tick(cron: Cron, after: float) -> int:
     if cron.every:
         return int((after // cron.every + 1) * cron.every)
-    # In the hour that comes twice, a fixed time is given as its first coming.
+    # In the repeated hour at the end of summer time, cronsim gives a time's first occurrence.
     return next(tick for tick in _ticks(cron, after, reverse=False) if tick > after)
 
 
 def due_tick(cron: Cron, after: float, now: float) -> int | None:
-    """The last one in that span, so those that were missed become one."""
+    """Returns the last tick after `after` and up to `now`, so missed ticks become one run."""
     if (first := next_tick(cron, after)) > now:
         return None
     if cron.every:
@@ -23,7 +23,7 @@ def due_tick(cron: Cron, after: float, now: float) -> int | None:
 
 
 def _ticks(cron: Cron, start: float, reverse: bool) -> Iterator[int]:
-    """As in Debian's cron, a fixed time that the clocks skip comes right after the change."""
+    """Yields ticks. As in Debian's cron, a time that summer time skips follows the change."""
     from cronsim import CronSim
 
     moments = CronSim(str(cron.schedule), datetime.fromtimestamp(start, _zone(cron)), reverse)

@@ -1,1 +1,1 @@
-"""Follows the queues, and finds the consumers that only look alive."""
+"""Polls the queues, and works out which processes are subscribed to them."""

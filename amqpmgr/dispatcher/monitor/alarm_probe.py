@@ -1,4 +1,4 @@
-"""Finds a memory or disk alarm with no plugin. RabbitMQ tells only connections that publish."""
+"""Detects a memory or disk alarm without a plugin. RabbitMQ reports it only to publishers."""
 
 import time
 from collections.abc import Iterator
@@ -21,12 +21,12 @@ class AlarmProbe:
         self._settings = settings
         self._queue = ""
         self.is_blocked = False
-        self._thread = ConnectionThread("alarm probe", self._connect, self._try, _RETRY_DELAY)
+        self._thread = ConnectionThread("alarm probe", self._connect, self._probe, _RETRY_DELAY)
         self._thread.start()
 
     @property
     def refusal(self) -> str | None:
-        """Any other trouble is an outage, which is told of elsewhere."""
+        """Why the broker refuses the probe. Other errors are an outage, and reported as one."""
         reason = self._thread.permission_error
         return reason and f"no broker alarm can be seen: {reason}"
 
@@ -40,13 +40,13 @@ class AlarmProbe:
         self.is_blocked = False
         with Connection(self._settings, "amqpmgr alarm probe") as connection:
             channel = connection.channel()
-            # A message with no queue would show in the broker's count of unroutable ones.
+            # Without a queue, the probes would count as unroutable messages.
             options = {"exclusive": True, "arguments": {"x-message-ttl": 0}}
             self._queue = f"amqpmgr.alarm-probe.{random_hex(8)}"
             channel.request("queue_declare", self._queue, **options)
             yield channel
 
-    def _try(self, channel: "Channel") -> None:
+    def _probe(self, channel: "Channel") -> None:
         channel.raise_if_closed()
         if not self.is_blocked:
             channel.publish_unconfirmed("", self._queue, b"")

@@ -1,4 +1,4 @@
-"""The last few seconds of one queue, and the rates that follow from them."""
+"""Keeps the last few seconds of one queue's depth, and derives its rates from them."""
 
 from collections import deque
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Flow:
     def __init__(self) -> None:
         self._samples: deque[_DepthSample] = deque()
         self.ready = 0
-        self.done: float | None = None  # a running total, where one is known
+        self.done: float | None = None  # a running total of finished messages, if known
         self.fell_at = float("-inf")
         self.moved_at = 0.0  # when a message last left, or none was waiting
         self.empty_at = 0.0
@@ -42,7 +42,7 @@ class Flow:
 
     @property
     def rates(self) -> tuple[float, float] | None:
-        """In and out, if what leaves is counted."""
+        """The messages a second in and out, or None if finished messages are not counted."""
         counted = [sample for sample in self._samples if sample.done is not None]
         if len(counted) < 2 or self.done is None:
             return None
@@ -51,8 +51,9 @@ class Flow:
         return max(done + last.ready - first.ready, 0) / seconds, done / seconds
 
     def wait(self, now: float, api_rate_out: float | None) -> float:
-        """For a message that comes now. Without a rate, the age of the backlog stands in."""
-        age, out = now - self.empty_at, self.rates[1] if self.rates else api_rate_out
+        """Estimates a new message's wait. Without a rate, that is the age of the backlog."""
+        age = now - self.empty_at
+        out = self.rates[1] if self.rates else api_rate_out
         # A rate from before the backlog shows how few messages came, not how many can be taken.
         if out and age > _WINDOW:
             return self.ready / out
@@ -60,7 +61,7 @@ class Flow:
 
     @property
     def drain(self) -> float:
-        """How fast the backlog has fallen since its peak, which leaves out a burst's arrival."""
+        """How fast the backlog falls. It is measured from the peak, to leave out a burst."""
         if not self._samples:
             return 0.0
         peak, last = max(self._samples, key=lambda sample: sample.ready), self._samples[-1]

@@ -1,4 +1,4 @@
-"""Runs the ladder monitor and the lease renewer in a thread, and hands on what they find."""
+"""Runs the ladder monitor and the lease renewer in a thread, and reports what they find."""
 
 import logging
 import math
@@ -37,10 +37,10 @@ class BrokerMaintenance(Service):
         self._problems: list[Problem] = []
 
     def tick(self) -> None:
-        """Call it in each round. It starts once the config has a queue on RabbitMQ."""
+        """Starts the thread once the config uses RabbitMQ, and logs repairs. Call it each round."""
         config, now = self._context.config, time.monotonic()
         if self._thread and (reason := self._thread.permission_error):
-            # Any other trouble is an outage, which is told of elsewhere. The broker logs each try.
+            # The broker logs each refusal, so pause. Other errors are reported as an outage.
             self._thread.stop()
             self._thread, self._refused_at = None, now
             if any(program.is_worker for program in config.programs.values()):
@@ -48,7 +48,7 @@ class BrokerMaintenance(Service):
         is_due = now - self._refused_at > _PAUSE_IF_REFUSED
         if not self._thread and is_due and "amqp" in config.brokers:
             self._thread = ConnectionThread(
-                "upkeep", self._connect, self._step, _RETRY_DELAY, self._forget
+                "upkeep", self._connect, self._step, _RETRY_DELAY, self._clear_problems
             )
             self._thread.start()
         while self._events:
@@ -90,5 +90,5 @@ class BrokerMaintenance(Service):
         renewer.renew(destinations, monitor.steps, policies)
         self._problems, self.refusal = monitor.problems(destinations, policies), None
 
-    def _forget(self) -> None:
+    def _clear_problems(self) -> None:
         self._problems = []

@@ -1,4 +1,4 @@
-"""Keeps asking the management API, in a thread."""
+"""Polls RabbitMQ's management API, and keeps its latest answers."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ from amqpmgr.util.errors import Error, NoStatisticsError
 from amqpmgr.util.threads import in_thread
 
 _INTERVAL = 2.5
-_QUEUES_PER_SECOND = 70  # with more, it asks less often
+_QUEUES_PER_SECOND = 70  # so with many queues, the API is polled less often
 _RETRY_DELAY = 10.0
 
 log = logging.getLogger(__name__)
@@ -40,33 +40,28 @@ class ManagementPoller:
         return self.latest if broker == "amqp" else None
 
     def is_behind(self, child: Child) -> bool:
-        """It may be subscribed, and not yet be in the list."""
+        """Returns whether the child may be subscribed, although the API does not list it yet."""
         is_working = bool(self._context.config.amqp.management_url) and not self.error
-        return (
-            is_working
-            and min(child.uptime, time.monotonic() - self._began_at) < API_LAG + _INTERVAL
-        )
+        observed_for = min(child.uptime, time.monotonic() - self._began_at)
+        return is_working and observed_for < API_LAG + _INTERVAL
 
     async def run(self) -> None:
-        table = self._table
         while True:
             commands = {
                 process.pid: process
-                for process in table.processes
+                for process in self._table.processes
                 if process.pid and process.queues and not process.program.is_worker
             }
             facts = None
             try:
-                facts = await in_thread(
-                    "survey", partial(fetch_facts, self._context.config.destinations)
-                )
-                self.facts = facts
-                take = partial(fetch_snapshot, self._context.config.amqp, list(commands))
-                self.latest, self.error = await in_thread("survey", take), None
+                fetch = partial(fetch_facts, self._context.config.destinations)
+                self.facts = facts = await in_thread("management", fetch)
+                snapshot = partial(fetch_snapshot, self._context.config.amqp, list(commands))
+                self.latest, self.error = await in_thread("management", snapshot), None
                 pause = max(_INTERVAL, len(self.latest.queues) / _QUEUES_PER_SECOND)
-            except NoStatisticsError as error:  # only a command needs them, as a worker reports
-                lack = f"{error}, so it cannot show which command has stalled"
-                self.latest, self.error, pause = None, lack if commands else None, _INTERVAL
+            except NoStatisticsError as error:  # only commands need them, since workers report
+                warning = f"{error}, so it cannot show which command has stalled"
+                self.latest, self.error, pause = None, warning if commands else None, _INTERVAL
             except Error as error:
                 self.facts = facts
                 if not self.error:
@@ -75,6 +70,6 @@ class ManagementPoller:
             connections = self.latest.connections if self.latest else {}
             for pid, process in commands.items():
                 if process.pid == pid and not process.has_reported_work:
-                    seen = connections.get(pid, ConnectionStats())
-                    process.liveness.note_work(seen.unacked > 0, seen.traffic, time.monotonic())
+                    stats = connections.get(pid, ConnectionStats())
+                    process.liveness.note_work(stats.unacked > 0, stats.traffic, time.monotonic())
             await asyncio.sleep(pause)

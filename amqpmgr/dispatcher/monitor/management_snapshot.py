@@ -1,4 +1,4 @@
-"""What the management API adds: unacknowledged messages, rates, and which process holds what."""
+"""Fetches what only the management API knows. The functions block, so run them in a thread."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -40,12 +40,12 @@ class QueueStats(NamedTuple):
 
 
 class ConnectionStats(NamedTuple):
-    """The connections of one process."""
+    """The sum over the connections of one process."""
 
-    queues: frozenset[str] = frozenset()  # that it is subscribed to
+    queues: frozenset[str] = frozenset()  # that the process is subscribed to
     unacked: int = 0
     traffic: int = 0  # deliveries and acks so far
-    polls: bool = False
+    polls: bool = False  # it has used basic.get
 
 
 class ManagementSnapshot(NamedTuple):
@@ -55,7 +55,7 @@ class ManagementSnapshot(NamedTuple):
 
 
 class BrokerFacts(NamedTuple):
-    """What the API tells even with its statistics off."""
+    """What the API provides even with its statistics turned off."""
 
     alarms: list[str] | None  # None if this user may not see them
     policies: "Policies | None"
@@ -63,7 +63,6 @@ class BrokerFacts(NamedTuple):
 
 
 def fetch_facts(destinations: Destinations) -> BrokerFacts:
-    """Blocks."""
     from amqpmgr.brokers.rabbitmq.management import DeniedError, Management, alarm_text
     from amqpmgr.brokers.rabbitmq.policies import Policies
 
@@ -93,7 +92,7 @@ def policy_warnings_of(
 
 
 def fetch_snapshot(settings: Amqp, pids: Collection[int]) -> ManagementSnapshot:
-    """Blocks. `pids` are the processes that do not report for themselves."""
+    """Fetches the queues' statistics, and those of the connections that `pids` own."""
     from amqpmgr.brokers.rabbitmq.management import Management
 
     api = Management(settings)
@@ -101,28 +100,30 @@ def fetch_snapshot(settings: Amqp, pids: Collection[int]) -> ManagementSnapshot:
         api.require_statistics()
         found = api.get("queues", api.vhost, columns=_QUEUE_COLUMNS)
         # A new queue has no figures yet.
-        queues = {q["name"]: _listed(q) for q in found if "messages_unacknowledged" in q}
+        queues = {q["name"]: _queue_stats(q) for q in found if "messages_unacknowledged" in q}
         if not pids:
             return ManagementSnapshot(queues, Counter(), {})
         consumers = api.get("consumers", api.vhost, columns=_CONSUMER_COLUMNS)
         channels = api.get("vhosts", api.vhost, "channels", columns=_CHANNEL_COLUMNS)
         counts = Counter(consumer["queue"]["name"] for consumer in consumers)
-        return ManagementSnapshot(queues, counts, _connections(settings, pids, consumers, channels))
+        return ManagementSnapshot(
+            queues, counts, _connection_stats(settings, pids, consumers, channels)
+        )
     except (KeyError, TypeError, AttributeError):
         raise ServerError(f"{api} does not answer as RabbitMQ does") from None
 
 
-def _listed(queue: dict[str, Any]) -> QueueStats:
+def _queue_stats(queue: dict[str, Any]) -> QueueStats:
     def rate(figures: Any, name: str) -> float:
         return float(((figures or {}).get(f"{name}_details") or {}).get("rate") or 0)
 
     out = rate(queue.get("message_stats"), "deliver_get")
-    # What comes by dead-lettering, as after a delay, is not counted as published.
+    # A message that arrives by dead-lettering, as after a delay, is not counted as published.
     arriving = rate(queue.get("message_stats"), "publish") or max(out + rate(queue, "messages"), 0)
     return QueueStats(queue["messages_unacknowledged"], arriving, out)
 
 
-def _connections(
+def _connection_stats(
     settings: Amqp, pids: Collection[int], consumers: list[Any], channels: list[Any]
 ) -> dict[int, ConnectionStats]:
     from amqpmgr.brokers.rabbitmq.management import connection_owners

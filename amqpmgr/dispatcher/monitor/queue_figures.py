@@ -1,4 +1,4 @@
-"""The figures of some queues, and of the side queues where their messages can end up."""
+"""Collects the figures of some queues, and of the side queues where their messages end up."""
 
 import asyncio
 from collections.abc import Container, Iterable, Iterator
@@ -18,7 +18,7 @@ from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.monitor.queue_state import traffic
 from amqpmgr.dispatcher.supervisor.counters import ProgramCounters
 
-# `status` answers at once, so a slow server means the figures of the time before.
+# `status` must answer at once, so with a slow broker it shows the previous figures.
 _TIMEOUT = 0.3
 
 
@@ -30,11 +30,11 @@ class QueueFigures:
         monitor: QueueMonitor,
         served: Iterable[tuple[Program, Queues]],
     ) -> None:
-        self._watchers, self._watched = monitor.watchers, monitor.queues
+        self._watchers, self._states = monitor.watchers, monitor.queues
         self._destinations = config.destinations
-        self._brokers: dict[str, str | None] = {}  # for each queue; None if nobody can be asked
-        self._side_queues: dict[str, object] = {}  # each with a hint that it may now exist
-        self._alternates: dict[str, str | None] = {}  # each with its exchange
+        self._brokers: dict[str, str | None] = {}  # by queue; None if no broker is configured
+        self._side_queues: dict[str, object] = {}  # with hints for `due_for_lookup`
+        self._alternates: dict[str, str | None] = {}  # alternate queues, with their exchanges
         for program, queues in served:
             broker = program.broker if config.is_on_broker(program) else None
             self._brokers |= {queue: broker or self._brokers.get(queue) for queue in queues}
@@ -54,20 +54,22 @@ class QueueFigures:
             self._side_queues |= dict.fromkeys((*self._alternates, UNDELIVERED))
 
     async def refresh(self) -> None:
-        asked: dict[str, list[str]] = {}
+        by_broker: dict[str, list[str]] = {}
         for name, broker in self._brokers.items():
             if broker:
-                asked.setdefault(broker, []).append(name)
-        looks = (self._watchers.of(b).refresh(names, _TIMEOUT) for b, names in asked.items())
-        await asyncio.gather(*looks, self.refresh_side_queues())
+                by_broker.setdefault(broker, []).append(name)
+        refreshes = (
+            self._watchers.of(b).refresh(names, _TIMEOUT) for b, names in by_broker.items()
+        )
+        await asyncio.gather(*refreshes, self.refresh_side_queues())
 
     async def refresh_side_queues(
-        self, longest_pause: float = 60, among: Container[str] | None = None
+        self, max_interval: float = 60, among: Container[str] | None = None
     ) -> None:
         hints = {n: hint for n, hint in self._side_queues.items() if among is None or n in among}
         if hints:
             rabbitmq = self._watchers.amqp
-            await rabbitmq.refresh(rabbitmq.due_for_lookup(hints, longest_pause), _TIMEOUT)
+            await rabbitmq.refresh(rabbitmq.due_for_lookup(hints, max_interval), _TIMEOUT)
 
     def described(self) -> list[dict[str, Any]]:
         return [self._describe(name) for name in sorted(self._brokers)]
@@ -77,7 +79,7 @@ class QueueFigures:
         return sorted(filter(self._watchers.amqp.is_missing, on_rabbitmq))
 
     def stray_messages(self) -> Iterator[tuple[str, int, str | None]]:
-        """Each side queue that holds some, with their count and the exchange that they came by."""
+        """Yields the name, count and exchange of each queue that holds undeliverable messages."""
         for name, exchange in (self._alternates | {UNDELIVERED: None}).items():
             depth = self._watchers.amqp.depth(name)
             if name in self._side_queues and depth and depth.ready:
@@ -88,8 +90,8 @@ class QueueFigures:
         depth = self._watchers.of(broker).depth(name) if broker else None
         figures: dict[str, Any] = dict.fromkeys(("ready", "unacked", "consumers"))
         figures |= depth.figures if depth else {}
-        watched = [self._watched[name]] if name in self._watched else []
-        figures |= traffic(watched, figures["ready"])._asdict()
+        states = [self._states[name]] if name in self._states else []
+        figures |= traffic(states, figures["ready"])._asdict()
         if broker == "beanstalk":
             figures = figures | {key: figures.get(key) for key in TUBE_FIGURES}
             figures |= {"unacked": figures["reserved"], "dead": figures["buried"]}

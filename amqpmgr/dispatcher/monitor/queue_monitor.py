@@ -1,4 +1,4 @@
-"""Looks at every queue about once a second, and keeps what is known of each."""
+"""Polls every queue about once a second, and keeps the state of each."""
 
 import asyncio
 import logging
@@ -34,42 +34,45 @@ from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.util.problems import TRY_CHECK, ErrorCode, Problem, WarningCode
 
-_SPREAD = 2.0  # so that they do not all connect in one instant
-_NAMES = {"amqp": "broker", "beanstalk": "beanstalkd"}
-_QUIET_LOOKS = 250  # in a round; with more queues, those that have no backlog take turns
-_GLANCE_INTERVAL = 0.2
-_NEW_FOR = 3.0
-_TOPIC, _ARRIVING = "subscribed", "arriving"
+_RECONNECT_JITTER = 2.0  # so that processes do not all reconnect in the same instant
+_BROKER_LABELS = {"amqp": "broker", "beanstalk": "beanstalkd"}
+_IDLE_QUEUES_PER_ROUND = 250  # with more queues, those without a backlog are polled in rotation
+_FAST_POLL_INTERVAL = 0.2
+_FAST_POLL_SECONDS = 3.0
+_SUBSCRIBED, _ARRIVING = "subscribed", "arriving"  # topics in the fleet's heartbeats
 
 
 class OutageTracker:
+    """Logs the outages of one broker, and cuts short each back-off when the broker is back."""
+
     def __init__(self, context: Context, table: Table, watcher: Watcher[Any]) -> None:
         self._context = context
         self._table = table
         self._watcher = watcher
-        self._told: float | None = None  # the start of the last outage that is in the events
-        self._is_under_way = False
+        self._logged_since: float | None = None  # the start of the last logged outage
+        self._is_down = False
 
     def check(self) -> None:
-        events, name = self._context.events, _NAMES[self._watcher.broker]
-        if (since := self._watcher.failing_since) != self._told:  # it may be over already
-            self._told, self._is_under_way = since, True
+        events, name = self._context.events, _BROKER_LABELS[self._watcher.broker]
+        # An outage is logged even if it has already ended.
+        if (since := self._watcher.failing_since) != self._logged_since:
+            self._logged_since, self._is_down = since, True
             text = self._watcher.error or "it was away for a moment"
             events.emit("broker_away", name, text, level=logging.WARNING)
-        if self._is_under_way and not self._watcher.error:
-            self._is_under_way = False
+        if self._is_down and not self._watcher.error:
+            self._is_down = False
             waiting = [p for p in self._table.processes if p.state == State.BACKOFF]
             waiting = [p for p in waiting if p.program.broker == self._watcher.broker]
             events.emit("broker_back", name, f"is back; {len(waiting)} in back-off start now")
             for process in waiting:
-                process.shorten_backoff(random.uniform(0, _SPREAD))
+                process.shorten_backoff(random.uniform(0, _RECONNECT_JITTER))
 
     @property
     def summary(self) -> str | None:
         error, since = self._watcher.error, self._watcher.failing_since
         if not error or not since:
             return None
-        return f"{_NAMES[self._watcher.broker]} unreachable since {moment(since)}: {error}"
+        return f"{_BROKER_LABELS[self._watcher.broker]} unreachable since {moment(since)}: {error}"
 
 
 class QueueMonitor(Service):
@@ -82,17 +85,17 @@ class QueueMonitor(Service):
         self.declarer = QueueDeclarer(self.watchers.amqp)
         self.outages = {w.broker: OutageTracker(context, table, w) for w in self.watchers}
         self.queues: dict[str, QueueState] = {}
-        self.pools: dict[Pool, list[QueueState]] = {}  # those whose queues can be looked at
+        self.pools: dict[Pool, list[QueueState]] = {}  # only those whose queues can be polled
         self.management = ManagementPoller(context, table)
         self._indexed_for: Config | None = None
         self._round = 0
-        self._newcomers: dict[Process, Child] = {}  # commands that may be about to subscribe
-        self._first_look: asyncio.Future[None] | None = None  # at a queue, for which starts wait
-        self._is_awaited = asyncio.Event()
-        table.pool_observers.append(self._outdate_index)
+        self._just_started: dict[Process, Child] = {}  # commands that may subscribe soon
+        self._first_poll: asyncio.Future[None] | None = None  # starts wait for it; see `_gate`
+        self._wake_up = asyncio.Event()
+        table.pool_observers.append(self._invalidate_index)
         table.process_observers.append(self._note_change)
         table.gates += self.declarer.gate, self._gate
-        fleet.share(_TOPIC, self._subscribed_commands)
+        fleet.share(_SUBSCRIBED, self._subscribed_commands)
         fleet.share(_ARRIVING, self._arriving_commands)
 
     def start(self) -> None:
@@ -118,13 +121,13 @@ class QueueMonitor(Service):
             watcher.stop()
 
     async def poll(self) -> dict[Pool, list[QueueState]]:
-        """Returns the pools that it has news of."""
+        """Polls the queues that are due, and returns their pools."""
         self._round += 1
-        awaited, self._first_look = self._first_look, None
-        self._is_awaited.clear()
+        awaited, self._first_poll = self._first_poll, None
+        self._wake_up.clear()
         try:
             self._index()
-            polled = await self._count_consumers(self._due())
+            polled = await self._refresh(self._due())
         finally:
             if awaited:
                 awaited.set_result(None)
@@ -139,57 +142,60 @@ class QueueMonitor(Service):
         return {pool: self.pools[pool] for pool in pools if pool in self.pools}
 
     async def wait_for_next_poll(self, seconds: float) -> None:
-        """Until the next look. Meanwhile it glances at the queues of processes that are new."""
+        """Sleeps, but meanwhile polls the queues of new commands, to see each one subscribe."""
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
+            timeout = min(left, _FAST_POLL_INTERVAL) if self._just_started else left
             with suppress(TimeoutError):
-                async with asyncio.timeout(
-                    min(left, _GLANCE_INTERVAL) if self._newcomers else left
-                ):
-                    await self._is_awaited.wait()
-                    self._is_awaited.clear()
-            if self._first_look:
+                async with asyncio.timeout(timeout):
+                    await self._wake_up.wait()
+                    self._wake_up.clear()
+            if self._first_poll:
                 return
-            self._newcomers = {p: c for p, c in self._newcomers.items() if _is_new(p, c)}
-            names = {name for process in self._newcomers for name in process.queues}
-            await self._count_consumers([self.queues[n] for n in names if n in self.queues])
+            self._just_started = {p: c for p, c in self._just_started.items() if _is_new(p, c)}
+            names = {name for process in self._just_started for name in process.queues}
+            await self._refresh([self.queues[n] for n in names if n in self.queues])
 
-    def is_count_enough_for(self, new: Collection[Process], name: str, spared: int) -> bool:
-        """For them and for every other command in the fleet that is or may be subscribed."""
+    def is_count_enough_for(self, new: Collection[Process], name: str, tolerance: int) -> bool:
+        """Returns whether the consumer count covers `new` and the fleet's other commands."""
         if not (queue := self.queues.get(name)) or not (depth := queue.watcher.depth(name)):
             return False
-        ours = queue.subscribers.seen - queue.subscribers.lost | {process.child for process in new}
-        heard = (*self._fleet.of_other_nodes(_TOPIC), *self._fleet.of_other_nodes(_ARRIVING))
-        theirs: int = sum(counts.get(name, 0) for _, counts in heard)
-        return depth.consumers >= len(ours) + theirs - spared
+        local = queue.subscribers.seen - queue.subscribers.lost | {process.child for process in new}
+        shared = (*self._fleet.of_other_nodes(_SUBSCRIBED), *self._fleet.of_other_nodes(_ARRIVING))
+        remote: int = sum(counts.get(name, 0) for _, counts in shared)
+        return depth.consumers >= len(local) + remote - tolerance
 
     def _gate(self, process: Process) -> "asyncio.Future[None] | None":
-        """Only a count from before a command starts tells its subscription from a stranger's."""
-        if process.exit_info or not self._is_counted(process):
+        """Delays a command's first start until its queues have been polled.
+
+        Only a count from before the start can tell its subscription from a foreign consumer's.
+        """
+        if process.exit_info or not self._is_command(process):
             return None
         if all(name in self.queues and self.queues[name].was_polled for name in process.queues):
             return None
-        self._first_look = self._first_look or asyncio.get_running_loop().create_future()
-        self._is_awaited.set()
-        return self._first_look
+        self._first_poll = self._first_poll or asyncio.get_running_loop().create_future()
+        self._wake_up.set()
+        return self._first_poll
 
-    def _is_counted(self, process: Process) -> bool:
+    def _is_command(self, process: Process) -> bool:
+        """Returns whether the process, unlike a worker, may show only in a consumer count."""
         return not process.program.is_worker and self._context.config.is_on_broker(process.program)
 
     def _note_change(self, process: Process) -> None:
         child = process.child
-        if child and process.queues and _is_new(process, child) and self._is_counted(process):
-            self._newcomers[process] = child
+        if child and process.queues and _is_new(process, child) and self._is_command(process):
+            self._just_started[process] = child
             self._fleet.broadcast_soon()
-            self._is_awaited.set()
+            self._wake_up.set()
 
-    async def _count_consumers(self, due: Collection[QueueState]) -> list[QueueState]:
-        """Returns those of which there is news, if only that their broker is away."""
+    async def _refresh(self, due: Collection[QueueState]) -> list[QueueState]:
+        """Reads depths and subscriptions. Returns the queues that answered or have an outage."""
         by_watcher = defaultdict(list)
         for queue in due:
             by_watcher[queue.watcher].append(queue)
         answers = await asyncio.gather(
-            *(watcher.refresh(_names(queues)) for watcher, queues in by_watcher.items())
+            *(watcher.refresh(_names_to_poll(queues)) for watcher, queues in by_watcher.items())
         )
         polled = [
             queue
@@ -199,24 +205,18 @@ class QueueMonitor(Service):
         ]
         for queue in due:
             queue.was_polled = True
-        remote_consumers = [counts for _, counts in self._fleet.of_other_nodes(_TOPIC) if counts]
+        remote = [counts for _, counts in self._fleet.of_other_nodes(_SUBSCRIBED) if counts]
         for queue in polled:
             queue.depth = queue.watcher.depth(queue.name)
-            if isinstance(queue.subscribers, SharedSubscriberTracker):
-                queue.subscribers.remote_consumers = sum(
-                    counts.get(queue.name, 0) for counts in remote_consumers
-                )
+            if isinstance(tracker := queue.subscribers, SharedSubscriberTracker):
+                tracker.remote_consumers = sum(counts.get(queue.name, 0) for counts in remote)
         if polled:
             update_subscriptions(self._context.config, self._table, polled, self.management)
         return polled
 
     def _subscribed_commands(self) -> dict[str, int]:
-        censuses = ((name, queue.subscribers) for name, queue in self.queues.items())
-        return {
-            name: len(subscribers.seen - subscribers.lost)
-            for name, subscribers in censuses
-            if subscribers.seen
-        }
+        trackers = ((name, queue.subscribers) for name, queue in self.queues.items())
+        return {name: len(t.seen - t.lost) for name, t in trackers if t.seen}
 
     def _arriving_commands(self) -> dict[str, int]:
         return Counter(
@@ -231,26 +231,25 @@ class QueueMonitor(Service):
 
     def _due(self) -> Collection[QueueState]:
         queues = list(self.queues.values())
-        turns = max(ceil(len(queues) / _QUIET_LOOKS), 1)
-        due = dict.fromkeys(queues[self._round % turns :: turns])
-        if turns > 1:
-            due |= dict.fromkeys(
-                queue for queue in queues if queue.flow.ready or not queue.was_polled
-            )
-            # A pool's backlog is the sum of its queues at one moment.
+        stride = max(ceil(len(queues) / _IDLE_QUEUES_PER_ROUND), 1)
+        due = dict.fromkeys(queues[self._round % stride :: stride])
+        if stride > 1:
+            due |= dict.fromkeys(q for q in queues if q.flow.ready or not q.was_polled)
+            # A pool's backlog is the sum of its queues, so they are polled together.
             due |= dict.fromkeys(q for d in list(due) for p in d.pools for q in self.pools[p])
         return due
 
-    def _outdate_index(self, _pool: Pool) -> None:
+    def _invalidate_index(self, _pool: Pool) -> None:
         self._indexed_for = None
 
     def _index(self) -> None:
+        """Rebuilds `queues` and `pools` if the config or a pool has changed."""
         config = self._context.config
         if config is self._indexed_for:
             return
         known, self.queues, self.pools, self._indexed_for = self.queues, {}, {}, config
 
-        def watched(name: str, broker: str) -> QueueState:
+        def state_of(name: str, broker: str) -> QueueState:
             if name not in self.queues:
                 watcher, queue = self.watchers.of(broker), known.get(name)
                 is_same = queue and queue.watcher is watcher
@@ -260,27 +259,29 @@ class QueueMonitor(Service):
 
         for pool in self._table.all_pools():
             if config.is_on_broker(pool.program):
-                self.pools[pool] = [watched(name, pool.program.broker) for name in pool.queues]
+                self.pools[pool] = [state_of(name, pool.program.broker) for name in pool.queues]
                 for queue in self.pools[pool]:
                     queue.pools.append(pool)
-                    queue.note_sharing(config.is_shared(queue.pools[0].program, queue.name))
+                    queue.set_shared(config.is_shared(queue.pools[0].program, queue.name))
         for defined in config.destinations.defined.values():
             for name in copies(defined.name, defined.duplicate):
-                watched(name, defined.broker)
+                state_of(name, defined.broker)
 
 
 def _is_new(process: Process, child: Child) -> bool:
     return (
-        process.child is child and child.uptime < _NEW_FOR and not process.liveness.was_subscribed
+        process.child is child
+        and child.uptime < _FAST_POLL_SECONDS
+        and not process.liveness.was_subscribed
     )
 
 
-def _names(queues: list[QueueState]) -> list[str]:
-    """A missing queue is asked for again at once when its pools change, and otherwise rarely."""
+def _names_to_poll(queues: list[QueueState]) -> list[str]:
+    """Leaves out most polls of a missing queue, unless one of its processes has changed."""
     missing = {
         queue.name: [(m.pid, m.state) for pool in queue.pools for m in pool.members.values()]
         for queue in queues
         if queue.is_missing
     }
     present = [queue.name for queue in queues if queue.name not in missing]
-    return [*present, *queues[0].watcher.due_for_lookup(missing, longest_pause=10)]
+    return [*present, *queues[0].watcher.due_for_lookup(missing, max_interval=10)]

@@ -1,4 +1,4 @@
-"""All that is known of one queue or tube, from every source."""
+"""Combines what the broker, the reports and the management API say about one queue or tube."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,9 +14,11 @@ from amqpmgr.dispatcher.supervisor.pool import Pool
 if TYPE_CHECKING:
     from amqpmgr.brokers.base import Depth
 
+_Tracker = SubscriberTracker[Child] | SharedSubscriberTracker[Child]
+
 
 class Traffic(NamedTuple):
-    """Null for what no source tells."""
+    """A figure is None if no source provides it."""
 
     unacked: int | None = None
     rate_in: float | None = None
@@ -29,16 +31,14 @@ class QueueState:
         self.name = name
         self.watcher = watcher
         self.pools: list[Pool] = []
-        self.depth: Depth | None = None  # at the last look
+        self.depth: Depth | None = None  # at the last poll
         self.was_polled = False
         self.flow = Flow()
-        self.subscribers: SubscriberTracker[Child] | SharedSubscriberTracker[Child] = (
-            SubscriberTracker()
-        )
+        self.subscribers: _Tracker = SubscriberTracker()
         self.api_stats: QueueStats | None = None
-        self.in_doubt_since: float | None = None  # of its census
+        self.unidentified_since: float | None = None  # of a loss in `subscribers.unidentified`
         self.unserved_at = 0.0  # when a backlog last had nobody to take it
-        self._are_all_consumers_ours = False
+        self._is_covered_by_reports = False
 
     @property
     def is_missing(self) -> bool:
@@ -46,12 +46,12 @@ class QueueState:
 
     @property
     def is_served(self) -> bool:
-        """A process that polls is not among the consumers, and one on another node is not ours."""
+        """Whether anything consumes the queue, be it on another node or by polling."""
         members = (member for pool in self.pools for member in pool.members.values())
         is_running = any(member.is_live and member.is_proven for member in members)
         return is_running or bool(self.depth and self.depth.consumers) or self.flow.drain > 0
 
-    def note_sharing(self, is_shared: bool) -> None:
+    def set_shared(self, is_shared: bool) -> None:
         if is_shared != isinstance(self.subscribers, SharedSubscriberTracker):
             self.subscribers = SharedSubscriberTracker() if is_shared else SubscriberTracker()
 
@@ -75,36 +75,42 @@ class QueueState:
     def unacked(self) -> int | None:
         if (depth := self.watcher.depth(self.name)) and depth.reserved is not None:
             return depth.reserved
-        if self._are_all_consumers_ours:
+        if self._is_covered_by_reports:
             members = (m for pool in self.pools for m in pool.members.values() if m.report)
             counts = [member.stat("unacked") for member in members]
             if all(isinstance(count, int) for count in counts):
                 return sum(counts)
         return self.api_stats.unacked if self.api_stats else None
 
+    @property
+    def rates(self) -> tuple[float, float] | None:
+        stats = self.api_stats
+        return self.flow.rates or (stats and (stats.rate_in, stats.rate_out))
+
     def _reported_total(self, consumers: int, counters: ProgramCounters) -> float | None:
-        """Reports tell a queue's traffic only if nobody else consumes it, and they nothing else."""
+        """Returns the messages finished so far, if only our single-queue pools consume it."""
         totals = [counters.done(pool.program.name, pool.queues) for pool in self.pools]
         ours = sum(len(pool.members) + len(pool.candidates) for pool in self.pools)
-        self._are_all_consumers_ours = (
+        self._is_covered_by_reports = (
             bool(totals)
             and None not in totals
             and consumers <= ours
             and all(len(pool.queues) == 1 for pool in self.pools)
         )
-        return sum(filter(None, totals)) if self._are_all_consumers_ours else None
+        return sum(filter(None, totals)) if self._is_covered_by_reports else None
 
 
 def traffic(queues: Sequence[QueueState], ready: int | None) -> Traffic:
-    """Of those queues together, in which `ready` messages are waiting."""
+    """Sums the traffic of these queues, in which `ready` messages are waiting."""
     if ready is None or not queues:
         return Traffic()
-    rates = [queue.flow.rates or (queue.api_stats and queue.api_stats[1:]) for queue in queues]
+    rates = [queue.rates for queue in queues]
     unacked = [queue.unacked for queue in queues]
     drain = sum(queue.flow.drain for queue in queues)
+    time_to_clear = round(ready / drain, 1) if drain else None
     return Traffic(
-        None if None in unacked else sum(filter(None, unacked)),
-        round(sum(rate[0] for rate in rates if rate), 1) if all(rates) else None,
-        round(sum(rate[1] for rate in rates if rate), 1) if all(rates) else None,
-        0 if not ready else round(ready / drain, 1) if drain else None,
+        unacked=None if None in unacked else sum(filter(None, unacked)),
+        rate_in=round(sum(rate[0] for rate in rates if rate), 1) if all(rates) else None,
+        rate_out=round(sum(rate[1] for rate in rates if rate), 1) if all(rates) else None,
+        time_to_clear=time_to_clear if ready else 0,
     )

@@ -1,4 +1,4 @@
-"""Asks a server how deep queues are, in a thread, so that no server can hold up the dispatcher."""
+"""Reads the depths of queues in a thread, so that no broker can block the dispatcher."""
 
 import asyncio
 import time
@@ -25,13 +25,13 @@ _TIMEOUT = 2.0
 _HEARTBEAT = 10
 _REDECLARE_AFTER = 10.0
 _WORKERS_DECLARE_WITHIN = 30.0
-_PATIENCE = 3.0  # supervision must not depend on the broker
+_DECLARE_TIMEOUT = 3.0  # supervision must not depend on the broker
 
 
-class _Absence(NamedTuple):
+class _MissingQueue(NamedTuple):
     hint: object
     since: float
-    polled: float
+    checked_at: float
 
 
 class Watcher(ABC, Generic[T]):
@@ -42,10 +42,10 @@ class Watcher(ABC, Generic[T]):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._requests: DroppingQueue[tuple[set[str], asyncio.Event]] = DroppingQueue()
-        self._in_hand: list[tuple[set[str], asyncio.Event]] = []
+        self._current: list[tuple[set[str], asyncio.Event]] = []
         self._thread: ConnectionThread[T] | None = None
         self._depths: dict[str, Depth | None] = {}
-        self._absences: dict[str, _Absence] = {}
+        self._missing: dict[str, _MissingQueue] = {}
 
     @property
     def error(self) -> str | None:
@@ -58,7 +58,7 @@ class Watcher(ABC, Generic[T]):
     def start(self) -> None:
         if not self._thread:
             self._thread = ConnectionThread(
-                "queue figures", self._connect, self._answer, on_failure=self._give_up
+                "queue figures", self._connect, self._serve_requests, on_failure=self._fail_requests
             )
             self._thread.start()
 
@@ -67,7 +67,7 @@ class Watcher(ABC, Generic[T]):
             self._thread.stop()
 
     async def refresh(self, names: Iterable[str], timeout: float = _TIMEOUT) -> bool:
-        """Whether fresh figures came in time."""
+        """Reads the depths of these queues again, and returns whether they came in time."""
         self.start()
         answered = asyncio.Event()
         self._requests.put((set(names), answered))
@@ -77,19 +77,20 @@ class Watcher(ABC, Generic[T]):
                     await answered.wait()
         return answered.is_set() and not self.error
 
-    def due_for_lookup(self, hints: Mapping[str, object], longest_pause: float) -> Iterator[str]:
-        """Of queues that need not exist. RabbitMQ logs an error for each look at a missing one.
+    def due_for_lookup(self, hints: Mapping[str, object], max_interval: float) -> Iterator[str]:
+        """Yields those of the possibly missing queues in `hints` that should be looked up now.
 
-        So the looks grow rarer, until the queue's hint changes.
+        RabbitMQ logs an error for each lookup of a missing queue, so the interval doubles up to
+        `max_interval`. It starts again when the queue's hint, which may be any value, changes.
         """
         now = time.monotonic()
         for name, hint in hints.items():
-            last = self._absences.get(name)
+            last = self._missing.get(name)
             if not last or last.hint != hint or not self.is_missing(name):
-                self._absences[name] = _Absence(hint, now, now)
+                self._missing[name] = _MissingQueue(hint, now, now)
                 yield name
-            elif now - last.polled > min(last.polled - last.since + 0.2, longest_pause):
-                self._absences[name] = last._replace(polled=now)
+            elif now - last.checked_at > min(last.checked_at - last.since + 0.2, max_interval):
+                self._missing[name] = last._replace(checked_at=now)
                 yield name
 
     def is_missing(self, name: str) -> bool:
@@ -102,28 +103,28 @@ class Watcher(ABC, Generic[T]):
     def _connect(self) -> AbstractContextManager[T]: ...
 
     @abstractmethod
-    def _look(self, connection: T, names: set[str]) -> None: ...
+    def _read_depths(self, connection: T, names: set[str]) -> None: ...
 
-    def _answer(self, connection: T) -> None:
-        self._in_hand = self._requests.take(timeout=0 if self.error else 1)
-        self._look(connection, set().union(*(names for names, _ in self._in_hand)))
-        self._release()
+    def _serve_requests(self, connection: T) -> None:
+        self._current = self._requests.take(timeout=0 if self.error else 1)
+        self._read_depths(connection, set().union(*(names for names, _ in self._current)))
+        self._wake_callers()
 
-    def _give_up(self) -> None:
-        self._in_hand += self._requests.take(timeout=0)
-        self._release()
+    def _fail_requests(self) -> None:
+        self._current += self._requests.take(timeout=0)
+        self._wake_callers()
 
-    def _release(self) -> None:
-        while self._in_hand:
+    def _wake_callers(self) -> None:
+        while self._current:
             with suppress(RuntimeError):  # the loop has ended
-                self._loop.call_soon_threadsafe(self._in_hand.pop()[1].set)
+                self._loop.call_soon_threadsafe(self._current.pop()[1].set)
 
 
 class QueueWatcher(Watcher["Queues"]):
-    """It never publishes: in a memory alarm, a connection that has would hang on every request.
+    """Reads RabbitMQ's queues. It never publishes, or a memory alarm would block its connection.
 
-    It also declares the defined queues: whenever it connects or is given them anew, and again
-    when one of them has gone or was refused.
+    It also declares the defined queues: after connecting, after `declare`, and again when one of
+    them is missing or was refused.
     """
 
     broker = "amqp"
@@ -131,14 +132,14 @@ class QueueWatcher(Watcher["Queues"]):
     def __init__(self, destinations: Destinations) -> None:
         super().__init__()
         self._broker = replace(destinations.amqp, heartbeat=_HEARTBEAT)
-        self._wanted = [destinations]  # a new list is a new request
+        self._wanted = [destinations]  # compared by identity, so each `declare` counts
         self._declared: object = None
-        self._declared_at = self._workers_have_until = 0.0
+        self._declared_at = self._workers_deadline = 0.0
         self.mismatches: list[str] = []
         self.failures: list[str] = []
 
     async def declare(self, destinations: Destinations, timeout: float) -> None:
-        """Waits that long at most; the work goes on, or is done when the broker is back."""
+        """Declares the queues. After `timeout` it returns, and the work goes on in the thread."""
         self._wanted = [destinations]
         await self.refresh((), timeout)
 
@@ -153,15 +154,14 @@ class QueueWatcher(Watcher["Queues"]):
             self._reader = QueueDepthReader(queues)
             yield queues
 
-    def _look(self, connection: "Queues", names: set[str]) -> None:
-
+    def _read_depths(self, connection: "Queues", names: set[str]) -> None:
         connection.connection.poll(0)
         now = time.monotonic()
         if (wanted := self._wanted) is not self._declared:
-            self._workers_have_until = now + _WORKERS_DECLARE_WITHIN
+            self._workers_deadline = now + _WORKERS_DECLARE_WITHIN
             self._declare(connection, wanted[0])
             self._declared = wanted
-        elif now - self._declared_at > _REDECLARE_AFTER and self._lacks_any(wanted[0]):
+        elif now - self._declared_at > _REDECLARE_AFTER and self._is_any_missing(wanted[0]):
             self._declare(connection, wanted[0])
         found = self._reader.read(names)
         self._depths.update(found)
@@ -173,18 +173,18 @@ class QueueWatcher(Watcher["Queues"]):
         from amqpmgr.brokers.rabbitmq.topology import Topology
 
         def is_left_to_worker(queue: Queue) -> bool:
-            is_early = time.monotonic() < self._workers_have_until
+            is_early = time.monotonic() < self._workers_deadline
             if not is_early or queue.name not in destinations.left_to_workers:
                 return False
             with suppress(RefusedError):
                 return not all(map(queues.depth, destinations.copies(queue.name)))
             return False
 
-        ours = [queue for queue in destinations.defined.values() if not is_left_to_worker(queue)]
-        self.mismatches, self.failures = Topology(queues, destinations).declare(ours)
-        self._declared_at, self._absences = time.monotonic(), {}
+        due = [queue for queue in destinations.defined.values() if not is_left_to_worker(queue)]
+        self.mismatches, self.failures = Topology(queues, destinations).declare(due)
+        self._declared_at, self._missing = time.monotonic(), {}
 
-    def _lacks_any(self, destinations: Destinations) -> bool:
+    def _is_any_missing(self, destinations: Destinations) -> bool:
         names = (name for queue in destinations.defined for name in destinations.copies(queue))
         return bool(self.failures) or any(map(self.is_missing, names))
 
@@ -202,7 +202,7 @@ class TubeWatcher(Watcher["BeanstalkConnection"]):
         self._depths = {}
         return BeanstalkConnection(self._server, _TIMEOUT)
 
-    def _look(self, connection: "BeanstalkConnection", names: set[str]) -> None:
+    def _read_depths(self, connection: "BeanstalkConnection", names: set[str]) -> None:
         connection.check(0)
         self._depths.update(connection.read(names))
 
@@ -216,20 +216,22 @@ class Watchers(NamedTuple):
 
 
 class QueueDeclarer:
+    """Delays starts until the config's queues exist, or a consumer may declare them otherwise."""
+
     def __init__(self, watcher: QueueWatcher) -> None:
         self._watcher = watcher
-        self._under_way: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
 
     def begin(self, destinations: Destinations) -> None:
-        """It takes back the last request, even if there is nothing to declare now."""
-        if self._under_way or any(q.broker == "amqp" for q in destinations.defined.values()):
-            self._under_way = asyncio.create_task(self._watcher.declare(destinations, _PATIENCE))
+        """Starts declaring. This replaces an earlier request, even with nothing to declare."""
+        if self._task or any(q.broker == "amqp" for q in destinations.defined.values()):
+            self._task = asyncio.create_task(self._watcher.declare(destinations, _DECLARE_TIMEOUT))
 
     def gate(self, process: Process) -> "asyncio.Future[None] | None":
-        is_pending = self._under_way and not self._under_way.done()
-        return self._under_way if is_pending and not process.exit_info else None
+        is_pending = self._task and not self._task.done()
+        return self._task if is_pending and not process.exit_info else None
 
     async def mismatches(self) -> list[str]:
-        if self._under_way:
-            await asyncio.shield(self._under_way)
+        if self._task:
+            await asyncio.shield(self._task)
         return [*self._watcher.failures, *self._watcher.mismatches]

@@ -1,4 +1,4 @@
-"""Tells from a queue's consumer count alone which processes are subscribed, where it can."""
+"""Infers from a queue's consumer count which commands are subscribed, where that is possible."""
 
 from collections.abc import Callable, Collection
 from itertools import cycle
@@ -6,55 +6,59 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_ROUNDS_BETWEEN_LOOKS = 5
+_ROUNDS_BETWEEN_CHECKS = 5
 
 
 class SubscriberTracker(Generic[T]):
     def __init__(self) -> None:
-        self._foreign_consumers: int | None = None  # consumers that are not known to be ours
-        self.seen: set[T] = set()  # those that were seen subscribed
-        self.lost: set[T] = set()  # those of them that certainly are no longer
-        self.unidentified = 0  # this many more have lost it, but nothing says which
+        self._foreign: int | None = None  # consumers that are not known to be ours
+        self.seen: set[T] = set()  # processes that were seen subscribed
+        self.lost: set[T] = set()  # those of `seen` that are certainly no longer subscribed
+        self.unidentified = 0  # this many more are lost, but nothing shows which
 
     def update(
         self,
         count: int,
-        live: Collection[T],
-        young: Collection[T],
-        others: int,
+        tracked: Collection[T],
+        starting: Collection[T],
+        untracked: int,
         is_connected: Callable[[T], bool],
     ) -> None:
-        """`young` ones may be about to subscribe. Any `others` of ours may count, or may not."""
-        self.seen.intersection_update(live)
-        young = [process for process in young if process not in self.seen]
-        if self._foreign_consumers is None:
-            self._foreign_consumers = max(count - len(live) - others, 0)
+        """Explains the broker's `count` of consumers.
+
+        Of the `tracked` processes, those in `starting` may subscribe soon. We have `untracked`
+        more processes, each of which may or may not be in the count.
+        """
+        self.seen.intersection_update(tracked)
+        starting = [process for process in starting if process not in self.seen]
+        if self._foreign is None:
+            self._foreign = max(count - len(tracked) - untracked, 0)
         self.lost &= self.seen
-        if count > len(self.seen - self.lost) + self._foreign_consumers + len(young) + others:
-            self.lost = set()  # one of them may be back
-        self.lost |= _newly_lost(
-            self.seen - self.lost, count, self._foreign_consumers, is_connected
-        )
-        spare = count - len(self.seen) + len(self.lost)
-        self.unidentified = max(-spare, 0)
-        if young and spare - others - self._foreign_consumers >= len(young):
-            self.seen.update(young)
-            spare, young = spare - len(young), []
-        # While ours come or go, a higher count proves no new stranger.
-        self._foreign_consumers = max(
-            min(spare, self._foreign_consumers) if young or others else spare, 0
-        )
+        if count > len(self.seen - self.lost) + self._foreign + len(starting) + untracked:
+            self.lost = set()  # the count is too high, so one of them may be back
+        self.lost |= _newly_lost(self.seen - self.lost, count, self._foreign, is_connected)
+        unexplained = count - len(self.seen) + len(self.lost)
+        self.unidentified = max(-unexplained, 0)
+        if starting and unexplained - untracked - self._foreign >= len(starting):
+            self.seen.update(starting)
+            unexplained, starting = unexplained - len(starting), []
+        # While our own processes come or go, a higher count does not prove a foreign consumer.
+        if starting or untracked:
+            unexplained = min(unexplained, self._foreign)
+        self._foreign = max(unexplained, 0)
 
 
 class SharedSubscriberTracker(Generic[T]):
-    """For a queue that other nodes consume too. One of theirs may arrive just as one of ours
-    leaves, so it goes by connections, which it looks at now and then and when the count is off.
+    """Tracks a queue that other nodes consume too.
+
+    A remote consumer may arrive just as a local one leaves, so the count alone proves nothing.
+    This goes by connections, which it checks every few rounds and whenever the count is off.
     """
 
     def __init__(self) -> None:
-        self._turns = cycle(range(_ROUNDS_BETWEEN_LOOKS))
+        self._rounds = cycle(range(_ROUNDS_BETWEEN_CHECKS))
         self._were_connected: set[T] = set()
-        self.remote_consumers = 0  # the consumers that the other nodes account for
+        self.remote_consumers = 0  # as the other nodes report them
         self.seen: set[T] = set()
         self.lost: set[T] = set()
         self.unidentified = 0
@@ -62,34 +66,34 @@ class SharedSubscriberTracker(Generic[T]):
     def update(
         self,
         count: int,
-        live: Collection[T],
-        young: Collection[T],
-        others: int,
+        tracked: Collection[T],
+        starting: Collection[T],
+        untracked: int,
         is_connected: Callable[[T], bool],
     ) -> None:
         for known in (self.seen, self.lost, self._were_connected):
-            known.intersection_update(live)
-        spare = count - self.remote_consumers - len(self.seen - self.lost)
-        has_unseen = len(self.seen) < len(live) and spare > others
-        if next(self._turns) == 0 or spare < 0 or has_unseen or self.lost:
-            connected = set(filter(is_connected, live))
-            if len(connected - self.seen) <= spare - others:
+            known.intersection_update(tracked)
+        unexplained = count - self.remote_consumers - len(self.seen - self.lost)
+        has_unseen = len(self.seen) < len(tracked) and unexplained > untracked
+        if next(self._rounds) == 0 or unexplained < 0 or has_unseen or self.lost:
+            connected = set(filter(is_connected, tracked))
+            if len(connected - self.seen) <= unexplained - untracked:
                 self.seen |= connected
             self._were_connected |= connected & self.seen
             self.lost = self._were_connected - connected
         if not count:
             self.lost = set(self.seen)
-        spare = count - self.remote_consumers - len(self.seen - self.lost)
-        self.unidentified = min(max(-spare, 0), len(self.seen))
+        unexplained = count - self.remote_consumers - len(self.seen - self.lost)
+        self.unidentified = min(max(-unexplained, 0), len(self.seen))
 
 
 def _newly_lost(
-    seen: set[T], count: int, foreign_consumers: int, is_connected: Callable[[T], bool]
+    seen: set[T], count: int, foreign: int, is_connected: Callable[[T], bool]
 ) -> set[T]:
     if not count:
         return seen
-    if (missing := len(seen) + foreign_consumers - count) <= 0:
+    if (missing := len(seen) + foreign - count) <= 0:
         return set()
-    cut_off = {process for process in seen if not is_connected(process)}
-    # If more seem so than are missing, they reach the broker in a way that we cannot see.
-    return cut_off if len(cut_off) <= missing else set()
+    disconnected = {process for process in seen if not is_connected(process)}
+    # If more seem disconnected than are missing, their connections are hidden, as by a proxy.
+    return disconnected if len(disconnected) <= missing else set()

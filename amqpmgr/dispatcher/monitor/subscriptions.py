@@ -1,4 +1,4 @@
-"""Works out which processes have been subscribed, and since when any of them has not."""
+"""Records which processes are subscribed, from reports, the management API or the count."""
 
 import time
 from collections import defaultdict
@@ -14,7 +14,7 @@ from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.table import Table
 from amqpmgr.util import procfs
 
-_LINGERING = 0.3  # how long the broker may still count the process that came before
+_LINGERING = 0.3  # how long the broker may still count a restarted process's predecessor
 
 
 def update_subscriptions(
@@ -37,22 +37,23 @@ def update_subscriptions(
             processes = running.get((queue.watcher.broker, queue.name), {})
             snapshot = management.snapshot_for(queue.watcher.broker)
             _update_tracker(queue, processes, lambda child: child.record.pid in connected())
-            is_in_doubt = queue.subscribers.unidentified > 0
+            is_unidentified = queue.subscribers.unidentified > 0
             for child, process in processes.items():
                 if process.is_live:
                     is_lost = _is_lost(process, child, queue, snapshot)
-                    is_in_doubt &= not is_lost
+                    is_unidentified &= not is_lost
                     process.liveness.note_subscription(queue.name, bool(is_lost), now)
-                    if is_lost and _is_polled(queue, process):
-                        process.liveness.lost_since[queue.name] = now
+                    if is_lost and _may_be_polling(queue, process):
+                        process.liveness.lost_since[queue.name] = now  # so it is not stalled
                     if is_lost is False and not process.liveness.was_subscribed:
                         process.liveness.was_subscribed = True
                         table.note_change(process)  # so that the next dispatcher knows
-            queue.in_doubt_since = (queue.in_doubt_since or now) if is_in_doubt else None
+            queue.unidentified_since = (
+                (queue.unidentified_since or now) if is_unidentified else None
+            )
 
 
 def may_subscribe_soon(process: Process, child: Child) -> bool:
-    """It may still be about to subscribe."""
     return child.uptime < process.program.startsecs + process.program.ready_timeout
 
 
@@ -81,13 +82,15 @@ def _update_tracker(
 def _is_lost(
     process: Process, child: Child, queue: QueueState, snapshot: ManagementSnapshot | None
 ) -> bool | None:
-    """None if it was never seen subscribed, or nothing can be said."""
+    """Returns whether the process has lost its subscription, or None if that is not known."""
     liveness = process.liveness
-    if (says := process.stat("subscribed")) is not None:
-        return False if says else (liveness.was_subscribed and not process.stat("paused")) or None
+    if (reported := process.stat("subscribed")) is not None:
+        if reported:
+            return False
+        return True if liveness.was_subscribed and not process.stat("paused") else None
     stats = snapshot.connections.get(child.record.pid) if snapshot else None
     if stats and stats.polls and not stats.queues and not liveness.was_listed:
-        liveness.was_subscribed = False  # a stranger's subscription may have been taken for its own
+        liveness.was_subscribed = False  # a foreign consumer may have been mistaken for it
         return None
     if child in queue.subscribers.lost:
         return True
@@ -95,21 +98,22 @@ def _is_lost(
         if stats and queue.name in stats.queues:
             liveness.was_listed = True
             return False
-        # Only a list that has every consumer proves an absence.
-        if liveness.was_listed and queue.depth and snapshot.consumers[queue.name] >= queue.depth[1]:
+        # The API lags, so its list proves an absence only if it has every consumer.
+        is_complete = queue.depth and snapshot.consumers[queue.name] >= queue.depth.consumers
+        if liveness.was_listed and is_complete:
             return True
     return False if child in queue.subscribers.seen else None
 
 
-def _is_polled(queue: QueueState, process: Process) -> bool:
-    """Messages leave with nobody subscribed, so a stranger may have been taken for it."""
-    has_left = queue.flow.fell_at > process.liveness.lost_since[queue.name]
+def _may_be_polling(queue: QueueState, process: Process) -> bool:
+    """Returns whether messages leave with nobody subscribed, so that the process may poll."""
+    has_fallen = queue.flow.fell_at > process.liveness.lost_since[queue.name]
     is_by_count = process.stat("subscribed") is None and not process.liveness.was_listed
-    return has_left and is_by_count and bool(queue.depth and not queue.depth.consumers)
+    return has_fallen and is_by_count and bool(queue.depth and not queue.depth.consumers)
 
 
 def connected_pids(config: Config, processes: Iterable[Process]) -> set[int]:
-    """Of those that have a connection to a broker's port."""
+    """Returns the pids of those processes that are connected to a broker's port."""
     ports = [port for _, port in (*config.amqp.addresses, config.beanstalk.address)]
     found = procfs.connections(process.pid for process in processes if process.pid)
     return {connection.pid for connection in found if connection.server_port in ports}
