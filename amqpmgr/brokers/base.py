@@ -55,17 +55,19 @@ class Producer(ABC):
 @dataclass(slots=True, eq=False)
 class Delivery(Generic[R]):
     message: Message  # the handler may change it
-    receipt: R  # what the source needs to settle it, and to pass it on as it came
-    is_suspect: bool  # it may have killed a process
-    has_crashed: bool = False  # that is known, and was counted
-    is_acked: bool = False
+    receipt: R  # what the consumer needs to ack the message, or to republish it unchanged
+    is_suspect: bool  # the message may have killed a process
+    has_crashed: bool = False  # an earlier crash is known, and was counted as an attempt
+    is_acked: bool = False  # before it runs, under `no_ack`
     job_id: str | None = None
     job_copy: str | None = None
-    due: float | None = None  # the Unix time, if it was delayed and has come early
-    put_at: float | None = None  # in a tube; never later than the truth
+    due: float | None = None  # the Unix time, if the message was delayed and has come early
+    put_at: float | None = None  # the earliest Unix time at which it can have entered its tube
 
 
 class Consumer(ABC, Generic[R]):
+    """A worker's subscription, on one connection. It is paused until the first `resume`."""
+
     def __init__(self) -> None:
         self.waiting: deque[Delivery[R]] = deque()
 
@@ -73,60 +75,60 @@ class Consumer(ABC, Generic[R]):
 
     @abstractmethod
     def fetch(self) -> None:
-        """Sends what is owed, then waits for a delivery or for `wake`."""
+        """Sends the pending acks, then waits for a delivery or for `wake`."""
 
     @abstractmethod
     def keep_alive(self) -> None:
-        """Sends what is owed, and keeps the connection and the running messages alive."""
+        """Sends the pending acks, and keeps the connection and the running messages alive."""
 
     @abstractmethod
     def take(self) -> Delivery[R]:
-        """The first that is waiting."""
+        """Removes and returns the first waiting delivery."""
 
     @abstractmethod
     def flush(self) -> None:
-        """Returns once the server has all that is owed, so that a crash cannot repeat it."""
+        """Returns once the broker has every pending ack, so that a crash repeats nothing."""
 
     @abstractmethod
     def close(self) -> None:
-        """Sends what is owed. The server takes back the rest."""
+        """Sends the pending acks and disconnects. The broker requeues the other messages."""
 
     @abstractmethod
     def pause(self) -> None:
-        """Takes no more, and hands back what is waiting."""
+        """Unsubscribes, and requeues the waiting deliveries."""
 
     @abstractmethod
-    def resume(self) -> None:
-        """A new one is paused."""
+    def resume(self) -> None: ...
 
     # For any thread:
 
     @abstractmethod
     def raise_if_ended(self) -> None:
-        """What is still waiting then must not run: the server has given it to others."""
+        """Raises ServerError once the broker has taken back this consumer's messages."""
 
     @abstractmethod
     def wake(self, is_stopping: bool = False) -> None:
-        """Ends a `fetch`. Safe from a signal handler."""
+        """Makes `fetch` return. It is safe to call from a signal handler."""
 
     @abstractmethod
     def ack(self, delivery: Delivery[R]) -> None:
-        """Owes the server an ack. Call it only once the outcome is safe."""
+        """Adds a pending ack. Call it only once the outcome is safe."""
+
+    @abstractmethod
+    def set_job_id(self, delivery: Delivery[R], job_id: str) -> None:
+        """Makes the message's retries and dead letter carry that id, where the broker allows."""
+
+    # For any thread. Each raises ServerError unless the message may now be acked.
 
     @abstractmethod
     def reply(self, delivery: Delivery[R], body: bytes, content_type: str | None) -> None: ...
 
     @abstractmethod
-    def retry(self, delivery: Delivery[R], failure: Failure, delay: float) -> None:
-        """Like `dead_letter`, it raises ServerError unless the message is safe."""
+    def retry(self, delivery: Delivery[R], failure: Failure, delay: float) -> None: ...
 
     @abstractmethod
     def postpone(self, delivery: Delivery[R], delay: float) -> None:
-        """A retry that, where the server allows it, spends no attempt."""
-
-    @abstractmethod
-    def set_job_id(self, delivery: Delivery[R], job_id: str) -> None:
-        """Has its retries and its dead letter carry that id, if they can."""
+        """Delivers the message again later. That spends no attempt, where the broker allows."""
 
     @abstractmethod
     def dead_letter(self, delivery: Delivery[R], failure: Failure) -> str:
@@ -134,11 +136,12 @@ class Consumer(ABC, Generic[R]):
 
     @property
     def consumer_timeout(self) -> float | None:
-        """The server's limit on holding a message, if that is what ended this source."""
+        """The broker's limit on holding a message, if that is what ended this consumer."""
         return None
 
     @property
-    def trouble(self) -> str | None:
+    def error(self) -> str | None:
+        """Why this consumer has ended, if it has."""
         try:
             self.raise_if_ended()
         except ServerError as error:

@@ -213,7 +213,7 @@ class Processor:
         """Repeats the action, never the handler. None if the server gets the message back."""
         pause = _FIRST_PAUSE
         try:
-            while attempt.delivery.is_acked or not attempt.consumer.trouble:
+            while attempt.delivery.is_acked or not attempt.consumer.error:
                 try:
                     return action()
                 except ServerError as error:

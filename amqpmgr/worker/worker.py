@@ -256,7 +256,7 @@ class Worker:
 
     def _report(self) -> Report:
         consumer, processor = self._consumer, self._processor
-        trouble = consumer.trouble if consumer else self._trouble
+        trouble = consumer.error if consumer else self._trouble
         stats = {
             "version": __version__,
             "subscribed": bool(consumer and not trouble),

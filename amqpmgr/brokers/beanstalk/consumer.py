@@ -1,4 +1,4 @@
-"""A worker's connection to beanstalkd. It reserves a job only when a thread is free to run it."""
+"""Consumes a worker's tubes. A job is reserved only when a thread is free to run it."""
 
 import json
 import queue
@@ -27,6 +27,8 @@ _TIMEOUT = 10.0
 _IDLE_WAIT = 5
 _BUSY_WAIT = 0.05
 
+_Command = Callable[["greenstalk.Client[bytes]"], object]
+
 
 @dataclass(eq=False)
 class Reserved:
@@ -36,7 +38,7 @@ class Reserved:
     ttr: int
     burials: int
     touched: float
-    ack_command: Callable[["greenstalk.Client[bytes]"], object] | None = None  # if not a delete
+    ack_command: _Command | None = None  # a release or a bury, in place of the delete
 
 
 class TubeConsumer(Consumer[Reserved]):
@@ -47,7 +49,7 @@ class TubeConsumer(Consumer[Reserved]):
         self._retries = retries
         self._guess_types = guess_types
         self._held: set[Reserved] = set()
-        self._pending_acks: deque[Callable[[greenstalk.Client[bytes]], object]] = deque()
+        self._pending_acks: deque[_Command] = deque()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
         self._failure: str | None = None
         self._is_in_long_wait = self._is_stopping = False
@@ -64,7 +66,7 @@ class TubeConsumer(Consumer[Reserved]):
             self._wakeups.get()
             return
         if not self.waiting:
-            self._request(self._reserve)
+            self._send(self._reserve)
             if self.waiting:
                 return
         if self._held:
@@ -73,17 +75,17 @@ class TubeConsumer(Consumer[Reserved]):
 
     def keep_alive(self) -> None:
         while self._pending_acks:
-            self._request(self._pending_acks.popleft())
+            self._send(self._pending_acks.popleft())
         now = time.monotonic()
         for reserved in self._held:
             if now - reserved.touched > reserved.ttr / 3:
                 reserved.touched = now
-                self._request(lambda client: client.touch(reserved.job))  # noqa: B023
+                self._send(lambda client: client.touch(reserved.job))  # noqa: B023
 
     flush = keep_alive
 
     def pause(self) -> None:
-        """It has taken nothing ahead."""
+        """Does nothing, since no job is prefetched."""
 
     resume = pause
 
@@ -108,20 +110,20 @@ class TubeConsumer(Consumer[Reserved]):
     def ack(self, delivery: Delivery[Reserved]) -> None:
         reserved = delivery.receipt
 
-        def end(client: "greenstalk.Client[bytes]") -> None:
+        def acknowledge(client: "greenstalk.Client[bytes]") -> None:
             self._held.discard(reserved)
             (reserved.ack_command or (lambda client: client.delete(reserved.job)))(client)
 
-        self._pending_acks.append(end)
+        self._pending_acks.append(acknowledge)
 
     def reply(self, delivery: Delivery[Reserved], body: bytes, content_type: str | None) -> None:
-        """A job cannot ask for one."""
+        """Does nothing, since a job cannot ask for a reply."""
 
     def retry(self, delivery: Delivery[Reserved], failure: Failure, delay: float) -> None:
         self.postpone(delivery, delay)
 
     def set_job_id(self, delivery: Delivery[Reserved], job_id: str) -> None:
-        """A job has no headers."""
+        """Does nothing, since a job has no headers."""
 
     def postpone(self, delivery: Delivery[Reserved], delay: float) -> None:
         reserved = delivery.receipt
@@ -144,12 +146,12 @@ class TubeConsumer(Consumer[Reserved]):
         reserved.ack_command = bury
         return f"{reserved.tube}, buried"
 
-    def _request(self, request: Callable[["greenstalk.Client[bytes]"], object]) -> None:
+    def _send(self, command: _Command) -> None:
         self.raise_if_ended()
         try:
-            # Not found: its time ran out while we were frozen, and it is somebody else's now.
+            # A job is not found if its ttr ran out while this process was frozen.
             with self._tubes.client() as client, suppress(greenstalk.NotFoundError):
-                request(client)
+                command(client)
         except ServerError as error:
             self._failure = str(error)
             raise
@@ -157,8 +159,9 @@ class TubeConsumer(Consumer[Reserved]):
     def _reserve(self, client: "greenstalk.Client[bytes]") -> None:
         # A wait in the server cannot be woken, and would hold up the jobs that are running.
         self._is_in_long_wait = not self._held
+        may_wait = self._is_in_long_wait and not self._is_stopping
         try:
-            job = client.reserve(_IDLE_WAIT * (self._is_in_long_wait and not self._is_stopping))
+            job = client.reserve(_IDLE_WAIT if may_wait else 0)
         except (greenstalk.TimedOutError, greenstalk.DeadlineSoonError):
             return
         finally:
@@ -174,7 +177,7 @@ class TubeConsumer(Consumer[Reserved]):
             content_type=content_type_of_text(job.body) if self._guess_types else None,
             queue=tube,
             redelivered=stats["reserves"] > stats["releases"] + stats["buries"] + 1,
-            # The server's counts go on after a kick, so each burial takes a round off them.
+            # A kick does not reset the server's counts, so subtract the retries before each burial.
             attempt=max(stats["releases"] - stats["buries"] * self._retries, 0) + 1,
             message_id=str(job.id),
             priority=message_priority(stats["pri"]),

@@ -135,7 +135,7 @@ class QueueConsumer(Consumer[Received]):
 
     @property
     def consumer_timeout(self) -> float | None:
-        found = None if self._channel.raw.is_open else _TIMED_OUT.search(self.trouble or "")
+        found = None if self._channel.raw.is_open else _TIMED_OUT.search(self.error or "")
         return int(found[1]) / 1000 if found else None
 
     def raise_if_ended(self) -> None:

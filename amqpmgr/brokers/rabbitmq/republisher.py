@@ -1,7 +1,7 @@
 """Publishes a worker's retries, dead letters and replies.
 
-It has connections of its own: in an alarm, the broker stops reading from one that publishes,
-and the acks that would end the alarm must still get through.
+The republisher has its own connections. In an alarm the broker stops reading from a connection
+that publishes, and the acks that would end the alarm must still get through.
 """
 
 import time
@@ -35,20 +35,22 @@ class TooLargeError(ServerError):
 
 
 class Received(NamedTuple):
+    """A message as the broker delivered it."""
+
     queue: str
     tag: int
     exchange: str
     routing_key: str
     properties: BasicProperties
     body: bytes
-    raise_if_requeued: Callable[[], None]  # once the broker has the message back
+    raise_if_requeued: Callable[[], None]  # raises ServerError once the broker has taken it back
 
 
 class Republisher:
     def __init__(
         self, broker: Amqp, name: str, destinations: Destinations, hold: Callable[[str], bool]
     ) -> None:
-        """`hold_on` is told why a publish is held up, and says whether to go on waiting."""
+        """`hold` receives the reason why a publish is slow, and returns whether to keep waiting."""
         self._destinations = destinations
         self._hold = hold
         self._sessions = ConnectionPool(
@@ -56,7 +58,7 @@ class Republisher:
         )
 
     def retry(self, received: Received, failure: Failure, delay: float) -> None:
-        """By the queue's name, so that no other queue on its exchange gets it again."""
+        """Publishes to the queue by name, so that no other queue on its exchange gets a copy."""
         added: dict[str, Any] = {headers.ATTEMPT: failure.attempt + 1}
         if isinstance(failure.error, Crashed):
             added[headers.CRASHED] = True
@@ -75,7 +77,7 @@ class Republisher:
                 room -= ladder.growth(delay, received.queue)
             if size_of(envelope.properties) > room:
                 raise TooLargeError("its headers are too large for a retry")
-            received.raise_if_requeued()  # declaring takes time, and it would now come twice
+            received.raise_if_requeued()  # declaring takes time, and a retry would be a duplicate
             self._send(session, received, envelope)
 
     def dead_letter(self, received: Received, failure: Failure, has_caller: bool) -> str:
@@ -115,18 +117,16 @@ class Republisher:
             self._send(session, received, envelope, mandatory=False)
 
     def republish(self, messages: Sequence[Received]) -> dict[int, PublishOutcome]:
-        """Puts a copy of each at the end of its queue. Returns each sent one's outcome, by tag."""
+        """Puts a copy of each message at the end of its queue. Returns the outcomes by tag."""
         found: dict[int, PublishOutcome] = {}
         with suppress(ServerError), self._unblocked_session() as session:
             publisher = session.publisher
             try:
-                for received in messages:
-                    properties = for_same_queue(received.properties, *received[2:4])
+                for queue, tag, exchange, key, properties, body, _ in messages:
+                    properties = for_same_queue(properties, exchange, key)
                     if size_of(properties) <= session.connection.max_header_size:
-                        publisher.publish(
-                            Envelope("", received.queue, received.body, properties, received.tag)
-                        )
-                        found[received.tag] = "unknown"
+                        publisher.publish(Envelope("", queue, body, properties, tag))
+                        found[tag] = "unknown"
                 publisher.flush()
             finally:
                 outcomes, publisher.outcomes = publisher.outcomes, []
@@ -138,7 +138,7 @@ class Republisher:
 
     @contextmanager
     def _unblocked_session(self) -> Iterator[PublishSession]:
-        """Raises rather than give one on which a message would wait, and outlive this process."""
+        """Lends a session. Raises in an alarm, when a publish could arrive after our exit."""
         with self._sessions.borrow() as session:
             if not (obstacle := session.obstacle()):
                 yield session
@@ -152,15 +152,14 @@ class Republisher:
         envelope: Envelope,
         mandatory: bool = True,
     ) -> None:
-        """Waits for the outcome as long as it may still come, as sending anew would make copies."""
+        """Publishes, and waits while a confirm may still come: a second try would duplicate."""
         publisher, connection = session.publisher, session.connection
         publisher.publish(envelope, mandatory)
         deadline = time.monotonic() + _LONGEST_CONFIRM
         with suppress(TimeoutError):
             publisher.channel.wait(lambda: not publisher.unconfirmed, _SLOW_CONFIRM)
-        slow_until = (
-            time.monotonic() + _TIMEOUT
-        )  # a stop still waits for a broker that is only slow
+        # Even a stopping worker waits this long for a broker that is only slow.
+        slow_until = time.monotonic() + _TIMEOUT
         while publisher.unconfirmed:
             publisher.channel.raise_if_closed()
             now = time.monotonic()
@@ -180,7 +179,7 @@ def _properties_with(received: Received, added: dict[str, Any]) -> BasicProperti
 
 
 def _make_fit(properties: BasicProperties, room: int) -> None:
-    """Our own headers give way, the largest first, so that the user's stay whole."""
+    """Drops amqpmgr's headers, the largest first, until the properties fit. The user's stay."""
     table = properties.headers or {}
     added = table.keys() - headers.users_headers(table)
     for name in sorted(added, key=lambda name: -len(str(table[name]))):

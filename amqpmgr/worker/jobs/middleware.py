@@ -118,7 +118,7 @@ class JobMiddleware:
         if seconds > 0:
             self._processor.held_up.pop(attempt.thread, None)
             self._processor.limited.add(attempt)
-            if not self._processor.pause(seconds) or attempt.consumer.trouble:
+            if not self._processor.pause(seconds) or attempt.consumer.error:
                 raise _GivenBack
 
 
