@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from amqpmgr.config.destinations import Destinations
+from amqpmgr.config.program import Program
 from amqpmgr.message.batch import PublishBatch
 from amqpmgr.message.failure import Failure
 from amqpmgr.message.message import Message
@@ -147,6 +148,20 @@ class Consumer(ABC, Generic[R]):
         except ServerError as error:
             return str(error)
         return None
+
+
+class ConsumerSpec(NamedTuple):
+    """What a worker gives to `connector`, in the consumer module of its broker."""
+
+    name: str  # of its connections
+    queues: list[str]
+    qos: int
+    program: Program
+    destinations: Destinations
+    is_alone: bool  # no other process of its program serves its queues
+    runs_tasks: bool
+    hold: Callable[[str], bool]  # receives why a publish is slow; returns whether to keep waiting
+    is_stopping: Callable[[], bool]
 
 
 AnyConsumer = Consumer[Any]

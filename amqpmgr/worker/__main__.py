@@ -1,7 +1,6 @@
 """What the dispatcher runs for `function` and `exec`."""
 
 import argparse
-import atexit
 import json
 import os
 import shutil
@@ -12,29 +11,28 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING
 
-from amqpmgr.brokers.base import AnyConsumer
-from amqpmgr.brokers.rabbitmq.connection import Connection
-from amqpmgr.brokers.rabbitmq.consumer import QueueConsumer, Subscription
-from amqpmgr.brokers.rabbitmq.queues import Queues
-from amqpmgr.brokers.rabbitmq.republisher import Republisher
-from amqpmgr.brokers.rabbitmq.topology import Topology
+from amqpmgr.brokers.base import AnyConsumer, ConsumerSpec
+from amqpmgr.brokers.rabbitmq import consumer as rabbitmq
 from amqpmgr.config.servers import Amqp, Beanstalk, server_from_json
-from amqpmgr.util.errors import Error, ServerError
+from amqpmgr.message.hooks import Hooks
+from amqpmgr.util.errors import Error
 from amqpmgr.worker import BROKER_VARIABLE, EXIT_CANNOT_LOAD
 from amqpmgr.worker.crash_notes import remove_old_notes
 from amqpmgr.worker.fork_server import serve_forks
 from amqpmgr.worker.handlers.base import Handler
 from amqpmgr.worker.handlers.exec import ExecHandler
 from amqpmgr.worker.handlers.function import FunctionHandler
-from amqpmgr.worker.loading import load_function, load_hooks, print_tasks
-from amqpmgr.worker.processor import Attempt, Processor
+from amqpmgr.worker.holder import Holder
+from amqpmgr.worker.loading import load_function, load_hooks, print_tasks, set_default_logging
+from amqpmgr.worker.pause import pause_conditions
+from amqpmgr.worker.pipeline import Attempt, Middleware, Next, Outcome
+from amqpmgr.worker.processor import Processor
 from amqpmgr.worker.runtime import StopFlag, stop_on
 from amqpmgr.worker.settings import WorkerSettings, read_settings
 from amqpmgr.worker.worker import Worker
 
 if TYPE_CHECKING:
     from amqpmgr.client.app import App
-    from amqpmgr.worker.jobs.middleware import JobMiddleware
 
 
 def main() -> None:
@@ -50,7 +48,7 @@ def main() -> None:
         app = None
         if not program.exec:
             function, app = load_function(options.function, program.retries)
-            handler = FunctionHandler(function, program.threads)
+            handler = FunctionHandler(function, program)
         elif shutil.which(program.exec[0]):
             handler = ExecHandler(program.exec)
         else:
@@ -65,79 +63,66 @@ def main() -> None:
         return
     if options.preload is not None:
         serve_forks(options.preload)
-    settings, stop_flag = read_settings(), StopFlag()
+    _run_worker(handler, hooks, app, signal.Signals[options.stop_signal])
+
+
+def _run_worker(
+    handler: Handler, hooks: tuple[Hooks, ...], app: "App | None", stop_signal: signal.Signals
+) -> None:
+    settings, stop_flag = read_settings(), StopFlag()  # read again, as a fork has its own
+    program, holder = settings.program, Holder(stop_flag.sleep)
+    set_default_logging()
     remove_old_notes(settings.crash_folder)
-    process = f"{os.environ['AMQPMGR_NODE']}/{os.environ['AMQPMGR_PROCESS']}"
-    processor = Processor(
-        handler, hooks, settings.program, process, settings.crash_folder, stop_flag.pause
+    spec = ConsumerSpec(
+        name=f"amqpmgr worker {settings.process}",
+        queues=os.environ["AMQPMGR_QUEUE"].split(","),
+        qos=int(os.environ["AMQPMGR_QOS"]),
+        program=program,
+        destinations=settings.destinations,
+        is_alone=settings.is_alone,
+        runs_tasks=bool(app),
+        hold=holder.hold,
+        is_stopping=lambda: stop_flag.is_set,
     )
-    connect = _connector(settings, processor, stop_flag, runs_tasks=bool(app))
-    run = _runner(settings, processor, app)
-    worker = Worker(connect, processor, settings.program, stop_flag, run)
+    middleware = [_job_middleware(settings, app, holder)]
+    processor = Processor(handler, middleware, hooks, settings, holder)
+    worker = Worker(_connector(spec), processor, program, pause_conditions(program), stop_flag)
     # After the import, so that the application's own handlers cannot displace these.
-    numbers = {signal.SIGTERM, signal.SIGINT, signal.Signals[options.stop_signal]}
+    numbers = {signal.SIGTERM, signal.SIGINT, stop_signal}
     stop_on(numbers - {signal.SIGKILL, signal.SIGSTOP}, worker.stop)
     worker.run()
 
 
-def _runner(
-    settings: WorkerSettings, processor: Processor, app: "App | None"
-) -> Callable[[Attempt], bool]:
-    """Nothing of jobs is loaded until a message is one."""
+def _job_middleware(settings: WorkerSettings, app: "App | None", holder: Holder) -> Middleware:
+    """Returns the job middleware. For a plain program, it is loaded when a message is a job."""
     lock, program = threading.Lock(), settings.program
 
     @cache
-    def desk() -> "JobMiddleware":
+    def load() -> Middleware:
         from amqpmgr.worker.jobs.middleware import JobMiddleware
 
-        return JobMiddleware(processor, settings, app)
+        return JobMiddleware(settings, app, holder)
 
-    def run(attempt: Attempt) -> bool:
+    def only_for_jobs(attempt: Attempt, call_next: Next) -> Outcome:
         if not attempt.delivery.job_id:
-            return processor.handle(attempt)
+            return call_next(attempt)
         with lock:
-            opened = desk()
-        return opened.run(attempt)
+            middleware = load()
+        return middleware(attempt, call_next)
 
-    needs_desk = app or program.record or program.max_concurrent or program.rate_limit
-    return desk().run if needs_desk else run
+    is_always_needed = app or program.record or program.max_concurrent or program.rate_limit
+    return load() if is_always_needed else only_for_jobs
 
 
-def _connector(
-    settings: WorkerSettings, processor: Processor, stop_flag: StopFlag, runs_tasks: bool
-) -> Callable[[], AnyConsumer]:
-    program, destinations, *_ = settings
-    queues = os.environ["AMQPMGR_QUEUE"].split(",")
+def _connector(spec: ConsumerSpec) -> Callable[[], AnyConsumer]:
     with open(os.environ[BROKER_VARIABLE]) as file:
         broker = server_from_json(json.load(file))
     if isinstance(broker, Beanstalk):
-        from amqpmgr.brokers.beanstalk.consumer import TubeConsumer
+        from amqpmgr.brokers.beanstalk import consumer as beanstalk
 
-        return lambda: TubeConsumer(broker, queues, program.retries, not program.serializer)
+        return beanstalk.connector(broker, spec)
     assert isinstance(broker, Amqp)
-    name = f"amqpmgr worker {os.environ['AMQPMGR_NODE']}/{os.environ['AMQPMGR_PROCESS']}"
-    republisher = Republisher(broker, name, destinations, processor.hold)
-    atexit.register(republisher.close)
-    qos = int(os.environ["AMQPMGR_QOS"])
-    definitions = map(destinations.definition, queues)
-    is_alone = settings.is_alone or all(q and q.single_active_consumer for q in definitions)
-    subscription = Subscription(
-        queues,
-        prefetch=qos and max(qos, program.threads),
-        is_serial=program.threads == 1,
-        keeps_order=program.threads == 1 and is_alone,
-    )
-
-    def connect() -> AnyConsumer:
-        connection = Connection(broker, name, give_up=lambda: stop_flag.is_set)
-        try:
-            Topology(Queues(connection), destinations, runs_tasks).create_missing(queues)
-            return QueueConsumer(connection, republisher, subscription)
-        except ServerError:
-            connection.close()
-            raise
-
-    return connect
+    return rabbitmq.connector(broker, spec)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""Says whether this machine is fit to take another message."""
+"""The conditions under which a worker unsubscribes, and takes no messages."""
 
 import os
 import threading
 import time
+from typing import Protocol
 
 from amqpmgr.config.program import Program
 from amqpmgr.util import procfs
@@ -11,6 +12,17 @@ from amqpmgr.util.errors import cause
 _INTERVAL = 0.5
 _HUNG_AFTER = 5.0
 _SHORTEST_PAUSE = 3.0  # or a figure at its limit would make the worker subscribe again and again
+
+
+class PauseCondition(Protocol):
+    @property
+    def reason(self) -> str | None:
+        """Why the worker must pause, or None. It is read before each message, so must be quick."""
+
+
+def pause_conditions(program: Program) -> list[PauseCondition]:
+    limits = program.max_load, program.min_free_memory, program.min_free_disk
+    return [ResourceGuard(program)] if any(limits) or program.require_mount else []
 
 
 class ResourceGuard:
@@ -24,17 +36,10 @@ class ResourceGuard:
         threading.Thread(target=self._check_forever, name="guard", daemon=True).start()
         self._has_checked.wait(_HUNG_AFTER + _INTERVAL)
 
-    @staticmethod
-    def is_needed(program: Program) -> bool:
-        limits = program.max_load, program.min_free_memory, program.min_free_disk
-        return any((*limits, program.require_mount))
-
     @property
     def reason(self) -> str | None:
-        if (pending_call := self._pending_call) and time.monotonic() - pending_call[
-            1
-        ] > _HUNG_AFTER:
-            return f"{pending_call[0]} does not answer"
+        if (call := self._pending_call) and time.monotonic() - call[1] > _HUNG_AFTER:
+            return f"{call[0]} does not answer"
         return self._reason
 
     def _check_forever(self) -> None:

@@ -15,8 +15,8 @@ class StopFlag:
 
     is_set = False
 
-    def pause(self, seconds: float) -> bool:
-        """Whether it is still to go on."""
+    def sleep(self, seconds: float) -> bool:
+        """Sleeps, and returns False as soon as the worker is to stop."""
         deadline = time.monotonic() + seconds
         while not self.is_set and (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, 0.05))

@@ -20,6 +20,7 @@ class WorkerSettings(NamedTuple):
     crash_folder: str
     store_file: str  # private, as it may hold a password
     is_alone: bool  # no other process of its program serves its queues
+    process: str  # NODE/NAME
 
 
 def settings_text(
@@ -46,8 +47,14 @@ def read_settings() -> WorkerSettings:
     queue_keys = [field.name for field in fields(Queue)]
     defined = {name: Queue(name, **_known(v, queue_keys)) for name, v in given["queues"].items()}
     program = Program(**_known(given["keys"], WORKER_KEYS))
-    paths = given["crashes"], given["store"]
-    return WorkerSettings(program, Destinations(defined=defined), *paths, given.get("alone", True))
+    return WorkerSettings(
+        program,
+        Destinations(defined=defined),
+        crash_folder=given["crashes"],
+        store_file=given["store"],
+        is_alone=given.get("alone", True),
+        process=f"{os.getenv('AMQPMGR_NODE')}/{os.getenv('AMQPMGR_PROCESS')}",  # unset in a check
+    )
 
 
 def store_values(address: StoreAddress, lease: float) -> dict[str, Any]:

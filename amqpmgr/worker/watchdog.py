@@ -1,37 +1,58 @@
-"""Has the kernel end a worker whose handler is stuck in C code that keeps the GIL."""
+"""Ends attempts that run too long.
+
+A handler that is past its timeout or its lease is interrupted. C code that keeps the GIL would
+stop that too, so a timer of CPU time has the kernel end the process unless a thread resets it.
+"""
 
 import os
 import signal
 import threading
-from collections.abc import Callable
+import time
 
-GRACE = 2.0  # for an overdue handler to clean up
+from amqpmgr.message.failure import HandlerTimeout, Interruption, LeaseLost
+from amqpmgr.worker.handlers.base import Handler
+from amqpmgr.worker.pipeline import Attempt
+
+_GRACE = 2.0  # for an interrupted handler to clean up
 
 
 class Watchdog:
-    """A timer of CPU time, which runs out only if no thread of ours can reset it."""
+    def __init__(self, handler: Handler, default_timeout: float) -> None:
+        self.running: set[Attempt] = set()  # the worker adds and removes them
+        self.armed_for = 0.0  # the timeout that the timer was last set for
+        self._handler = handler
+        self._default_timeout = default_timeout
+        self._lock = threading.RLock()
 
-    def __init__(self, longest_timeout: Callable[[], float]) -> None:
-        """`longest_timeout` gives that of the running attempts, or 0 if they have none."""
-        self._longest_timeout = longest_timeout
-        self._armed_for = 0.0
-        self._lock = threading.Lock()
-
-    def reset(self) -> None:
-        with self._lock:
-            self._arm()
+    def interrupt_overdue(self, attempts: list[Attempt]) -> dict[Attempt, Interruption]:
+        """Interrupts those that must end. Returns those that have ignored that for too long."""
+        stuck = {}
+        for attempt in attempts:
+            if (began := attempt.began) is None:
+                continue
+            now = time.monotonic()
+            if 0 < attempt.policy.timeout < now - began:
+                attempt.request_interruption(HandlerTimeout(attempt.policy.timeout))
+            if attempt.lease_deadline and now > attempt.lease_deadline:
+                attempt.request_interruption(LeaseLost())
+            if attempt.interruption:
+                self._handler.interrupt(attempt)
+                if now - attempt.interrupted_at > _GRACE:
+                    stuck[attempt] = attempt.interruption
+        return stuck
 
     def cover(self, timeout: float) -> None:
-        """Call it before a function runs, as that may keep the GIL from its first line."""
-        if not timeout and not self._armed_for:  # the usual case, which should not pay for a lock
-            return
+        """Sets the timer for a handler that is about to run, and may keep the GIL at once."""
         with self._lock:
-            if timeout != self._armed_for:
-                self._arm()
+            if timeout != self.armed_for:
+                self.reset_timer()
 
-    def _arm(self) -> None:
-        if timeout := self._longest_timeout():
-            signal.setitimer(signal.ITIMER_VIRTUAL, timeout + GRACE + (os.cpu_count() or 1))
-        elif self._armed_for:
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        self._armed_for = timeout
+    def reset_timer(self) -> None:
+        """Restarts the timer of CPU time, for the longest timeout of the running attempts."""
+        with self._lock:
+            timeouts = [attempt.policy.timeout for attempt in list(self.running)]
+            if timeout := max(timeouts, default=self._default_timeout):
+                signal.setitimer(signal.ITIMER_VIRTUAL, timeout + _GRACE + (os.cpu_count() or 1))
+            elif self.armed_for:
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            self.armed_for = timeout

@@ -13,7 +13,7 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import TracebackType
 
@@ -23,16 +23,16 @@ from amqpmgr.brokers.rabbitmq.connection import RefusedError
 from amqpmgr.comm.report import Report
 from amqpmgr.comm.reporter import Reporter
 from amqpmgr.config.program import Program
-from amqpmgr.message.failure import HandlerTimeout, Interruption, LeaseLost
+from amqpmgr.message.failure import Interruption
 from amqpmgr.util.errors import ServerError
 from amqpmgr.worker import EXIT_HUNG
 from amqpmgr.worker.handlers.descendants import kill_rest_of_session
-from amqpmgr.worker.pause import ResourceGuard
-from amqpmgr.worker.processor import Attempt, Processor
+from amqpmgr.worker.pause import PauseCondition
+from amqpmgr.worker.pipeline import Attempt
+from amqpmgr.worker.processor import Processor
 from amqpmgr.worker.runtime import StopFlag, log, start_thread
-from amqpmgr.worker.watchdog import GRACE, Watchdog
 
-_KEEPER_INTERVAL = 0.25
+_HEARTBEAT_INTERVAL = 0.25
 _REPORT_INTERVAL = 2.0
 _MAX_RECONNECT_DELAY = 5.0
 _EARLY_SHOWN_FOR = 600.0
@@ -45,13 +45,11 @@ class Worker:
         connect: Callable[[], AnyConsumer],
         processor: Processor,
         program: Program,
+        pause_conditions: Sequence[PauseCondition],
         stop_flag: StopFlag,
-        run: Callable[[Attempt], bool],
     ) -> None:
-        """`run` sees an attempt through, and says whether it simply succeeded."""
-        self._run = run
-        self._guard = ResourceGuard(program) if ResourceGuard.is_needed(program) else None
-        self._reason: str | None = None  # the guard's, as last logged
+        self._pause_conditions = pause_conditions
+        self._pause_reason: str | None = None  # as last logged
         self._connect = connect
         self._processor = processor
         self._program = program
@@ -59,24 +57,22 @@ class Worker:
         self._reporter = Reporter()
         self._lock = threading.Lock()
         self._consumer: AnyConsumer | None = None
-        self._running: set[Attempt] = set()
-        self._watchdog = Watchdog(self._longest_timeout)
+        self._running: set[Attempt] = processor.watchdog.running
         self._last_suspect: Attempt | None = None
-        self._trouble: str | None = None
+        self._error: str | None = None
         self._consumer_timeout: float | None = None  # the broker's, once it has struck
         self._is_refused = self._has_hung = False
         self._reconnect_delay = self._connected_at = 0.0
 
     def run(self) -> None:
-        self._processor.handler.start(self._watchdog)
-        self._watchdog.reset()  # a hook may keep the GIL at the first message
-        start_thread(self._keep)
+        self._processor.handler.start()
+        start_thread(self._heartbeat)
         if self._program.threads == 1:
             self._work()
         else:
             for thread in [start_thread(self._work) for _ in range(self._program.threads)]:
                 while thread.is_alive():  # a signal that another thread takes would not wake us
-                    thread.join(_KEEPER_INTERVAL)
+                    thread.join(_HEARTBEAT_INTERVAL)
         self._finish()
 
     def stop(self) -> None:
@@ -90,10 +86,9 @@ class Worker:
         lock.acquire()
         while attempt := self._next(must_flush=not is_plain):
             lock.release()
-            due = attempt.delivery.due
-            is_plain = (not due or self._processor.await_due(attempt, due)) and self._run(attempt)
+            is_plain = self._processor.process(attempt)
             self._running.discard(attempt)
-            if not lock.acquire(blocking=False):
+            if not lock.acquire(False):  # without blocking; the keyword would be slower
                 if consumer := self._consumer:
                     consumer.wake()
                 lock.acquire()
@@ -103,14 +98,14 @@ class Worker:
         """None once the worker is to stop."""
         while not self._stop_flag.is_set:
             try:
-                if self._guard and self._stands_by(self._guard):
+                if self._pause_conditions and self._wait_if_paused():
                     continue
                 consumer = self._consumer or self._subscribe()
                 consumer.raise_if_ended()
                 if must_flush:  # or a crash could give one message two retries
                     consumer.flush()
                     must_flush = False
-                if not consumer.waiting or (self._running and self._must_wait(consumer)):
+                if not consumer.waiting or (self._running and self._must_run_alone(consumer)):
                     consumer.fetch()
                     continue
                 delivery = consumer.take()
@@ -130,9 +125,13 @@ class Worker:
             return attempt
         return None
 
-    def _stands_by(self, guard: ResourceGuard) -> bool:
+    def _reason_to_pause(self) -> str | None:
+        return next(filter(None, (condition.reason for condition in self._pause_conditions)), None)
+
+    def _wait_if_paused(self) -> bool:
+        """Unsubscribes and waits a moment if a pause condition holds. Returns whether one does."""
         consumer = self._consumer
-        if not guard.reason:
+        if not self._reason_to_pause():
             if consumer:
                 consumer.resume()
             return False
@@ -146,11 +145,11 @@ class Worker:
             self._consumer = None
             consumer.close()
         self._lock.release()
-        self._stop_flag.pause(_KEEPER_INTERVAL)
+        self._stop_flag.sleep(_HEARTBEAT_INTERVAL)
         self._lock.acquire()
         return True
 
-    def _must_wait(self, consumer: AnyConsumer) -> bool:
+    def _must_run_alone(self, consumer: AnyConsumer) -> bool:
         """A suspect runs alone, so that a crash can only be its own."""
         return consumer.waiting[0].is_suspect or self._last_suspect in self._running
 
@@ -163,7 +162,7 @@ class Worker:
             raise
         self._consumer = consumer
         self._connected_at = time.monotonic()
-        self._note_trouble(None)
+        self._set_error(None)
         if self._stop_flag.is_set:
             self.stop()  # it came too early to wake this source
         return consumer
@@ -176,9 +175,9 @@ class Worker:
             if time.monotonic() - self._connected_at > _STEADY_AFTER:
                 self._reconnect_delay = 0
         self._is_refused = isinstance(error, RefusedError)
-        self._note_trouble(str(error))
+        self._set_error(str(error))
         self._reconnect_delay = min(self._reconnect_delay * 2 or 0.2, _MAX_RECONNECT_DELAY)
-        self._stop_flag.pause(self._reconnect_delay * random.uniform(0.5, 1))
+        self._stop_flag.sleep(self._reconnect_delay * random.uniform(0.5, 1))
 
     def _finish(self) -> None:
         with self._lock:
@@ -189,15 +188,16 @@ class Worker:
         if self._has_hung:
             kill_rest_of_session()  # there may be no dispatcher to do it before the retry runs
             os._exit(EXIT_HUNG)
+        self._processor.handler.close()
 
-    def _keep(self) -> None:
+    def _heartbeat(self) -> None:
         last_report, due = None, 0.0
         while True:
-            time.sleep(_KEEPER_INTERVAL)
-            reason = self._guard.reason if self._guard else None
-            if reason != self._reason:
+            time.sleep(_HEARTBEAT_INTERVAL)
+            reason = self._reason_to_pause()
+            if reason != self._pause_reason:
                 log(f"taking no messages: {reason}" if reason else "taking messages again")
-                self._reason = reason
+                self._pause_reason = reason
             if self._lock.acquire(blocking=False):
                 try:
                     with suppress(ServerError):  # a working thread finds it when its handler ends
@@ -209,31 +209,16 @@ class Worker:
                     self._lock.release()
             elif reason and (consumer := self._consumer):
                 consumer.wake()
-            self._watchdog.reset()
+            self._processor.watchdog.reset_timer()
             self._end_overdue()
             report = self._report()
             if report != last_report or time.monotonic() >= due:
                 self._reporter.send(report)
                 last_report, due = report, time.monotonic() + _REPORT_INTERVAL
 
-    def _longest_timeout(self) -> float:
-        timeouts = [attempt.policy.timeout for attempt in list(self._running)]
-        return max(timeouts, default=self._program.timeout)
-
     def _end_overdue(self) -> None:
-        running, stuck = list(self._running), {}
-        for attempt in running:
-            if (began := attempt.began) is None:
-                continue
-            now = time.monotonic()
-            if 0 < attempt.policy.timeout < now - began:
-                attempt.request_interruption(HandlerTimeout(attempt.policy.timeout))
-            if attempt.lease_deadline and now > attempt.lease_deadline:
-                attempt.request_interruption(LeaseLost())
-            if attempt.interruption:
-                self._processor.handler.interrupt(attempt)
-                if now - attempt.interrupted_at > GRACE:
-                    stuck[attempt] = attempt.interruption
+        running = list(self._running)
+        stuck = self._processor.watchdog.interrupt_overdue(running)
         if stuck and not self._has_hung:
             interruption = next(iter(stuck.values()))
             log(f"a handler cannot be interrupted, so this process will end: {interruption}")
@@ -248,7 +233,7 @@ class Worker:
     def _abandon(self, stuck: dict[Attempt, Interruption]) -> None:
         """Only the end of their process can stop these handlers."""
         for attempt, interruption in stuck.items():
-            self._processor.fail(attempt, interruption.with_traceback(_stack_of(attempt.thread)))
+            self._processor.abandon(attempt, interruption.with_traceback(_stack_of(attempt.thread)))
             self._running.discard(attempt)
         while self._running:
             time.sleep(0.05)
@@ -256,35 +241,35 @@ class Worker:
 
     def _report(self) -> Report:
         consumer, processor = self._consumer, self._processor
-        trouble = consumer.error if consumer else self._trouble
+        error = consumer.error if consumer else self._error
         stats = {
             "version": __version__,
-            "subscribed": bool(consumer and not trouble),
-            "trouble": trouble and trouble[:300],
+            "subscribed": bool(consumer and not error),
+            "trouble": error and error[:300],
             "unacked": len(self._running) + (len(consumer.waiting) if consumer else 0),
             "handled": processor.handled,
             "failed": processor.failed,
             "handling_seconds": round(processor.seconds, 6),
         }
-        for why in list(processor.held_up.values())[:1]:
+        for why in list(processor.holder.reasons.values())[:1]:
             stats["held"] = why[:300]
         if limit := (consumer and consumer.consumer_timeout) or self._consumer_timeout:
             stats["consumer_timeout"] = limit
         if (early := processor.last_early) and time.monotonic() - early[0] < _EARLY_SHOWN_FOR:
             stats["early"] = round(early[1], 1)
-        if processor.limited:
+        if processor.holder.limited:
             stats["limited"] = True
-        if reason := self._reason:
+        if reason := self._pause_reason:
             stats |= {"subscribed": False, "trouble": None, "held": reason[:300], "paused": True}
             return Report("busy" if self._running else "idle", stats)
         if not consumer:
             return Report("stats", stats | {"refused": self._is_refused})
         return Report("busy" if self._running or consumer.waiting else "idle", stats)
 
-    def _note_trouble(self, trouble: str | None) -> None:
-        if trouble != self._trouble and not self._stop_flag.is_set:
-            log(f"{trouble}; trying again" if trouble else "subscribed again")
-        self._trouble = trouble
+    def _set_error(self, error: str | None) -> None:
+        if error != self._error and not self._stop_flag.is_set:
+            log(f"{error}; trying again" if error else "subscribed again")
+        self._error = error
         self._reporter.send(self._report())
 
 

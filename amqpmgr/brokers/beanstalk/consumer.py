@@ -4,13 +4,13 @@ import json
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 import greenstalk
 
-from amqpmgr.brokers.base import Consumer, Delivery
+from amqpmgr.brokers.base import Consumer, ConsumerSpec, Delivery
 from amqpmgr.brokers.beanstalk.connection import (
     BeanstalkConnection,
     message_priority,
@@ -41,13 +41,15 @@ class Reserved:
     ack_command: _Command | None = None  # a release or a bury, in place of the delete
 
 
+def connector(server: Beanstalk, spec: ConsumerSpec) -> Callable[[], "TubeConsumer"]:
+    return lambda: TubeConsumer(server, spec)
+
+
 class TubeConsumer(Consumer[Reserved]):
-    def __init__(
-        self, server: Beanstalk, tubes: Sequence[str], retries: int, guess_types: bool
-    ) -> None:
+    def __init__(self, server: Beanstalk, spec: ConsumerSpec) -> None:
         super().__init__()
-        self._retries = retries
-        self._guess_types = guess_types
+        self._retries = spec.program.retries
+        self._guess_types = not spec.program.serializer
         self._held: set[Reserved] = set()
         self._pending_acks: deque[_Command] = deque()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
@@ -55,7 +57,7 @@ class TubeConsumer(Consumer[Reserved]):
         self._is_in_long_wait = self._is_stopping = False
         self._tubes = BeanstalkConnection(server, _TIMEOUT)
         try:
-            self._tubes.watch(list(tubes))
+            self._tubes.watch(spec.queues)
         except ServerError:
             self._tubes.close()
             raise

@@ -8,20 +8,23 @@ A worker that is about to crash cannot copy the messages that another worker's c
 So the consumer unsubscribes while a suspect from a quorum queue is running.
 """
 
+import atexit
 import re
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from amqpmgr.brokers.base import Consumer, Delivery
+from amqpmgr.brokers.base import Consumer, ConsumerSpec, Delivery
 from amqpmgr.brokers.rabbitmq import ladder
 from amqpmgr.brokers.rabbitmq.connection import ACKS_AT_ONCE, Connection, RefusedError
 from amqpmgr.brokers.rabbitmq.properties import delivery_count
-from amqpmgr.brokers.rabbitmq.queues import stream_refusal
+from amqpmgr.brokers.rabbitmq.queues import Queues, stream_refusal
 from amqpmgr.brokers.rabbitmq.republisher import Received, Republisher
+from amqpmgr.brokers.rabbitmq.topology import Topology
+from amqpmgr.config.servers import Amqp
 from amqpmgr.message import headers
 from amqpmgr.message.failure import Failure
 from amqpmgr.message.headers import text
@@ -37,21 +40,39 @@ _STREAM_REFUSAL = re.compile(r"rabbit_stream_queue|for stream queue")
 _TIMED_OUT = re.compile(r"acknowledgement on channel \d+ timed out\. Timeout value used: (\d+) ms")
 
 
-class Subscription(NamedTuple):
-    queues: Sequence[str]
-    prefetch: int
-    is_serial: bool  # messages finish in order, so one ack covers all before it
-    keeps_order: bool  # it is serial and the only consumer, so a copy would break the order
+def connector(broker: Amqp, spec: ConsumerSpec) -> Callable[[], "QueueConsumer"]:
+    """Returns a function that connects, declares the missing queues and gives a new consumer."""
+    republisher = Republisher(broker, spec.name, spec.destinations, spec.hold)
+    atexit.register(republisher.close)
+
+    def connect() -> QueueConsumer:
+        connection = Connection(broker, spec.name, give_up=spec.is_stopping)
+        try:
+            topology = Topology(Queues(connection), spec.destinations, spec.runs_tasks)
+            topology.create_missing(spec.queues)
+            return QueueConsumer(connection, republisher, spec)
+        except ServerError:
+            connection.close()
+            raise
+
+    return connect
 
 
 class QueueConsumer(Consumer[Received]):
     def __init__(
-        self, connection: Connection, republisher: Republisher, subscription: Subscription
+        self, connection: Connection, republisher: Republisher, spec: ConsumerSpec
     ) -> None:
         super().__init__()
         self._connection = connection
         self._republisher = republisher
-        self._queues, prefetch, self._is_serial, self._keeps_order = subscription
+        self._queues = spec.queues
+        # Serial messages finish in order, so one ack covers all before it.
+        self._is_serial = spec.program.threads == 1
+        # The only consumer of a queue keeps its order, which a copy at the end would break.
+        definitions = map(spec.destinations.definition, spec.queues)
+        is_alone = spec.is_alone or all(q and q.single_active_consumer for q in definitions)
+        self._keeps_order = self._is_serial and is_alone
+        prefetch = max(spec.qos, spec.program.threads) if spec.qos else 0
         self._acks_at_once = max(prefetch // 2, 1)  # the broker refills while the rest runs
         self._pending_acks: deque[int] = deque()
         self._last_ack_time = self._republish_after = float("-inf")

@@ -1,31 +1,28 @@
-"""What the worker runs for each message, and how one run of it is ended early."""
+"""The interface of every kind of handler."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Protocol
 
-from amqpmgr.config.program import Program
-from amqpmgr.message.failure import Interruption
 from amqpmgr.message.message import Message
-from amqpmgr.worker.watchdog import Watchdog
-
-
-class Call(Protocol):
-    policy: Program  # has its timeout
-    began: float | None  # on the monotonic clock, until its outcome is decided
-    interruption: Interruption | None  # once it is to end
-    cancel: Callable[[], object] | None  # the handler's way to end it, from any thread
+from amqpmgr.worker.pipeline import Attempt, Reply
 
 
 class Handler(ABC):
-    @abstractmethod
-    def start(self, watchdog: Watchdog) -> None:
-        """Called once, after any fork and before the first message."""
+    """Does the work for each message. With `preload`, it is constructed before the fork."""
+
+    logs_own_errors = False  # otherwise the Processor logs the traceback of a failure
+
+    def start(self) -> None:  # noqa: B027
+        """Runs once, after any fork and before the worker subscribes."""
 
     @abstractmethod
-    def __call__(self, message: Message, call: Call) -> object:
-        """Returns the reply, or raises."""
+    def handle(self, message: Message, attempt: Attempt) -> object:
+        """Returns the result, or raises. Several threads may call it at once."""
 
     @abstractmethod
-    def interrupt(self, call: Call) -> None:
-        """Called from another thread, again and again, once it has an `ending`."""
+    def encode_reply(self, result: object, request_type: str | None) -> Reply: ...
+
+    def interrupt(self, attempt: Attempt) -> None:  # noqa: B027
+        """Runs repeatedly, on another thread, while an attempt with an `interruption` goes on."""
+
+    def close(self) -> None:  # noqa: B027
+        """Runs once, after the last ack. It is skipped if a handler could not be interrupted."""

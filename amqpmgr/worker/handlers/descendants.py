@@ -13,7 +13,7 @@ from typing import Any
 
 from amqpmgr.util import procfs
 from amqpmgr.util.procfs import Stat
-from amqpmgr.worker.handlers.base import Call
+from amqpmgr.worker.pipeline import Attempt
 
 # What the current coroutine's attempt has started, on an event loop that attempts share.
 started_here: ContextVar[list[Stat] | None] = ContextVar("started_here", default=None)
@@ -29,20 +29,20 @@ class Descendants:
             procfs.stats(procfs.process_tree(self._pid) + procfs.session(self._pid))
         )
         self._helper_threads = set(procfs.threads(self._pid)) - {self._pid}
-        self._remembered: dict[Call, list[Stat]] = {}
+        self._remembered: dict[Attempt, list[Stat]] = {}
 
-    def remember(self, call: Call, known: Iterable[Stat] = ()) -> None:
+    def remember(self, attempt: Attempt, known: Iterable[Stat] = ()) -> None:
         """Call it before the interruption, whose clean-up may make orphans of some."""
-        roots = _without_pools(known) if self._is_threaded else self._started_by(call)
-        self._remembered[call] = procfs.with_descendants(roots)
+        roots = _without_pools(known) if self._is_threaded else self._started_by(attempt)
+        self._remembered[attempt] = procfs.with_descendants(roots)
 
-    def kill(self, call: Call) -> None:
+    def kill(self, attempt: Attempt) -> None:
         """Call it on the thread that ran the function."""
-        remembered = self._remembered.pop(call, [])
-        procfs.kill_all(lambda: procfs.with_descendants([*remembered, *self._started_by(call)]))
+        remembered = self._remembered.pop(attempt, [])
+        procfs.kill_all(lambda: procfs.with_descendants([*remembered, *self._started_by(attempt)]))
 
-    def _started_by(self, call: Call) -> list[Stat]:
-        if call.began is None:
+    def _started_by(self, attempt: Attempt) -> list[Stat]:
+        if attempt.began is None:
             return []
         if self._is_threaded:
             pids = procfs.children(self._pid, threading.get_native_id())
@@ -50,7 +50,7 @@ class Descendants:
             threads = set(procfs.threads(self._pid)) - self._helper_threads
             pids = [pid for thread in threads for pid in procfs.children(self._pid, thread)]
             pids += self._orphans()
-        since = procfs.ticks_since_boot(ago=time.monotonic() - call.began)
+        since = procfs.ticks_since_boot(ago=time.monotonic() - attempt.began)
         return _without_pools(
             found
             for found in procfs.stats(pids)

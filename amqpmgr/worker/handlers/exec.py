@@ -16,11 +16,11 @@ from typing import IO, NamedTuple
 
 from amqpmgr.message.exceptions import Reject
 from amqpmgr.message.message import Message
+from amqpmgr.message.serializers import content_type_of_text
 from amqpmgr.util import procfs
 from amqpmgr.worker import BROKER_VARIABLE, SETTINGS_VARIABLE
-from amqpmgr.worker.handlers.base import Call, Handler
-from amqpmgr.worker.loading import set_default_logging
-from amqpmgr.worker.watchdog import Watchdog
+from amqpmgr.worker.handlers.base import Handler
+from amqpmgr.worker.pipeline import Attempt, Reply
 
 EXIT_REJECT = 65  # EX_DATAERR
 MAX_REPLY_SIZE = 16 * 1024 * 1024
@@ -40,19 +40,18 @@ class CommandFailed(Exception):
 class ExecHandler(Handler):
     """Each command has its own process group, in the worker's session, which ends as a whole."""
 
+    logs_own_errors = True
+
     def __init__(self, argv: Sequence[str]) -> None:
         self._argv = argv
         hidden = (BROKER_VARIABLE, SETTINGS_VARIABLE)
         self._environment = {name: text for name, text in os.environ.items() if name not in hidden}
         self._attempt_ids = itertools.count(1)
 
-    def start(self, watchdog: Watchdog) -> None:
-        set_default_logging()  # for hooks
-
-    def __call__(self, message: Message, call: Call) -> bytes:
+    def handle(self, message: Message, attempt: Attempt) -> bytes:
         attempt_id, began = str(next(self._attempt_ids)), time.monotonic()
         with self._spawn(message, attempt_id) as process:
-            reply, errors, failure = self._read_output(process, call)
+            reply, errors, failure = self._read_output(process, attempt)
             # It is not reaped yet, so the number of its group is still ours.
             if failure:
                 procfs.kill_all(
@@ -88,11 +87,12 @@ class ExecHandler(Handler):
                 process_group=0,
             )
 
-    def interrupt(self, call: Call) -> None:
-        """Each call looks for its ending itself."""
+    def encode_reply(self, result: object, request_type: str | None) -> Reply:
+        assert isinstance(result, bytes)
+        return result, content_type_of_text(result)
 
     def _read_output(
-        self, process: subprocess.Popen[bytes], call: Call
+        self, process: subprocess.Popen[bytes], attempt: Attempt
     ) -> tuple[bytes, str, BaseException | None]:
         """Reads until it exits; a child that it leaves behind may hold the pipes for longer."""
         reply, errors = bytearray(), b""
@@ -118,7 +118,7 @@ class ExecHandler(Handler):
                 if len(reply) > MAX_REPLY_SIZE:
                     failure = Reject(f"its reply is longer than {MAX_REPLY_SIZE >> 20} MiB")
                 elif not has_exited:
-                    failure = call.interruption
+                    failure = attempt.interruption
         return bytes(reply), errors.decode(errors="replace").strip(), failure
 
 

@@ -7,12 +7,15 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
+from amqpmgr.config.program import Program
+from amqpmgr.message.exceptions import Reject
 from amqpmgr.message.message import Message
+from amqpmgr.message.serializers import encode, format_of
+from amqpmgr.util.errors import cause
 from amqpmgr.util.procfs import Stat
-from amqpmgr.worker.handlers.base import Call, Handler
+from amqpmgr.worker.handlers.base import Handler
 from amqpmgr.worker.handlers.descendants import Descendants, started_here, track_subprocesses
-from amqpmgr.worker.loading import set_default_logging
-from amqpmgr.worker.watchdog import Watchdog
+from amqpmgr.worker.pipeline import Attempt, Reply
 
 _INTERRUPT = signal.SIGRTMIN + 1  # SIGALRM stays the application's
 
@@ -20,23 +23,21 @@ _Result = tuple[object, BaseException | None]
 
 
 class FunctionHandler(Handler):
-    def __init__(self, function: Callable[[Message], object], threads: int) -> None:
+    def __init__(self, function: Callable[[Message], object], program: Program) -> None:
         self._function = function
-        self._threads = threads
-        self._sync_attempt: Call | None = None  # that is running; it means nothing with threads
+        self._is_threaded = program.threads > 1
+        self._serializer = program.serializer
+        self._sync_attempt: Attempt | None = None  # the running one; meaningless with threads
         self._run_async: Callable[[Coroutine[Any, Any, _Result]], _Result] | None = None
         self._loop_lock = threading.Lock()
-        if threads == 1:  # Python runs signal handlers in the main thread alone
+
+    def start(self) -> None:
+        self._descendants = Descendants(self._is_threaded)
+        if not self._is_threaded:  # Python runs signal handlers in the main thread alone
             signal.signal(_INTERRUPT, self._raise_interruption)
 
-    def start(self, watchdog: Watchdog) -> None:
-        self._watchdog = watchdog
-        self._descendants = Descendants(is_threaded=self._threads > 1)
-        set_default_logging()
-
-    def __call__(self, message: Message, call: Call) -> object:
-        self._watchdog.cover(call.policy.timeout)  # a task may have a timeout of its own
-        self._sync_attempt = call
+    def handle(self, message: Message, attempt: Attempt) -> object:
+        self._sync_attempt = attempt
         try:
             try:
                 result = self._function(message)
@@ -45,30 +46,41 @@ class FunctionHandler(Handler):
             if result is None or not inspect.isawaitable(result):
                 return result
             with self._loop_lock:
-                self._run_async = self._run_async or _event_loop(is_shared=self._threads > 1)
-            result, error = self._run_async(_awaited(result, call, self._descendants))
+                self._run_async = self._run_async or _event_loop(is_shared=self._is_threaded)
+            result, error = self._run_async(_awaited(result, attempt, self._descendants))
             if error:
                 raise error
             return result
         finally:
-            if call.interruption:  # or they would run on beside the retry
-                self._descendants.kill(call)
+            if attempt.interruption:  # or they would run on beside the retry
+                self._descendants.kill(attempt)
 
-    def interrupt(self, call: Call) -> None:
-        if cancel := call.cancel:
-            call.cancel = None  # once, so that it can clean up
+    def encode_reply(self, result: object, request_type: str | None) -> Reply:
+        """Encodes the result in the format of its request."""
+        name = format_of(request_type) if request_type else self._serializer
+        is_plain = name == "text" or (name == "json" and isinstance(result, bytes))
+        try:
+            return encode(result, None if is_plain else name)
+        except Exception as error:
+            raise Reject(f"the result cannot be sent as a reply: {cause(error)}") from error
+
+    def interrupt(self, attempt: Attempt) -> None:
+        if cancel := attempt.cancel:
+            attempt.cancel = None  # once, so that it can clean up
             cancel()
-        elif self._threads == 1 and self._sync_attempt is call:
+        elif not self._is_threaded and self._sync_attempt is attempt:
             signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
 
     def _raise_interruption(self, *_: object) -> None:
-        if (call := self._sync_attempt) and call.interruption:
+        if (attempt := self._sync_attempt) and attempt.interruption:
             self._sync_attempt = None  # once, so that it can clean up
-            self._descendants.remember(call)
-            raise call.interruption
+            self._descendants.remember(attempt)
+            raise attempt.interruption
 
 
-async def _awaited(result: Awaitable[object], call: Call, descendants: Descendants) -> _Result:
+async def _awaited(
+    result: Awaitable[object], attempt: Attempt, descendants: Descendants
+) -> _Result:
     """The error is returned, because SystemExit in a task would end the whole loop."""
     import asyncio
 
@@ -79,16 +91,16 @@ async def _awaited(result: Awaitable[object], call: Call, descendants: Descendan
 
     def cancel() -> None:
         if not task.done():
-            descendants.remember(call, started)
+            descendants.remember(attempt, started)
             task.cancel()
 
-    call.cancel = partial(loop.call_soon_threadsafe, cancel)
+    attempt.cancel = partial(loop.call_soon_threadsafe, cancel)
     try:
         return await result, None
     except BaseException as error:
-        return None, call.interruption.with_traceback(
-            error.__traceback__
-        ) if call.interruption else error
+        if attempt.interruption:
+            return None, attempt.interruption.with_traceback(error.__traceback__)
+        return None, error
 
 
 def _event_loop(is_shared: bool) -> Callable[[Coroutine[Any, Any, _Result]], _Result]:

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from amqpmgr.jobs.model import RETRY, SUCCESS
+from amqpmgr.jobs.model import RETRY, REVOKED
 from amqpmgr.jobs.repository import PROCESSES, Fields, JobRepository, failed, given_back, succeeded
 from amqpmgr.message.failure import Failure, LeaseLost, Revoked
 from amqpmgr.util.errors import ServerError
-from amqpmgr.worker.processor import Attempt
+from amqpmgr.worker.pipeline import Attempt
 from amqpmgr.worker.runtime import start_thread
 
 
@@ -29,19 +29,17 @@ class JobRun:
         self._outcome: Fields | None = None  # kept, so that a repeated write stores the same
         self._is_recorded = False
 
-    def succeed(self, result: object) -> str:
+    def record_success(self, result: object) -> None:
         if not self._outcome:
             self._outcome = succeeded(result if self.job_id else None, self._seconds())
         self._write()
-        return SUCCESS
 
-    def fail(self, failure: Failure, delay: float | None) -> str:
-        """Returns the state that the job is then in."""
+    def record_failure(self, failure: Failure, delay: float | None) -> bool:
         if not self._outcome:
             is_revoked = isinstance(failure.error, Revoked)
             self._outcome = failed(failure, delay, is_revoked, self._seconds())
         self._write()
-        return str(self._outcome["state"])
+        return bool(self._outcome["state"] == REVOKED)
 
     def release(self) -> None:
         """Writes what is still unwritten, and frees the slots. It can be called again."""
@@ -74,7 +72,7 @@ class LeaseManager:
         self._name = name
         self._seconds = seconds
         self._numbers = itertools.count()
-        self._runs: set[JobRun] = set()
+        self._runs: dict[Attempt, JobRun] = {}
         self._unreleased: list[JobRun] = []  # closed while the store was away
         self._process_renewed_at = float("-inf")
         self._lock = threading.Lock()  # so that no renewal follows a release
@@ -82,9 +80,11 @@ class LeaseManager:
         start_thread(self._maintain)
 
     def open(self, attempt: Attempt) -> JobRun:
-        run = JobRun(attempt, f"{self._name}.{next(self._numbers)}", self._repository)
-        self._runs.add(run)
-        return run
+        """Returns the attempt's run, which stays the same until `close`."""
+        if attempt not in self._runs:
+            token = f"{self._name}.{next(self._numbers)}"
+            self._runs[attempt] = JobRun(attempt, token, self._repository)
+        return self._runs[attempt]
 
     def renew_process_lease(self) -> None:
         if (now := time.monotonic()) - self._process_renewed_at > self._seconds * _RENEW_AT:
@@ -114,7 +114,7 @@ class LeaseManager:
             self._set_exit_timer()
 
     def close(self, run: JobRun) -> None:
-        self._runs.discard(run)
+        del self._runs[run.attempt]
         try:
             if run.slots:
                 with self._lock:
@@ -128,7 +128,7 @@ class LeaseManager:
         while True:
             time.sleep(_INTERVAL)
             with suppress(ServerError):
-                for run in list(self._runs):
+                for run in list(self._runs.values()):
                     self._renew(run)
                 while self._unreleased:
                     self._unreleased[0].release()
@@ -142,7 +142,7 @@ class LeaseManager:
             now, store = time.monotonic(), self._repository.store
             if not run.slots or now - run.renewed_at < self._seconds * _RENEW_AT:
                 return
-            if run not in self._runs:
+            if run.attempt not in self._runs:
                 return
             slots = run.slots.items()
             if all(store.hold(name, run.token, self._seconds, limit) for name, limit in slots):
@@ -152,7 +152,9 @@ class LeaseManager:
         self._set_exit_timer()
 
     def _check_records(self) -> None:
-        running = {run.job_id: run for run in list(self._runs) if run.job_id and run.is_running}
+        running = {
+            run.job_id: run for run in list(self._runs.values()) if run.job_id and run.is_running
+        }
         for job in self._repository.store.summaries(list(running)):
             run = running[job.id]
             if job.revoked == "now":
@@ -163,7 +165,7 @@ class LeaseManager:
     def _set_exit_timer(self) -> None:
         """faulthandler's timer is the one that fires even while C code keeps the GIL."""
         with self._exit_timer_lock:
-            limited = [run for run in list(self._runs) if run.is_running and run.slots]
+            limited = [run for run in list(self._runs.values()) if run.is_running and run.slots]
             for run in limited:
                 run.attempt.lease_deadline = run.renewed_at + self._seconds * _INTERRUPT_AT
             if not limited:

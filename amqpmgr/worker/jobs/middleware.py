@@ -12,25 +12,21 @@ from amqpmgr.jobs.repository import JobRepository, lease_of
 from amqpmgr.jobs.stores.base import open_store
 from amqpmgr.jobs.task_message import header_time
 from amqpmgr.message import headers
+from amqpmgr.worker.holder import Holder, raise_if_requeued
 from amqpmgr.worker.jobs.claims import JobClaim
 from amqpmgr.worker.jobs.leases import JobRun, LeaseManager
 from amqpmgr.worker.jobs.limits import Limit, Limiter
-from amqpmgr.worker.processor import Attempt, Processor
+from amqpmgr.worker.pipeline import Ack, Attempt, Next, Outcome, PutBack
 from amqpmgr.worker.runtime import log
 from amqpmgr.worker.settings import WorkerSettings, read_store
 
 _POLICY = ("retries", "retry_delay", "timeout")
 _MAX_NAME = 255
-_RUN, _SETTLED = "run", "settled"
-
-
-class _GivenBack(Exception):
-    """The worker is stopping or has lost its connection, so the server has the message again."""
 
 
 class JobMiddleware:
-    def __init__(self, processor: Processor, settings: WorkerSettings, app: App | None) -> None:
-        self._processor = processor
+    def __init__(self, settings: WorkerSettings, app: App | None, holder: Holder) -> None:
+        self._holder = holder
         self._program = program = settings.program
         self._app = app
         address, lease = read_store(settings)
@@ -42,28 +38,21 @@ class JobMiddleware:
         self._limit = Limit.of(name, program.max_concurrent, program.rate_limit)
         self._settings_by_task: dict[str, tuple[Program, Limit | None]] = {}
 
-    def run(self, attempt: Attempt) -> bool:
+    def __call__(self, attempt: Attempt, call_next: Next) -> Outcome:
+        raise_if_requeued(attempt)
         run = self._leases.open(attempt)
-        try:
-            verdict = self._processor.retry_until_safe(attempt, partial(self._admit, run))
-            if verdict == _SETTLED:
-                self._processor.finish(attempt, is_safe=True)
-            if verdict != _RUN:
-                return False
-            attempt.recorder = run
-            attempt.on_return = partial(self._leases.end, run)
-            self._leases.begin(run)
-            return self._processor.handle(attempt)
-        except _GivenBack:
-            return False
-        finally:
-            self._processor.limited.discard(attempt)
-            self._leases.close(run)
+        attempt.on_done = partial(self._leases.close, run)
+        if outcome := self._admit(run):
+            return outcome
+        attempt.recorder = run
+        attempt.on_return = partial(self._leases.end, run)
+        self._leases.begin(run)
+        return call_next(attempt)
 
-    def _admit(self, run: JobRun) -> str:
-        """It starts again from the top whenever a server fails."""
+    def _admit(self, run: JobRun) -> Outcome | None:
+        """Waits under the limits and starts the job. Returns an outcome if it must not run now."""
         attempt, task_limit = run.attempt, None
-        delivery, wait = attempt.delivery, partial(self._wait, attempt)
+        delivery, wait = attempt.delivery, partial(self._holder.wait_under_limit, attempt)
         if task := self._task_of(attempt):
             attempt.policy, task_limit = self._task_settings(task[0])
         claim = None
@@ -79,15 +68,13 @@ class JobMiddleware:
             delay = self._limiter.acquire(run, self._limit, task_limit, wait)
         if claim and delay:
             claim.postpone(delay)
-            attempt.consumer.postpone(delivery, delay)
-            return _SETTLED
+            return PutBack(delay)
         if claim:
             self._leases.renew_process_lease()
             if drop_reason := claim.start(run, self._where, wait):
                 return _dropped(claim, drop_reason)
             attempt.consumer.set_job_id(delivery, claim.job_id)
-        self._processor.limited.discard(attempt)
-        return _RUN
+        return None
 
     def _task_of(self, attempt: Attempt) -> tuple[str, str] | None:
         if not self._app:
@@ -114,19 +101,12 @@ class JobMiddleware:
             )
         return self._settings_by_task[name]
 
-    def _wait(self, attempt: Attempt, seconds: float) -> None:
-        if seconds > 0:
-            self._processor.held_up.pop(attempt.thread, None)
-            self._processor.limited.add(attempt)
-            if not self._processor.pause(seconds) or attempt.consumer.error:
-                raise _GivenBack
-
 
 def _time_to_eta(attempt: Attempt) -> float:
     eta = header_time(attempt.delivery.message.headers, "eta")
     return min(max(eta - time.time(), 0), MAX_DELAY) if eta else 0
 
 
-def _dropped(claim: JobClaim, reason: str) -> str:
+def _dropped(claim: JobClaim, reason: str) -> Ack:
     log(f"job {claim.job_id} does not run: {reason}")
-    return _SETTLED
+    return Ack(has_run=False)

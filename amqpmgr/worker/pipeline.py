@@ -1,0 +1,106 @@
+"""What passes through a worker's pipeline, and the middleware chain that it passes through.
+
+    Consumer ─► Processor ─► job middleware ─► Handler
+                   └─ Outcome: Ack | RetryLater | DeadLetter | PutBack
+
+An `Attempt` goes down the chain, and an `Outcome` comes back. Only the Processor applies the
+outcome and acks, so no middleware can lose a message.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from amqpmgr.brokers.base import AnyConsumer, AnyDelivery
+from amqpmgr.config.program import Program
+from amqpmgr.message.failure import Failure, Interruption
+from amqpmgr.worker.crash_notes import CrashNote
+
+Reply = tuple[bytes, str | None]  # the body and its content type
+
+
+@dataclass(frozen=True)
+class Ack:
+    """The message is done with, once its result is recorded and its reply is sent."""
+
+    reply: Reply | None = None
+    has_run: bool = True  # false for a message that is dropped
+
+
+@dataclass(frozen=True)
+class RetryLater:
+    delay: float
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class DeadLetter:
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class PutBack:
+    """The message comes again after `delay` seconds, and spends no attempt."""
+
+    delay: float
+    failure: Failure | None = None  # None if the handler has not run
+
+
+Outcome = Ack | RetryLater | DeadLetter | PutBack
+
+
+class Recorder(Protocol):
+    """Writes a job's outcome to its record. Each method raises ServerError until it has."""
+
+    def record_success(self, result: object) -> None: ...
+
+    def record_failure(self, failure: Failure, delay: float | None) -> bool:
+        """Returns whether the job is revoked. `delay` is None after the last attempt."""
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    consumer: AnyConsumer
+    delivery: AnyDelivery
+    number: int
+    thread: int
+    policy: Program  # gives the retries and the timeout; a task may have its own
+    began: float | None = None  # on the monotonic clock, and only while the handler runs
+    seconds: float = 0.0  # how long the handler ran
+    result: object = None
+    note: CrashNote | None = None
+    interruption: Interruption | None = None  # set when the handler must end early
+    interrupted_at: float = 0.0
+    cancel: Callable[[], object] | None = None  # ends an async handler, from any thread
+    # The job middleware sets the rest. It cannot write the record itself after `call_next`,
+    # because that call never returns if the handler cannot be interrupted.
+    recorder: Recorder | None = None
+    lease_deadline: float | None = None
+    on_return: Callable[[], None] | None = None  # called as soon as the handler has ended
+    on_done: Callable[[], None] | None = None  # called last, whether or not the message is acked
+
+    def request_interruption(self, interruption: Interruption) -> None:
+        if not self.interruption:
+            self.interrupted_at, self.interruption = time.monotonic(), interruption
+
+
+Next = Callable[[Attempt], Outcome]
+Middleware = Callable[[Attempt, Next], Outcome]
+
+
+def chain(middleware: Sequence[Middleware], last: Next) -> Next:
+    """Wraps `last` in the middleware, the first outermost. With none, it returns `last` itself.
+
+        def only_by_day(attempt: Attempt, call_next: Next) -> Outcome:
+            return PutBack(3600) if is_night() else call_next(attempt)
+
+        run = chain([only_by_day, jobs], run_handler)
+
+    Before `call_next`, and never after it, a middleware may raise ServerError. The Processor then
+    holds the message and runs the chain again, as it does when the broker refuses a PutBack.
+    """
+    if not middleware:
+        return last
+    first, rest = middleware[0], chain(middleware[1:], last)
+    return lambda attempt: first(attempt, rest)
