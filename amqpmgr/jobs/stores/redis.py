@@ -94,7 +94,7 @@ class RedisStore(JobStore):
         self._run("release_all", prefix)
 
     def reserve(self, name: str, interval: float, longest: float) -> float:
-        return float(self._run("turn", name, interval, longest))
+        return float(self._run("reserve", name, interval, longest))
 
     def close(self) -> None:
         self._connections.close()
