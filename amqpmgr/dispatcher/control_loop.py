@@ -1,4 +1,4 @@
-"""One round a second: look at the queues, then let each policy act on what was seen."""
+"""Runs a round every second: it polls the queues, and lets each policy act on the result."""
 
 import logging
 import time
@@ -14,7 +14,7 @@ from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.supervisor.table import Table
 
 _INTERVAL = 1.0
-_LONGEST_GAP = 4.0  # after a longer one, it is we who were frozen
+_LONGEST_GAP = 4.0  # a longer gap between rounds means that the dispatcher itself was frozen
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Starts the dispatcher as a daemon, and waits to hear from it.
+"""Starts the dispatcher as a daemon, and waits for the outcome of its first starts.
 
 python-daemon's own parent exits 0 at once, whatever follows. So the caller stays one fork above
 it, and reads the outcome from a pipe.
@@ -29,7 +29,7 @@ def start_daemon(config: Config) -> dict[str, Any]:
         os.close(reading)
         _become_daemon(config, writing)
     os.close(writing)
-    with suppress(ChildProcessError):  # whoever ran us may have SIGCHLD ignored
+    with suppress(ChildProcessError):  # SIGCHLD may have been inherited as ignored
         os.waitpid(middle, 0)
     with open(reading, "rb") as pipe:
         line = pipe.readline()

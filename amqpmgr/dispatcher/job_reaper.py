@@ -1,4 +1,4 @@
-"""Looks after the job store: it frees what a dead worker held, and deletes old records."""
+"""Frees the job leases that a dead worker held, and deletes old job records."""
 
 import asyncio
 import time
@@ -71,7 +71,7 @@ class JobReaper(Service):
                 try:
                     await self._admin_executor.do(partial(_reap, dead, config.jobs.keep, now))
                     self._error = None
-                except Error as error:  # the leases of the dead end by themselves
+                except Error as error:  # no retry is needed, since leases expire
                     self._error = str(error)
             with suppress(TimeoutError):
                 async with asyncio.timeout(1 if self._error else _INTERVAL):

@@ -1,8 +1,8 @@
 """A map that survives `kill -9`: what was wanted, and which processes were started for it.
 
-An entry is `[KIND, KEY, VALUE]`, in which a null value deletes the key. The entries of one turn of
-the loop share a line, with tabs between them, so a command is saved whole or not at all. There is
-no fsync: a crash of the machine ends the processes too.
+An entry is `[KIND, KEY, VALUE]`, in which a null value deletes the key. The entries of one
+iteration of the event loop share a line, with tabs between them, so a command is saved whole or
+not at all. There is no fsync, since a crash of the machine ends the processes too.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from amqpmgr.util.errors import Error, cause
 from amqpmgr.util.problems import TRY_CHECK, ErrorCode, Problem
 
 FORMAT = 1
-_SLACK = 2000  # entries beyond twice the live ones, before it is written afresh
+_SLACK = 2000  # the file is compacted once it has this many entries beyond twice the live ones
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Journal(Service):
                     if value is None:
                         del entries[kind][key]
             except (ValueError, TypeError):
-                if is_this_boot:  # skipping it could start a second copy of a live process
+                if is_this_boot:  # skipping the line could start a second copy of a live process
                     raise self._damaged(number) from None
                 break  # a power cut leaves the end of a file unwritten
         return Saved(is_this_boot, entries)
@@ -86,7 +86,7 @@ class Journal(Service):
 
     def flush(self) -> None:
         entries, self._unsaved = self._unsaved.values(), {}
-        # After a failure it would follow a torn line, so `mend` writes everything afresh.
+        # A failed write may have torn the last line, so only `repair` may write after one.
         if not entries or self._descriptor is None or self.error:
             return
         line = b"\t".join(entries) + b"\n"
@@ -101,7 +101,7 @@ class Journal(Service):
             log.error("%s", self.error)
 
     def repair(self) -> None:
-        """Catches up after a failed write, such as on a full disk, or if the file was deleted."""
+        """Rewrites the file if it was deleted, or if a write has failed, as on a full disk."""
         if self.error or not os.path.exists(self.path):
             self.open()
 

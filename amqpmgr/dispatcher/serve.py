@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(config: Config, announce: Announce | None = None) -> int:
-    """Returns the exit code. A daemon passes `announce`, to be told how the first starts went."""
+    """Runs until shutdown, and returns the exit code. `announce` gets the result of the start."""
     _reset_inherited_signals()
     return asyncio.run(_serve(config, announce))
 
@@ -34,7 +34,7 @@ async def _serve(config: Config, announce: Announce | None) -> int:
         dispatcher = Dispatcher(config, services, in_foreground=not announce)
         first_starts = asyncio.create_task(dispatcher.start())
         _handle_signals(dispatcher)
-        await dispatcher.web.until_announced()  # so that supervisorctl works as soon as we say so
+        await dispatcher.web.until_announced()  # supervisorctl must work once it is ready
         _notify_systemd("READY=1")
         if url := dispatcher.web.announcement().url:
             log.info("the console is at %s; for a sign-in link: amqpmgr web --link", url)
@@ -57,7 +57,7 @@ async def _serve(config: Config, announce: Announce | None) -> int:
 
 
 def _reset_inherited_signals() -> None:
-    """An ignored or blocked signal stays so in a child, but a handled one is reset by exec."""
+    """Keeps children from inheriting ignored or blocked signals. Exec resets handled ones."""
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     restored_by_popen = (signal.SIGPIPE, signal.SIGXFSZ)
     for number in signal.valid_signals():
@@ -93,7 +93,7 @@ def _handle_signals(dispatcher: Dispatcher) -> None:
 
 
 def _reap_orphans(table: Table) -> None:
-    """As pid 1 we inherit every orphan. Our own children keep their exit status."""
+    """Reaps the orphans that pid 1 inherits, and keeps the exit status of its own children."""
     children = {process.pid: process.child for process in table.processes}
     with suppress(ChildProcessError):
         while found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):

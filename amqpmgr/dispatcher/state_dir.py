@@ -14,15 +14,15 @@ class StateDir:
     def __init__(self, path: str) -> None:
         self.path = path
         self.lock = f"{path}/{STATE_LOCK}"
-        self.expiry_marker = f"{path}/queues-expire"  # exists once the broker was seen to do that
+        self.expiry_marker = f"{path}/queues-expire"  # exists once the broker has expired one
         self.journal = f"{path}/journal.jsonl"
-        self.events = f"{path}/logs/events.jsonl"  # it quotes output, so it is as private
+        self.events = f"{path}/logs/events.jsonl"  # as private as the output that it quotes
         self.process_file_copy = f"{path}/process_file.last"
         self.fifos = f"{path}/{FIFO_FOLDER}"
         self._shared: set[str] = set()
 
     def refuse_unsafe(self) -> None:
-        """The journal says which pids to signal, so nobody else may be able to write here."""
+        """Raises if another user can write here, since the journal says which pids to signal."""
         root = state_root(os.geteuid())
         for folder in (root, self.path) if os.path.dirname(self.path) == root else (self.path,):
             if os.path.lexists(folder):
@@ -49,7 +49,7 @@ class StateDir:
             os.symlink(target, f"{self.path}/{name}")
 
     def instance_id(self) -> str:
-        """Names this instance's queues, so that two on one server never mix."""
+        """Returns the id in the names of this instance's queues, which keeps instances apart."""
         path = f"{self.path}/instance"
         with suppress(FileNotFoundError), open(path, "rb") as file:
             if (saved := file.read().strip()).isalnum():
@@ -59,7 +59,7 @@ class StateDir:
         return created
 
     def share(self, name: str, values: object, uid: int) -> str:
-        """The path of a file that gives settings with passwords to one user alone."""
+        """Writes settings with passwords to a file for one user alone, and returns its path."""
         path = f"{self.path}/{name}.{uid}.json"
         if path not in self._shared or not os.path.exists(path):
             files.replace(path, json.dumps(values).encode(), owner=uid)
@@ -67,7 +67,7 @@ class StateDir:
         return path
 
     def folder_for(self, name: str, uid: int) -> str:
-        """One in which that user alone can write. On a full disk it may be missing."""
+        """Returns a folder in which that user alone can write. On a full disk it may be missing."""
         path = f"{self.path}/{name}.{uid}"
         with suppress(OSError):
             os.mkdir(path, 0o700)
@@ -75,7 +75,7 @@ class StateDir:
         return path
 
     def hand_over(self, folder: str, uid: int) -> None:
-        """Gives it and its files to that user, unless another has it. Root can still use them."""
+        """Gives a folder and its files to that user, unless it was already given to one."""
         with suppress(OSError):
             files.make_folder(folder, 0o700)
             if os.lstat(folder).st_uid == os.geteuid():

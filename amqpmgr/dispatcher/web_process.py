@@ -1,4 +1,4 @@
-"""Keeps the web process running. It is no consumer, so it appears in no list of them."""
+"""Keeps the web process running. It is not a consumer, so the table does not list it."""
 
 import asyncio
 import logging
@@ -44,8 +44,9 @@ class WebProcess(Service):
     def announcement(self) -> Announcement:
         if found := self._files.announcement():
             return found
-        is_down = self._is_wanted and self._has_tried
-        return Announcement(None, (f"the web process is down: {self._last_output}",) * is_down)
+        if self._is_wanted and self._has_tried:
+            return Announcement(None, (f"the web process is down: {self._last_output}",))
+        return Announcement()
 
     async def until_announced(self) -> None:
         deadline = time.monotonic() + _START_TIMEOUT
@@ -70,7 +71,7 @@ class WebProcess(Service):
     async def stop(self) -> None:
         self._is_wanted = False
         if popen := self._popen:
-            with suppress(ProcessLookupError):  # as pid 1, we may have reaped it as an orphan
+            with suppress(ProcessLookupError):  # pid 1 may have reaped it as an orphan
                 await _terminate(os.pidfd_open(popen.pid))
 
     async def _run_once(self) -> None:
@@ -110,7 +111,7 @@ class WebProcess(Service):
         with suppress(OSError):
             if holder := files.lock_holder(self._files.supervised_lock):
                 pidfd = os.pidfd_open(holder[0])
-                # Asked again, since only then is the pidfd known to be that process's.
+                # Only if the holder is still the same is the pidfd known to be that process's.
                 if files.lock_holder(self._files.supervised_lock) == holder:
                     await _terminate(pidfd)
                 else:
@@ -127,7 +128,7 @@ async def _exit_of(pidfd: int) -> None:
 
 
 async def _terminate(pidfd: int) -> None:
-    """Closes the pidfd too."""
+    """Stops the process, with SIGKILL if need be, and closes the pidfd."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         with suppress(ProcessLookupError, TimeoutError):
             signal.pidfd_send_signal(pidfd, number)

@@ -1,4 +1,4 @@
-"""Describes the nodes of the fleet, this one to the others and all of them to people."""
+"""Describes this node to the others, and all the nodes to people."""
 
 import logging
 import os
@@ -31,7 +31,7 @@ class Nodes:
         self._member = member
         self._roster = member.roster
         self._began_at = time.monotonic()
-        self._logged_states: dict[str, str] = {}  # each node's last state in the events
+        self._logged_states: dict[str, str] = {}  # by node
 
     def own_facts(self) -> Json:
         members = [m for pool in self._table.all_pools() for m in pool.members.values()]
@@ -94,6 +94,7 @@ class Nodes:
             yield Problem.from_text(ErrorCode.FLEET_NEEDS_REDIS, NEEDS_REDIS)
 
     def isolation(self) -> str | None:
+        """Returns why this node is cut off from the fleet, if it is."""
         roster, now = self._roster, time.monotonic()
         is_joining = not roster.me and now - self._began_at < _JOIN_TIMEOUT
         if not self._member.trouble and (roster.is_connected(now) or is_joining):
@@ -106,7 +107,7 @@ class Nodes:
         return bool(self._roster.me) and self._roster.leader(time.monotonic()) is self._roster.me
 
     def losses(self) -> dict[str, Problem] | None:
-        """By node. None while it is cut off itself, and cannot tell."""
+        """Returns a problem for each lost node, or None while this node is cut off itself."""
         if not self._roster.is_complete(now := time.monotonic()):
             return None
         return {

@@ -1,6 +1,6 @@
-"""What the nodes tell each other of their work, so that they can share it.
+"""The state that the nodes of a fleet share by topic, so that they can divide their work.
 
-With no fleet there are no colleagues, and each of its users needs no other code for that.
+Outside a fleet there are no other nodes and this one leads, so callers need no special case.
 """
 
 import time
@@ -21,18 +21,19 @@ class FleetState:
 
     @property
     def is_settling(self) -> bool:
-        """It has just joined, and may not have heard of them all."""
+        """Whether this node has just joined, and may not know of all the others yet."""
         roster, now = self._member and self._member.roster, time.monotonic()
         return bool(roster and roster.is_connected(now) and not roster.is_complete(now))
 
     def share(self, topic: str, source: Callable[[], Json]) -> None:
+        """Has the result of `source` sent with every heartbeat."""
         self._sources[topic] = source
 
     def shared(self) -> Json:
         return {topic: source() for topic, source in self._sources.items()}
 
     def broadcast_soon(self) -> None:
-        """What is shared has changed, and the others should not wait for the next beat."""
+        """Brings the next heartbeat forward, since the shared state has changed."""
         if self._member:
             self._member.beat_soon()
 
@@ -41,7 +42,7 @@ class FleetState:
             self._member.beat_observers.append(lambda beat: on_update(beat["work"].get(topic, {})))
 
     def of_other_nodes(self, topic: str) -> list[tuple[str, Json]]:
-        """From each other node that is up, with its name."""
+        """Returns the name and the state of each other node that is up."""
         if not self._member:
             return []
         roster = self._member.roster
@@ -49,7 +50,7 @@ class FleetState:
         return [(peer.name, peer.beat["work"].get(topic, {})) for peer in others]
 
     def leads(self, topic: str | None = None, key: str = "") -> bool:
-        """Of all nodes, or of those that share that key, as their configs may differ."""
+        """Whether this node leads the fleet or, given a key, the nodes that share that key."""
         if not self._member:
             return True
         roster, now = self._member.roster, time.monotonic()

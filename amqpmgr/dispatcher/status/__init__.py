@@ -1,1 +1,1 @@
-"""What `status` says."""
+"""The answer to `status`."""

@@ -1,1 +1,1 @@
-"""Pools and processes, and the journal from which they are adopted. It imports no policy."""
+"""Pools and processes, and their adoption from the journal. It imports no policy."""

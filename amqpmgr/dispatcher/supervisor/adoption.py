@@ -25,14 +25,14 @@ from amqpmgr.util import procfs
 class Adoption:
     def __init__(self, context: Context, table: Table, journal: Journal) -> None:
         """Keeps the journal up to date with the table from now on."""
-        self._config = context.config  # of the start, the only time at which anything is restored
+        self._config = context.config  # no reload can come before `restore`
         self._table = table
         self._journal = journal
         table.pool_observers.append(self._save_pool)
         table.process_observers.append(self._save_process)
 
     def restore(self, saved: Saved) -> list[Process]:
-        """Returns the processes that are wanted but have died, for the caller to start."""
+        """Rebuilds the table, and returns the wanted processes that have died meanwhile."""
         entries = saved.entries
         last_serial = max(map(int, (*entries["pool"], *entries["process"])), default=0)
         self._table.serials = itertools.count(last_serial + 1)
@@ -43,11 +43,10 @@ class Adoption:
         for key, fields in entries["process"].items():
             process = self._process(int(key), fields, children.get(int(key)))
             lineages[process.lineage].append((process, fields))
-        dead, retired = [], []
+        dead = []
         for processes in lineages.values():
-            member = _choose_member(
-                [p for p, fields in processes if fields["pool"] in pools], children
-            )
+            in_a_pool = [process for process, fields in processes if fields["pool"] in pools]
+            member = _choose_member(in_a_pool, children)
             for process, fields in processes:
                 child = children.get(process.serial)
                 if process is not member and not child:
@@ -59,7 +58,6 @@ class Adoption:
                 if child:
                     process.liveness.was_subscribed = fields.get("subscribed", False)
                     process.adopt(child)
-                    retired += [] if process.wanted else [process]
                 elif fields["ended"] and saved.is_this_boot:
                     state, status, error = fields["ended"]
                     process.restore_exit(State(state), ExitInfo(status, 0, error=error))
@@ -68,11 +66,11 @@ class Adoption:
                 elif process.wanted:
                     process.restarts += 1
                     dead.append(process)
-        self._table.drain_by_priority(retired)
+        self._table.drain_by_priority(list(self._table.processes))  # the unwanted ones
         return self._table.members(dead)
 
     def _program(self, name: str) -> Program:
-        """One that has left the config is needed only until its processes have been stopped."""
+        """Returns a stand-in for a program that has left the config, to stop its processes."""
         return self._config.programs.get(name) or Program(name=name)
 
     def _pool(self, serial: int, fields: dict[str, Any]) -> Pool:
@@ -103,9 +101,8 @@ class Adoption:
             _complete_intents(spawner, [record for record in records if not record.pid])
             adopted = (spawner.adopt(record) for record in records if record.pid)
             children = {child.record.process: child for child in adopted if child}
-            for record in _with_leftovers(
-                spawner, [r for r in records if r.process not in children]
-            ):
+            dead = [record for record in records if record.process not in children]
+            for record in _with_leftovers(spawner, dead):
                 if record.session_may_finish:
                     children[record.process] = spawner.adopt_session(record)
                 else:
@@ -122,9 +119,8 @@ class Adoption:
             launch = self._config.launch(Program(name="unsaved"), (), serial)
             process = Process(self._table, serial, serial, serial, launch)
             process.is_retired = True
-            saved.entries["process"][str(serial)] = _fields(
-                process, Pool(0, launch.program, (), None)
-            )
+            no_pool = Pool(0, launch.program, (), None)
+            saved.entries["process"][str(serial)] = _fields(process, no_pool)
             yield ChildRecord(
                 key=key,
                 process=serial,
@@ -174,7 +170,7 @@ def _is_one_shot(process: Process) -> bool:
 
 
 def _choose_member(processes: list[Process], children: dict[int, Child]) -> Process | None:
-    """Of a half-replaced pair the old one stays, unless it is dead or was told to stop."""
+    """Picks the member of a half-replaced pair: the old one, unless it is dead or stopping."""
 
     def preference(process: Process) -> tuple[bool, int]:
         child = children.get(process.serial)
@@ -184,22 +180,23 @@ def _choose_member(processes: list[Process], children: dict[int, Child]) -> Proc
 
 
 def _holders(spawner: Spawner, records: list[ChildRecord]) -> list[tuple[ChildRecord, procfs.Stat]]:
+    """Returns each process that has the FIFO of a record open, with that record."""
     owners = {path: record for record in records for path in spawner.fifos(record)}
     return [(owners[path], found) for path, found in procfs.holders(owners)] if owners else []
 
 
 def _complete_intents(spawner: Spawner, intents: list[ChildRecord]) -> None:
-    """If the spawn did happen, its child is the oldest session leader that holds the FIFO."""
+    """Finds the child of each spawn that a crash cut off: the oldest leader with its FIFO."""
     for record, found in sorted(_holders(spawner, intents), key=lambda pair: pair[1].started):
         if not record.pid and found.session == found.pid:
             record.pid, record.started = found.pid, found.started
 
 
 def _with_leftovers(spawner: Spawner, dead: list[ChildRecord]) -> list[ChildRecord]:
-    """Those whose session lives on.
+    """Returns the records of dead children whose sessions live on.
 
-    A session is proved ours by having the dead leader's number, and a member that holds that
-    leader's FIFO or has its AMQPMGR_ID.
+    A session is proved to be a child's if it has that child's pid for its number, and a member
+    that holds the child's FIFO or has its AMQPMGR_ID.
     """
     sessions = procfs.sessions(procfs.all_pids()) if dead else {}
     suspects = [record for record in dead if record.pid and record.pid in sessions]

@@ -9,18 +9,18 @@ from amqpmgr.dispatcher.spawn.child import ExitInfo
 FIRST_DELAY = 0.2
 MAX_DELAY = 30.0
 MAX_DELAY_AFTER_EXPECTED_EXIT = 0.9  # so that the next one is running within a second
-# Crashes further apart than this are no loop.
-STEADY_AFTER = 30.0
+STEADY_AFTER = 30.0  # crashes further apart than this are not a loop
 _CRASHES_IN_A_LOOP = 3
 
 
 class FailureCount(NamedTuple):
-    """Consecutive exits."""
+    """Counts consecutive exits."""
 
-    quick: int = 0  # before the program's proving time
+    quick: int = 0  # before the program's `min_uptime`
     crashes: int = 0
 
     def is_loop(self, uptime: float) -> bool:
+        """Whether these exits, with a child that is now `uptime` old, amount to a crash loop."""
         if self.quick and self.crashes:
             return True
         return self.crashes >= _CRASHES_IN_A_LOOP and uptime < STEADY_AFTER
@@ -43,11 +43,10 @@ def after_exit(
     # With a limit on retries, even a clean exit before `startsecs` is a failed start.
     retries = None if had_started else program.startretries
     is_crash = retries is not None or not is_expected
+    earlier_crashes = failures.crashes if exit_info.lifetime < STEADY_AFTER else 0
     failures = FailureCount(
         quick=failures.quick + 1 if exit_info.lifetime < program.min_uptime else 0,
-        crashes=(failures.crashes if exit_info.lifetime < STEADY_AFTER else 0) + 1
-        if is_crash
-        else 0,
+        crashes=earlier_crashes + 1 if is_crash else 0,
     )
     if retries is not None:
         if failures.quick > retries:

@@ -1,4 +1,4 @@
-"""Running totals for each program, which go on when its processes are replaced."""
+"""Running totals for each program, which outlast its processes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ class ProgramCounters:
     def note_stats(
         self, program: str, queues: Queues, before: Mapping[str, Any], now: Mapping[str, Any]
     ) -> None:
-        """Both are one process's own totals, from two of its reports."""
+        """Adds the growth between two consecutive reports of one process."""
         for name in REPORTED:
             earlier, later = before.get(name, 0), now.get(name)
             if isinstance(earlier, int | float) and isinstance(later, int | float):
@@ -28,10 +28,10 @@ class ProgramCounters:
                     self._done[program, queues] = self._done.get((program, queues), 0) + growth
 
     def done(self, program: str, queues: Queues) -> float | None:
-        """The messages that one pool has handled or failed."""
+        """Returns how many messages one pool has handled or failed."""
         return self._done.get((program, queues))
 
     def of(self, program: str) -> dict[str, float | None]:
-        """Null for what the program has never reported."""
+        """Returns a program's totals, with None for any that it has never reported."""
         totals = self._totals.get(program, {})
         return {name: totals.get(name) for name in REPORTED} | {"crashes": self.crashes[program]}

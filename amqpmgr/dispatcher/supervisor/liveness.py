@@ -16,7 +16,7 @@ class Finding(NamedTuple):
 class Liveness:
     was_subscribed: bool = False
     was_listed: bool = False  # as a consumer, by the management API
-    lost_since: dict[str, float] = field(default_factory=dict)  # its subscription, by queue
+    lost_since: dict[str, float] = field(default_factory=dict)  # by queue: its subscription
     reported_at: float = field(default_factory=time.monotonic)
     is_holding: bool = False  # unacknowledged messages
     progress: object = None  # anything that changes when it finishes a message
@@ -27,7 +27,7 @@ class Liveness:
         now = self.reported_at = time.monotonic()
         self.was_subscribed |= report.stats.get("subscribed") is True
         if report.event in ("busy", "idle"):
-            # With no count to go by, any report may be of another message.
+            # Without a count, every report has to be taken for progress.
             progress = report.stats.get("handled", now), report.stats.get("failed")
             if report.stats.get("limited"):
                 progress = now, None
@@ -45,7 +45,7 @@ class Liveness:
         self.is_holding, self.progress = is_holding, progress
 
     def busy_for(self, now: float) -> float:
-        """How long it has held messages and finished none."""
+        """Returns how long the child has held messages without finishing one."""
         return now - self.progressed_at if self.is_holding else 0.0
 
     def restart_clocks(self, now: float) -> None:

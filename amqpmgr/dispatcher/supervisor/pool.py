@@ -15,7 +15,7 @@ class Pool:
     members: dict[int, Process] = field(default_factory=dict)  # by lineage
     # During a restart: the replacement that is being tried for a member, by lineage.
     candidates: dict[int, Process] = field(default_factory=dict)
-    bounds: tuple[int, int] | None = None  # the config's when last applied, if it is autoscaled
+    bounds: tuple[int, int] | None = None  # likewise from the config, if it is autoscaled
     is_pinned: bool = False  # an operator has chosen its size
 
     @property

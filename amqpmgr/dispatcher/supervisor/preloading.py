@@ -21,7 +21,7 @@ class _Preloaded:
 
 
 class Preloading:
-    """If a server fails, its processes start in the plain way, which also shows why it failed."""
+    """If a fork server fails, its processes start without it, which also shows the cause."""
 
     def __init__(self, spawner: Spawner) -> None:
         self._spawner = spawner
@@ -29,10 +29,11 @@ class Preloading:
         self._versions: dict[Process, _Preloaded] = {}
 
     def gate(self, process: Process) -> "asyncio.Future[None] | None":
+        """Assigns the process a fork server, and returns a future if that is still loading."""
         if not process.program.preload or not process.wanted:
             return None
         key, own = _key(process.launch), self._versions.get(process)
-        # A crash must not deploy whatever has since been put on the disk.
+        # After a crash it keeps its version, so that code on the disk is not deployed by accident.
         version = own if own and process.exit_info and own.key == key else self._newest.get(key)
         if not version or not version.server.is_open:
             version = None
@@ -54,7 +55,7 @@ class Preloading:
         return version.server if version.server.is_open and version.server.loaded.done() else None
 
     def outdate(self, programs: Iterable[str]) -> None:
-        """Their next start loads the code afresh."""
+        """Makes the next start of these programs load their code afresh."""
         names = set(programs)
         self._newest = {key: v for key, v in self._newest.items() if key[0] not in names}
 

@@ -1,7 +1,12 @@
-"""The state machine of one process.
+"""The state machine of one process, and its health.
 
-`wanted` says whether it should run, and only `start` and `stop` change it. `state` says what it is
-doing, and only `_enter` changes it. Each `_on_…` method handles one thing that can happen to it.
+A process outlives its children: when one exits, the same process starts the next.
+
+    stopped -> starting -> running -> stopping -> stopped
+    when a child exits by itself: starting again, backoff (then starting), exited or fatal
+
+`wanted` says whether the process should run, and only `start` and `stop` change it. `state` says
+what it is doing, and only `_enter` changes it. Each `_on_…` method handles one event.
 """
 
 import asyncio
@@ -30,12 +35,14 @@ _jitter = random.Random()
 
 
 class Host(Protocol):
+    """What a process needs of the table."""
+
     spawner: Spawner
     report_router: ReportRouter
     counters: ProgramCounters
 
     def queue_start(self, process: "Process") -> None:
-        """Calls `on_turn` soon."""
+        """Arranges for `process.spawn` to be called."""
 
     def spawn(self, process: "Process") -> Child: ...
 
@@ -53,15 +60,15 @@ class Process:
         self.index = index
         self.launch = launch
         self.wanted = False
-        self.stopped_at = float("-inf")  # when that was last asked for
-        self.is_retired = False  # it is forgotten once it has stopped
+        self.stopped_at = float("-inf")  # when `stop` was last called
+        self.is_retired = False  # if so, the table forgets it once it has stopped
         self.state = State.STOPPED
         self.child: Child | None = None
         self.restarts = 0
         self.failures = FailureCount()
-        self.exit_info: ExitInfo | None = None  # of its last child
-        self.last_exit: tuple[int, int | None] | None = None  # its time and status, even if asked
-        self.is_proven = False  # its child has lived the proving time
+        self.exit_info: ExitInfo | None = None  # of its last child, if that ended by itself
+        self.last_exit: tuple[int, int | None] | None = None  # time and status, for any exit
+        self.is_proven = False  # its child has lived for `min_uptime`
         self.report: Report | None = None  # its child's last event, with the last stats
         self.liveness = Liveness()
         self._host = host
@@ -87,7 +94,7 @@ class Process:
 
     @property
     def is_live(self) -> bool:
-        """It has a child, which is meant to stay."""
+        """Whether the process has a child that is meant to stay."""
         return bool(self.wanted and self.child and self.state != State.STOPPING)
 
     @property
@@ -102,16 +109,16 @@ class Process:
         return self.report.stats.get(name) if self.report else None
 
     def start(self, by: str | None = None) -> None:
-        """One that is still stopping starts when that is done."""
+        """Starts a child. If the last one is still stopping, the next follows its exit."""
         self.wanted, self._requested_by = True, by
         if self.child or self.state == State.STARTING:
             self._changed()
         else:
-            self.failures, self.exit_info = FailureCount(), None
+            self._forget_failures()
             self._queue_start()
 
     def stop(self, by: str | None = None) -> None:
-        """Only says what is wanted, so that the caller can order the `drain` of many."""
+        """Marks the process as unwanted. The caller then drains it, in its turn among others."""
         self.wanted, self._requested_by, self.stopped_at = False, by, time.monotonic()
         if self.child:
             self._changed()
@@ -119,19 +126,16 @@ class Process:
             self._enter(State.STOPPED, "stopped" if self.state != State.STOPPED else None)
 
     def drain(self) -> None:
-        """Asks its child to stop. If the process is wanted, another child follows."""
+        """Asks the child to stop. If the process is wanted, another child follows."""
         if self.child and self.state != State.STOPPING:
-            self.failures, self.exit_info = (
-                FailureCount(),
-                None,
-            )  # they say nothing of the next child
+            self._forget_failures()  # they say nothing about the next child
             left = self.child.ask_to_stop()
             name = signal_name(self.child.record.stop_signal)
             self._enter(State.STOPPING, f"stopping pid {self.pid} with {name}")
             self._set_timer(left, self.on_overdue)
 
     def shorten_backoff(self, delay: float) -> None:
-        """Cuts its back-off short, and the next one too, since the cause has been mended."""
+        """Cuts this back-off and the next one short, since their cause has gone."""
         if self.state == State.BACKOFF and self._timer:
             self.failures = FailureCount(min(self.failures.quick, 1), min(self.failures.crashes, 1))
             left = self._timer.when() - asyncio.get_running_loop().time()
@@ -144,7 +148,7 @@ class Process:
             self.drain()
 
     def leave_running(self) -> None:
-        """Lets go of its child, for the next dispatcher. Nothing may happen to it afterwards."""
+        """Lets go of the child, for the next dispatcher to adopt. No event may follow."""
         if self._timer:
             self._timer.cancel()
         self._waiters.clear()
@@ -152,14 +156,14 @@ class Process:
             self.child.leave_running()
 
     def restore_exit(self, state: State, exit_info: ExitInfo) -> None:
-        """Takes up an `exited` or `fatal` state that an earlier dispatcher had reached."""
+        """Enters the `exited` or `fatal` state that an earlier dispatcher had reached."""
         self.exit_info = exit_info
         is_crash = state == State.FATAL or exit_info.status not in self.program.exitcodes
         self.failures = FailureCount(crashes=int(is_crash))
         self._enter(state, None)
 
     def until(self, outcome: Callable[["Process"], T | None]) -> asyncio.Future[T]:
-        """The first result of `outcome` that is not None. No change of state is missed."""
+        """Calls `outcome` after every change, and gives its first result that is not None."""
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._waiters.append((outcome, future))
         self._wake_waiters()
@@ -175,7 +179,7 @@ class Process:
         else:
             self._attach(child, f"started as pid {child.record.pid}")
 
-    def on_exit(self) -> None:
+    def _on_exit(self) -> None:
         assert self.child
         pid = self.pid
         self._host.report_router.forget(self.child.record.secret)
@@ -186,13 +190,14 @@ class Process:
         if self.wanted and self.state != State.STOPPING:
             self._on_unexpected_exit(exit_info, f"pid {pid} ended after {exit_info.lifetime:.1f} s")
             return
-        self.failures, self.exit_info = FailureCount(), None
+        self._forget_failures()
         self._enter(State.STOPPED, f"pid {pid} stopped: {exit_info}")
         if self.wanted:
             self.restarts += 1
             self._queue_start()
 
     def on_overdue(self) -> None:
+        """Kills a child that has not stopped in time."""
         assert self.child
         late = f"pid {self.pid}"
         if survivors := self.child.survivors():
@@ -215,9 +220,8 @@ class Process:
         }[state]
         if self.failures.crashes:
             self._host.counters.crashes[self.program.name] += 1
-            self._enter(
-                state, f"{what}; {next_step}: {exit_info.explained()}", logging.ERROR, "exited"
-            )
+            text = f"{what}; {next_step}: {exit_info.explained()}"
+            self._enter(state, text, logging.ERROR, "exited")
         else:
             self._enter(state, f"{what}; {next_step}: {exit_info}", kind="exited")
         if self.state == State.STARTING:
@@ -244,13 +248,16 @@ class Process:
         self._changed()
 
     def _on_report(self, report: Report) -> None:
+        assert self.child
         event, stats = report
-        if self.child and self.state == State.STOPPING and self.program.is_worker:
-            self._repeat_early_stop(self.child)
+        is_first, is_adopted = not self.report, self.child.is_adopted
+        if is_first and not is_adopted and self.state == State.STOPPING and self.program.is_worker:
+            # Until a worker first reports, a handler of its application may swallow the signal.
+            self.child.send_stop_signal()
         if self.report:
             event = self.report.event if event == "stats" else event
             stats = stats or self.report.stats
-        if self.report or not (self.child and self.child.is_adopted):  # else it was counted before
+        if not (is_first and is_adopted):  # the last dispatcher has counted that work
             before = self.report.stats if self.report else {}
             self._host.counters.note_stats(self.program.name, self.queues, before, stats)
         self.report, was_subscribed = Report(event, stats), self.liveness.was_subscribed
@@ -262,10 +269,8 @@ class Process:
         else:
             self._wake_waiters()
 
-    def _repeat_early_stop(self, child: Child) -> None:
-        """Until a worker first reports, a handler of its application may take the signal."""
-        if not self.report and not child.is_adopted:
-            child.send_stop_signal()
+    def _forget_failures(self) -> None:
+        self.failures, self.exit_info = FailureCount(), None
 
     def _queue_start(self) -> None:
         self._enter(State.STARTING, None)
@@ -273,7 +278,7 @@ class Process:
 
     def _attach(self, child: Child, text: str) -> None:
         self.child, self.is_proven = child, False
-        child.watch(self.on_exit)
+        child.watch(self._on_exit)
         self._host.report_router.expect(child.record.secret, self.name, self._on_report)
         self._enter(State.STARTING, text, kind="started")
         self._requested_by = None
@@ -282,7 +287,7 @@ class Process:
     def _enter(
         self, state: State, text: str | None, level: int = logging.INFO, kind: str | None = None
     ) -> None:
-        if state != State.RUNNING and self._timer:  # the timer that proves a child runs on
+        if state != State.RUNNING and self._timer:  # a running child has yet to be proven
             self._timer.cancel()
         self.state = state
         if text:
@@ -305,6 +310,7 @@ class Process:
 
 
 def health(process: Process) -> tuple[str, str | None]:
+    """Returns a process's health and, unless that is `ok`, the reason."""
     if process.wanted and process.failures.crashes:
         uptime = process.child.uptime if process.child else 0
         if process.state in (State.FATAL, State.EXITED) or process.failures.is_loop(uptime):

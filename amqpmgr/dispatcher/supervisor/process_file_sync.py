@@ -1,4 +1,4 @@
-"""Joins the process table to the process file: rows go out, and hand edits come in."""
+"""Keeps the process file in step with the table: rows go out, and hand edits come in."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""What a command's targets stand for in the table."""
+"""Finds the processes and pools that a command's targets name."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class Selection(NamedTuple):
 
 
 class _EmptyPool(NamedTuple):
-    """Lets a pool with no process answer to its group, program and queues."""
+    """Lets a target match a pool with no process, by its group, program or queues."""
 
     pool: Pool
     program: Program

@@ -1,4 +1,9 @@
-"""Every pool and process of this node. All that changes the wanted state comes through here."""
+"""Every pool and process of this node. Every change of the wanted state goes through here.
+
+A process is one of three things. A member belongs to a pool. A candidate runs beside a member
+during a restart, and replaces it if it works. A retired process is draining, and is then forgotten.
+A member and the processes that replace it share a number, their lineage.
+"""
 
 import asyncio
 import itertools
@@ -21,9 +26,10 @@ from amqpmgr.dispatcher.supervisor.preloading import Preloading
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.util.errors import Error
 
-Gate = Callable[[Process], "asyncio.Future[None] | None"]  # gives what a start must wait for
+# A gate returns a future if the spawn of a process must wait for something.
+Gate = Callable[[Process], "asyncio.Future[None] | None"]
 
-_SPAWNING_SLICE = 0.02  # then the loop gets a turn
+_SPAWNING_SLICE = 0.02  # seconds of spawning, before the loop may do other work
 
 
 class Table:
@@ -51,12 +57,12 @@ class Table:
         return itertools.chain.from_iterable(self.pools.values())
 
     def member(self, lineage: int) -> Process | None:
-        """The process that now holds the place of any process of that lineage."""
+        """Returns the current member of a lineage."""
         pool = self._pool_of_lineage.get(lineage)
         return pool.members[lineage] if pool else None
 
     def members(self, processes: Iterable[Process]) -> list[Process]:
-        """Those that hold the places of `processes`, in starting order."""
+        """Returns the current members of the lineages of `processes`, in starting order."""
         found = {member for p in processes if (member := self.member(p.lineage))}
         return sorted(found, key=lambda p: (p.program.rank, p.program.name, p.index))
 
@@ -64,10 +70,9 @@ class Table:
         return self._context.config.launch(pool.program, pool.queues, index)
 
     def require_room(self, more: Iterable[tuple[Program, Queues, int]]) -> None:
-        """Raises unless that many more processes of each program fit."""
-        counts = [
-            (self._context.config.launch(program, queues, 0), n) for program, queues, n in more if n
-        ]
+        """Raises Error unless that many more processes of each program fit."""
+        config = self._context.config
+        counts = [(config.launch(program, queues, 0), n) for program, queues, n in more if n]
         if len(self._pool_of_lineage) + sum(n for _, n in counts) > MAX_PROCESSES:
             raise Error(f"that would make more than {MAX_PROCESSES} processes, the limit")
         if any(n > 0 for _, n in counts):
@@ -87,7 +92,8 @@ class Table:
 
     def remove_pools(self, pools: Iterable[Pool], by: str | None) -> None:
         pools = list(pools)
-        for pool in pools:  # first: saved without its members, a pool would stay at 0
+        # The pools go first, since one that was saved without its members would stay empty.
+        for pool in pools:
             self.pools[pool.program.name].remove(pool)
             self.note_pool_change(pool)
         self.retire([member for pool in pools for member in pool.members.values()], by)
@@ -140,7 +146,7 @@ class Table:
         return candidate
 
     def promote(self, candidate: Process, by: str | None) -> Process:
-        """Gives a candidate the member's place, and returns that member, which now drains."""
+        """Makes a candidate the member, and returns the old member, which now drains."""
         pool = self.processes[candidate]
         del pool.candidates[candidate.lineage]
         replaced, pool.members[candidate.lineage] = pool.members[candidate.lineage], candidate
@@ -150,7 +156,7 @@ class Table:
     def start(
         self, members: Iterable[Process], by: str | None, after: Sequence[Process] = ()
     ) -> None:
-        """Those without overlap wait until the processes in `after` have gone."""
+        """Starts the members. Those without `overlap` wait until `after` have stopped."""
         for member in members:
             if after:
                 self._predecessors[member] = after
@@ -159,7 +165,7 @@ class Table:
             member.start(by)
 
     def stop(self, members: Iterable[Process], by: str | None) -> list[Process]:
-        """Stops them and whatever was about to replace them, and returns all of those."""
+        """Stops the members and retires their candidates. Returns both."""
         members = list(members)
         pools = self.processes
         candidates = [c for m in members if (c := pools[m].candidates.get(m.lineage))]
@@ -170,9 +176,9 @@ class Table:
         return members + candidates
 
     def retire(self, processes: Iterable[Process], by: str | None) -> None:
-        """Stops them for good."""
+        """Stops the processes for good."""
         retiring = [process for process in processes if not process.is_retired]
-        for process in retiring:  # grows by the candidates of members
+        for process in retiring:  # the list grows by each member's candidate
             pool = self.processes[process]
             if pool.members.get(process.lineage) is process:
                 del pool.members[process.lineage], self._pool_of_lineage[process.lineage]
@@ -187,30 +193,31 @@ class Table:
         self.drain_by_priority(retiring)
 
     def queue_start(self, process: Process) -> None:
+        """Has the process spawned once the gates, and any predecessor in its way, let it."""
         earlier = (*self._predecessors.pop(process, ()), *self._retired.get(process.name, ()))
         if not process.program.overlap and (draining := [p for p in earlier if p.child]):
             gone = asyncio.gather(*(p.until(has_stopped) for p in draining))
             gone.add_done_callback(lambda _: self.queue_start(process))
             return
-        if closed := [wait for gate in self.gates if (wait := gate(process))]:
-            asyncio.gather(*closed).add_done_callback(lambda _: self._enqueue_spawn(process))
+        if waits := [wait for gate in self.gates if (wait := gate(process))]:
+            asyncio.gather(*waits).add_done_callback(lambda _: self._enqueue_spawn(process))
         else:
             self._enqueue_spawn(process)
 
     def spawn(self, process: Process) -> Child:
-        return self.spawner.spawn(
-            process.launch, process.serial, self.preloading.server_of(process)
-        )
+        fork_server = self.preloading.server_of(process)
+        return self.spawner.spawn(process.launch, process.serial, fork_server)
 
     def _enqueue_spawn(self, process: Process) -> None:
         if not self._spawn_queue:
             asyncio.get_running_loop().call_soon(self._spawn_some)
-        if process.exit_info:  # replacing the dead comes before a long line of first starts
+        if process.exit_info:  # a replacement must not wait behind a thousand first starts
             self._spawn_queue.appendleft(process)
         else:
             self._spawn_queue.append(process)
 
     def cancel_starts(self) -> None:
+        """Drops every spawn that is waiting, and all later ones."""
         self._spawn_queue = deque(maxlen=0)
 
     def emit_event(self, kind: str, subject: str, text: str, by: str | None, level: int) -> None:
@@ -239,7 +246,7 @@ class Table:
                 asyncio.get_running_loop().call_soon(self._spawn_some)
 
     def drain_by_priority(self, processes: list[Process]) -> None:
-        """The highest priority now, and each lower one when those above it have stopped."""
+        """Drains the highest priority now, and each lower one after those above it."""
         running = [process for process in processes if process.child and not process.wanted]
         if not running:
             return
@@ -254,7 +261,7 @@ class Table:
 
 
 class Supervision(Service):
-    """Ends the table's work with the dispatcher's."""
+    """Lets go of the children and the fork servers when the dispatcher exits."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
@@ -274,5 +281,5 @@ def keeping_order(process: Process) -> tuple[bool, bool, int]:
 
 
 def has_stopped(process: Process) -> bool | None:
-    """For `Process.until`. A later `start` ends the wait too."""
+    """An outcome for `Process.until`. A later `start` ends the wait too."""
     return True if not process.child or process.is_live else None
