@@ -5,7 +5,8 @@ secret and signs the report: `SENDER SIGNATURE STAMP EVENT [JSON]`.
 """
 
 import json
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypedDict
 
 from amqpmgr.util.digests import digest
 
@@ -14,9 +15,27 @@ EVENTS = ("ready", "busy", "idle", "stats")
 MAX_REPORT_SIZE = 4000
 
 
+class WorkerStats(TypedDict, total=False):
+    """The stats that the dispatcher acts on. A command may send any keys, with any plain values."""
+
+    version: str
+    subscribed: bool
+    trouble: str | None  # why it is not subscribed
+    refused: bool  # the broker refused it, so waiting will not help
+    paused: bool  # it unsubscribed on purpose
+    held: str  # why it makes no progress
+    limited: bool  # it waits under `max_concurrent` or `rate_limit`
+    unacked: int
+    handled: int  # this and the next two are running totals
+    failed: int
+    handling_seconds: float
+    consumer_timeout: float  # the broker's limit in seconds, once the worker has run into it
+    early: float  # how many seconds too soon a delayed message arrived
+
+
 class Report(NamedTuple):
-    event: str
-    stats: dict[str, Any]
+    event: str  # one of EVENTS
+    stats: Mapping[str, Any]  # from a worker, WorkerStats
 
     def encode(self) -> bytes:
         details = f" {json.dumps(self.stats, separators=(',', ':'))}" if self.stats else ""

@@ -20,7 +20,7 @@ from types import TracebackType
 from amqpmgr import __version__
 from amqpmgr.brokers.base import AnyConsumer
 from amqpmgr.brokers.rabbitmq.connection import RefusedError
-from amqpmgr.comm.report import Report
+from amqpmgr.comm.report import Report, WorkerStats
 from amqpmgr.comm.reporter import Reporter
 from amqpmgr.config.program import Program
 from amqpmgr.message.failure import Interruption
@@ -242,7 +242,7 @@ class Worker:
     def _report(self) -> Report:
         consumer, processor = self._consumer, self._processor
         error = consumer.error if consumer else self._error
-        stats = {
+        stats: WorkerStats = {
             "version": __version__,
             "subscribed": bool(consumer and not error),
             "trouble": error and error[:300],
