@@ -30,7 +30,7 @@ class ConsumerTimeout(Exception):
 
 
 class Interruption(BaseException):
-    """Not an Exception, so that a handler's own `except Exception` cannot swallow it."""
+    """Ends a handler early. It is no Exception, so `except Exception` cannot swallow it."""
 
 
 class HandlerTimeout(Interruption):
@@ -78,7 +78,7 @@ class Failure(NamedTuple):
 def retry_delay(
     failure: Failure, program: Program, is_awaited: bool, rng: random.Random
 ) -> float | None:
-    """None for no retry. A caller that waits is told at once, and can try again itself."""
+    """Returns the delay, or None for no retry. A waiting caller gets the error at once."""
     error = failure.error
     if failure.attempt > program.retries or isinstance(error, Reject):
         return None
@@ -92,6 +92,6 @@ def retry_delay(
 
 
 def _truncate(text: str, size: int) -> str:
-    """The first `size` bytes, or the last if it is negative."""
+    """Keeps the first `size` bytes, or the last if `size` is negative."""
     data = text.encode(errors="backslashreplace")
     return (data[:size] if size > 0 else data[size:]).decode(errors="ignore")

@@ -1,4 +1,4 @@
-"""What the dispatcher runs for `function` and `exec`."""
+"""Builds and runs a worker. The dispatcher starts this for `function` and `exec`."""
 
 import argparse
 import json

@@ -1,8 +1,8 @@
 """Finds the message that kills its process, at no cost to those that are delivered once.
 
-A suspect is noted in a file before it runs, and the note is removed afterwards. The kernel keeps
-the file locked for as long as its process lives, so an unlocked note means a crash. A note is also
-left for a message that the broker took back because it ran too long. The file's size says which.
+A suspect is a redelivered message. Before it runs, the worker creates and locks a file, its crash
+note, and removes that afterwards. A lock ends with its process, so an unlocked note means a crash.
+A note is also kept for a message that ran past the broker's timeout. The file's size says which.
 """
 
 import fcntl
@@ -19,7 +19,7 @@ _CRASHED, _TIMED_OUT = 1, 2
 
 
 class CrashNote:
-    """If it cannot be written, the message runs all the same."""
+    """Opens or creates a message's note. If that fails, the message runs without one."""
 
     def __init__(self, folder: str, message: Message) -> None:
         identity = repr((message.queue, message.message_id, message.attempt)).encode()
@@ -48,7 +48,7 @@ class CrashNote:
     def _lock(self) -> None:
         descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails if its twin is running
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails if a duplicate runs
             info = os.fstat(descriptor)
             os.ftruncate(descriptor, info.st_size or _CRASHED)  # needs no room on a full disk
         except OSError:
@@ -57,7 +57,7 @@ class CrashNote:
         if info.st_nlink:
             self._descriptor, self.existed = descriptor, bool(info.st_size)
             self.had_timed_out = info.st_size == _TIMED_OUT
-        else:  # its twin has just finished
+        else:  # a duplicate has just finished, and removed the note
             os.close(descriptor)
 
 

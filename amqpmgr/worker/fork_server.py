@@ -1,6 +1,7 @@
 """For `preload`: a parent that has imported the application, and forks workers on request.
 
-It reads JSON packets from the dispatcher, and exits when that goes. Its forks live on.
+The server reads JSON packets from the dispatcher, and exits when the dispatcher does. Its forks
+live on.
 """
 
 import gc
@@ -18,7 +19,7 @@ _MAX_PACKET = 256 * 1024
 
 
 def serve_forks(descriptor: int) -> None:
-    """Returns only in a fork, which is then a process of its own in every way."""
+    """Forks on request. Returns only in a fork, which then has its own session and logs."""
     if threading.active_count() > 1:
         log("the application starts threads as it is imported; with preload, no worker has them")
     gc.collect()
@@ -31,7 +32,7 @@ def serve_forks(descriptor: int) -> None:
             if not packet:
                 break
             request = json.loads(packet)
-            if "reap" in request:  # until now, the zombie kept its pid and exit status ours
+            if "reap" in request:  # until now, the zombie reserved its pid and kept its status
                 os.waitpid(request["reap"], 0)
                 continue
             with socket.socket(fileno=descriptors[0]) as channel:

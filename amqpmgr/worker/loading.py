@@ -38,7 +38,7 @@ def load_function(reference: str, retries: int) -> tuple[Callable[[Message], obj
 
 
 def print_tasks(app: "App") -> None:
-    """For `check`. The application may have printed half a line, or replaced `sys.stdout`."""
+    """Lists the tasks for `check`, even after half a line or with `sys.stdout` replaced."""
     print(f"\n{TASKS_PREFIX}{json.dumps(list(app.__tasks__))}", file=sys.__stdout__)
 
 
@@ -55,7 +55,7 @@ def load_hooks(reference: str) -> Hooks:
 
 
 def _load(reference: str) -> object:
-    """An error inside the user's module keeps its traceback; a wrong reference needs none."""
+    """Imports `module:name`. A wrong name is an Error; one in the module keeps its traceback."""
     module_name, _, path = reference.partition(":")
     if os.getcwd() not in sys.path[:1]:
         sys.path.insert(0, os.getcwd())
@@ -84,12 +84,12 @@ def _takes_one_argument(function: Callable[..., object]) -> bool:
 
 
 def set_default_logging() -> None:
-    """Call it once the application is imported. What that has configured stays as it is.
+    """Sends the application's logging to its log, unless it set up logging when imported.
 
     The root logger gets no handler, since `logging.basicConfig` would then do nothing later.
     """
     pika = logging.getLogger("pika")
-    if pika.level == logging.NOTSET:  # it logs many lines for each connection, and we log one
+    if pika.level == logging.NOTSET:  # pika logs many lines for each connection
         pika.setLevel(logging.CRITICAL)
     root = logging.getLogger()
     if root.handlers:

@@ -26,7 +26,7 @@ def pause_conditions(program: Program) -> list[PauseCondition]:
 
 
 class ResourceGuard:
-    """It looks in a thread of its own, since a call on a hung mount never returns."""
+    """Checks load, memory and disks. It has a thread, as a call on a hung mount never returns."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -53,13 +53,14 @@ class ResourceGuard:
             time.sleep(_SHORTEST_PAUSE if self._reason else _INTERVAL)
 
     def _check(self) -> str | None:
-        """No text holds a figure that moves, so that each cause is logged once."""
+        """Returns the reason to pause. It has no changing figure, so that it is logged once."""
         program = self._program
         if program.max_load and os.getloadavg()[0] > program.max_load:
             return f"the load is over max_load = {program.max_load:g}"
         if program.min_free_memory and procfs.available_memory() < program.min_free_memory:
             return f"less than min_free_memory = {program.min_free_memory >> 20}MB is available"
-        for folder in (*program.require_mount, *[os.getcwd()] * bool(program.min_free_disk)):
+        directory = [os.getcwd()] if program.min_free_disk else []
+        for folder in (*program.require_mount, *directory):
             self._pending_call = folder, time.monotonic()
             if folder in program.require_mount and not procfs.is_mount(folder):
                 return f"{folder} is not mounted (require_mount)"

@@ -29,29 +29,29 @@ def stop_on(numbers: set[signal.Signals], stop: Callable[[], None]) -> None:
     Python runs a handler only in the main thread, and does not wake that thread for a signal that
     another one took. So a thread also reads the wakeup pipe, to which Python writes every signal.
 
-    A fork gets the usual handlers back, or multiprocessing could never terminate it.
+    A fork gets the previous handlers back, or multiprocessing could never terminate it.
     """
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
-    usual_wakeup = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
-    usual = {number: signal.signal(number, lambda *_: stop()) for number in numbers}
+    previous_wakeup = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    previous = {number: signal.signal(number, lambda *_: stop()) for number in numbers}
 
     def read_signals() -> None:
-        while taken := os.read(reading, 512):
-            if numbers.intersection(taken):
+        while received := os.read(reading, 512):
+            if numbers.intersection(received):
                 stop()
-            if usual_wakeup != -1:  # an event loop of the application waits there
+            if previous_wakeup != -1:  # an event loop of the application waits there
                 with suppress(OSError):
-                    os.write(usual_wakeup, taken)
+                    os.write(previous_wakeup, received)
 
     def unblock() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
 
     def restore() -> None:
-        if usual:  # once: a fork of the fork keeps whatever that has set
+        if previous:  # only once, so that a fork of the fork keeps the handlers that it inherits
             signal.set_wakeup_fd(-1)  # or a signal to the fork would stop its parent
-        while usual:
-            signal.signal(*usual.popitem())
+        while previous:
+            signal.signal(*previous.popitem())
         unblock()
 
     def block() -> None:  # a signal that came before `restore` would be lost
@@ -63,7 +63,7 @@ def stop_on(numbers: set[signal.Signals], stop: Callable[[], None]) -> None:
 
 
 def start_thread(work: Callable[..., None], *arguments: object) -> threading.Thread:
-    """If it fails, the process ends."""
+    """Starts a thread whose failure ends the process, which would otherwise only look alive."""
 
     def guarded() -> None:
         try:

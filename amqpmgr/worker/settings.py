@@ -1,4 +1,4 @@
-"""What the dispatcher tells a worker, which may have no right to read the config."""
+"""The settings that the dispatcher passes to a worker, which may be unable to read the config."""
 
 import json
 import os
@@ -68,5 +68,5 @@ def read_store(settings: WorkerSettings) -> tuple[StoreAddress, float]:
 
 
 def _known(values: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """With `python`, the worker may be of an older version than the dispatcher."""
+    """Drops unknown keys, since a worker under `python` may be older than the dispatcher."""
     return {name: values[name] for name in names if name in values}

@@ -1,11 +1,10 @@
-"""Runs the handler for each message, and stays subscribed.
+"""Keeps a Consumer subscribed, and gives each of its messages to the Processor.
 
-Delivery is at least once. A message is acked only after its handler has returned or its retry or
-dead letter is confirmed, and a stop finishes what is running and sends every ack that is owed.
+A stop lets the running messages finish, and sends every pending ack.
 
-A handler runs on the thread that took its message from the connection, since a hand-over to
-another thread halves the rate. Whoever holds `_lock` may use the connection. A thread holds it
-except while its handler runs; then an idle thread takes it, or the keeper, for heartbeats and acks.
+A handler runs on the thread that took its message from the connection, since passing it to another
+thread halves the rate. Only the holder of `_lock` may use the connection. A thread releases the
+lock while its handler runs, and an idle thread or the heartbeat thread takes it meanwhile.
 """
 
 import os
@@ -36,7 +35,7 @@ _HEARTBEAT_INTERVAL = 0.25
 _REPORT_INTERVAL = 2.0
 _MAX_RECONNECT_DELAY = 5.0
 _EARLY_SHOWN_FOR = 600.0
-_STEADY_AFTER = 10.0  # a connection that lasted this long starts the delays afresh
+_STEADY_AFTER = 10.0  # a connection that lasted this long resets the reconnect delay
 
 
 class Worker:
@@ -57,10 +56,10 @@ class Worker:
         self._reporter = Reporter()
         self._lock = threading.Lock()
         self._consumer: AnyConsumer | None = None
-        self._running: set[Attempt] = processor.watchdog.running
+        self._running = processor.watchdog.running
         self._last_suspect: Attempt | None = None
         self._error: str | None = None
-        self._consumer_timeout: float | None = None  # the broker's, once it has struck
+        self._consumer_timeout: float | None = None  # the broker's, once it has ended a consumer
         self._is_refused = self._has_hung = False
         self._reconnect_delay = self._connected_at = 0.0
 
@@ -76,7 +75,7 @@ class Worker:
         self._finish()
 
     def stop(self) -> None:
-        """Safe from any thread, and from a signal handler."""
+        """Asks the worker to stop. It is safe from any thread, and from a signal handler."""
         self._stop_flag.is_set = True
         if consumer := self._consumer:
             consumer.wake(is_stopping=True)
@@ -95,7 +94,7 @@ class Worker:
         lock.release()
 
     def _next(self, must_flush: bool) -> Attempt | None:
-        """None once the worker is to stop."""
+        """Waits for the next message that may run. Returns None once the worker is to stop."""
         while not self._stop_flag.is_set:
             try:
                 if self._pause_conditions and self._wait_if_paused():
@@ -135,7 +134,7 @@ class Worker:
             if consumer:
                 consumer.resume()
             return False
-        if not self._connected_at:  # producers need its queues meanwhile
+        if not self._connected_at:  # connecting declares the queues, which producers need
             self._connect().close()
             self._connected_at = time.monotonic()
         if consumer and self._running:
@@ -150,7 +149,7 @@ class Worker:
         return True
 
     def _must_run_alone(self, consumer: AnyConsumer) -> bool:
-        """A suspect runs alone, so that a crash can only be its own."""
+        """Returns whether a suspect is next or is running. Alone, it is the cause of any crash."""
         return consumer.waiting[0].is_suspect or self._last_suspect in self._running
 
     def _subscribe(self) -> AnyConsumer:
@@ -164,7 +163,7 @@ class Worker:
         self._connected_at = time.monotonic()
         self._set_error(None)
         if self._stop_flag.is_set:
-            self.stop()  # it came too early to wake this source
+            self.stop()  # again, as the first call could not wake this consumer
         return consumer
 
     def _recover(self, error: ServerError) -> None:
@@ -191,6 +190,7 @@ class Worker:
         self._processor.handler.close()
 
     def _heartbeat(self) -> None:
+        """Keeps the connection alive while handlers run, runs the watchdog, and reports."""
         last_report, due = None, 0.0
         while True:
             time.sleep(_HEARTBEAT_INTERVAL)
@@ -224,14 +224,13 @@ class Worker:
             log(f"a handler cannot be interrupted, so this process will end: {interruption}")
             self._has_hung = True
             self.stop()
-        # The others finish first. Until then it still runs, so no retry may begin beside it.
+        # A stuck handler runs until the process ends, so its retry waits for the other messages.
         if stuck and len(stuck) == len(running):
-            start_thread(
-                self._abandon, {a: e for a, e in stuck.items() if self._processor.claim(a)}
-            )
+            claimed = {a: error for a, error in stuck.items() if self._processor.claim(a)}
+            start_thread(self._abandon, claimed)
 
     def _abandon(self, stuck: dict[Attempt, Interruption]) -> None:
-        """Only the end of their process can stop these handlers."""
+        """Fails the stuck attempts, and then ends the process, as nothing else can stop them."""
         for attempt, interruption in stuck.items():
             self._processor.abandon(attempt, interruption.with_traceback(_stack_of(attempt.thread)))
             self._running.discard(attempt)
@@ -251,8 +250,8 @@ class Worker:
             "failed": processor.failed,
             "handling_seconds": round(processor.seconds, 6),
         }
-        for why in list(processor.holder.reasons.values())[:1]:
-            stats["held"] = why[:300]
+        if held := list(processor.holder.reasons.values()):
+            stats["held"] = held[0][:300]
         if limit := (consumer and consumer.consumer_timeout) or self._consumer_timeout:
             stats["consumer_timeout"] = limit
         if (early := processor.last_early) and time.monotonic() - early[0] < _EARLY_SHOWN_FOR:

@@ -1,6 +1,6 @@
 """Finds and kills the processes that one attempt has started.
 
-Nothing is recorded while a function runs. Its processes are worked out once it is to end early.
+Nothing is recorded while a function runs. Its processes are looked up when it is interrupted.
 """
 
 import os
@@ -20,26 +20,25 @@ started_here: ContextVar[list[Stat] | None] = ContextVar("started_here", default
 
 
 class Descendants:
-    """Those of the calls of a function. Make it after the import, and before the first call."""
+    """Create it after the import. The processes and threads that exist by then are spared."""
 
     def __init__(self, is_threaded: bool) -> None:
         self._is_threaded = is_threaded
         self._pid = os.getpid()
-        self._helpers = set(
-            procfs.stats(procfs.process_tree(self._pid) + procfs.session(self._pid))
-        )
+        helper_pids = procfs.process_tree(self._pid) + procfs.session(self._pid)
+        self._helpers = set(procfs.stats(helper_pids))
         self._helper_threads = set(procfs.threads(self._pid)) - {self._pid}
         self._remembered: dict[Attempt, list[Stat]] = {}
 
     def remember(self, attempt: Attempt, known: Iterable[Stat] = ()) -> None:
-        """Call it before the interruption, whose clean-up may make orphans of some."""
+        """Lists the attempt's processes before the interruption, which may orphan some."""
         roots = _without_pools(known) if self._is_threaded else self._started_by(attempt)
         self._remembered[attempt] = procfs.with_descendants(roots)
 
     def kill(self, attempt: Attempt) -> None:
-        """Call it on the thread that ran the function."""
-        remembered = self._remembered.pop(attempt, [])
-        procfs.kill_all(lambda: procfs.with_descendants([*remembered, *self._started_by(attempt)]))
+        """Kills the attempt's processes. Call it on the thread that ran the function."""
+        known = self._remembered.pop(attempt, [])
+        procfs.kill_all(lambda: procfs.with_descendants([*known, *self._started_by(attempt)]))
 
     def _started_by(self, attempt: Attempt) -> list[Stat]:
         if attempt.began is None:
@@ -64,7 +63,7 @@ class Descendants:
 
 
 def _without_pools(roots: Iterable[Stat]) -> list[Stat]:
-    """A ProcessPoolExecutor starts its processes at first use, and is broken once one is killed."""
+    """Leaves out the processes of a ProcessPoolExecutor, which breaks if one is killed."""
     tables = (getattr(thread, "processes", None) for thread in threading.enumerate())
     pooled = {pid for table in tables if isinstance(table, dict) for pid in list(table)}
     return [root for root in roots if pooled.isdisjoint(procfs.process_tree(root.pid))]
@@ -86,6 +85,6 @@ def track_subprocesses() -> None:
 
 
 def kill_rest_of_session() -> None:
-    """For a worker that is about to exit while a function still runs."""
+    """Kills all other processes of a worker that is about to exit while a function still runs."""
     worker = os.getpid()
     procfs.kill_all(lambda: procfs.stats(set(procfs.session(worker)) - {worker}))

@@ -28,9 +28,26 @@ _KEPT_OF_STDERR = 64 * 1024  # the cause may be above a long stack trace
 _QUOTED_OF_STDERR = 4000
 _POLL_MS = 100
 _CHUNK = 64 * 1024
-_ATTEMPT_ID = "AMQPMGR_ATTEMPT_ID"  # tells whose a process is, once it has left the command's group
+_TAG_VARIABLE = "AMQPMGR_ATTEMPT_ID"  # identifies a process that left the command's group
 _TIME_TO_DETACH = 0.5  # for a background process to finish, or to start a session of its own
 _TOO_SHORT_FOR_PIDS_TO_WRAP = 0.25
+# Linux refuses to run a command with a longer variable, or with about 2 MiB of them in all.
+_MAX_VARIABLE = 128 * 1024 - 1
+_MAX_TOTAL = 1024 * 1024
+_POINTER_AND_NUL = 9
+_ALL_HEADERS = "AMQPMGR_HEADERS"
+_PROPERTIES = (
+    "queue",
+    "attempt",
+    "content_type",
+    "content_encoding",
+    "message_id",
+    "correlation_id",
+    "reply_to",
+    "priority",
+    "exchange",
+    "routing_key",
+)
 
 
 class CommandFailed(Exception):
@@ -38,7 +55,7 @@ class CommandFailed(Exception):
 
 
 class ExecHandler(Handler):
-    """Each command has its own process group, in the worker's session, which ends as a whole."""
+    """Gives each command a process group in the worker's session, so that it ends with that."""
 
     logs_own_errors = True
 
@@ -46,32 +63,26 @@ class ExecHandler(Handler):
         self._argv = argv
         hidden = (BROKER_VARIABLE, SETTINGS_VARIABLE)
         self._environment = {name: text for name, text in os.environ.items() if name not in hidden}
-        self._attempt_ids = itertools.count(1)
+        self._tags = itertools.count(1)
 
     def handle(self, message: Message, attempt: Attempt) -> bytes:
-        attempt_id, began = str(next(self._attempt_ids)), time.monotonic()
-        with self._spawn(message, attempt_id) as process:
+        tag, began = str(next(self._tags)), time.monotonic()
+        with self._spawn(message, tag) as process:
             reply, errors, failure = self._read_output(process, attempt)
-            # It is not reaped yet, so the number of its group is still ours.
+            # The command is not reaped yet, so no other group can have its number.
             if failure:
-                procfs.kill_all(
-                    lambda: procfs.with_descendants(_processes_of(process.pid, attempt_id))
-                )
+                procfs.kill_all(lambda: procfs.with_descendants(_processes_of(process.pid, tag)))
             else:
-                _kill_leftovers(process.pid, attempt_id, began)
+                _kill_leftovers(process.pid, tag, began)
         if not failure and not process.returncode:
             return reply
         failure = failure or _failure(process.returncode, errors)
         failure.add_note(errors[-_QUOTED_OF_STDERR:])
         raise failure
 
-    def _spawn(self, message: Message, attempt_id: str) -> subprocess.Popen[bytes]:
+    def _spawn(self, message: Message, tag: str) -> subprocess.Popen[bytes]:
         values, overflow = variables(message)
-        environment: dict[str, str | bytes] = {
-            **self._environment,
-            **values,
-            _ATTEMPT_ID: attempt_id,
-        }
+        environment: dict[str, str | bytes] = {**self._environment, **values, _TAG_VARIABLE: tag}
         with ExitStack() as files:
             passed = []
             if overflow:
@@ -94,7 +105,7 @@ class ExecHandler(Handler):
     def _read_output(
         self, process: subprocess.Popen[bytes], attempt: Attempt
     ) -> tuple[bytes, str, BaseException | None]:
-        """Reads until it exits; a child that it leaves behind may hold the pipes for longer."""
+        """Reads until the command exits, and not until EOF: a child may keep the pipes open."""
         reply, errors = bytearray(), b""
         failure: BaseException | None = None
         pipes: list[IO[bytes]] = [pipe for pipe in (process.stdout, process.stderr) if pipe]
@@ -123,7 +134,7 @@ class ExecHandler(Handler):
 
 
 def _file_of(data: bytes, files: ExitStack) -> int:
-    """A file and not a pipe: the command gets all of it, even if we are killed."""
+    """Returns a file with the data. Unlike a pipe, it stays whole if the worker is killed."""
     file = files.enter_context(open(os.memfd_create("message"), "w+b"))  # noqa: SIM115
     file.write(data)
     file.seek(0)
@@ -136,23 +147,22 @@ def _failure(status: int, errors: str) -> Exception:
     return Reject(text) if status == EXIT_REJECT else CommandFailed(text)
 
 
-def _processes_of(command: int, attempt_id: str, is_new: bool = False) -> list[procfs.Stat]:
-    """The command and all that it started, but for what has left the worker's session."""
+def _processes_of(command: int, tag: str, is_new: bool = False) -> list[procfs.Stat]:
+    """Returns the command and all that it started, unless that left the worker's session."""
     pids = procfs.pids_after(command) if is_new else procfs.all_pids()
     return [
         found
         for found in procfs.stats({command, *procfs.sessions(pids).get(os.getsid(0), ())})
-        if command in (found.pid, found.group)
-        or procfs.variable(found.pid, _ATTEMPT_ID) == attempt_id
+        if command in (found.pid, found.group) or procfs.variable(found.pid, _TAG_VARIABLE) == tag
     ]
 
 
-def _kill_leftovers(command: int, attempt_id: str, began: float) -> None:
+def _kill_leftovers(command: int, tag: str, began: float) -> None:
     now = time.monotonic()
-    if _processes_of(command, attempt_id, is_new=now - began < _TOO_SHORT_FOR_PIDS_TO_WRAP):
-        while time.monotonic() < now + _TIME_TO_DETACH and _processes_of(command, attempt_id):
+    if _processes_of(command, tag, is_new=now - began < _TOO_SHORT_FOR_PIDS_TO_WRAP):
+        while time.monotonic() < now + _TIME_TO_DETACH and _processes_of(command, tag):
             time.sleep(0.01)
-        procfs.kill_all(lambda: _processes_of(command, attempt_id))
+        procfs.kill_all(lambda: _processes_of(command, tag))
     with suppress(OSError):  # one that forked and exited while we looked may have left another
         os.killpg(command, signal.SIGKILL)
 
@@ -166,7 +176,7 @@ _HEADLINE = re.compile(r"(PHP )?(Fatal|Parse) error: |panic: |fatal error: ")
 
 
 def error_line(errors: str) -> str:
-    """The last line, or the cause above it if that line is part of a stack trace."""
+    """Returns the last line, or the cause above it if that line is part of a stack trace."""
     lines = [line for line in errors.splitlines() if line.strip()][::-1]
     if not lines or not _TRACE.match(lines[0]):
         return lines[0] if lines else ""
@@ -175,32 +185,13 @@ def error_line(errors: str) -> str:
     return next(headlines, None) or next(others, lines[0])
 
 
-# Linux refuses to run a command with a longer variable, or with about 2 MiB of them in all.
-_MAX_VARIABLE = 128 * 1024 - 1
-_MAX_TOTAL = 1024 * 1024
-_POINTER_AND_NUL = 9
-_ALL_HEADERS = "AMQPMGR_HEADERS"
-_PROPERTIES = (
-    "queue",
-    "attempt",
-    "content_type",
-    "content_encoding",
-    "message_id",
-    "correlation_id",
-    "reply_to",
-    "priority",
-    "exchange",
-    "routing_key",
-)
-
-
 class Variables(NamedTuple):
     values: dict[str, bytes]
     overflow: bytes | None  # all headers as JSON, if something did not fit in `values`
 
 
 def variables(message: Message) -> Variables:
-    """The longest are left out, if they would keep the command from running."""
+    """Describes a message in environment variables. Drops the longest if they do not fit."""
     found = {name: getattr(message, name) for name in _PROPERTIES}
     found["redelivered"] = int(message.redelivered)
     for name, value in message.headers.items():
@@ -231,7 +222,7 @@ def _that_fit(wanted: dict[str, bytes]) -> dict[str, bytes]:
 
 
 def _object_of(members: list[bytes], room: float) -> bytes:
-    """A JSON object of as many of these members as fit, in their order."""
+    """Returns a JSON object of as many of these members as fit, in their order."""
     size, kept = sum(len(member) + len(", ") for member in members), dict(enumerate(members))
     for index in sorted(kept, key=lambda index: -len(members[index])):
         if size <= room:
@@ -241,7 +232,7 @@ def _object_of(members: list[bytes], room: float) -> bytes:
 
 
 def _jsonable(value: object) -> object:
-    """What JSON has no form for, as a key or as a value, becomes text."""
+    """Turns each key and value that JSON cannot hold into text."""
     if isinstance(value, dict):
         return {str(name): _jsonable(inner) for name, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -251,5 +242,5 @@ def _jsonable(value: object) -> object:
 
 
 def _encoded(text: str) -> bytes:
-    """In UTF-8 whatever the locale, which might lack some of its characters."""
+    """Encodes as UTF-8 whatever the locale, which might lack some of the characters."""
     return text.replace("\0", "").encode(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""Calls a plain or an async function, within its timeout."""
+"""Calls a plain or an async function for each message: `function`."""
 
 import inspect
 import signal
@@ -52,7 +52,7 @@ class FunctionHandler(Handler):
                 raise error
             return result
         finally:
-            if attempt.interruption:  # or they would run on beside the retry
+            if attempt.interruption:  # or its processes would run on beside the retry
                 self._descendants.kill(attempt)
 
     def encode_reply(self, result: object, request_type: str | None) -> Reply:
@@ -81,7 +81,7 @@ class FunctionHandler(Handler):
 async def _awaited(
     result: Awaitable[object], attempt: Attempt, descendants: Descendants
 ) -> _Result:
-    """The error is returned, because SystemExit in a task would end the whole loop."""
+    """Returns the result or the error, because SystemExit in a task would end the whole loop."""
     import asyncio
 
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
@@ -104,7 +104,7 @@ async def _awaited(
 
 
 def _event_loop(is_shared: bool) -> Callable[[Coroutine[Any, Any, _Result]], _Result]:
-    """One loop for all messages, so that the application can keep its connections."""
+    """Returns a runner of coroutines. All share a loop, so that they can share connections."""
     import asyncio
 
     loop = asyncio.new_event_loop()

@@ -1,1 +1,1 @@
-"""What a worker does for a message that is a job, or that is under a limit."""
+"""The middleware that records jobs and applies limits. It is imported only when needed."""

@@ -7,14 +7,7 @@ from functools import partial
 
 from amqpmgr.brokers.base import AnyDelivery
 from amqpmgr.jobs.enqueuer import new_id
-from amqpmgr.jobs.model import (
-    REVOKED,
-    STARTED,
-    SUCCESS,
-    Job,
-    StoredMessage,
-    preview,
-)
+from amqpmgr.jobs.model import REVOKED, STARTED, SUCCESS, Job, StoredMessage, preview
 from amqpmgr.jobs.repository import Fields, JobRepository, Start
 from amqpmgr.jobs.task_message import arguments_text
 from amqpmgr.message.message import alias_of
@@ -35,11 +28,11 @@ class JobClaim:
         self._message.headers = dict(delivery.message.headers)
         self._task = task
         self._alias: str | None = None
-        self._is_new = False  # it has most likely no record yet
+        self._is_new = False  # the job most likely has no record yet
         self.job_id = delivery.job_id or (task[1] if task else self._find_job_id())
 
     def drop_reason(self) -> str | None:
-        """Why it will never run. It saves such a message from waiting under a limit."""
+        """Returns why the job will never run, so that it need not wait under a limit first."""
         job = None if self._is_new else self._repository.get(self.job_id)
         return self._drop_reason(job) if job else None
 
@@ -70,7 +63,7 @@ class JobClaim:
             elif drop_reason := self._drop_reason(job):
                 run.job_id = None
                 return drop_reason
-            elif self._alias and job.state == SUCCESS:  # that may have been a twin
+            elif self._alias and job.state == SUCCESS:  # that may have been an identical message
                 self.job_id = new_id()
             elif job.state == STARTED:  # its worker has lost the broker, or may have died
                 wait(_POLL)
@@ -89,7 +82,7 @@ class JobClaim:
         return "it has already succeeded" if job.state == SUCCESS and is_same and is_here else None
 
     def _find_job_id(self) -> str:
-        """The id for a message that carries none. A likeness never keeps it from running."""
+        """Returns the id for a message that has none. A match by alias never drops a message."""
         message, put_at = self._message, self._delivery.put_at
         self._alias = alias_of(message.message_id, message.queue, message.body)
         job = self._repository.find(self._alias) if put_at or message.redelivered else None

@@ -1,4 +1,4 @@
-"""Keeps this process's leases alive, and ends a job before its place can go to another."""
+"""Renews this process's leases, and ends a job before its slot can go to another worker."""
 
 import faulthandler
 import itertools
@@ -14,12 +14,19 @@ from amqpmgr.util.errors import ServerError
 from amqpmgr.worker.pipeline import Attempt
 from amqpmgr.worker.runtime import start_thread
 
+# Fractions of the lease, counted from its last renewal.
+_RENEW_AT, _INTERRUPT_AT, _EXIT_AT = 0.15, 0.6, 0.9
+_INTERVAL = 0.4
+_UNLIMITED = 10**9
+
 
 class JobRun:
+    """One attempt at a job: the record that it must finish, and the slots that it holds."""
+
     def __init__(self, attempt: Attempt, token: str, repository: JobRepository) -> None:
         self.attempt = attempt
         self.token = token
-        self.job_id: str | None = None  # set before its record is written, as a reply may be lost
+        self.job_id: str | None = None  # set first, as the store's answer may be lost
         self.record: Callable[[], Fields] | None = None  # in case the store loses the first one
         self.slots: dict[str, int] = {}  # the leases that it has asked for, each with its limit
         self.renewed_at = 0.0
@@ -53,17 +60,10 @@ class JobRun:
 
     def _write(self) -> None:
         if self.job_id and not self._is_recorded:
-            outcome, record = (
-                (self._outcome, self.record) if self._outcome else (given_back(), None)
-            )
+            outcome = self._outcome or given_back()
+            record = self.record if self._outcome else None
             self._outcome = self._repository.finish(self.job_id, self.token, outcome, record)
             self._is_recorded = True
-
-
-# As shares of the lease, from its last renewal.
-_RENEW_AT, _INTERRUPT_AT, _EXIT_AT = 0.15, 0.6, 0.9
-_INTERVAL = 0.4
-_UNLIMITED = 10**9
 
 
 class LeaseManager:
@@ -92,7 +92,7 @@ class LeaseManager:
             self._process_renewed_at = now
 
     def take_slot(self, run: JobRun, name: str, limit: int) -> int:
-        """Returns how many are then taken, or 0 if there is none."""
+        """Returns how many slots are then taken, or 0 if none was free."""
         with self._lock:
             now, was_first = time.monotonic(), run.slots.keys() <= {name}
             run.slots[name] = limit
@@ -108,7 +108,7 @@ class LeaseManager:
             self._set_exit_timer()
 
     def end(self, run: JobRun) -> None:
-        """Its handler has returned."""
+        """Stops the exit timer for a run whose handler has ended."""
         run.is_running = False
         if run.slots:
             self._set_exit_timer()
@@ -140,9 +140,8 @@ class LeaseManager:
     def _renew(self, run: JobRun) -> None:
         with self._lock:
             now, store = time.monotonic(), self._repository.store
-            if not run.slots or now - run.renewed_at < self._seconds * _RENEW_AT:
-                return
-            if run.attempt not in self._runs:
+            is_due = now - run.renewed_at >= self._seconds * _RENEW_AT
+            if not run.slots or not is_due or run.attempt not in self._runs:
                 return
             slots = run.slots.items()
             if all(store.hold(name, run.token, self._seconds, limit) for name, limit in slots):
@@ -152,6 +151,7 @@ class LeaseManager:
         self._set_exit_timer()
 
     def _check_records(self) -> None:
+        """Interrupts terminated jobs, and reclaims those that were wrongly taken for orphans."""
         running = {
             run.job_id: run for run in list(self._runs.values()) if run.job_id and run.is_running
         }
@@ -163,7 +163,7 @@ class LeaseManager:
                 self._repository.reclaim(job)
 
     def _set_exit_timer(self) -> None:
-        """faulthandler's timer is the one that fires even while C code keeps the GIL."""
+        """Ends the process before a slot expires. faulthandler's timer does not need the GIL."""
         with self._exit_timer_lock:
             limited = [run for run in list(self._runs.values()) if run.is_running and run.slots]
             for run in limited:

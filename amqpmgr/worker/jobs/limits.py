@@ -1,4 +1,4 @@
-"""Waits for a place under `max_concurrent`, and for a turn under `rate_limit`."""
+"""Waits for a slot under `max_concurrent`, and reserves a start under `rate_limit`."""
 
 import random
 import time
@@ -13,7 +13,7 @@ _FIRST_POLL, _LONGEST_POLL = 0.005, 0.1
 _YIELD_AFTER = 2.0
 _MAX_RESERVATION = 2.0
 _TASK_WAIT = 0.25  # how long a task waits in a worker that has others to run
-_SKIP_WAIT_FOR = 2.0
+_SKIP_WAIT_FOR = 2.0  # after such a wait has failed
 _SHORTEST_DELAY, _LONGEST_DELAY = 1.0, 600.0
 _FOREVER = float("inf")
 
@@ -32,7 +32,7 @@ class Limit(NamedTuple):
 
     @property
     def rate(self) -> str:
-        """Names its turns, so that a new rate does not wait out a turn of the old one."""
+        """The key of its reservations, so that a new rate does not wait for an old rate's."""
         return f"{self.name} every {self.interval:g}"
 
 
@@ -40,23 +40,22 @@ class Limiter:
     def __init__(self, store: JobStore, leases: LeaseManager) -> None:
         self._store = store
         self._leases = leases
-        self._full_since: float | None = None  # of this worker's run of taking the last place
+        self._full_since: float | None = None  # since when it always takes the last slot
         self._refused_at: dict[str, float] = {}
 
     def acquire(self, run: JobRun, program: Limit | None, task: Limit | None, wait: Wait) -> float:
-        """Returns 0 if it may run, or how long it should wait in the broker.
+        """Returns 0 if the message may run, or how long it should wait in the broker.
 
-        Under its program's limit nothing else could run either, so it waits here, in order.
-        Turns come last, or the wait for a place would bunch the starts.
+        Under the program's limit no other message could run either, so it waits here, in order.
+        Reservations come last, or the wait for a slot would bunch the starts.
         """
         if program and program.slots:
             self._yield_slot(wait)
             is_full = self._await_slot(run, program, _FOREVER, wait) == program.slots
             self._full_since = (self._full_since or time.monotonic()) if is_full else None
         if task and task.slots:
-            was_refused = (
-                time.monotonic() - self._refused_at.get(task.name, -_FOREVER) < _SKIP_WAIT_FOR
-            )
+            refused_at = self._refused_at.get(task.name, -_FOREVER)
+            was_refused = time.monotonic() - refused_at < _SKIP_WAIT_FOR
             if not self._await_slot(run, task, 0 if was_refused else _TASK_WAIT, wait):
                 if not was_refused:
                     self._refused_at[task.name] = time.monotonic()
@@ -73,7 +72,7 @@ class Limiter:
         return 0
 
     def _yield_slot(self, wait: Wait) -> None:
-        """A worker that frees a place is always first to ask again, and would starve the rest."""
+        """Pauses now and then. The worker that frees a slot asks first, and would starve others."""
         if self._full_since and time.monotonic() - self._full_since > _YIELD_AFTER:
             self._full_since = None
             wait(_LONGEST_POLL)
@@ -88,6 +87,6 @@ class Limiter:
         return taken
 
     def _staggered_delay(self, limit: Limit, spacing: float, at_least: float) -> float:
-        """Those that wait come back spaced out, however many they are."""
+        """Returns a delay that brings postponed tasks back spaced out, however many they are."""
         ahead = self._store.reserve(f"line of {limit.rate}", spacing, _LONGEST_DELAY)
         return min(max(ahead, at_least, _SHORTEST_DELAY), _LONGEST_DELAY)

@@ -77,6 +77,7 @@ class JobMiddleware:
         return None
 
     def _task_of(self, attempt: Attempt) -> tuple[str, str] | None:
+        """Returns a task's name and id, and adapts the attempt to Celery's protocol."""
         if not self._app:
             return None
         message = attempt.delivery.message
