@@ -29,6 +29,7 @@ from amqpmgr.worker.pipeline import Attempt, Middleware, Next, Outcome
 from amqpmgr.worker.processor import Processor
 from amqpmgr.worker.runtime import StopFlag, stop_on
 from amqpmgr.worker.settings import WorkerSettings, read_settings
+from amqpmgr.worker.snapshot import take_snapshot
 from amqpmgr.worker.worker import Worker
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="only load it, and list its tasks")
     parser.add_argument("--preload", type=int, metavar="SOCKET", help="fork workers on request")
     options = parser.parse_args()
+    take_snapshot()
     program = read_settings().program
     try:
         handler: Handler

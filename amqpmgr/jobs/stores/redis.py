@@ -1,9 +1,9 @@
 """The job store in Redis, for several machines. Its layout is in redis.lua."""
 
 import json
+import pkgutil
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from importlib.resources import files
 from typing import Any
 
 import redis
@@ -16,7 +16,8 @@ from amqpmgr.transports.redis_client import RedisConnection, explained, redis_cl
 
 _TIMEOUT = 3.0
 _GROUPS_AT_ONCE = 20
-_SCRIPT = files(__package__).joinpath("redis.lua").read_text()
+# Unlike importlib.resources, pkgutil can read from a worker's snapshot of the package.
+_SCRIPT = pkgutil.get_data(__package__, "redis.lua") or b""
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
