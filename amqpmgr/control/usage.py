@@ -10,14 +10,14 @@ _INTERVAL = 2.0
 _PROCESSES_PER_SECOND = 100  # with more than that, each is read less often
 
 
-class Usage(NamedTuple):
+class ProcessLoad(NamedTuple):
     cpu: int | None  # in percent of a core; known from the second reading on
     memory: int
 
 
 class UsageMeter:
     def __init__(self) -> None:
-        self._samples: dict[int, tuple[float, float, Usage]] = {}  # when, CPU seconds, usage
+        self._samples: dict[int, tuple[float, float, ProcessLoad]] = {}  # when, CPU seconds, usage
 
     def add_to(self, processes: list[dict[str, Any]]) -> None:
         usages = self._read([process["pid"] for process in processes if process["pid"]])
@@ -25,7 +25,7 @@ class UsageMeter:
             usage = usages.get(process["pid"])
             process["cpu"], process["memory"] = usage or (None, None)
 
-    def _read(self, pids: Collection[int]) -> dict[int, Usage]:
+    def _read(self, pids: Collection[int]) -> dict[int, ProcessLoad]:
         now, interval = time.monotonic(), max(_INTERVAL, len(pids) / _PROCESSES_PER_SECOND)
         samples = {}
         for pid in pids:
@@ -35,6 +35,6 @@ class UsageMeter:
                 continue
             seconds, memory = procfs.usage(pid)
             cpu = round(max(seconds - last[1], 0) / (now - last[0]) * 100) if last else None
-            samples[pid] = now, seconds, Usage(cpu, memory >> 20 << 20)
+            samples[pid] = now, seconds, ProcessLoad(cpu, memory >> 20 << 20)
         self._samples = samples
         return {pid: usage for pid, (_, _, usage) in samples.items()}

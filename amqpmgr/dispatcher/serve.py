@@ -1,6 +1,7 @@
 """Runs a dispatcher in this process, from its first start to its exit."""
 
 import asyncio
+import ctypes
 import logging
 import os
 import signal
@@ -17,6 +18,7 @@ from amqpmgr.dispatcher.service import Services
 from amqpmgr.dispatcher.supervisor.table import Table
 
 FIRST_STARTS_TIMEOUT = 30.0
+_M_MMAP_THRESHOLD = -3  # from malloc.h
 
 Announce = Callable[[dict[str, Any]], None]
 
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 def serve(config: Config, announce: Announce | None = None) -> int:
     """Runs until shutdown, and returns the exit code. `announce` gets the result of the start."""
     _reset_inherited_signals()
+    _free_large_buffers_at_once()
     return asyncio.run(_serve(config, announce))
 
 
@@ -54,6 +57,12 @@ async def _serve(config: Config, announce: Announce | None) -> int:
         _notify_systemd("STOPPING=1")
         await dispatcher.stop()
     return dispatcher.exit_code
+
+
+def _free_large_buffers_at_once() -> None:
+    """Keeps glibc from holding on to the memory of a large message, once for each thread."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 1024 * 1024)
 
 
 def _reset_inherited_signals() -> None:
