@@ -8,6 +8,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from amqpmgr.control.protocol import State
+from amqpmgr.dispatcher.spawn.child import ExitInfo
 from amqpmgr.dispatcher.supervisor.backoff import MAX_DELAY
 from amqpmgr.dispatcher.supervisor.process import health
 from amqpmgr.dispatcher.supervisor.table import has_stopped
@@ -239,9 +241,53 @@ def test_nothing_happens_to_a_child_that_is_left_running(drive):
     driver = drive()
     driver.start()
     driver.stop()
+    child = driver.process.child
     driver.process.leave_running()
     driver.wait(60)
-    assert driver.process.child.signals == [SIGTERM]
+    child.exit(0)
+    assert (child.signals, driver.events) == ([SIGTERM], ["started", "stopping"])
+
+
+@pytest.mark.parametrize(
+    ("state", "status", "expected"),
+    [(State.EXITED, 0, "ok"), (State.EXITED, 1, "crashing"), (State.FATAL, 0, "crashing")],
+)
+def test_a_restored_exit_is_as_healthy_as_it_was_until_it_is_stopped(
+    drive, state, status, expected
+):
+    driver = drive()
+    driver.process.wanted = True
+    driver.process.restore_exit(state, ExitInfo(status, 0))
+    assert (driver.process.state, health(driver.process)[0]) == (state, expected)
+    driver.stop()
+    assert health(driver.process) == ("ok", None)
+
+
+@pytest.mark.parametrize(
+    ("stats", "expected"),
+    [
+        ('{"subscribed": true}', ("ok", None)),
+        ('{"subscribed": false, "trouble": "no broker"}', ("disconnected", "no broker")),
+        ('{"held": "a full disk"}', ("held", "a full disk")),
+    ],
+)
+def test_only_a_live_child_is_judged_by_its_reports(drive, stats, expected):
+    driver = drive()
+    driver.start()
+    driver.say(f"ready {stats}")
+    assert health(driver.process) == expected
+    assert (driver.process.has_reported_ready, driver.process.has_reported_work) == (True, False)
+    driver.stop()
+    assert health(driver.process) == ("ok", None)
+
+
+def test_a_drain_forgets_the_crashes_of_earlier_children(drive):
+    driver = drive()
+    for event in ("start", "crash", "1s"):
+        EVENTS[event](driver)
+    assert health(driver.process)[0] == "crashing"
+    driver.drain()
+    assert health(driver.process) == ("ok", None)
 
 
 class AnyHistory(RuleBasedStateMachine):
@@ -257,8 +303,16 @@ class AnyHistory(RuleBasedStateMachine):
         self.driver = Driver(f"autorestart = {autorestart}\nstartretries = {retries}").__enter__()
         self.process = self.driver.process
         self.never_gives_up = (autorestart, retries) == ("true", "unlimited")
-        self.is_wanted = False
+        self.driver.table.process_observers.append(self.observe)
         self.start()
+
+    def snapshot(self):
+        process = self.process
+        flags = process.wanted, process.is_proven, process.liveness.was_subscribed
+        return process.state, process.pid, *flags
+
+    def observe(self, _process):
+        self.observed = self.snapshot()
 
     def teardown(self):
         if self.driver:
@@ -289,7 +343,7 @@ class AnyHistory(RuleBasedStateMachine):
         self.process.child.exit(status)
 
     @precondition(lambda self: self.process.child)
-    @rule(event=st.sampled_from(["ready", "busy", "stats"]))
+    @rule(event=st.sampled_from(["ready", "busy", 'stats {"subscribed": true}']))
     def report(self, event):
         self.driver.report(self.process, event)
 
@@ -312,9 +366,14 @@ class AnyHistory(RuleBasedStateMachine):
         assert self.driver.loop.timers == []
 
     @invariant()
+    def observers_such_as_the_journal_miss_no_change(self):
+        assert self.observed == self.snapshot()
+
+    @invariant()
     def only_its_own_child_is_alive(self):
         alive = [child for child in self.driver.spawner.children if child.is_alive]
         assert alive == ([self.process.child] if self.process.child else [])
+        assert self.process.pid == (alive[0].record.pid if alive else None)
 
     @invariant()
     def the_state_fits_the_child_and_the_last_command(self):
@@ -327,4 +386,4 @@ class AnyHistory(RuleBasedStateMachine):
 
 
 TestAnyHistory = AnyHistory.TestCase
-TestAnyHistory.settings = settings(max_examples=40, stateful_step_count=30, derandomize=True)
+TestAnyHistory.settings = settings(max_examples=80, stateful_step_count=30, derandomize=True)
