@@ -13,7 +13,8 @@ from tests.support.console import Console
 from tests.support.hostile import NO_STATISTICS, PROGRAMS
 from tests.support.waiting import wait_for
 
-RUNS = "def handle(m): print('ran', m.body.decode(), m.attempt)"
+# One write, or the lines of two threads could interleave.
+RUNS = r"def handle(m): print(f'ran {m.body.decode()} {m.attempt}\n', end='')"
 FAILS_ONCE = f"{RUNS}; assert m.attempt > 1"
 
 
