@@ -83,3 +83,11 @@ def test_the_tutorial(mgr, broker, queue):
     assert run(steps[-1]).returncode == 0
     shipped = re.findall(r"shipped order (\d+)", mgr.log(f"{queue}:0") + mgr.log(f"{queue}:1"))
     assert sorted(map(int, shipped)) == [1, 2, *range(100, 301)]
+
+
+def test_the_architecture_names_files_that_exist():
+    named = re.findall(r"`([\w/]+\.(?:py|js|jsonl))`", (ROOT / "docs/architecture.md").read_text())
+    folders = (ROOT, ROOT / "amqpmgr", ROOT / "amqpmgr/brokers/rabbitmq")
+    missing = [name for name in named if not any((folder / name).exists() for folder in folders)]
+    assert len(named) > 20
+    assert missing == ["STATE_DIR/journal.jsonl"]

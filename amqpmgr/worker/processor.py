@@ -241,6 +241,8 @@ def _publish_failure(attempt: Attempt, outcome: _Failed, failure: Failure) -> st
             return f"so it runs again in {delay:.3g} s"
         except TooLargeError as error:  # any other refusal is no fault of this message
             log(f"cannot retry a message: {error}")
+            if attempt.recorder:
+                attempt.recorder.record_failure(failure, None)
     return f"so it is now in {consumer.dead_letter(delivery, failure)}"
 
 

@@ -41,6 +41,14 @@ def test_messages_from_anywhere_get_one_record_each(mgr, start_worker, broker, q
     assert ours in [job["id"] for job in jobs(mgr)]
 
 
+def test_a_job_with_no_room_for_a_retry_has_failed(mgr, start_worker, broker, queue):
+    start_worker(NAPPER, "record = yes")
+    broker.publish(queue, ["bad"], headers={"large": "x" * 130_500})
+    wait_for(lambda: broker.ready(f"{queue}.dead"))
+    assert "too large for a retry" in mgr.log("w:0")
+    assert states(mgr) == ["FAILURE"]
+
+
 def test_a_redelivered_message_keeps_its_record(mgr, start_worker, broker, queue):
     start_worker(NAPPER, "record = yes")
     broker.publish(queue, ["hold"])

@@ -42,6 +42,8 @@ class JobRun:
         self._write()
 
     def record_failure(self, failure: Failure, delay: float | None) -> bool:
+        if self._outcome and self._outcome["state"] == RETRY and delay is None:
+            self._outcome, self._is_recorded = None, False  # the retry could not be published
         if not self._outcome:
             is_revoked = isinstance(failure.error, Revoked)
             self._outcome = failed(failure, delay, is_revoked, self._seconds())
