@@ -8,7 +8,7 @@ from amqpmgr.control.commands import COMMANDS
 from amqpmgr.control.protocol import Json, Request
 from amqpmgr.control.server import Caller
 from amqpmgr.dispatcher.context import Context
-from amqpmgr.dispatcher.logs.own_logs import NOTICE
+from amqpmgr.dispatcher.logs.events import NOTICE
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.monitor.queue_state import traffic
 from amqpmgr.dispatcher.supervisor.table import Table

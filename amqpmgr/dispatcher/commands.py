@@ -20,13 +20,11 @@ from amqpmgr.dispatcher.cron.scheduler import Scheduler
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures
 from amqpmgr.dispatcher.deploy.reload import Reloader, ReloadScope
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
-from amqpmgr.dispatcher.logs.events import MAX_EVENTS
-from amqpmgr.dispatcher.logs.own_logs import NOTICE
+from amqpmgr.dispatcher.logs.events import MAX_EVENTS, NOTICE
 from amqpmgr.dispatcher.logs.tails import Tails
 from amqpmgr.dispatcher.status.describe import describe
 from amqpmgr.dispatcher.supervisor.process import Process
-from amqpmgr.dispatcher.supervisor.selection import Selection, choose
-from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
+from amqpmgr.dispatcher.supervisor.table import Selection, Table, choose, has_stopped
 from amqpmgr.util.errors import Error, UsageError, cause, suggest
 
 

@@ -31,8 +31,8 @@ from amqpmgr.dispatcher.fleet.state import FleetState
 from amqpmgr.dispatcher.instance import ControlSocket, Instance
 from amqpmgr.dispatcher.job_reaper import JobReaper
 from amqpmgr.dispatcher.journal import Journal
+from amqpmgr.dispatcher.logs.events import NOTICE, OwnLogs
 from amqpmgr.dispatcher.logs.log_files import Logs
-from amqpmgr.dispatcher.logs.own_logs import NOTICE, OwnLogs
 from amqpmgr.dispatcher.monitor.maintenance import BrokerMaintenance
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.report_listener import ReportListener
@@ -44,8 +44,7 @@ from amqpmgr.dispatcher.status.describe import Status
 from amqpmgr.dispatcher.supervisor.adoption import Adoption
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.process_file_sync import ProcessFileSync
-from amqpmgr.dispatcher.supervisor.selection import Selection
-from amqpmgr.dispatcher.supervisor.table import Supervision, Table, has_stopped
+from amqpmgr.dispatcher.supervisor.table import Selection, Supervision, Table, has_stopped
 from amqpmgr.dispatcher.web_process import WebProcess
 from amqpmgr.util.errors import Error
 

@@ -9,7 +9,7 @@ from amqpmgr import __version__
 from amqpmgr.config.program import Program
 from amqpmgr.dispatcher.status.problems import of_releases
 from amqpmgr.util.problems import ErrorCode, Problem, WarningCode, from_status, to_status
-from amqpmgr.web.problem_views import ProblemView, problem_views
+from amqpmgr.web.overview import ProblemView, problem_views
 
 PROBLEMS = [
     Problem(ErrorCode.BROKER_UNREACHABLE, "broker away", {"broker": "amqp"}, "amqpmgr check"),

@@ -1,4 +1,4 @@
-from amqpmgr.dispatcher.monitor.flow import Flow
+from amqpmgr.dispatcher.monitor.queue_state import Flow
 
 
 def test_the_trickle_before_a_burst_is_not_taken_for_what_the_consumers_can_do():

@@ -12,7 +12,7 @@ from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.fleet.nodes import Nodes
 from amqpmgr.dispatcher.monitor.alarm_probe import AlarmProbe
 from amqpmgr.dispatcher.monitor.maintenance import BrokerMaintenance
-from amqpmgr.dispatcher.monitor.management_snapshot import ManagementSnapshot
+from amqpmgr.dispatcher.monitor.management import ManagementSnapshot
 from amqpmgr.dispatcher.monitor.queue_figures import QueueFigures
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.monitor.queue_state import QueueState

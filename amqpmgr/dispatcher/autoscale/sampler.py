@@ -5,7 +5,7 @@ from math import ceil
 from typing import NamedTuple
 
 from amqpmgr.control.protocol import State
-from amqpmgr.dispatcher.monitor.management_snapshot import API_LAG
+from amqpmgr.dispatcher.monitor.management import API_LAG
 from amqpmgr.dispatcher.monitor.queue_state import QueueState
 from amqpmgr.dispatcher.supervisor.counters import ProgramCounters
 from amqpmgr.dispatcher.supervisor.pool import Pool

@@ -16,7 +16,7 @@ from amqpmgr.config.program import Program
 from amqpmgr.config.queue import dead_queue
 from amqpmgr.control import client
 from amqpmgr.control.status_text import span
-from amqpmgr.dispatcher.monitor.management_snapshot import policy_warnings_of
+from amqpmgr.dispatcher.monitor.management import policy_warnings_of
 from amqpmgr.dispatcher.status.problems import of_workers
 from amqpmgr.util.errors import Error
 

@@ -16,7 +16,7 @@ from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.cron.ticks import due_tick, next_tick
 from amqpmgr.dispatcher.fleet.state import FleetState
 from amqpmgr.dispatcher.journal import Journal, Saved
-from amqpmgr.dispatcher.logs.own_logs import NOTICE
+from amqpmgr.dispatcher.logs.events import NOTICE
 from amqpmgr.dispatcher.monitor.queue_watcher import Watchers
 from amqpmgr.dispatcher.service import Service
 from amqpmgr.util.digests import random_hex

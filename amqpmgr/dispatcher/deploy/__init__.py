@@ -4,7 +4,7 @@ A restart goes through these steps:
 
 1. The `restart` command passes the processes that its targets name to `restart.Restarter`.
 2. That takes each pool's lock, and splits the pool's processes into batches.
-3. A `batch.RestartBatch` starts a *candidate* beside each old *member* of the pool.
+3. A `restart.RestartBatch` starts a *candidate* beside each old *member* of the pool.
 4. `readiness` waits until each candidate has reported ready, or has lived for `startsecs`.
 5. If the old members were consuming, a check from `subscription` waits until the candidates are.
 6. If all succeed, they become members and the old ones drain. Otherwise the candidates are

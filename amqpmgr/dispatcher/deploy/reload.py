@@ -19,7 +19,7 @@ from amqpmgr.dispatcher.deploy.plan import (
 )
 from amqpmgr.dispatcher.deploy.readiness import await_starts, failures
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
-from amqpmgr.dispatcher.logs.own_logs import NOTICE
+from amqpmgr.dispatcher.logs.events import NOTICE
 from amqpmgr.dispatcher.monitor.queue_watcher import QueueDeclarer
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process

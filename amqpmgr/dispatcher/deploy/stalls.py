@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.deploy.restart import BackgroundRestarter
-from amqpmgr.dispatcher.monitor.management_snapshot import API_LAG
+from amqpmgr.dispatcher.monitor.management import API_LAG
 from amqpmgr.dispatcher.supervisor.liveness import Finding
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process

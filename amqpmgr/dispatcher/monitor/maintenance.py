@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from amqpmgr.dispatcher.context import Context
-from amqpmgr.dispatcher.monitor.management_poller import ManagementPoller
+from amqpmgr.dispatcher.monitor.management import ManagementPoller
 from amqpmgr.dispatcher.service import Service
 from amqpmgr.util.connection_thread import ConnectionThread
 from amqpmgr.util.problems import Problem

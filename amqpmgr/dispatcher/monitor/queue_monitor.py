@@ -16,7 +16,7 @@ from amqpmgr.control.protocol import State
 from amqpmgr.control.status_text import moment
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.fleet.state import FleetState
-from amqpmgr.dispatcher.monitor.management_poller import ManagementPoller
+from amqpmgr.dispatcher.monitor.management import ManagementPoller
 from amqpmgr.dispatcher.monitor.queue_state import QueueState
 from amqpmgr.dispatcher.monitor.queue_watcher import (
     QueueDeclarer,

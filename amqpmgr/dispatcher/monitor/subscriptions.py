@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import cache
 
 from amqpmgr.config.model import Config
-from amqpmgr.dispatcher.monitor.management_poller import ManagementPoller
-from amqpmgr.dispatcher.monitor.management_snapshot import ManagementSnapshot
+from amqpmgr.dispatcher.monitor.management import ManagementPoller, ManagementSnapshot
 from amqpmgr.dispatcher.monitor.queue_state import QueueState
 from amqpmgr.dispatcher.spawn.child import Child
 from amqpmgr.dispatcher.supervisor.process import Process

@@ -17,8 +17,7 @@ from amqpmgr.dispatcher.service import Services
 from amqpmgr.dispatcher.status import problems as find
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process, health
-from amqpmgr.dispatcher.supervisor.selection import Selection
-from amqpmgr.dispatcher.supervisor.table import Table
+from amqpmgr.dispatcher.supervisor.table import Selection, Table
 from amqpmgr.util.problems import to_status
 
 

@@ -13,7 +13,7 @@ from amqpmgr.config.program import Program, Queues
 from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.instance import Instance
-from amqpmgr.dispatcher.logs.own_logs import NOTICE
+from amqpmgr.dispatcher.logs.events import NOTICE
 from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process

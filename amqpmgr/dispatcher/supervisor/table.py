@@ -10,11 +10,14 @@ import itertools
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from amqpmgr.comm.router import ReportRouter
 from amqpmgr.config.kinds import MAX_PROCESSES
 from amqpmgr.config.launch import Launch
+from amqpmgr.config.model import Config
 from amqpmgr.config.program import Program, Queues
+from amqpmgr.control.targets import Targetable, select
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.spawn.child import Child
@@ -283,3 +286,30 @@ def keeping_order(process: Process) -> tuple[bool, bool, int]:
 def has_stopped(process: Process) -> bool | None:
     """An outcome for `Process.until`. A later `start` ends the wait too."""
     return True if not process.child or process.is_live else None
+
+
+class Selection(NamedTuple):
+    processes: list[Process]
+    empty_pools: list[Pool]
+    is_everything: bool
+
+
+class _EmptyPool(NamedTuple):
+    """Lets a target match a pool with no process, by its group, program or queues."""
+
+    pool: Pool
+    program: Program
+    queues: Queues
+    name: str = ""
+    pid: None = None
+
+
+def choose(config: Config, table: Table, targets: list[str]) -> Selection:
+    empty_pools = (_EmptyPool(p, p.program, p.queues) for p in table.all_pools() if not p.members)
+    candidates: list[Targetable] = [*table.listed(), *empty_pools]
+    chosen = select(targets, candidates, config.programs.values())
+    return Selection(
+        [found for found in chosen if isinstance(found, Process)],
+        [found.pool for found in chosen if isinstance(found, _EmptyPool)],
+        len(chosen) == len(candidates),
+    )

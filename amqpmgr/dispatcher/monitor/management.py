@@ -1,13 +1,24 @@
-"""Fetches what only the management API knows. The functions block, so run them in a thread."""
+"""Polls RabbitMQ's management API, and keeps its latest answers.
 
+The functions block, so the poller runs them in a thread.
+"""
+
+import asyncio
+import logging
+import time
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.servers import Amqp
-from amqpmgr.util.errors import ServerError
+from amqpmgr.dispatcher.context import Context
+from amqpmgr.dispatcher.spawn.child import Child
+from amqpmgr.dispatcher.supervisor.table import Table
+from amqpmgr.util.errors import Error, NoStatisticsError, ServerError
+from amqpmgr.util.threads import in_thread
 
 if TYPE_CHECKING:
     from amqpmgr.brokers.rabbitmq.management import Management
@@ -15,6 +26,9 @@ if TYPE_CHECKING:
 
 API_LAG = 10.0  # the API's figures are 4 to 9 s old
 
+_INTERVAL = 2.5
+_QUEUES_PER_SECOND = 70  # so with many queues, the API is polled less often
+_RETRY_DELAY = 10.0
 _QUEUE_COLUMNS = (
     "name",
     "messages_unacknowledged",
@@ -31,6 +45,8 @@ _CHANNEL_COLUMNS = (
     "message_stats.get_empty",
 )
 _CONSUMER_COLUMNS = ("queue.name", "channel_details.connection_name")
+
+log = logging.getLogger(__name__)
 
 
 class QueueStats(NamedTuple):
@@ -143,3 +159,52 @@ def _connection_stats(
         if pid := owners.get((consumer.get("channel_details") or {}).get("connection_name", "")):
             found[pid] = found[pid]._replace(queues=found[pid].queues | {consumer["queue"]["name"]})
     return dict(found)
+
+
+class ManagementPoller:
+    def __init__(self, context: Context, table: Table) -> None:
+        self._context = context
+        self._table = table
+        self.latest: ManagementSnapshot | None = None
+        self.facts: BrokerFacts | None = None
+        self.error: str | None = None
+        self._began_at = time.monotonic()
+
+    def snapshot_for(self, broker: str) -> ManagementSnapshot | None:
+        """Returns the latest snapshot, unless the API does not describe that broker."""
+        return self.latest if broker == "amqp" else None
+
+    def is_behind(self, child: Child) -> bool:
+        """Returns whether the child may be subscribed, although the API does not list it yet."""
+        is_working = bool(self._context.config.amqp.management_url) and not self.error
+        observed_for = min(child.uptime, time.monotonic() - self._began_at)
+        return is_working and observed_for < API_LAG + _INTERVAL
+
+    async def run(self) -> None:
+        while True:
+            commands = {
+                process.pid: process
+                for process in self._table.processes
+                if process.pid and process.queues and not process.program.is_worker
+            }
+            facts = None
+            try:
+                fetch = partial(fetch_facts, self._context.config.destinations)
+                self.facts = facts = await in_thread("management", fetch)
+                snapshot = partial(fetch_snapshot, self._context.config.amqp, list(commands))
+                self.latest, self.error = await in_thread("management", snapshot), None
+                pause = max(_INTERVAL, len(self.latest.queues) / _QUEUES_PER_SECOND)
+            except NoStatisticsError as error:  # only commands need them, since workers report
+                warning = f"{error}, so it cannot show which command has stalled"
+                self.latest, self.error, pause = None, warning if commands else None, _INTERVAL
+            except Error as error:
+                self.facts = facts
+                if not self.error:
+                    log.warning("%s", error)
+                self.latest, self.error, pause = None, str(error), _RETRY_DELAY
+            connections = self.latest.connections if self.latest else {}
+            for pid, process in commands.items():
+                if process.pid == pid and not process.has_reported_work:
+                    stats = connections.get(pid, ConnectionStats())
+                    process.liveness.note_work(stats.unacked > 0, stats.traffic, time.monotonic())
+            await asyncio.sleep(pause)
