@@ -3,8 +3,9 @@
 import asyncio
 import os
 import time
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 from amqpmgr.config import kinds
 from amqpmgr.config.formatting import effective_settings
@@ -22,35 +23,24 @@ from amqpmgr.dispatcher.deploy.reload import Reloader, ReloadScope
 from amqpmgr.dispatcher.deploy.restart import Restart, Restarter
 from amqpmgr.dispatcher.logs.events import MAX_EVENTS, NOTICE
 from amqpmgr.dispatcher.logs.tails import Tails
-from amqpmgr.dispatcher.status.describe import describe
+from amqpmgr.dispatcher.status.describe import Status, describe
 from amqpmgr.dispatcher.supervisor.process import Process
-from amqpmgr.dispatcher.supervisor.table import Selection, Table, choose, has_stopped
+from amqpmgr.dispatcher.supervisor.table import Table, has_stopped
 from amqpmgr.util.errors import Error, UsageError, cause, suggest
 
 
-class Node(Protocol):
-    """The parts of the dispatcher that the handlers use."""
-
-    context: Context
-    table: Table
-    reloader: Reloader
-    restarter: Restarter
-    admin_executor: AdminExecutor
-    scheduler: Scheduler
-
-    async def status(self, selection: Selection) -> Json: ...
-    async def programs(self) -> Json: ...
-    async def shut_down(self, by: str, keep_running: bool) -> None: ...
-
-
+@dataclass(eq=False)
 class Commands:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._context = node.context
-        self._table = node.table
-        self._admin_executor = node.admin_executor
-        self._meter = UsageMeter()
-        self.tails = Tails(node.context.redact)
+    _context: Context
+    _table: Table
+    _status_builder: Status
+    _reloader: Reloader
+    _restarter: Restarter
+    _admin_executor: AdminExecutor
+    _scheduler: Scheduler
+    _tails: Tails
+    _shut_down: Callable[[str, bool], Awaitable[None]]  # takes `by` and `keep_running`
+    _meter: UsageMeter = field(default_factory=UsageMeter)
 
     async def execute(self, request: Request, caller: Caller) -> Any:
         command = find_command(request.command)
@@ -62,14 +52,14 @@ class Commands:
 
     @handles("status")
     async def _status(self, caller: Caller, targets: list[str], usage: bool) -> Json:
-        status = await self._node.status(choose(self._context.config, self._table, targets))
+        status = await self._status_builder.of(self._table.select(targets))
         if usage:
             self._meter.add_to(status["processes"])
         return status
 
     @handles("programs")
     async def _programs(self, caller: Caller) -> Json:
-        return await self._node.programs()
+        return {"programs": self._status_builder.programs(self._context.config.programs)}
 
     @handles("settings")
     async def _settings(self, caller: Caller, program: str) -> Json:
@@ -88,7 +78,7 @@ class Commands:
 
     @handles("stop")
     async def _stop(self, caller: Caller, targets: list[str]) -> Json:
-        processes, empty_pools, _ = choose(self._context.config, self._table, targets)
+        processes, empty_pools, _ = self._table.select(targets)
         draining = [process for process in processes if process.is_retired]
         for pool in empty_pools:
             if pool.is_autoscaled:  # it would grow again, unless it has a stopped process
@@ -108,12 +98,12 @@ class Commands:
         due = [member for member in members if member.wanted or member.stopped_at < asked_at]
         if stopped := len(members) - len(due):
             restart.notes.append(f"{stopped} were stopped meanwhile, and stay so")
-        await self._node.restarter.run(due, restart)
+        await self._restarter.run(due, restart)
         return self._result(members, restart.errors, restart.notes)
 
     @handles("copy")
     async def _copy(self, caller: Caller, targets: list[str], each_pool: object) -> Json:
-        found, empty_pools, _ = choose(self._context.config, self._table, targets)
+        found, empty_pools, _ = self._table.select(targets)
         pools = {self._table.processes[member] for member in self._table.members(found)}
         pools.update(pool for pool in empty_pools if pool.bounds)
         if not pools or (len(pools) > 1 and each_pool is not True):
@@ -157,7 +147,8 @@ class Commands:
             number = kinds.checked_signal(signal[:40])
         except ValueError as error:
             raise UsageError(str(error)) from None
-        running = {process: process.child for process in self._select(targets) if process.child}
+        selected = self._table.select(targets).processes
+        running = {process: process.child for process in selected if process.child}
         if not running:
             raise Error(f"cannot signal {' '.join(targets)}: no process is running")
         self._log_command(f"signal {number.name}", targets, caller)
@@ -181,11 +172,11 @@ class Commands:
         scope = ReloadScope(only, remove, restart_all)
         if restart_all and (only or remove):
             raise UsageError("restart_all is for every program, so it takes no only or remove")
-        return await self._node.reloader.reload(caller, scope, dry_run)
+        return await self._reloader.reload(caller, scope, dry_run)
 
     @handles("logs")
     async def _logs(self, caller: Caller, targets: list[str]) -> Json:
-        processes, empty_pools, _ = choose(self._context.config, self._table, targets)
+        processes, empty_pools, _ = self._table.select(targets)
         specs = [(p.name, p.child.record.logs if p.child else p.launch.logs) for p in processes]
         for pool in empty_pools:  # what its last process wrote is still worth reading
             launch = self._table.newest_launch(pool, pool.program.first_index)
@@ -207,7 +198,7 @@ class Commands:
         else:
             logs = (await self._logs(caller, targets or []))["logs"]
             writers = [(log["name"], log["file"]) for log in logs]
-        return {"lines": await self.tails.read(writers, lines, follower)}
+        return {"lines": await self._tails.read(writers, lines, follower)}
 
     @handles("events")
     async def _events(self, caller: Caller, limit: int | None, after: int) -> Json:
@@ -216,23 +207,20 @@ class Commands:
 
     @handles("cron list")
     async def _cron_list(self, caller: Caller) -> Json:
-        return {"crons": await self._node.scheduler.described()}
+        return {"crons": await self._scheduler.described()}
 
     @handles("cron run")
     async def _cron_run(self, caller: Caller, name: str) -> Json:
-        return await self._node.scheduler.run_now(name, caller.name)
+        return await self._scheduler.run_now(name, caller.name)
 
     @handles("shutdown")
     async def _shutdown(self, caller: Caller, keep_running: bool) -> Json:
-        await self._node.shut_down(caller.name, keep_running)
+        await self._shut_down(caller.name, keep_running)
         left = sum(bool(process.child) for process in self._table.processes)
         return {"pid": os.getpid(), "left_running": left}
 
-    def _select(self, targets: list[str]) -> list[Process]:
-        return choose(self._context.config, self._table, targets).processes
-
     def _members(self, action: str, targets: list[str], caller: Caller) -> list[Process]:
-        members = self._table.members(self._select(targets))
+        members = self._table.members(self._table.select(targets).processes)
         self._log_command(action, targets, caller)
         return members
 

@@ -33,6 +33,7 @@ from amqpmgr.dispatcher.job_reaper import JobReaper
 from amqpmgr.dispatcher.journal import Journal
 from amqpmgr.dispatcher.logs.events import NOTICE, OwnLogs
 from amqpmgr.dispatcher.logs.log_files import Logs
+from amqpmgr.dispatcher.logs.tails import Tails
 from amqpmgr.dispatcher.monitor.maintenance import BrokerMaintenance
 from amqpmgr.dispatcher.monitor.queue_monitor import QueueMonitor
 from amqpmgr.dispatcher.report_listener import ReportListener
@@ -44,7 +45,7 @@ from amqpmgr.dispatcher.status.describe import Status
 from amqpmgr.dispatcher.supervisor.adoption import Adoption
 from amqpmgr.dispatcher.supervisor.process import Process
 from amqpmgr.dispatcher.supervisor.process_file_sync import ProcessFileSync
-from amqpmgr.dispatcher.supervisor.table import Selection, Supervision, Table, has_stopped
+from amqpmgr.dispatcher.supervisor.table import Supervision, Table, has_stopped
 from amqpmgr.dispatcher.web_process import WebProcess
 from amqpmgr.util.errors import Error
 
@@ -82,7 +83,7 @@ class Dispatcher:
         spawner = Spawner(state.fifos, environment, journal, logs, limit)
         table = self.table = Table(context, spawner, router)
         add(Supervision(table))
-        self._process_file = add(ProcessFileSync(context, table, instance))
+        process_file = add(ProcessFileSync(context, table, instance))
 
         # The policies, which decide what the table should hold
         self._membership = None
@@ -91,27 +92,30 @@ class Dispatcher:
         fleet = self._membership.fleet if self._membership else FleetState()
         nodes = self._membership.nodes if self._membership else None
         monitor = self._monitor = add(QueueMonitor(context, table, fleet))
-        self.restarter = Restarter(context, table, monitor)
-        self.reloader = Reloader(context, table, self.restarter, monitor.declarer)
-        background = BackgroundRestarter(context, table, self.restarter)
+        restarter = Restarter(context, table, monitor)
+        reloader = self.reloader = Reloader(context, table, restarter, monitor.declarer)
+        background = BackgroundRestarter(context, table, restarter)
         add(Recycler(context, table, background))
         stalls = StallDetector(context, table, background)
-        autoscaler = Autoscaler(context, table, self.restarter, fleet)
+        autoscaler = Autoscaler(context, table, restarter, fleet)
         maintenance = add(BrokerMaintenance(context, monitor.management, state.expiry_marker))
         conditions = add(Conditions(context, table, monitor, maintenance, nodes))
         alerts = self._alerts = add(Alerts(context, journal))
         add(ControlLoop(context, table, monitor, reports, stalls, autoscaler, conditions, alerts))
-        self.admin_executor = AdminExecutor(context, table, monitor)
-        self.scheduler = add(
-            Scheduler(context, self.admin_executor, monitor.watchers, journal, fleet)
-        )
-        add(JobReaper(context, table, self.admin_executor))
+        admin = AdminExecutor(context, table, monitor)
+        scheduler = add(Scheduler(context, admin, monitor.watchers, journal, fleet))
+        self._scheduler = scheduler
+        add(JobReaper(context, table, admin))
 
         # The ways in, which come last so that they stop first
-        self._status = Status(context, table, monitor, autoscaler, conditions, services)
-        self._commands = Commands(self)
-        add(self._commands.tails)
-        self.web = add(WebProcess(context, limit))
+        tails = add(Tails(context.redact))
+        web = self.web = add(WebProcess(context, limit))
+        status = Status(
+            context, table, monitor, autoscaler, conditions, alerts, process_file, web, services
+        )
+        self._commands = Commands(
+            context, table, status, reloader, restarter, admin, scheduler, tails, self.shut_down
+        )
         if self._membership:
             add(self._membership)
         add(ControlSocket(server, self._execute))
@@ -169,16 +173,6 @@ class Dispatcher:
         await self._services.stop()
         self.context.events.emit("daemon", "amqpmgr", "exiting", level=NOTICE)
 
-    async def status(self, selection: Selection) -> dict[str, Any]:
-        return await self._status.of(selection) | {
-            "alerts": self._alerts.firing,
-            "write_queue": self._process_file.describe_write_queue(),
-            "web": self.web.announcement().url,
-        }
-
-    async def programs(self) -> dict[str, Any]:
-        return {"programs": self._status.programs(self.context.config.programs)}
-
     def _restore(self) -> list[Process]:
         """Takes over what the last dispatcher saved, and returns the processes that have died."""
         context, journal = self.context, self._journal
@@ -189,7 +183,7 @@ class Dispatcher:
             context.events.emit("daemon", "amqpmgr", text, self._started_by, NOTICE)
             dead = adoption.restore(saved)
             self._alerts.restore(saved)
-            self.scheduler.restore(saved)
+            self._scheduler.restore(saved)
             journal.open()
         return dead
 

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import time
-from contextlib import suppress
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
 from functools import partial
 
 from aiohttp import web
@@ -17,11 +18,11 @@ from amqpmgr.control.protocol import Json, encode, failure
 from amqpmgr.util.errors import Error, UsageError
 from amqpmgr.web.guard import USER, has_session_ended, requester
 from amqpmgr.web.history import SPANS
-from amqpmgr.web.live import stream
 from amqpmgr.web.logs import LogView
 from amqpmgr.web.site import SITE, daemon_for, live_for
 
 _PROGRESS_TYPE = "application/x-ndjson"
+_SEND_TIMEOUT = 30.0
 
 routes = web.RouteTableDef()
 
@@ -91,14 +92,13 @@ async def logs(request: web.Request) -> web.StreamResponse:
     view = LogView(request.app[SITE], daemon_for(request), target, own, count)
     lines = await view.last_lines()
     if "follow" in request.query:
-        return await stream(request, view.events(lines), has_session_ended)
+        return await _stream(request, view.events(lines))
     return web.json_response({"lines": lines})
 
 
 @routes.get("/api/live")
 async def live(request: web.Request) -> web.StreamResponse:
-    events = live_for(request).events("pieces" in request.query)
-    return await stream(request, events, has_session_ended)
+    return await _stream(request, live_for(request).events("pieces" in request.query))
 
 
 @routes.post("/api/daemon/start")
@@ -190,6 +190,20 @@ _add_command_routes()
 async def _relay(request: web.Request, command: str, **arguments: object) -> web.Response:
     result = await daemon_for(request).query(command, **arguments, **_destination(request))
     return web.json_response(result)
+
+
+async def _stream(request: web.Request, events: AsyncGenerator[bytes]) -> web.StreamResponse:
+    # X-Accel-Buffering stops nginx from holding the events back.
+    headers = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}
+    response = web.StreamResponse(headers=headers)
+    await response.prepare(request)
+    await response.write(b"retry: 500\n\n")
+    async with aclosing(events):
+        async for data in events:
+            if has_session_ended(request):
+                break
+            await asyncio.wait_for(response.write(data), _SEND_TIMEOUT)
+    return response
 
 
 def _destination(request: web.Request) -> Json:

@@ -68,9 +68,8 @@ async def add_headers(_request: web.Request, response: web.StreamResponse) -> No
 
 def has_session_ended(request: web.Request) -> bool:
     """Returns whether a stream has outlasted the session that opened it."""
-    return SESSION in request and not request.app[SITE].credentials.kind_of_session(
-        request[SESSION]
-    )
+    credentials = request.app[SITE].credentials
+    return SESSION in request and not credentials.kind_of_session(request[SESSION])
 
 
 def requester(request: web.Request) -> str:

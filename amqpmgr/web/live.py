@@ -4,11 +4,8 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator
 from typing import Any
-
-from aiohttp import web
 
 from amqpmgr.control.usage import UsageMeter
 from amqpmgr.util.errors import Error
@@ -17,7 +14,6 @@ from amqpmgr.web.overview import OverviewRenderer, RenderedOverview
 
 INTERVAL = 0.5
 _MAX_UNREAD = 20  # a page this far behind is disconnected, and starts afresh
-_SEND_TIMEOUT = 30.0
 _EMPTY = RenderedOverview({}, {})
 
 log = logging.getLogger(__name__)
@@ -25,22 +21,6 @@ log = logging.getLogger(__name__)
 
 def encode_event(**fields: object) -> bytes:
     return b"data: %s\n\n" % json.dumps(fields, separators=(",", ":")).encode()
-
-
-async def stream(
-    request: web.Request, events: AsyncGenerator[bytes], must_end: Callable[[web.Request], bool]
-) -> web.StreamResponse:
-    # X-Accel-Buffering stops nginx from holding the events back.
-    headers = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}
-    response = web.StreamResponse(headers=headers)
-    await response.prepare(request)
-    await response.write(b"retry: 500\n\n")
-    async with aclosing(events):
-        async for data in events:
-            if must_end(request):
-                break
-            await asyncio.wait_for(response.write(data), _SEND_TIMEOUT)
-    return response
 
 
 class LiveFeed:

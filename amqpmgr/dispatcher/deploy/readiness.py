@@ -2,18 +2,11 @@
 
 import asyncio
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from amqpmgr.control.protocol import State, printable
 from amqpmgr.dispatcher.supervisor.process import Process
 
-
-class StartResult(NamedTuple):
-    name: str
-    error: str  # empty if the process started well
-
-
-StartResults = asyncio.Future[list[StartResult]]
+StartErrors = dict[Process, str]  # the error is empty if the process started well
 
 
 def _start_error(process: Process) -> str | None:
@@ -39,13 +32,13 @@ def with_last_lines(process: Process, text: str) -> str:
     return "\n".join((text, *(f"  | {line}" for line in lines)))
 
 
-def await_starts(processes: Iterable[Process]) -> StartResults:
+def await_starts(processes: Iterable[Process]) -> asyncio.Future[StartErrors]:
     """Returns a future for the result of each start. Call it right after starting them."""
     errors = {process: process.until(_start_error) for process in processes}
     return asyncio.create_task(_with_timeouts(errors))
 
 
-async def _with_timeouts(errors: dict[Process, "asyncio.Future[str]"]) -> list[StartResult]:
+async def _with_timeouts(errors: dict[Process, "asyncio.Future[str]"]) -> StartErrors:
     # One task serves all, since a task for each would cost more than a thousand spawns do.
     for process, error in errors.items():
         limit = process.program.min_uptime + process.program.ready_timeout
@@ -57,16 +50,16 @@ async def _with_timeouts(errors: dict[Process, "asyncio.Future[str]"]) -> list[S
                 error.set_result(with_last_lines(process, text))
             else:
                 await asyncio.wait([error], timeout=limit - uptime)
-    return [StartResult(process.name, error.result()) for process, error in errors.items()]
+    return {process: error.result() for process, error in errors.items()}
 
 
-def failures(action: str, results: Iterable[StartResult]) -> list[str]:
+def failures(action: str, errors: StartErrors) -> list[str]:
     """Returns one message for each program and cause, so that no traceback is repeated."""
     by_cause: dict[tuple[str, str], tuple[str, list[str]]] = {}
-    for name, error in results:
+    for process, error in errors.items():
         if error:
-            key = name.partition(":")[0], error.partition("\n")[0]
-            by_cause.setdefault(key, (error, []))[1].append(name)
+            key = process.name.partition(":")[0], error.partition("\n")[0]
+            by_cause.setdefault(key, (error, []))[1].append(process.name)
     return [f"cannot {action} {abbreviate(names)}: {text}" for text, names in by_cause.values()]
 
 

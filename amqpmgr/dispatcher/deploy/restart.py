@@ -12,8 +12,7 @@ from weakref import WeakValueDictionary
 from amqpmgr.control.protocol import State
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.deploy.readiness import (
-    StartResult,
-    StartResults,
+    StartErrors,
     abbreviate,
     await_starts,
     failures,
@@ -44,7 +43,7 @@ class RestartBatch:
         self._check = check
         self._by = by
         self._should_consume = bool(pool.queues) and pool.program.ready in (None, "consuming")
-        self.results: list[StartResult] = []
+        self.errors: StartErrors = {}
         self.draining: list[Process] = []  # the old ones, or after a failure the new ones
         self.is_verified = True  # False if only their uptime shows that the new ones work
 
@@ -61,14 +60,14 @@ class RestartBatch:
         has_subscribed = must_subscribe and await self._subscribe_in_time(new, starts)
         # `stop` overrides a restart, so a process that is no longer wanted has not failed.
         errors = {
-            process: start.error or _exit_error(process, may_exit)
-            for process, start in zip(new, await starts, strict=True)
+            process: error or _exit_error(process, may_exit)
+            for process, error in (await starts).items()
             if process.wanted
         }
         are_running = not any(errors.values()) and not any(p.exit_info for p in errors)
         if must_subscribe and not has_subscribed and are_running:
             errors = {process: _subscription_error(process) for process in errors}
-        self.results = [StartResult(process.name, error) for process, error in errors.items()]
+        self.errors = errors
         if self._should_consume and not (has_subscribed and check.is_conclusive):
             self.is_verified = all(process.has_reported_ready for process in errors)
         if self._program.overlap and any(errors.values()):
@@ -93,7 +92,7 @@ class RestartBatch:
             candidate.start(self._by)
         return candidates
 
-    async def _subscribe_in_time(self, new: list[Process], starts: StartResults) -> bool:
+    async def _subscribe_in_time(self, new: list[Process], starts: Awaitable[StartErrors]) -> bool:
         """Returns whether all subscribe within `ready_timeout`, or False as soon as one exits."""
 
         async def subscribe() -> None:
@@ -104,7 +103,7 @@ class RestartBatch:
         subscribed = asyncio.create_task(subscribe())
         waits: list[asyncio.Future[Any]] = [subscribed, *(p.until(_has_exited) for p in new)]
         try:
-            if not any(start.error for start in await starts):
+            if not any((await starts).values()):
                 limit = self._program.ready_timeout
                 await asyncio.wait(waits, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
             return subscribed.done()
@@ -171,7 +170,7 @@ class Restarter:
         return self._finish(by_pool, await_starts(idle), restart)
 
     async def _finish(
-        self, by_pool: dict[Pool, list[int]], starts: StartResults, restart: Restart
+        self, by_pool: dict[Pool, list[int]], starts: Awaitable[StartErrors], restart: Restart
     ) -> None:
         await asyncio.gather(*(self._restart_pool(*item, restart) for item in by_pool.items()))
         restart.errors += failures("start", await starts)
@@ -193,12 +192,12 @@ class Restarter:
                 await batch.run(lineages[first : first + size], restart.is_needed)
                 restart.draining += batch.draining
                 is_verified &= batch.is_verified
-                if errors := failures("restart", batch.results):
+                if errors := failures("restart", batch.errors):
                     live = sum(member.is_live for member in pool.members.values())
                     text = f"the restart stopped after {replaced} of {total}; {live} go on serving"
                     self._fail(pool, restart, text, *errors)
                     return
-                if names := [result.name for result in batch.results]:
+                if names := [process.name for process in batch.errors]:
                     replaced += len(names)
                     restart.progress(f"{pool}: {replaced}/{total} replaced ({abbreviate(names)})")
         members = map(self._table.member, lineages)
@@ -227,7 +226,7 @@ class Restarter:
 async def _failing_members(pool: Pool) -> str:
     """Waits for the members that are starting, and returns the names of those that fail."""
     starting = (m for m in pool.members.values() if m.wanted and m.state != State.RUNNING)
-    return abbreviate([start.name for start in await await_starts(starting) if start.error])
+    return abbreviate([p.name for p, error in (await await_starts(starting)).items() if error])
 
 
 def _lock_key(pool: Pool) -> object:

@@ -55,12 +55,9 @@ class Router:
             outcomes = await self._call_one_by_one(peers, request, caller)
         else:
             last = [self._roster.me] if command.in_fleet is InFleet.THIS_NODE_LAST else []
-            outcomes = await self._call_in_parallel(
-                [p for p in peers if p not in last], request, caller
-            )
-            outcomes += await self._call_in_parallel(
-                [p for p in peers if p in last], request, caller
-            )
+            outcomes = []
+            for group in ([p for p in peers if p not in last], [p for p in peers if p in last]):
+                outcomes += await self._call_in_parallel(group, request, caller)
         result = {"nodes": sorted(outcomes, key=lambda outcome: outcome["node"])}
         if not is_query and not all(outcome["ok"] for outcome in outcomes):
             raise FleetError("\n".join(map(_outcome_text, result["nodes"])), result)

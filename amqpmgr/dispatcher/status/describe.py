@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Container
+from dataclasses import dataclass
 from typing import Any
 
 from amqpmgr.config.program import Program
 from amqpmgr.config.queue import TUBE_FIGURES
 from amqpmgr.control.protocol import State
+from amqpmgr.dispatcher.alerts.alerts import Alerts
 from amqpmgr.dispatcher.alerts.conditions import Conditions
 from amqpmgr.dispatcher.autoscale.autoscaler import Autoscaler
 from amqpmgr.dispatcher.context import Context
@@ -17,7 +19,9 @@ from amqpmgr.dispatcher.service import Services
 from amqpmgr.dispatcher.status import problems as find
 from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.process import Process, health
+from amqpmgr.dispatcher.supervisor.process_file_sync import ProcessFileSync
 from amqpmgr.dispatcher.supervisor.table import Selection, Table
+from amqpmgr.dispatcher.web_process import WebProcess
 from amqpmgr.util.problems import to_status
 
 
@@ -41,22 +45,17 @@ def describe(process: Process, context: Context) -> dict[str, Any]:
     }
 
 
+@dataclass(eq=False)
 class Status:
-    def __init__(
-        self,
-        context: Context,
-        table: Table,
-        monitor: QueueMonitor,
-        autoscaler: Autoscaler,
-        conditions: Conditions,
-        services: Services,
-    ) -> None:
-        self._context = context
-        self._table = table
-        self._monitor = monitor
-        self._autoscaler = autoscaler
-        self._conditions = conditions
-        self._services = services
+    _context: Context
+    _table: Table
+    _monitor: QueueMonitor
+    _autoscaler: Autoscaler
+    _conditions: Conditions
+    _alerts: Alerts
+    _process_file: ProcessFileSync
+    _web: WebProcess
+    _services: Services
 
     async def of(self, selection: Selection) -> dict[str, Any]:
         context, config = self._context, self._context.config
@@ -91,6 +90,9 @@ class Status:
             "fleet": config.fleet.name or None,
             "shutting_down": context.is_closing,
             "last_event": context.events.last_id,
+            "alerts": self._alerts.firing,
+            "write_queue": self._process_file.describe_write_queue(),
+            "web": self._web.announcement().url,
         }
 
     def programs(self, names: Container[str]) -> list[dict[str, Any]]:

@@ -73,20 +73,16 @@ def of_queues(figures: QueueFigures) -> Iterator[Problem]:
     for queue in figures.described():
         if dead := queue.get("dead"):
             name = queue["name"]
-            summary, advice = (
-                f"{name} has {_count(dead, 'dead letter')}",
-                _command("dead list", name),
-            )
+            summary = f"{name} has {_count(dead, 'dead letter')}"
+            advice = _command("dead list", name)
             yield Problem(WarningCode.DEAD_LETTERS, summary, {"queue": name, "count": dead}, advice)
     for name, count, exchange in figures.stray_messages():
         if exchange:
             why = f"that {exchange} could not route"
         else:
             why = "whose queue was deleted during a delay, or was too full to take them back"
-        summary, advice = (
-            f"{name} holds {_count(count, 'message')} {why}",
-            _command("queues peek", name),
-        )
+        summary = f"{name} holds {_count(count, 'message')} {why}"
+        advice = _command("queues peek", name)
         yield Problem(WarningCode.STRAY_MESSAGES, summary, {"queue": name, "count": count}, advice)
 
 

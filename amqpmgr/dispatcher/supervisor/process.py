@@ -21,6 +21,7 @@ from amqpmgr.comm.router import ReportRouter
 from amqpmgr.config.launch import Launch
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.control.protocol import State, printable
+from amqpmgr.dispatcher.logs.events import Events
 from amqpmgr.dispatcher.spawn.child import Child, ExitInfo, signal_name
 from amqpmgr.dispatcher.spawn.spawner import Spawner
 from amqpmgr.dispatcher.supervisor.backoff import FailureCount, after_exit
@@ -37,6 +38,7 @@ _jitter = random.Random()
 class Host(Protocol):
     """What a process needs of the table."""
 
+    events: Events
     spawner: Spawner
     report_router: ReportRouter
     counters: ProgramCounters
@@ -47,10 +49,6 @@ class Host(Protocol):
     def spawn(self, process: "Process") -> Child: ...
 
     def note_change(self, process: "Process") -> None: ...
-
-    def emit_event(
-        self, kind: str, subject: str, text: str, by: str | None, level: int
-    ) -> None: ...
 
 
 class Process:
@@ -204,7 +202,7 @@ class Process:
             pid = survivors[0].pid
             late += f" has exited, but pid {pid} ({printable(procfs.program_name(pid))})"
         text = f"{late} has not stopped in time, so its session gets SIGKILL"
-        self._host.emit_event("killed", self.name, text, None, logging.WARNING)
+        self._host.events.emit("killed", self.name, text, None, logging.WARNING)
         self.child.kill()
 
     def _on_unexpected_exit(self, exit_info: ExitInfo, what: str) -> None:
@@ -292,7 +290,7 @@ class Process:
         self.state = state
         if text:
             kind = "fatal" if state == State.FATAL else kind or state.value
-            self._host.emit_event(kind, self.name, text, self._requested_by, level)
+            self._host.events.emit(kind, self.name, text, self._requested_by, level)
         self._changed()
 
     def _set_timer(self, delay: float, handler: Callable[[], None]) -> None:

@@ -15,7 +15,6 @@ from typing import NamedTuple
 from amqpmgr.comm.router import ReportRouter
 from amqpmgr.config.kinds import MAX_PROCESSES
 from amqpmgr.config.launch import Launch
-from amqpmgr.config.model import Config
 from amqpmgr.config.program import Program, Queues
 from amqpmgr.control.targets import Targetable, select
 from amqpmgr.dispatcher.context import Context
@@ -35,9 +34,26 @@ Gate = Callable[[Process], "asyncio.Future[None] | None"]
 _SPAWNING_SLICE = 0.02  # seconds of spawning, before the loop may do other work
 
 
+class Selection(NamedTuple):
+    processes: list[Process]
+    empty_pools: list[Pool]
+    is_everything: bool
+
+
+class _EmptyPool(NamedTuple):
+    """Lets a target match a pool with no process, by its group, program or queues."""
+
+    pool: Pool
+    program: Program
+    queues: Queues
+    name: str = ""
+    pid: None = None
+
+
 class Table:
     def __init__(self, context: Context, spawner: Spawner, report_router: ReportRouter) -> None:
         self._context = context
+        self.events = context.events
         self.spawner = spawner
         self.report_router = report_router
         self.preloading = Preloading(spawner)
@@ -55,6 +71,17 @@ class Table:
 
     def listed(self) -> list[Process]:
         return sorted(self.processes, key=lambda p: (p.program.name, p.index, p.serial))
+
+    def select(self, targets: list[str]) -> Selection:
+        """Returns the processes and empty pools that a command's targets name."""
+        empty = (_EmptyPool(p, p.program, p.queues) for p in self.all_pools() if not p.members)
+        candidates: list[Targetable] = [*self.listed(), *empty]
+        chosen = select(targets, candidates, self._context.config.programs.values())
+        return Selection(
+            [found for found in chosen if isinstance(found, Process)],
+            [found.pool for found in chosen if isinstance(found, _EmptyPool)],
+            len(chosen) == len(candidates),
+        )
 
     def all_pools(self) -> Iterator[Pool]:
         return itertools.chain.from_iterable(self.pools.values())
@@ -223,9 +250,6 @@ class Table:
         """Drops every spawn that is waiting, and all later ones."""
         self._spawn_queue = deque(maxlen=0)
 
-    def emit_event(self, kind: str, subject: str, text: str, by: str | None, level: int) -> None:
-        self._context.events.emit(kind, subject, text, by, level)
-
     def note_change(self, process: Process) -> None:
         if process.is_retired and not process.child and process in self.processes:
             del self.processes[process]
@@ -286,30 +310,3 @@ def keeping_order(process: Process) -> tuple[bool, bool, int]:
 def has_stopped(process: Process) -> bool | None:
     """An outcome for `Process.until`. A later `start` ends the wait too."""
     return True if not process.child or process.is_live else None
-
-
-class Selection(NamedTuple):
-    processes: list[Process]
-    empty_pools: list[Pool]
-    is_everything: bool
-
-
-class _EmptyPool(NamedTuple):
-    """Lets a target match a pool with no process, by its group, program or queues."""
-
-    pool: Pool
-    program: Program
-    queues: Queues
-    name: str = ""
-    pid: None = None
-
-
-def choose(config: Config, table: Table, targets: list[str]) -> Selection:
-    empty_pools = (_EmptyPool(p, p.program, p.queues) for p in table.all_pools() if not p.members)
-    candidates: list[Targetable] = [*table.listed(), *empty_pools]
-    chosen = select(targets, candidates, config.programs.values())
-    return Selection(
-        [found for found in chosen if isinstance(found, Process)],
-        [found.pool for found in chosen if isinstance(found, _EmptyPool)],
-        len(chosen) == len(candidates),
-    )

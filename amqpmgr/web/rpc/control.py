@@ -87,9 +87,8 @@ class Control:
         if group := whole_group(name):
             return await action(snapshot.group(group))
         results = await action([snapshot.one(name)])
-        if (
-            code := FaultCode(results[0]["status"]) if results else if_skipped
-        ) is not FaultCode.SUCCESS:
+        code = FaultCode(results[0]["status"]) if results else if_skipped
+        if code is not FaultCode.SUCCESS:
             raise code.fault(name)
         return True
 
