@@ -15,6 +15,7 @@ from amqpmgr.util import procfs
 from amqpmgr.util.errors import Error, cause
 
 _TIMEOUT = 20.0
+_JSON_KEYS = ("alert", "kind", "subject", "node", "state", "summary", "text", "since", "time")
 
 
 class Notification(NamedTuple):
@@ -37,31 +38,11 @@ class Notification(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Notification":
-        return cls(
-            alert=fields["alert"],
-            kind=fields["kind"],
-            subject=fields["subject"],
-            node=fields["node"],
-            state=fields["state"],
-            summary=fields["summary"],
-            text=fields["text"],
-            since=fields["since"],
-            time=fields["time"],
-        )
+        return cls(**{key: fields[key] for key in _JSON_KEYS})
 
     def to_json(self) -> dict[str, Any]:
         """Returns what receivers are sent, `status` lists and the journal keeps."""
-        return {
-            "alert": self.alert,
-            "kind": self.kind,
-            "subject": self.subject,
-            "node": self.node,
-            "state": self.state,
-            "summary": self.summary,
-            "text": self.text,
-            "since": self.since,
-            "time": self.time,
-        }
+        return {key: getattr(self, key) for key in _JSON_KEYS}
 
     def resolved(self) -> "Notification":
         text = f"{self.node}: resolved: {self.summary}"

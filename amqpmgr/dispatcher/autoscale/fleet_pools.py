@@ -20,6 +20,7 @@ from amqpmgr.dispatcher.supervisor.pool import Pool
 from amqpmgr.dispatcher.supervisor.table import Table
 
 _TOPIC = "pools"
+_JSON_FIGURES = ("size", "least", "most", "serving", "load")
 
 
 class Part(NamedTuple):
@@ -34,18 +35,11 @@ class Part(NamedTuple):
 
     @classmethod
     def from_json(cls, node: str, fields: dict[str, Any]) -> "Part":
-        return cls(node, *(fields[key] for key in ("size", "least", "most", "serving", "load")))
+        return cls(node, **{key: fields[key] for key in _JSON_FIGURES})
 
     def to_json(self) -> dict[str, Any]:
         """Returns what the other nodes are sent, which may run another release."""
-        return {
-            "node": self.node,
-            "size": self.size,
-            "least": self.least,
-            "most": self.most,
-            "serving": self.serving,
-            "load": self.load,
-        }
+        return {"node": self.node} | {key: getattr(self, key) for key in _JSON_FIGURES}
 
 
 def decide_together(

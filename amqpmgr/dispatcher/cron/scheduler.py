@@ -24,6 +24,7 @@ from amqpmgr.util.errors import Error, suggest
 from amqpmgr.util.problems import TRY_CHECK, ErrorCode, Problem
 
 _TOPIC = "crons"
+_JSON_KEYS = ("schedule", "after", "last_run", "last_job", "last_skip", "skips", "tick")
 _MAX_CATCH_UP = 120.0  # a new leader runs each tick this recent; older ones become one run
 _MAX_CLOCK_STEP = 3 * 3600.0  # as in Debian's cron, a larger step back is a correction
 _SLOW_CONFIRM = 15.0
@@ -44,28 +45,11 @@ class _CronState:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "_CronState":
-        return cls(
-            schedule=fields["schedule"],
-            after=fields["after"],
-            last_run=fields["last_run"],
-            last_job=fields["last_job"],
-            last_skip=fields["last_skip"],
-            skips=fields["skips"],
-            tick=fields["tick"],
-            covered=fields.get("covered"),
-        )
+        return cls(**{key: fields[key] for key in _JSON_KEYS}, covered=fields.get("covered"))
 
     def to_json(self) -> dict[str, Any]:
         """Returns the form that is journalled and sent to other nodes."""
-        fields = {
-            "schedule": self.schedule,
-            "after": self.after,
-            "last_run": self.last_run,
-            "last_job": self.last_job,
-            "last_skip": self.last_skip,
-            "skips": self.skips,
-            "tick": self.tick,
-        }
+        fields = {key: getattr(self, key) for key in _JSON_KEYS}
         # An older release cannot read an entry with `covered`, so it is left out if it can be.
         return fields | {"covered": self.covered} if self.covered else fields
 

@@ -15,6 +15,22 @@ from amqpmgr.dispatcher.spawn.session import Session
 from amqpmgr.util import procfs
 
 _MAX_POLL_INTERVAL = 0.25
+_JSON_KEYS = (
+    "key",
+    "process",
+    "secret",
+    "uid",
+    "fingerprint",
+    "logs",
+    "stop_signal",
+    "stop_wait",
+    "stop_as_group",
+    "began",
+    "pid",
+    "started",
+    "kill_at",
+    "is_signalled",
+)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -38,41 +54,13 @@ class ChildRecord:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ChildRecord":
-        return cls(
-            key=fields["key"],
-            process=fields["process"],
-            secret=fields["secret"],
-            uid=fields["uid"],
-            fingerprint=fields["fingerprint"],
-            logs=[LogSpec(*spec) for spec in fields["logs"]],
-            stop_signal=fields["stop_signal"],
-            stop_wait=fields["stop_wait"],
-            stop_as_group=fields["stop_as_group"],
-            began=fields["began"],
-            pid=fields["pid"],
-            started=fields["started"],
-            kill_at=fields["kill_at"],
-            is_signalled=fields["is_signalled"],
-        )
+        record = cls(**{key: fields[key] for key in _JSON_KEYS})
+        record.logs = [LogSpec(*spec) for spec in record.logs]
+        return record
 
     def to_json(self) -> dict[str, Any]:
         """Returns the entry in the journal, which other releases read too."""
-        return {
-            "key": self.key,
-            "process": self.process,
-            "secret": self.secret,
-            "uid": self.uid,
-            "fingerprint": self.fingerprint,
-            "logs": self.logs,
-            "stop_signal": self.stop_signal,
-            "stop_wait": self.stop_wait,
-            "stop_as_group": self.stop_as_group,
-            "began": self.began,
-            "pid": self.pid,
-            "started": self.started,
-            "kill_at": self.kill_at,
-            "is_signalled": self.is_signalled,
-        }
+        return {key: getattr(self, key) for key in _JSON_KEYS}
 
     @property
     def session_may_finish(self) -> bool:
