@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import dataclass, field
 
 from amqpmgr.dispatcher.alerts.alerts import Alerts
 from amqpmgr.dispatcher.alerts.conditions import Conditions
@@ -19,27 +20,17 @@ _LONGEST_GAP = 4.0  # a longer gap between rounds means that the dispatcher itse
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class ControlLoop(Service):
-    def __init__(
-        self,
-        context: Context,
-        table: Table,
-        monitor: QueueMonitor,
-        reports: ReportListener,
-        stalls: StallDetector,
-        autoscaler: Autoscaler,
-        conditions: Conditions,
-        alerts: Alerts,
-    ) -> None:
-        self._context = context
-        self._table = table
-        self._monitor = monitor
-        self._reports = reports
-        self._stalls = stalls
-        self._autoscaler = autoscaler
-        self._conditions = conditions
-        self._alerts = alerts
-        self._last_round_at = time.monotonic()
+    _context: Context
+    _table: Table
+    _monitor: QueueMonitor
+    _reports: ReportListener
+    _stalls: StallDetector
+    _autoscaler: Autoscaler
+    _conditions: Conditions
+    _alerts: Alerts
+    _last_round_at: float = field(default_factory=time.monotonic)
 
     def start(self) -> None:
         self._context.run_in_background(self._run())

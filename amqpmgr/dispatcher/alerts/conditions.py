@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from amqpmgr.config.alert import Alert
@@ -39,24 +40,17 @@ class _DeadLetters(NamedTuple):
     rose_at: float | None
 
 
+@dataclass(eq=False)
 class Conditions(Service):
-    def __init__(
-        self,
-        context: Context,
-        table: Table,
-        monitor: QueueMonitor,
-        maintenance: BrokerMaintenance,
-        nodes: Nodes | None,
-    ) -> None:
-        self.maintenance = maintenance
-        self._nodes = nodes
-        self._lost_nodes: dict[str, Problem] = {}
-        self._context = context
-        self._table = table
-        self._monitor = monitor
-        self._dead: dict[str, _DeadLetters] = {}
-        self._next_dead_poll = 0.0
-        self._probe: AlarmProbe | None = None
+    _context: Context
+    _table: Table
+    _monitor: QueueMonitor
+    maintenance: BrokerMaintenance
+    _nodes: Nodes | None
+    _lost_nodes: dict[str, Problem] = field(default_factory=dict)
+    _dead: dict[str, _DeadLetters] = field(default_factory=dict)
+    _next_dead_poll: float = 0.0
+    _probe: AlarmProbe | None = None
 
     async def poll(self) -> None:
         """Polls for alarms and dead letters, if an alert is about them."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from amqpmgr.config.loader import load
@@ -35,14 +35,12 @@ class ReloadScope(NamedTuple):
     restart_all: bool = False  # also restart what has `autostart`, and stop the rest
 
 
+@dataclass(eq=False)
 class Reloader:
-    def __init__(
-        self, context: Context, table: Table, restarter: Restarter, declarer: QueueDeclarer
-    ) -> None:
-        self._context = context
-        self._table = table
-        self._restarter = restarter
-        self._declarer = declarer
+    _context: Context
+    _table: Table
+    _restarter: Restarter
+    _declarer: QueueDeclarer
 
     async def reload(self, caller: Caller, scope: ReloadScope, dry_run: bool) -> dict[str, Any]:
         table, old = self._table, self._context.config

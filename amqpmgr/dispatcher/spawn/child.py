@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from amqpmgr.config.launch import Launch, LogSpec
@@ -103,44 +103,24 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Child:
     """A child has ended once its process has exited and nothing else runs in its session."""
 
-    __slots__ = (
-        "_is_collected",
-        "_killed",
-        "_pidfd",
-        "_reap_fork",
-        "_save",
-        "_session",
-        "_status",
-        "_timer",
-        "is_adopted",
-        "outputs",
-        "record",
-    )
+    record: ChildRecord
+    _pidfd: int | None  # None once its process has exited
+    outputs: Sequence[Output]
+    _save: Callable[[ChildRecord], None]
+    is_adopted: bool
+    _reap_fork: Callable[[int], int | None] | None = None  # for a child of a fork server
+    _session: Session = field(init=False)
+    _killed: set[int] | None = None  # once it is killed: the pids outside its group
+    _is_collected: bool = False
+    _status: int | None = None
+    _timer: asyncio.TimerHandle | None = None
 
-    def __init__(
-        self,
-        record: ChildRecord,
-        pidfd: int | None,
-        outputs: Sequence[Output],
-        save: Callable[[ChildRecord], None],
-        is_adopted: bool,
-        reap_fork: Callable[[int], int | None] | None = None,
-    ) -> None:
-        """`reap_fork` is for a child of a fork server. `pidfd` is None if it has exited."""
-        self._reap_fork = reap_fork
-        self.record = record
-        self.outputs = outputs
-        self._pidfd = pidfd
-        self._save = save
-        self.is_adopted = is_adopted
-        self._session = Session(record.pid, record.started)
-        self._killed: set[int] | None = None  # once it is killed: the pids outside its group
-        self._is_collected = False
-        self._status: int | None = None
-        self._timer: asyncio.TimerHandle | None = None
+    def __post_init__(self) -> None:
+        self._session = Session(self.record.pid, self.record.started)
 
     @property
     def uptime(self) -> float:

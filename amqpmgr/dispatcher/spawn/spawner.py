@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 
 from amqpmgr.config.launch import Launch
 from amqpmgr.dispatcher.journal import Journal
@@ -24,21 +25,14 @@ from amqpmgr.util.errors import Error, cause
 _NOT_A_PROCESS = (errno.ESRCH, errno.EINVAL, errno.ENOENT)  # the last two: it is now a thread's id
 
 
+@dataclass(eq=False)
 class Spawner:
-    def __init__(
-        self,
-        fifo_folder: str,
-        environment: ChildEnvironment,
-        journal: Journal,
-        logs: Logs,
-        limit: OpenFileLimit,
-    ) -> None:
-        self._fifo_folder = fifo_folder
-        self._environment = environment
-        self._journal = journal
-        self._logs = logs
-        self._limit = limit
-        self.detached = DetachedProcesses()
+    _fifo_folder: str
+    _environment: ChildEnvironment
+    _journal: Journal
+    _logs: Logs
+    _limit: OpenFileLimit
+    detached: DetachedProcesses = field(default_factory=DetachedProcesses)
 
     def spawn(self, launch: Launch, process: int, server: ForkServer | None) -> Child:
         """Starts a child, or raises Error with the cause and the config key behind it."""
