@@ -7,8 +7,8 @@ import click
 
 from amqpmgr.cli.common import (
     call,
+    common_options,
     config_option,
-    json_option,
     paint,
     show_done,
     show_json,
@@ -29,8 +29,7 @@ def broker() -> None:
 
 
 @broker.command()
-@json_option
-@config_option
+@common_options
 def health(as_json: bool) -> None:
     """Show alarms and nodes. Exits 3 if there is a problem."""
     result = call("broker health")
@@ -58,8 +57,7 @@ def health(as_json: bool) -> None:
 
 @broker.command()
 @click.argument("queue", required=False)
-@json_option
-@config_option
+@common_options
 def consumers(queue: str | None, as_json: bool) -> None:
     """List each queue's consumers, with the process that owns each."""
     columns = ("queue", "process", "pid", "prefetch", "connection")
@@ -67,8 +65,7 @@ def consumers(queue: str | None, as_json: bool) -> None:
 
 
 @broker.command()
-@json_option
-@config_option
+@common_options
 def connections(as_json: bool) -> None:
     """List connections, with the process that owns each."""
     columns = ("name", "process", "pid", "user", "state", "client")
@@ -77,16 +74,14 @@ def connections(as_json: bool) -> None:
 
 @broker.command()
 @click.argument("name", metavar="CONNECTION|PROCESS")
-@json_option
-@config_option
+@common_options
 def close(name: str, as_json: bool) -> None:
     """Close a connection. Its unacknowledged messages are delivered again."""
     show_done(call("broker close", name=name), as_json)
 
 
 @broker.command()
-@json_option
-@config_option
+@common_options
 def policies(as_json: bool) -> None:
     """List the policies of the vhost."""
     columns = ("name", "pattern", "apply_to", "priority", "definition")
@@ -99,8 +94,7 @@ def policies(as_json: bool) -> None:
 @click.argument("definition")
 @click.option("--apply-to", default="queues", help="queues (the default), exchanges or all.")
 @click.option("--priority", type=click.IntRange(0), help="Only the highest that matches applies.")
-@json_option
-@config_option
+@common_options
 def set_policy(definition: str, as_json: bool, **arguments: Any) -> None:
     """Set a policy, such as: cap '^mail$' '{"max-length": 1000}'."""
     try:
@@ -112,8 +106,7 @@ def set_policy(definition: str, as_json: bool, **arguments: Any) -> None:
 
 @broker.command("clear-policy")
 @click.argument("name")
-@json_option
-@config_option
+@common_options
 def clear_policy(name: str, as_json: bool) -> None:
     """Remove a policy."""
     show_done(call("broker clear-policy", name=name), as_json)
@@ -123,8 +116,7 @@ def clear_policy(name: str, as_json: bool) -> None:
 @click.argument("pattern")
 @click.option("--copies", type=click.IntRange(1), metavar="N", help="On N nodes, not on all.")
 @click.option("--name", default="mirror", help="The policy's name; mirror by default.")
-@json_option
-@config_option
+@common_options
 def mirror(as_json: bool, **arguments: Any) -> None:
     """Mirror the classic queues that match PATTERN, on RabbitMQ 3."""
     show_done(call("broker mirror", **arguments), as_json)

@@ -18,6 +18,8 @@ from amqpmgr.control.status_text import process_table
 from amqpmgr.util import files
 from amqpmgr.util.errors import AlreadyRunningError, Error, NoDaemonError
 
+CommandFunction = Callable[..., None]
+
 
 def _remember_config(context: click.Context, _option: click.Parameter, path: str | None) -> None:
     if path:
@@ -33,7 +35,12 @@ config_option = click.option(
     callback=_remember_config,
     help="Default: $AMQPMGR_CONFIG, ./amqp.ini, ./conf/amqp.ini or /etc/amqpmgr/amqp.ini.",
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def common_options(command: CommandFunction) -> CommandFunction:
+    """Adds --json and --config."""
+    json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+    return json_option(config_option(command))
 
 
 def config_path(context: click.Context | None = None) -> str:
@@ -134,7 +141,7 @@ def complete_target(context: click.Context, _argument: click.Parameter, start: s
     return sorted(name for name in names if name.startswith(start))
 
 
-def targets_argument(required: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def targets_argument(required: bool) -> Callable[[CommandFunction], CommandFunction]:
     return click.argument(
         "targets",
         metavar="TARGET..." if required else "[TARGET]...",

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from amqpmgr.cli.common import config_option, json_option, paint
-from amqpmgr.cli.fleet import call_and_show, destination_options
+from amqpmgr.cli.common import config_option, paint
+from amqpmgr.cli.fleet import call_and_show, fleet_options
 from amqpmgr.control.status_text import moment, table
 
 
@@ -16,9 +16,7 @@ def cron() -> None:
 
 
 @cron.command("list")
-@destination_options
-@json_option
-@config_option
+@fleet_options
 def list_crons(as_json: bool) -> None:
     """Show each cron's last and next run, in this machine's time."""
     call_and_show("cron list", _show_crons, as_json)
@@ -46,9 +44,7 @@ def _show_crons(result: dict[str, Any]) -> None:
 
 @cron.command()
 @click.argument("name")
-@destination_options
-@json_option
-@config_option
+@fleet_options
 def run(name: str, as_json: bool) -> None:
     """Publish a run now. It is skipped like any other while the last is still there."""
     call_and_show("cron run", lambda result: click.echo(result["done"]), as_json, name=name)

@@ -13,7 +13,6 @@ from amqpmgr.cli.common import (
     call,
     config_option,
     config_path,
-    json_option,
     paint,
     refuse_unreachable_daemon,
     require_linux,
@@ -23,25 +22,22 @@ from amqpmgr.cli.common import (
     show_processes,
     targets_argument,
 )
-from amqpmgr.cli.fleet import call_and_show, destination, destination_options
+from amqpmgr.cli.fleet import call_and_show, destination, fleet_options
 from amqpmgr.config.loader import load, load_web
 from amqpmgr.config.locations import load_common
 from amqpmgr.config.model import Config
 from amqpmgr.control.status_text import problem_text, status_text
 from amqpmgr.util.errors import AlreadyRunningError, Error, NoDaemonError
 
-_OTHER_DAEMON_TIMEOUT = (
-    5.0  # for a daemon that has the lock to open its socket, or to finish exiting
-)
+# For a daemon that has the lock to open its socket, or to finish exiting.
+_OTHER_DAEMON_TIMEOUT = 5.0
 _SUPERVISORD_TIMEOUT = 60.0
 
 
 @click.command()
 @targets_argument(required=False)
 @click.option("--foreground", is_flag=True, help="Stay attached, and log to stdout as well.")
-@destination_options
-@json_option
-@config_option
+@fleet_options
 def start(targets: tuple[str, ...], foreground: bool, as_json: bool) -> None:
     """Start the daemon, or the processes named.
 
@@ -139,9 +135,7 @@ def _other_problems(status: dict[str, Any], outcome: dict[str, Any]) -> list[str
 
 @click.command()
 @click.option("--dry-run", is_flag=True, help="Print the plan and change nothing.")
-@destination_options
-@json_option
-@config_option
+@fleet_options
 def reload(dry_run: bool, as_json: bool) -> None:
     """Apply what changed in the config, and only that.
 
@@ -163,9 +157,7 @@ def _show_reload(dry_run: bool, result: dict[str, Any]) -> None:
 
 @click.command()
 @click.option("--keep-running", is_flag=True, help="Leave consumers for the next daemon to adopt.")
-@destination_options
-@json_option
-@config_option
+@fleet_options
 def shutdown(keep_running: bool, as_json: bool) -> None:
     """Stop every process gracefully, then the daemon."""
     if destination():

@@ -5,7 +5,14 @@ from typing import Any
 
 import click
 
-from amqpmgr.cli.common import call, config_option, json_option, paint, show_error, show_json
+from amqpmgr.cli.common import (
+    CommandFunction,
+    call,
+    common_options,
+    paint,
+    show_error,
+    show_json,
+)
 from amqpmgr.control.protocol import Json
 from amqpmgr.control.status_text import nodes_text
 from amqpmgr.util.errors import EXIT_PROBLEM, Error, FleetError
@@ -20,10 +27,15 @@ def _remember_destination(context: click.Context, option: click.Parameter, value
         context.meta.setdefault("destination", {})[option.name] = value
 
 
-def destination_options(command: Callable[..., None]) -> Callable[..., None]:
+def destination_options(command: CommandFunction) -> CommandFunction:
     hidden: Json = {"expose_value": False, "callback": _remember_destination}
     node = click.option("--node", metavar="NAME", multiple=True, help="On that node.", **hidden)
     return node(click.option("--fleet", is_flag=True, help="On every node.", **hidden)(command))
+
+
+def fleet_options(command: CommandFunction) -> CommandFunction:
+    """Adds --node and --fleet to the common options."""
+    return destination_options(common_options(command))
 
 
 def destination() -> Json:
@@ -84,8 +96,7 @@ def results_by_node(command: str, **arguments: Any) -> list[tuple[str | None, Js
 
 @click.command()
 @click.option("--forget", metavar="NAME", help="Stop listing a node that is gone for good.")
-@json_option
-@config_option
+@common_options
 def nodes(forget: str | None, as_json: bool) -> None:
     """Show every node of the fleet.
 

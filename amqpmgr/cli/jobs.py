@@ -8,8 +8,8 @@ import click
 
 from amqpmgr.cli.common import (
     call,
+    common_options,
     config_option,
-    json_option,
     paint,
     seconds,
     show_done,
@@ -35,8 +35,7 @@ def jobs() -> None:
 @click.option("--since", type=seconds, metavar="TIME", help="Changed in the last 10m, 2h or so.")
 @click.option("--before", type=seconds, metavar="TIME", help="Changed longer ago than that.")
 @click.option("-n", "--limit", type=click.IntRange(0), metavar="N", help="50 by default.")
-@json_option
-@config_option
+@common_options
 def list_jobs(as_json: bool, **search: Any) -> None:
     """List jobs, the last changed first."""
     for name in ("since", "before"):
@@ -62,8 +61,7 @@ def list_jobs(as_json: bool, **search: Any) -> None:
 
 
 @jobs.command()
-@json_option
-@config_option
+@common_options
 def stats(as_json: bool) -> None:
     """Count the jobs of each task, with the mean time of a success."""
     result = call("jobs stats")
@@ -83,8 +81,7 @@ def stats(as_json: bool) -> None:
 
 @jobs.command()
 @click.argument("job_id", metavar="ID")
-@json_option
-@config_option
+@common_options
 def show(job_id: str, as_json: bool) -> None:
     """Show one job, with its result or traceback."""
     result = call("jobs show", id=job_id)
@@ -101,8 +98,7 @@ def show(job_id: str, as_json: bool) -> None:
 @jobs.command()
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
 @click.option("--terminate", is_flag=True, help="Interrupt it if it is running.")
-@json_option
-@config_option
+@common_options
 def revoke(ids: tuple[str, ...], terminate: bool, as_json: bool) -> None:
     """Keep jobs from starting, or from starting again."""
     show_done(call("jobs revoke", ids=list(ids), terminate=terminate), as_json)
@@ -111,8 +107,7 @@ def revoke(ids: tuple[str, ...], terminate: bool, as_json: bool) -> None:
 @jobs.command()
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @click.option("--lost", is_flag=True, help="Every job that is known to have no message.")
-@json_option
-@config_option
+@common_options
 def retry(ids: tuple[str, ...], lost: bool, as_json: bool) -> None:
     """Publish failed, revoked or lost jobs again."""
     if bool(ids) == lost:

@@ -7,9 +7,10 @@ from typing import Any
 import click
 
 from amqpmgr.cli.common import (
+    CommandFunction,
     call,
+    common_options,
     config_option,
-    json_option,
     paint,
     show_done,
     show_json,
@@ -21,24 +22,20 @@ from amqpmgr.util.errors import Error
 
 _MAX_BODY_SHOWN = 500
 
-CommandFunction = Callable[..., None]
 _yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+_id_option = click.option(
+    "--id",
+    "ids",
+    multiple=True,
+    metavar="ID",
+    callback=lambda _context, _option, given: list(given) or None,
+    help="Only this message; may be repeated.",
+)
 
 
 def _filter_options(limit_help: str) -> Callable[[CommandFunction], CommandFunction]:
-    def decorate(command: CommandFunction) -> CommandFunction:
-        ids = click.option(
-            "--id",
-            "ids",
-            multiple=True,
-            metavar="ID",
-            callback=lambda _context, _option, given: list(given) or None,
-            help="Only this message; may be repeated.",
-        )
-        limit = click.option("-n", "--limit", type=click.IntRange(0), metavar="N", help=limit_help)
-        return ids(limit(json_option(config_option(command))))
-
-    return decorate
+    limit = click.option("-n", "--limit", type=click.IntRange(0), metavar="N", help=limit_help)
+    return lambda command: _id_option(limit(common_options(command)))
 
 
 _show_options = _filter_options("The first N; 20 by default.")
@@ -46,8 +43,7 @@ _change_options = _filter_options("Only the first N.")
 
 
 @click.group(invoke_without_command=True)
-@json_option
-@config_option
+@common_options
 @click.pass_context
 def queues(context: click.Context, as_json: bool) -> None:
     """List the queues, or look into, move or empty one."""
@@ -56,8 +52,7 @@ def queues(context: click.Context, as_json: bool) -> None:
 
 
 @queues.command("list")
-@json_option
-@config_option
+@common_options
 def list_queues(as_json: bool) -> None:
     """Show each queue's backlog, consumers and rates; so does `queues` alone."""
     result = call("queues list")

@@ -7,19 +7,15 @@ import click
 from amqpmgr.cli import daemon
 from amqpmgr.cli.common import (
     complete_target,
-    config_option,
-    json_option,
     show_processes,
     targets_argument,
 )
-from amqpmgr.cli.fleet import call_and_show, destination, destination_options
+from amqpmgr.cli.fleet import call_and_show, destination, fleet_options
 
 
 @click.command()
 @targets_argument(required=False)
-@destination_options
-@json_option
-@config_option
+@fleet_options
 @click.pass_context
 def stop(context: click.Context, targets: tuple[str, ...], as_json: bool) -> None:
     """Stop processes, and wait until they are gone.
@@ -42,9 +38,7 @@ def stop(context: click.Context, targets: tuple[str, ...], as_json: bool) -> Non
     metavar="N",
     help="Replace N at a time. Default: a quarter of each pool, or 1 with overlap = false.",
 )
-@destination_options
-@json_option
-@config_option
+@fleet_options
 def restart(targets: tuple[str, ...], batch: int | None, as_json: bool) -> None:
     """Replace processes with no gap; all of them by default.
 
@@ -57,9 +51,7 @@ def restart(targets: tuple[str, ...], batch: int | None, as_json: bool) -> None:
 
 @click.command()
 @click.argument("target", shell_complete=complete_target)
-@destination_options
-@json_option
-@config_option
+@fleet_options
 def copy(target: str, as_json: bool) -> None:
     """Start one more process like TARGET, on the same queue.
 
@@ -71,9 +63,7 @@ def copy(target: str, as_json: bool) -> None:
 @click.command()
 @click.argument("program", shell_complete=complete_target)
 @click.argument("count", metavar="N|auto")
-@destination_options
-@json_option
-@config_option
+@fleet_options
 def scale(program: str, count: str, as_json: bool) -> None:
     """Run N processes in each pool of a program.
 
@@ -91,9 +81,7 @@ def scale(program: str, count: str, as_json: bool) -> None:
 @click.command()
 @click.argument("sig")
 @targets_argument(required=True)
-@destination_options
-@json_option
-@config_option
+@fleet_options
 def signal(sig: str, targets: tuple[str, ...], as_json: bool) -> None:
     """Send a signal, such as HUP or 10, to processes."""
     call_and_show("signal", show_processes, as_json, signal=sig, targets=targets)

@@ -13,9 +13,8 @@ import click
 
 from amqpmgr.cli.common import (
     call,
-    config_option,
+    common_options,
     config_path,
-    json_option,
     seconds,
     show_done,
     show_json,
@@ -39,8 +38,7 @@ MAX_BODY_SIZE = 128 * 1024 * 1024
 @click.option("--content-type", metavar="TYPE", help="Instead of JSON or text.")
 @click.option("--message-id", metavar="ID", help="Instead of a new one.")
 @click.option("--ttr", type=seconds, metavar="TIME", help="For a tube: the time to run.")
-@json_option
-@config_option
+@common_options
 def publish(
     queue: str, body: str | None, headers: tuple[str, ...], as_json: bool, **options: Any
 ) -> None:
@@ -94,8 +92,7 @@ def publish(
 @click.command()
 @click.argument("tube")
 @click.argument("job_id", metavar="ID")
-@json_option
-@config_option
+@common_options
 def cancel(tube: str, job_id: str, as_json: bool) -> None:
     """Delete a job that still waits in a beanstalkd tube."""
     show_done(call("cancel", queue=tube, id=job_id), as_json)

@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from amqpmgr.cli.common import (
+    common_options,
     config_option,
     config_path,
-    json_option,
     paint,
     require_linux,
     show_error,
@@ -52,8 +52,7 @@ def init(folder: Path) -> None:
 
 
 @click.command()
-@json_option
-@config_option
+@common_options
 def check(as_json: bool) -> None:
     """Show what would run, and try paths, users and servers.
 

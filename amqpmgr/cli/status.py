@@ -6,8 +6,14 @@ from typing import Any
 
 import click
 
-from amqpmgr.cli.common import call, config_option, json_option, paint, show_json, targets_argument
-from amqpmgr.cli.fleet import destination, destination_options, results_by_node
+from amqpmgr.cli.common import (
+    call,
+    config_option,
+    paint,
+    show_json,
+    targets_argument,
+)
+from amqpmgr.cli.fleet import destination, destination_options, fleet_options, results_by_node
 from amqpmgr.control.status_text import moment, nodes_text, queue_table, status_text
 from amqpmgr.util.errors import EXIT_PROBLEM, Error
 
@@ -16,9 +22,7 @@ _FOLLOW_INTERVAL = 0.25
 
 @click.command()
 @targets_argument(required=False)
-@destination_options
-@json_option
-@config_option
+@fleet_options
 def status(targets: tuple[str, ...], as_json: bool) -> None:
     """Show problems, then processes and queues.
 
