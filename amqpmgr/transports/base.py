@@ -1,8 +1,9 @@
 """The interface of a transport, and the address that opens one."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 from amqpmgr.config.servers import Amqp, Beanstalk, Redis, Server, server_from_json
 
@@ -13,7 +14,7 @@ MAX_BATCH = 500
 EXPIRY_SECONDS = 60
 
 
-class Transport(ABC):
+class Transport(AbstractContextManager["Transport"]):
     """A connection to one named queue. Calls block, for a bounded time, and raise ServerError.
 
     Items arrive in order and at most once, so senders must repeat what matters. Items are lost once
@@ -30,9 +31,6 @@ class Transport(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

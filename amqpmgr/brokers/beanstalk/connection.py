@@ -3,8 +3,8 @@
 import math
 import socket
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
-from typing import Self, cast
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import cast
 
 import greenstalk
 
@@ -52,7 +52,7 @@ class _GreenstalkClient(greenstalk.Client[bytes]):
         return cast(greenstalk.StatsJob, stats)
 
 
-class BeanstalkConnection(DepthReader):
+class BeanstalkConnection(DepthReader, AbstractContextManager["BeanstalkConnection"]):
     def __init__(self, server: Beanstalk, timeout: float) -> None:
         self.server = server
         # Even `default` is asked for first, so that no job is sent to a server that is frozen.
@@ -60,9 +60,6 @@ class BeanstalkConnection(DepthReader):
         with self._explained():
             self._socket = socket.create_connection(server.address, timeout)
             self._client = _GreenstalkClient(self._socket)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -10,8 +10,8 @@ import ssl
 import sys
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import Any, Self
+from contextlib import AbstractContextManager, suppress
+from typing import Any
 
 import pika
 from pika import exceptions, spec
@@ -69,7 +69,7 @@ class _Loop(IOLoop):
                 same.shutdown(socket.SHUT_RDWR)
 
 
-class Connection:
+class Connection(AbstractContextManager["Connection"]):
     def __init__(
         self,
         settings: Amqp,
@@ -97,9 +97,6 @@ class Connection:
         if reason in (_WRONG_LOGIN, _WRONG_VHOST, _WRONG_CERTIFICATE, _NO_MECHANISM):
             raise RefusedError(f"cannot use {settings}: {reason}", FORBIDDEN)
         raise ServerError(f"cannot reach {settings}: {reason}")
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
