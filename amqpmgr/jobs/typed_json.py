@@ -20,24 +20,20 @@ _READERS: dict[str, Callable[[Any], object]] = {
 
 
 def _tagged(value: object) -> dict[str, object]:
-    kind: str
-    written: object
     match value:
         case datetime():
-            kind, written = "datetime", value.isoformat()
+            return {"__type__": "datetime", "__value__": value.isoformat()}
         case date():
-            kind, written = "date", value.isoformat()
+            return {"__type__": "date", "__value__": value.isoformat()}
         case time():
-            kind, written = "time", value.isoformat()
+            return {"__type__": "time", "__value__": value.isoformat()}
         case Decimal():
-            kind, written = "decimal", str(value)
+            return {"__type__": "decimal", "__value__": str(value)}
         case UUID():
-            kind, written = "uuid", {"hex": value.hex}
+            return {"__type__": "uuid", "__value__": {"hex": value.hex}}
         case bytes():
-            kind, written = "base64", base64.b64encode(value).decode()
-        case _:
-            raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
-    return {"__type__": kind, "__value__": written}
+            return {"__type__": "base64", "__value__": base64.b64encode(value).decode()}
+    raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
 
 
 def _untagged(found: dict[str, Any]) -> object:

@@ -74,29 +74,24 @@ class ReadyJobs(_Jobs):
         return (self._browsed(job, {}) for _, job in self._chosen(wanted))
 
     def move(self, wanted: MessageFilter, to: str, on_job: OnJob | None = None) -> int:
-        def move_one(holder: Client, job: Job) -> None:
-            stats = holder.stats_job(job)
-            with self._connection.client(to) as client:
-                client.put(job.body, stats["pri"], 0, stats["ttr"])
-            holder.delete(job)
-            if on_job:  # the copy has a new number, and so gets a record of its own
-                on_job(alias_of(str(job.id), self._name, job.body))
-
-        return self._each(wanted, move_one)
-
-    def purge(self, wanted: MessageFilter, on_job: OnJob | None = None) -> int:
-        def delete(holder: Client, job: Job) -> None:
-            if on_job:
-                on_job(alias_of(str(job.id), self._name, job.body))
-            holder.delete(job)
-
-        return self._each(wanted, delete)
-
-    def _each(self, wanted: MessageFilter, action: Callable[[Client, Job], None]) -> int:
         taken_before = wanted.taken
         with self._connection.client():
             for holder, job in self._chosen(wanted):
-                action(holder, job)
+                stats = holder.stats_job(job)
+                with self._connection.client(to) as client:
+                    client.put(job.body, stats["pri"], 0, stats["ttr"])
+                holder.delete(job)
+                if on_job:  # the copy has a new number, and so gets a record of its own
+                    on_job(alias_of(str(job.id), self._name, job.body))
+        return wanted.taken - taken_before
+
+    def purge(self, wanted: MessageFilter, on_job: OnJob | None = None) -> int:
+        taken_before = wanted.taken
+        with self._connection.client():
+            for holder, job in self._chosen(wanted):
+                if on_job:
+                    on_job(alias_of(str(job.id), self._name, job.body))
+                holder.delete(job)
         return wanted.taken - taken_before
 
     def _chosen(self, wanted: MessageFilter) -> Iterator[tuple[Client, Job]]:

@@ -27,9 +27,8 @@ class Policy(NamedTuple):
     apply_to: str
     priority: int
     definition: dict[str, Any]
-    is_operator_policy: (
-        bool  # it applies beside a user's, and only the broker's operator can change it
-    )
+    # It applies beside a user's, and only the broker's operator can change it.
+    is_operator_policy: bool
 
     def applies(self, name: str, kind: str) -> bool:
         if self.apply_to not in _APPLIES_TO.get(kind, ()):
