@@ -13,7 +13,7 @@ import aiohttp
 from amqpmgr.config.loader import load
 from amqpmgr.control import client
 from amqpmgr.fleet.bus import Bus
-from amqpmgr.fleet.member import Member
+from amqpmgr.fleet.local_node import LocalNode
 from benchmarks.broker import private_broker
 from benchmarks.managers import WORKERS, Running, cpu_seconds, running
 
@@ -35,8 +35,8 @@ async def measure(run: Running, size: int) -> str:
     async def answer(*_):
         return status
 
-    def join(name: str) -> Member:
-        members.append(Member(config.fleet, config.amqp, name, answer))
+    def join(name: str) -> LocalNode:
+        members.append(LocalNode(config.fleet, config.amqp, name, answer))
         tasks.append(asyncio.create_task(members[-1].run(lambda: said or nothing)))
         return members[-1]
 

@@ -11,7 +11,6 @@ from amqpmgr.util.errors import ServerError
 
 # Long, because a run whose confirm times out is published again, and both copies may arrive.
 _CONFIRM_TIMEOUT = 300.0
-_PROBE_TIMEOUT = 5.0
 
 
 class CronRuns:
@@ -19,16 +18,14 @@ class CronRuns:
         self._enqueuer = enqueuer
         self._destinations = destinations = enqueuer.producer.destinations
         self._patient_enqueuer = Enqueuer(RoutingProducer(destinations, _CONFIRM_TIMEOUT))
-        self._probe = RoutingProducer(destinations, _PROBE_TIMEOUT)  # an alarm may block it
         # Closed once the last run has its confirm, and not when a reload replaces this object.
-        for connections in (self._patient_enqueuer, self._probe):
-            weakref.finalize(self, connections.close).atexit = False
+        weakref.finalize(self, self._patient_enqueuer.close).atexit = False
 
     def fire(self, cron: Cron, node: str, job_id: str) -> tuple[str | None, bool]:
         """Returns the id of the job, if there is one, and whether this run was published."""
         queue, body = cron.queue_on(node), (cron.body or "").encode()
         producer = self._enqueuer.producer.of(queue)
-        if obstacle := self._probe.of(queue).obstacle():
+        if obstacle := producer.obstacle():
             raise ServerError(f"{obstacle}, so nothing was published")
         # Only a worker records the end of a job. For other consumers, look for waiting messages.
         will_end = self._destinations.job_support(queue) and self._destinations.can_end_jobs(queue)

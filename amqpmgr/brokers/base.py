@@ -12,7 +12,7 @@ from amqpmgr.config.program import Program
 from amqpmgr.message.batch import PublishBatch
 from amqpmgr.message.failure import Failure
 from amqpmgr.message.message import Message
-from amqpmgr.message.options import Options
+from amqpmgr.message.options import CheckedOptions
 from amqpmgr.util.errors import ServerError
 
 R = TypeVar("R")
@@ -26,7 +26,7 @@ class Producer(ABC):
     has_headers: bool  # its messages can carry headers, a content type and an id of our choice
 
     @abstractmethod
-    def check(self, queue: str, options: Options) -> None:
+    def check(self, queue: str, options: CheckedOptions) -> None:
         """Raises ValueError for a name or an option that this broker does not support."""
 
     @abstractmethod
@@ -57,7 +57,7 @@ class Producer(ABC):
 class Delivery(Generic[R]):
     message: Message  # the handler may change it
     receipt: R  # what the consumer needs to ack the message, or to republish it unchanged
-    is_suspect: bool  # the message may have killed a process
+    is_suspect: bool  # it is redelivered, so it may have killed a worker; see worker/crash_notes.py
     has_crashed: bool = False  # an earlier crash is known, and was counted as an attempt
     is_acked: bool = False  # before it runs, under `no_ack`
     job_id: str | None = None
@@ -113,7 +113,7 @@ class Consumer(ABC, Generic[R]):
 
     @abstractmethod
     def ack(self, delivery: Delivery[R]) -> None:
-        """Adds a pending ack. Call it only once the outcome is safe."""
+        """Adds a pending ack, and never raises. Call it only once the outcome is safe."""
 
     @abstractmethod
     def set_job_id(self, delivery: Delivery[R], job_id: str) -> None:

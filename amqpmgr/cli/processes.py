@@ -46,7 +46,14 @@ def restart(targets: tuple[str, ...], batch: int | None, as_json: bool) -> None:
     the old processes go on serving and the command exits 1. Stopped processes are started.
     With --fleet it goes node by node, and stops at the first failure.
     """
-    call_and_show("restart", show_processes, as_json, True, targets=targets or ["all"], batch=batch)
+    call_and_show(
+        "restart",
+        show_processes,
+        as_json,
+        with_progress=True,
+        targets=targets or ["all"],
+        batch=batch,
+    )
 
 
 @click.command()

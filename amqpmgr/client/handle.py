@@ -31,7 +31,7 @@ class JobHandle(Generic[R]):
         return job.state if job else PENDING
 
     def get(self, timeout: float | None = None) -> R:
-        """Waits for the result. Raises `RemoteError` if the job failed or was revoked.
+        """Polls for the result. Raises `RemoteError` if the job failed or was revoked.
 
         Raises `TimeoutError` if it has not ended after `timeout` seconds.
         """

@@ -22,7 +22,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
 
-_FOR_CELERYS = {
+_CELERY_OPTION_HINTS = {
     "max_retries": "use retries",
     "default_retry_delay": "use retry_delay",
     "time_limit": "use timeout",
@@ -184,7 +184,11 @@ def _delay(countdown: float | timedelta | None, eta: datetime | None) -> float |
 def _checked(options: TaskOptions) -> TaskOptions:
     known = TaskOptions.__annotations__
     for name in options.keys() - known.keys():
-        hint = f"; {_FOR_CELERYS[name]}" if name in _FOR_CELERYS else suggest(name, known)
+        hint = (
+            f"; {_CELERY_OPTION_HINTS[name]}"
+            if name in _CELERY_OPTION_HINTS
+            else suggest(name, known)
+        )
         raise TypeError(f"a task has no option {name}{hint}")
     given: Mapping[str, Any] = options
     for name in given.keys() & {"priority", "retries", "max_concurrent"}:

@@ -49,7 +49,9 @@ class Text(Argument):
 
     def _checked(self, command: str, name: str, value: Any) -> str:
         if type(value) not in (str, int):
-            raise UsageError(f"{command} needs a {name}")
+            raise UsageError(
+                f"{command} needs a {name}" if value is None else f"{name} must be text"
+            )
         return str(value)
 
 

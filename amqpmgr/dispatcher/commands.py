@@ -72,9 +72,9 @@ class Commands:
     @handles("start")
     async def _start(self, caller: Caller, targets: list[str]) -> Json:
         members = self._members("start", targets, caller)
-        idle = [member for member in members if not member.is_live or member.failures.quick]
-        self._table.start(idle, caller.name)
-        return self._result(members, failures("start", await await_starts(idle)))
+        to_start = [member for member in members if not member.is_live or member.failures.quick]
+        self._table.start(to_start, caller.name)
+        return self._result(members, failures("start", await await_starts(to_start)))
 
     @handles("stop")
     async def _stop(self, caller: Caller, targets: list[str]) -> Json:
@@ -93,12 +93,12 @@ class Commands:
     ) -> Json:
         restart = Restart(caller.name, caller.progress, batch)
         members = self._members("restart", targets, caller)
-        # In a fleet, a `stop` may have arrived while other nodes were restarting.
+        # In a fleet it has `waited` that long for other nodes, and a `stop` may have come since.
         asked_at = time.monotonic() - waited
-        due = [member for member in members if member.wanted or member.stopped_at < asked_at]
-        if stopped := len(members) - len(due):
+        to_restart = [member for member in members if member.wanted or member.stopped_at < asked_at]
+        if stopped := len(members) - len(to_restart):
             restart.notes.append(f"{stopped} were stopped meanwhile, and stay so")
-        await self._restarter.run(due, restart)
+        await self._restarter.run(to_restart, restart)
         return self._result(members, restart.errors, restart.notes)
 
     @handles("copy")

@@ -79,7 +79,7 @@ def _handle_signals(dispatcher: Dispatcher) -> None:
         if dispatcher.context.is_closing and name == "SIGINT":  # a second Ctrl-C
             for process in dispatcher.table.processes:
                 if process.child:
-                    process.on_overdue()
+                    process.kill_overdue()
         dispatcher.context.run_in_background(dispatcher.shut_down(name, keep_running=False))
 
     async def on_hangup() -> None:

@@ -203,7 +203,11 @@ class Enqueuer:
                 earlier = None
             if not earlier and "key" in record:
                 earlier = repository.find(record["key"])
-            if earlier and (earlier.is_active or earlier.id == job.id) and self._is_safe(earlier):
+            if (
+                earlier
+                and (earlier.is_active or earlier.id == job.id)
+                and self._ensure_has_message(earlier)
+            ):
                 return earlier
 
     def _send(self, job: NewJob, recorded_at: float) -> None:
@@ -216,7 +220,7 @@ class Enqueuer:
         if job.unique is not None:
             self._note_queued(job.id)
 
-    def _is_safe(self, job: Job) -> bool:
+    def _ensure_has_message(self, job: Job) -> bool:
         """Makes sure that the job has run, runs or has a message. False asks for another look."""
         if job.state not in WAITING or not job.parcel:
             return True

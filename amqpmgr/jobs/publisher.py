@@ -14,8 +14,8 @@ from amqpmgr.message.message import alias_of
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import ServerError
 
-_WHILE_IT_IS_RECORDED = 10  # seconds of delay, which a kick ends
-_WHILE_IT_IS_BURIED = 2.0  # a worker records a failure first, and then buries the job
+_DELAY_UNTIL_RECORDED = 10  # seconds of delay, which a kick ends
+_BURY_TIMEOUT = 2.0  # a worker records a failure first, and then buries the job
 _POLL = 0.02
 
 
@@ -78,7 +78,7 @@ class TubeJobPublisher(JobPublisher):
 
     def send(self, job_id: str, message: StoredMessage, delay: float) -> None:
         # Delayed at first, or a worker could take it before the record has its number.
-        batch = self._publish(message, {**message.options, "delay": delay or _WHILE_IT_IS_RECORDED})
+        batch = self._publish(message, {**message.options, "delay": delay or _DELAY_UNTIL_RECORDED})
         number, alias = int(batch.last_id), alias_of(batch.last_id, batch.last_key, message.body)
         with suppress(ServerError):  # it is in the tube, and gets a record when it starts
             self._repository.note_tube_job(job_id, number, alias)
@@ -88,7 +88,7 @@ class TubeJobPublisher(JobPublisher):
 
     def send_again(self, job: Job, message: StoredMessage, delay: float) -> None:
         """Kicks a job that its tube still has, since a worker cannot tell two copies apart."""
-        deadline = time.monotonic() + _WHILE_IT_IS_BURIED
+        deadline = time.monotonic() + _BURY_TIMEOUT
         while (state := self._state_in_tube(job)) == "reserved" and time.monotonic() < deadline:
             time.sleep(_POLL)
         current = self._repository.store.summaries([job.id]) if job.tube_id else []

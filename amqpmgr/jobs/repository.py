@@ -169,7 +169,7 @@ class JobRepository:
     def start_new(self, job_id: str, start: Start, record: Fields) -> bool:
         return self.store.put(job_id, record | _started(start), _NEW)
 
-    def restart(self, job: Job, start: Start) -> bool:
+    def start_from_any_state(self, job: Job, start: Start) -> bool:
         """Starts a job in any state, as for a dead letter that was replayed."""
         return self._replace(job, _started(start) | {"revoked": None})
 

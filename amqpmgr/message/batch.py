@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from amqpmgr.message.hooks import Hooks, notify
 from amqpmgr.message.message import Message
-from amqpmgr.message.options import Options
+from amqpmgr.message.options import CheckedOptions
 from amqpmgr.message.serializers import encode
 from amqpmgr.util.errors import ServerError
 
@@ -83,7 +83,7 @@ class PublishBatch:
         self,
         queue: str,
         items: Iterable[Any],
-        options: Options,
+        options: CheckedOptions,
         spread: Spread | None,
         hooks: tuple[Hooks, ...],
     ) -> None:

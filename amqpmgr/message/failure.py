@@ -76,7 +76,7 @@ class Failure(NamedTuple):
 
 
 def retry_delay(
-    failure: Failure, program: Program, is_awaited: bool, rng: random.Random
+    failure: Failure, program: Program, has_waiting_caller: bool, rng: random.Random
 ) -> float | None:
     """Returns the delay, or None for no retry. A waiting caller gets the error at once."""
     error = failure.error
@@ -84,7 +84,7 @@ def retry_delay(
         return None
     if isinstance(error, Retry) and error.delay is not None:
         return error.delay
-    if is_awaited and not isinstance(error, Retry):
+    if has_waiting_caller and not isinstance(error, Retry):
         return None
     grown = program.retry_delay * 2.0 ** min(failure.attempt - 1, 50)
     longest = max(MAX_RETRY_DELAY, program.retry_delay)

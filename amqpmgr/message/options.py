@@ -31,7 +31,7 @@ class PublishOptions(TypedDict, total=False):
 
 
 @dataclass
-class Options:
+class CheckedOptions:
     exchange: str = ""
     key: str | int | Callable[[Any], object] | None = None
     headers: Mapping[str, Any] | None = None
@@ -44,14 +44,14 @@ class Options:
     message_id: str | None = None
 
 
-_NAMES = [field.name for field in fields(Options)]
+_NAMES = [field.name for field in fields(CheckedOptions)]
 
 
-def checked_options(queue: str, given: Mapping[str, Any]) -> Options:
+def checked_options(queue: str, given: Mapping[str, Any]) -> CheckedOptions:
     """Checks what holds for every broker. `Producer.check` adds the rules of one."""
     for name in given.keys() - _NAMES:
         raise TypeError(f"there is no option {name}{suggest(name, _NAMES)}")
-    options = Options(**{name: value for name, value in given.items() if value is not None})
+    options = CheckedOptions(**{name: value for name, value in given.items() if value is not None})
     options.delay = checked_delay(options.delay)
     checked_serializer(options.serializer)
     check_name("queue", queue)

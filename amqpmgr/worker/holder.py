@@ -55,6 +55,9 @@ class Holder:
             if not self._sleep(seconds) or attempt.consumer.error:
                 raise LeftInQueue
 
+    def is_waiting(self) -> bool:
+        return threading.get_ident() in self.reasons
+
     def clear(self) -> None:
         """Shows that this thread no longer waits."""
         if self.reasons or self.limited:

@@ -76,10 +76,10 @@ class Processor:
         self._hooks = hooks
         self._settings = settings
         self._decoding = Decoding(program.serializer, program.accept_pickle)
-        self._claim_lock = threading.Lock()
+        self._finish_lock = threading.Lock()
 
     def process(self, attempt: Attempt) -> bool:
-        """Returns whether the message simply succeeded, so that its ack may wait for others."""
+        """Returns whether the ack can wait to be sent with others, as after a plain success."""
         delivery, pause = attempt.delivery, 0.0
         try:
             while True:
@@ -97,9 +97,9 @@ class Processor:
             if attempt.on_done:
                 attempt.on_done()
 
-    def claim(self, attempt: Attempt) -> bool:
+    def take_right_to_finish(self, attempt: Attempt) -> bool:
         """Returns True to one caller only: the handler's thread, or the one that abandons it."""
-        with self._claim_lock:
+        with self._finish_lock:
             began, attempt.began = attempt.began, None
             if began is not None:
                 attempt.seconds = time.monotonic() - began
@@ -107,7 +107,7 @@ class Processor:
         return began is not None
 
     def abandon(self, attempt: Attempt, error: BaseException) -> None:
-        """Fails a claimed attempt from another thread. The handler runs on, so keeps its slots."""
+        """Fails an attempt from another thread. The handler runs on, so keeps its slots."""
         with suppress(LeftInQueue):
             self._apply(attempt, self._fail(attempt, error))
         self.holder.clear()
@@ -119,7 +119,7 @@ class Processor:
         if (early := due - time.time()) <= _CLOCK_SKEW:
             time.sleep(max(early, 0))
             return None
-        if threading.get_ident() not in self.holder.reasons:  # it has only just come
+        if not self.holder.is_waiting():  # only on the first pass
             self.last_early = time.monotonic(), early
         return PutBack(early)
 
@@ -140,9 +140,9 @@ class Processor:
             attempt.result = result = self.handler.handle(message, attempt)
             reply = self.handler.encode_reply(result, content_type) if wants_reply else None
         except BaseException as error:  # even sys.exit, or that message would return for ever
-            self._claim_or_block(attempt)
+            self._finish_or_block(attempt)
             return self._fail(attempt, error)
-        self._claim_or_block(attempt)
+        self._finish_or_block(attempt)
         self.handled += 1
         if self._hooks:
             notify(self._hooks, "after_handle", message, result)
@@ -159,8 +159,10 @@ class Processor:
             attempt.number += 1  # for the first crash, which left no note
         return Crashed()
 
-    def _claim_or_block(self, attempt: Attempt) -> None:
-        if not self.claim(attempt):  # it was abandoned, so the process is about to end
+    def _finish_or_block(self, attempt: Attempt) -> None:
+        if not self.take_right_to_finish(
+            attempt
+        ):  # it was abandoned, so the process is about to end
             threading.Event().wait()
         if attempt.on_return:
             attempt.on_return()
@@ -175,8 +177,10 @@ class Processor:
         notify(self._hooks, "on_failure", message, error)
         if isinstance(error, LeaseLost):
             return PutBack(_DELAY_AFTER_LOST_LEASE, failure)
-        is_awaited = (message.reply_to or "").startswith("amq.")  # a queue that dies with a caller
-        delay = retry_delay(failure, attempt.policy, is_awaited, _rng)
+        has_waiting_caller = (message.reply_to or "").startswith(
+            "amq."
+        )  # a queue that dies with a caller
+        delay = retry_delay(failure, attempt.policy, has_waiting_caller, _rng)
         return DeadLetter(failure) if delay is None else RetryLater(delay, failure)
 
     # Applying the outcome

@@ -81,11 +81,11 @@ class Worker:
             consumer.wake(is_stopping=True)
 
     def _work(self) -> None:
-        lock, is_plain = self._lock, True
+        lock, ack_can_wait = self._lock, True
         lock.acquire()
-        while attempt := self._next(must_flush=not is_plain):
+        while attempt := self._next(must_flush=not ack_can_wait):
             lock.release()
-            is_plain = self._processor.process(attempt)
+            ack_can_wait = self._processor.process(attempt)
             self._running.discard(attempt)
             if not lock.acquire(False):  # without blocking; the keyword would be slower
                 if consumer := self._consumer:
@@ -226,7 +226,9 @@ class Worker:
             self.stop()
         # A stuck handler runs until the process ends, so its retry waits for the other messages.
         if stuck and len(stuck) == len(running):
-            claimed = {a: error for a, error in stuck.items() if self._processor.claim(a)}
+            claimed = {
+                a: error for a, error in stuck.items() if self._processor.take_right_to_finish(a)
+            }
             start_thread(self._abandon, claimed)
 
     def _abandon(self, stuck: dict[Attempt, Interruption]) -> None:

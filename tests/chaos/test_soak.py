@@ -55,6 +55,7 @@ def test_memory_descriptors_and_threads_stay_flat(mgr, tmp_path):
             parts = samples[quarter : 2 * quarter], samples[-quarter:]
             early, late = (median(sample[name][column] for sample in part) for part in parts)
             print(f"{name}: {early:.1f} -> {late:.1f} {unit}")
-            grown += [(name, unit)] * (late - early > allowed)
+            if late - early > allowed:
+                grown.append((name, unit))
     print(f"{len(shop.ledger.confirmed):,} messages and {len(samples)} restarts")
     assert not grown

@@ -184,7 +184,7 @@ def test_a_jump_ahead_deletes_no_record(mgr, set_clock, broker, queue):
     wait_for(lambda: mgr.call("jobs list", state="SUCCESS")["jobs"])
     set_clock("+365d")
     with closing(open_store(StoreAddress(str(mgr.state / "jobs/jobs.sqlite")))) as store:
-        # Once the janitor has found the second of these, it has ended a round since the jump.
+        # Once the job reaper has found the second of these, it has ended a round since the jump.
         for orphan in ("first", "second"):
             store.put(orphan, {"name": "n", "state": "STARTED", "updated": time.time()}, {})
             wait_for(lambda: ("n", "STARTED") not in store.totals() or not store.get([job_id]))

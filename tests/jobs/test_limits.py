@@ -33,8 +33,8 @@ COUNTED = """
 @pytest.mark.parametrize("of", ["task", "program"])
 def test_twelve_workers_some_killed_never_exceed_three(mgr, start_tasks, either_store, of):
     limit = "max_concurrent=3"
-    keys = f"numprocs = 12\npreload = yes\nretries = 99\n{limit * (of == 'program')}"
-    tasks = start_tasks(COUNTED.format(options=limit * (of == "task")), keys, either_store)
+    keys = f"numprocs = 12\npreload = yes\nretries = 99\n{limit if of == 'program' else ''}"
+    tasks = start_tasks(COUNTED.format(options=limit if of == "task" else ""), keys, either_store)
     handles, chance = [tasks.work.delay(number) for number in range(90)], random.Random(1)
     for done in range(5, 70, 5):
         wait_for(lambda done=done: mgr.read("notes").count("ran") >= done)
@@ -48,9 +48,9 @@ def test_twelve_workers_some_killed_never_exceed_three(mgr, start_tasks, either_
 
 @pytest.mark.parametrize("of", ["task", "program"])
 def test_a_rate_holds_across_workers_and_spends_no_retry(mgr, start_tasks, either_store, of):
-    option = "rate_limit='5/s'" * (of == "task")
+    option = "rate_limit='5/s'" if of == "task" else ""
     source = f"@task({option})\ndef now(): return time.monotonic()"
-    keys = f"numprocs = 3\nretries = 0\n{'rate_limit = 5/s' * (of == 'program')}"
+    keys = f"numprocs = 3\nretries = 0\n{'rate_limit = 5/s' if of == 'program' else ''}"
     tasks = start_tasks(source, keys, either_store)
     began = time.monotonic()
     starts = sorted(handle.get(60) for handle in [tasks.now.delay() for _ in range(12)])

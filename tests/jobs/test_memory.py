@@ -40,7 +40,7 @@ def run(admin, command, **arguments):
 
 def test_large_messages_and_results_stay_in_the_store(admin):
     store = admin.jobs.repository.store
-    store.hold(PROCESSES, "alive", 600, 1)
+    store.acquire_lease(PROCESSES, "alive", 600, 1)
     for state, large in (("PENDING", "parcel"), ("STARTED", "parcel"), ("SUCCESS", "result")):
         for number in range(COUNT):
             fields = {"name": f"task{number}", "queue": "q", "owner": "alive.1", large: "7" * MB}
@@ -50,7 +50,7 @@ def test_large_messages_and_results_stay_in_the_store(admin):
         "list": lambda: run(admin, "jobs list", limit=1000),
         "stats": lambda: run(admin, "jobs stats"),
         "retry --lost": lambda: run(admin, "jobs retry", lost=True),
-        "the janitor": admin.jobs.repository.release_orphans,
+        "the job reaper": admin.jobs.repository.release_orphans,
         "a purge": lambda: admin.jobs.are_waiting_in("another"),
         "cron list": lambda: admin.jobs.states(waiting),
         "revoke": lambda: run(admin, "jobs revoke", ids=waiting),

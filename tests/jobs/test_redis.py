@@ -83,7 +83,7 @@ def test_a_turn_that_was_given_under_a_wrong_clock_stops_nothing(raw, store):
 
 def test_a_lease_that_was_taken_under_a_wrong_clock_ends(raw, store):
     raw.zadd("amqpmgr:leases:n", {"dead.1": time.time() + YEAR})
-    wait_for(lambda: store.hold("n", "live.1", 0.2, 1), timeout=10)
+    wait_for(lambda: store.acquire_lease("n", "live.1", 0.2, 1), timeout=10)
 
 
 class ClusterNode(RedisServer):
@@ -122,7 +122,11 @@ def test_a_cluster_of_one_shard_works(start_cluster):
     (server,) = start_cluster(1)
     with closing(open_store(StoreAddress("", server))) as store:
         assert store.put("a", {"name": "n", "state": "PENDING", "updated": 1, "key": "k"}, {})
-        assert (store.find("k"), store.hold("n", "p.1", 60, 1), len(store.totals())) == ("a", 1, 1)
+        assert (store.find("k"), store.acquire_lease("n", "p.1", 60, 1), len(store.totals())) == (
+            "a",
+            1,
+            1,
+        )
     with Address(server, "q").connect() as transport:
         transport.send([b"x"])
         assert transport.receive(wait=False) == [b"x"]

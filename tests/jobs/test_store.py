@@ -87,12 +87,17 @@ def test_totals_and_searches_follow_any_changes(new_address, changes):
 
 
 def test_leases(store):
-    assert [store.hold("n", token, 60, 2) for token in ("p.1", "q.1", "r.1", "p.1")] == [1, 2, 0, 2]
+    assert [store.acquire_lease("n", token, 60, 2) for token in ("p.1", "q.1", "r.1", "p.1")] == [
+        1,
+        2,
+        0,
+        2,
+    ]
     store.release_all("p")
-    assert store.hold("n", "r.1", 0.05, 2) == 2
+    assert store.acquire_lease("n", "r.1", 0.05, 2) == 2
     wait_for(lambda: store.holders("n") == {"q.1"})
     store.release("n", "q.1")
-    assert store.hold("n", "s.1", 60, 1) == 1
+    assert store.acquire_lease("n", "s.1", 60, 1) == 1
 
 
 def test_turns(store):
@@ -101,7 +106,7 @@ def test_turns(store):
 
 
 def test_the_job_of_a_silent_worker_is_not_started(store):
-    store.hold(PROCESSES, "alive", 60, 9)
+    store.acquire_lease(PROCESSES, "alive", 60, 9)
     for owner in ("alive", "dead"):
         store.put(owner, job(state="STARTED", owner=f"{owner}.1"), NEW)
     assert [JobRepository(store).get(owner).state for owner in ("alive", "dead")] == [

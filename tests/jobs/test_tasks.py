@@ -105,7 +105,7 @@ def test_a_running_job_is_terminated(mgr, start_tasks, broker, queue, kind):
         "async def slow(): await asyncio.sleep(600)" if kind == "async" else "def slow(): hold()"
     )
     source = f"@task\n{waits}\n@task\ndef pid(): return os.getpid()"
-    tasks = start_tasks(source, "threads = 2" * (kind == "threads"))
+    tasks = start_tasks(source, "threads = 2" if kind == "threads" else "")
     before, handle = mgr.pids()["w:0"], tasks.slow.delay()
     wait_for(lambda: handle.state == "STARTED")
     assert not handle.revoke()

@@ -62,7 +62,7 @@ def test_a_missing_destination_is_refused_at_once(client, options):
 @pytest.mark.parametrize("kind", ["queue", "exchange"])
 def test_a_message_whose_destination_was_deleted_meanwhile_is_kept(client, broker, queue, kind):
     client.declare(Queue(queue, exchange=queue))
-    client.publish(queue, queue, delay=2, exchange=queue * (kind == "exchange"))
+    client.publish(queue, queue, delay=2, exchange=queue if kind == "exchange" else "")
     getattr(broker.channel, f"{kind}_delete")(queue)
     wait_for(lambda: broker.ready("amqpmgr.undelivered"))
     assert [body for _, body in broker.take("amqpmgr.undelivered")] == [queue.encode()]

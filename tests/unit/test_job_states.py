@@ -43,7 +43,7 @@ class History:
     def start(self, job_id):
         copy, is_acked = self.chance.choice("xy"), self.chance.random() < 0.3
         job, self.workers = self.jobs[job_id], self.workers + 1
-        self.repository.store.hold(PROCESSES, f"w{self.workers}", 600, 1000)
+        self.repository.store.acquire_lease(PROCESSES, f"w{self.workers}", 600, 1000)
         start = Start(f"w{self.workers}.0", copy, 1, is_acked, "node", "w:0")
         may_start = job.state in WAITING and job.copy in (None, copy)
         assert self.repository.start(job_id, start) == may_start

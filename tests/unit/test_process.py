@@ -158,9 +158,9 @@ def test_the_back_off_grows_and_a_steady_child_resets_it(drive):
     assert delays[0] <= 0.2 < delays[2] < MAX_DELAY / 2 <= delays[-1] <= MAX_DELAY
     assert driver.process.restarts == driver.table.counters.of("a")["crashes"] == 12
     driver.wait(6)
-    assert (health(driver.process), driver.process.is_proven) == (("ok", None), True)
+    assert (health(driver.process), driver.process.has_min_uptime) == (("ok", None), True)
     driver.exit(1)
-    assert (driver.process.state, driver.process.is_proven) == ("starting", False)
+    assert (driver.process.state, driver.process.has_min_uptime) == ("starting", False)
 
 
 def test_a_shortened_back_off_ends_early_and_starts_one_child(drive):
@@ -308,7 +308,7 @@ class AnyHistory(RuleBasedStateMachine):
 
     def snapshot(self):
         process = self.process
-        flags = process.wanted, process.is_proven, process.liveness.was_subscribed
+        flags = process.wanted, process.has_min_uptime, process.liveness.was_subscribed
         return process.state, process.pid, *flags
 
     def observe(self, _process):

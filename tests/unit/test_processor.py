@@ -491,7 +491,7 @@ def test_an_abandoned_attempt_has_one_outcome_even_if_its_handler_returns(rig):
     attempt = rig.attempt()
 
     def abandon():
-        assert rig.processor.claim(attempt)
+        assert rig.processor.take_right_to_finish(attempt)
         rig.processor.abandon(attempt, HandlerTimeout(1))
         rig.steps.take("abandoned")
 

@@ -33,7 +33,8 @@ def webhook():
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             self.send_response(status := server.status)
             self.end_headers()
-            server.taken += [body] * (status == 200)
+            if status == 200:
+                server.taken.append(body)
 
         def log_message(self, *_):
             pass

@@ -23,7 +23,7 @@ def holder(mgr):
 
 @pytest.mark.parametrize("kind", ["worker", "php", "polling php"])
 def test_a_burst_grows_the_pool_and_each_message_runs_once(mgr, start_pool, broker, queue, kind):
-    keys = FUNCTION if kind == "worker" else php(broker.port, *["poll"] * ("poll" in kind))
+    keys = FUNCTION if kind == "worker" else php(broker.port, *(["poll"] if "poll" in kind else []))
     start_pool(f"{keys}{QUICK}maxprocs = 4")
     broker.publish(queue, ["0.1"] * 120)
     wait_for(lambda: size(mgr) == 4)

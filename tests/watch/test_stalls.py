@@ -113,7 +113,7 @@ def test_an_outage_is_one_problem_and_its_end_cuts_the_back_off_short(mgr, start
     assert not mgr.events("stalled")
 
 
-def test_a_census_blames_nobody_that_a_stranger_explains():
+def test_no_process_is_blamed_when_a_foreign_consumer_may_have_left():
     subscribers = SubscriberTracker()
     subscribers.update(2, [], [], 0, lambda _: True)
     subscribers.update(3, "ab", "ab", 0, lambda _: True)

@@ -19,7 +19,7 @@ from amqpmgr.brokers.pool import ConnectionPool
 from amqpmgr.config import kinds
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.message.batch import Outgoing, PublishBatch
-from amqpmgr.message.options import Options
+from amqpmgr.message.options import CheckedOptions
 from amqpmgr.util.errors import ServerError
 
 _UNSUPPORTED = ("exchange", "headers", "content_type", "content_encoding", "message_id")
@@ -45,7 +45,7 @@ class TubeProducer(Producer):
             lambda: BeanstalkConnection(self.destinations.beanstalk, timeout), reconnect_for=timeout
         )
 
-    def check(self, queue: str, options: Options) -> None:
+    def check(self, queue: str, options: CheckedOptions) -> None:
         kinds.checked_tube(queue)
         ttr = options.ttr
         if ttr is not None and not (isinstance(ttr, int | float) and 0 < ttr < 2**31):
@@ -110,7 +110,9 @@ class TubeProducer(Producer):
             yield client
 
 
-def _put(connection: BeanstalkConnection, outgoing: Outgoing, options: Options) -> str | None:
+def _put(
+    connection: BeanstalkConnection, outgoing: Outgoing, options: CheckedOptions
+) -> str | None:
     """Returns why the job was refused, or None if the tube has it."""
     if len(outgoing.body) > MAX_JOB_SIZE:
         return f"a job may have {MAX_JOB_SIZE} bytes at most"

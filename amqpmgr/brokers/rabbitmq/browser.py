@@ -24,7 +24,7 @@ from amqpmgr.brokers.base import (
     QueueBrowser,
 )
 from amqpmgr.brokers.rabbitmq.connection import ACKS_AT_ONCE, Connection
-from amqpmgr.brokers.rabbitmq.properties import delivery_count, for_new_trip, for_same_queue
+from amqpmgr.brokers.rabbitmq.properties import delivery_count, for_republishing, for_same_queue
 from amqpmgr.brokers.rabbitmq.publisher import Envelope, NotTakenError, Publisher
 from amqpmgr.brokers.rabbitmq.queues import Arguments, Queues
 from amqpmgr.brokers.rabbitmq.session import PublishSession
@@ -255,7 +255,7 @@ class _Scan:
     def move(self, fetched: _Fetched, to: str) -> None:
         origin = {headers.EXCHANGE: fetched.exchange, headers.ROUTING_KEY: fetched.routing_key}
         added = {name: fetched.table.get(name, value) for name, value in origin.items()}
-        properties = for_new_trip(fetched.properties, added)
+        properties = for_republishing(fetched.properties, added)
         table = (properties.headers or {}).items()
         properties.headers = {name: value for name, value in table if name not in _OF_A_FAILURE}
         self._add(Envelope("", to, fetched.body, properties, fetched))

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from pika import BasicProperties
 
-from amqpmgr.brokers.rabbitmq.properties import for_new_trip
+from amqpmgr.brokers.rabbitmq.properties import for_republishing
 from amqpmgr.brokers.rabbitmq.publisher import Envelope, NotTakenError
 from amqpmgr.brokers.rabbitmq.queues import Arguments, QueueDepthReader, Queues
 from amqpmgr.brokers.rabbitmq.topology import SAFE_QUORUM, UNLIMITED_QUORUM
@@ -29,8 +29,8 @@ from amqpmgr.message import headers
 _PREFIX = "amqpmgr.delay.v1"
 _DUE = f"{_PREFIX}.due"
 _URGENT = f"{_PREFIX}.urgent"
-LANES = (_PREFIX, _URGENT)
-SINK = f"{_PREFIX}.sink"
+LANES = (_PREFIX, _URGENT)  # one ladder for normal priorities, and one for high ones
+SINK = f"{_PREFIX}.sink"  # discards a spare copy, so that the last step always has a route
 MONITORS = f"{_PREFIX}.monitors"  # a fanout exchange to the daemons that watch the ladder
 
 _UNIT_MS = 10
@@ -40,7 +40,7 @@ _RECHECK_AFTER = 1.0
 _REDECLARE_AFTER = 60.0
 _SINK_ARGUMENTS = {"x-queue-type": "quorum", "x-message-ttl": 0}
 _MOST_REMEMBERED = 1000
-_SIZE_OF_A_DEATH = 200  # one entry of x-death, without the routing key
+_X_DEATH_ENTRY_SIZE = 200  # one entry of x-death, without the routing key
 _SIZE_OF_FIRST_AND_LAST_DEATH = 400
 
 
@@ -101,12 +101,12 @@ def for_rest_of_wait(waiting: Envelope, step: Step) -> Envelope:
     route = {_bit(number): False for number in range(step.number + 1)} | _route(units(left))
     route[headers.DELAYED_TO] = table.get(headers.DELAYED_TO)
     route[headers.DUE] = table.get(headers.DUE) or _due(left)
-    return waiting._replace(properties=for_new_trip(waiting.properties, route))
+    return waiting._replace(properties=for_republishing(waiting.properties, route))
 
 
-def growth(delay: float, routing_key: str) -> int:
+def max_header_growth(delay: float, routing_key: str) -> int:
     """Returns the most bytes that the broker adds to a message's headers during that delay."""
-    each = _SIZE_OF_A_DEATH + len(routing_key.encode())
+    each = _X_DEATH_ENTRY_SIZE + len(routing_key.encode())
     return units(delay).bit_count() * each + _SIZE_OF_FIRST_AND_LAST_DEATH
 
 
@@ -140,7 +140,7 @@ class Ladder:
         route = _route(count) | {headers.DUE: due}
         route[headers.DELAYED_TO] = self._bind_destination(envelope.exchange, envelope.key)
         self._announce(first, "" if envelope.exchange else envelope.key)
-        properties = for_new_trip(envelope.properties, route)
+        properties = for_republishing(envelope.properties, route)
         assert properties.headers
         properties.headers.setdefault(headers.EXCHANGE, envelope.exchange)
         # A policy's dead-letter-routing-key would replace it on the way.

@@ -10,7 +10,7 @@ from pika import BasicProperties
 
 from amqpmgr.brokers.base import Producer
 from amqpmgr.brokers.pool import ConnectionPool
-from amqpmgr.brokers.rabbitmq.connection import RefusedError
+from amqpmgr.brokers.rabbitmq.connection import TIMEOUT, RefusedError
 from amqpmgr.brokers.rabbitmq.ladder import NoDestinationError
 from amqpmgr.brokers.rabbitmq.properties import check_headers
 from amqpmgr.brokers.rabbitmq.publisher import Envelope
@@ -20,7 +20,7 @@ from amqpmgr.brokers.rabbitmq.topology import Topology
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import Queue
 from amqpmgr.message.batch import PublishBatch
-from amqpmgr.message.options import Options
+from amqpmgr.message.options import CheckedOptions
 from amqpmgr.message.serializers import Decoding
 from amqpmgr.util.errors import Error, ServerError
 
@@ -46,8 +46,13 @@ class QueueProducer(Producer):
             lambda: PublishSession(self.destinations.amqp, "amqpmgr client", timeout, confirm),
             reconnect_for=timeout,
         )
+        # For `obstacle`, which an alarm may block, and which must not wait for an absent broker.
+        self._probes = ConnectionPool(
+            lambda: PublishSession(self.destinations.amqp, "amqpmgr alarm check", TIMEOUT),
+            reconnect_for=0,
+        )
 
-    def check(self, queue: str, options: Options) -> None:
+    def check(self, queue: str, options: CheckedOptions) -> None:
         if options.ttr is not None:
             raise ValueError(f"ttr is for a tube, and {queue} is on RabbitMQ")
         if options.headers is not None:
@@ -75,11 +80,12 @@ class QueueProducer(Producer):
             return any(depth and depth.ready for depth in depths)
 
     def obstacle(self) -> str | None:
-        with self._sessions.borrow() as session:
+        with self._probes.borrow() as session:
             return session.obstacle()
 
     def close(self) -> None:
         self._sessions.close()
+        self._probes.close()
 
     def declare(self, queues: Sequence[Queue]) -> None:
         """Declares the queues. Raises if one cannot be created, or exists with other settings."""

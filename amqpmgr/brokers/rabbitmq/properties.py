@@ -14,11 +14,11 @@ MAX_HEADERS_SIZE = 100 * 1024  # they share one frame of 128 KiB with those of a
 # CC and BCC would deliver a copy to those queues again. With the death headers, RabbitMQ 3
 # takes a second trip through a delay queue for a cycle, and drops the message.
 _OF_THE_LAST_DELIVERY = ("CC", "BCC", headers.DELIVERY_COUNT)
-_OF_THE_LAST_TRIP = (*_OF_THE_LAST_DELIVERY, headers.REDELIVERED)
-_PREFIXES_OF_THE_LAST_TRIP = (*headers.DEATHS, "amqpmgr-delay-")
+_OF_THE_LAST_PUBLISH = (*_OF_THE_LAST_DELIVERY, headers.REDELIVERED)
+_PREFIXES_OF_THE_LAST_PUBLISH = (*headers.DEATHS, "amqpmgr-delay-")
 
 
-def for_new_trip(original: BasicProperties, added: dict[str, Any]) -> BasicProperties:
+def for_republishing(original: BasicProperties, added: dict[str, Any]) -> BasicProperties:
     """Returns the properties with which a received message can be published again."""
     properties = copy.copy(original)
     properties.expiration = None  # or it would vanish, or leave a delay queue early
@@ -26,7 +26,8 @@ def for_new_trip(original: BasicProperties, added: dict[str, Any]) -> BasicPrope
     properties.headers = {
         name: value
         for name, value in (original.headers or {}).items()
-        if name not in _OF_THE_LAST_TRIP and not str(name).startswith(_PREFIXES_OF_THE_LAST_TRIP)
+        if name not in _OF_THE_LAST_PUBLISH
+        and not str(name).startswith(_PREFIXES_OF_THE_LAST_PUBLISH)
     } | added
     return properties
 

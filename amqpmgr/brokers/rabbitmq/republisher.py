@@ -13,7 +13,7 @@ from pika import BasicProperties, DeliveryMode
 
 from amqpmgr.brokers.pool import ConnectionPool
 from amqpmgr.brokers.rabbitmq import ladder
-from amqpmgr.brokers.rabbitmq.properties import for_new_trip, for_same_queue, size_of
+from amqpmgr.brokers.rabbitmq.properties import for_republishing, for_same_queue, size_of
 from amqpmgr.brokers.rabbitmq.publisher import Envelope
 from amqpmgr.brokers.rabbitmq.session import PublishSession
 from amqpmgr.brokers.rabbitmq.topology import dead_letter_arguments
@@ -74,7 +74,7 @@ class Republisher:
             if delay:
                 session.ladder.recheck()
                 envelope = session.ladder.delayed(envelope, delay)
-                room -= ladder.growth(delay, received.queue)
+                room -= ladder.max_header_growth(delay, received.queue)
             if size_of(envelope.properties) > room:
                 raise TooLargeError("its headers are too large for a retry")
             received.raise_if_requeued()  # declaring takes time, and a retry would be a duplicate
@@ -138,7 +138,7 @@ class Republisher:
 
     @contextmanager
     def _unblocked_session(self) -> Iterator[PublishSession]:
-        """Lends a session. Raises in an alarm, when a publish could arrive after our exit."""
+        """Gives a session. Raises in an alarm, as a blocked publish could arrive after we exit."""
         with self._sessions.borrow() as session:
             if not (obstacle := session.obstacle()):
                 yield session
@@ -175,7 +175,7 @@ class Republisher:
 
 def _properties_with(received: Received, added: dict[str, Any]) -> BasicProperties:
     origin = {headers.EXCHANGE: received.exchange, headers.ROUTING_KEY: received.routing_key}
-    return for_new_trip(received.properties, origin | added)
+    return for_republishing(received.properties, origin | added)
 
 
 def _make_fit(properties: BasicProperties, room: int) -> None:

@@ -39,7 +39,8 @@ def fair_shares(room: int, demands: Sequence[Demand]) -> list[int]:
 
     def rank(index: int) -> tuple[float, bool, int, int]:
         demand, share = demands[index], shares[index]
-        # The pool with the smallest part of its need is next. In a tie, one that has the process.
+        # The pool with the smallest part of its need is next. A tie goes to one that already runs
+        # that process, so that nothing is restarted.
         return share / demand.need, share >= demand.size, -demand.need, index
 
     unmet = sorted(rank(n) for n, demand in enumerate(demands) if demand.need > demand.least)
@@ -160,7 +161,7 @@ class Autoscaler:
 
     def _can_measure(self, pool: Pool, queues: list[QueueState]) -> bool:
         is_known = any(q.depth for q in queues) and all(q.depth or q.is_missing for q in queues)
-        return is_known and not (pool.members and self._restarter.is_rolling(pool))
+        return is_known and not (pool.members and self._restarter.is_restarting(pool))
 
     def _grow_all(self, growing: dict[_PoolState, ScaleDecision], now: float) -> None:
         """Grows each pool as far as its tightest limit allows, which is then its obstacle."""
@@ -248,7 +249,7 @@ class Autoscaler:
         members = (m for m in state.pool.members.values() if m.state != State.EXITED)
         stoppable = (m for m in members if m.liveness.busy_for(now) < _LONG_MESSAGE)
         chosen = sorted(stoppable, key=keeping_order, reverse=True)[: state.size - size]
-        if chosen and not self._restarter.is_rolling(state.pool):
+        if chosen and not self._restarter.is_restarting(state.pool):
             self._record_resize(state, state.size - len(chosen), reason)
             self._draining |= dict.fromkeys(chosen, state.pool)
             self._table.retire(chosen, _BY)

@@ -68,7 +68,7 @@ class PoolSampler:
         counts = [queue.unacked for queue in queues if queue.unacked is not None]
         if len(counts) < len(queues):
             return None
-        if any(counts) and not done and not any(m.liveness.is_holding for m in members):
+        if any(counts) and not done and not any(m.liveness.has_unacked for m in members):
             return len(members)  # a long message is running, and nothing shows in which process
         return min(sum(counts), len(members))
 
@@ -77,7 +77,7 @@ def _reported_load(process: Process) -> float:
     if isinstance(unacked := process.stat("unacked"), int):
         return min(max(unacked, 0) / process.program.threads, 1)
     # A process that has not reported yet may be busy.
-    return 1 if process.liveness.is_holding or not process.has_reported_ready else 0
+    return 1 if process.liveness.has_unacked or not process.has_reported_ready else 0
 
 
 def _is_serving(process: Process, queues: list[QueueState], now: float) -> bool:

@@ -35,7 +35,7 @@ class Scaler:
         self._last_shrink: Sample | None = None  # while it may still prove premature
         self._backoff = 1  # multiplies scale_down_after
         self._regrown_at = 0.0  # when the pool last grew after a shrink
-        self._too_few = 0  # halfway down the last premature shrink
+        self._too_few = 0  # midway between the sizes before and after the last premature shrink
 
     def pause(self) -> None:
         """Forgets the recent samples, which say nothing about the time after a gap."""

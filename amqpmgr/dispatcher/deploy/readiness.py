@@ -24,7 +24,7 @@ def _start_error(process: Process) -> str | None:
         return ""
     # A worker always reports once its import is done, and that may fail after any time.
     is_loading = process.program.is_worker and not process.report and not process.program.ready
-    return "" if process.is_proven and not is_loading else None
+    return "" if process.has_min_uptime and not is_loading else None
 
 
 def with_last_lines(process: Process, text: str) -> str:

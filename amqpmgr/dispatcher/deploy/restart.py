@@ -48,6 +48,7 @@ class RestartBatch:
         self.is_verified = True  # False if only their uptime shows that the new ones work
 
     async def run(self, lineages: list[int], is_needed: Callable[[Process], bool]) -> None:
+        """Starts a replacement for each member, and keeps either the new ones or the old ones."""
         check = self._check
         must_subscribe = self._should_consume and await check.is_required(self._members(lineages))
         old = [member for member in self._members(lineages) if is_needed(member)]
@@ -59,7 +60,7 @@ class RestartBatch:
         starts = await_starts(new)
         has_subscribed = must_subscribe and await self._subscribe_in_time(new, starts)
         # `stop` overrides a restart, so a process that is no longer wanted has not failed.
-        errors = {
+        errors = {  # has every process that is still wanted, with "" for one that started well
             process: error or _exit_error(process, may_exit)
             for process, error in (await starts).items()
             if process.wanted
@@ -151,23 +152,23 @@ class Restarter:
         self._foreign_consumers: dict[str, int] = {}
         self._locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
-    def is_rolling(self, pool: Pool) -> bool:
+    def is_restarting(self, pool: Pool) -> bool:
         return bool((lock := self._locks.get(_lock_key(pool))) and lock.locked())
 
     def run(self, members: Iterable[Process], restart: Restart) -> Awaitable[None]:
         """Starts the members that are down at once, and returns an awaitable that does the rest."""
         by_pool: dict[Pool, list[int]] = defaultdict(list)
-        idle = []
+        to_start = []
         for member in members:
             if member.is_live:
                 by_pool[self._table.processes[member]].append(member.lineage)
             else:
-                idle.append(member)
+                to_start.append(member)
         if restart.loads_new_code:
-            pools = (*by_pool, *(self._table.processes[member] for member in idle))
+            pools = (*by_pool, *(self._table.processes[member] for member in to_start))
             self._table.preloading.outdate(pool.program.name for pool in pools)
-        self._table.start(idle, restart.by)
-        return self._finish(by_pool, await_starts(idle), restart)
+        self._table.start(to_start, restart.by)
+        return self._finish(by_pool, await_starts(to_start), restart)
 
     async def _finish(
         self, by_pool: dict[Pool, list[int]], starts: Awaitable[StartErrors], restart: Restart
@@ -244,7 +245,7 @@ class BackgroundRestarter:
         self._in_progress: set[Child] = set()
 
     def can_replace(self, member: Process) -> bool:
-        return member.is_live and member.is_proven and member.child not in self._in_progress
+        return member.is_live and member.has_min_uptime and member.child not in self._in_progress
 
     def replace(self, members: Iterable[Process], by: str) -> None:
         by_pool: dict[Pool, dict[Child, Process]] = defaultdict(dict)

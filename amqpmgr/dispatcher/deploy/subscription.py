@@ -85,9 +85,12 @@ class ConsumerCountCheck:
         for queue in self._queues:
             children = self._children(queue)
             self._counts_before[queue], self._children_before[queue] = counts[queue], set(children)
-            most = counts[queue] - sum(process.is_live for process in children.values())
-            fewest = counts[queue] - len(children)  # if all that are draining still count
-            self._foreign[queue] = max(fewest, min(self._foreign.get(queue, most), most))
+            max_foreign = counts[queue] - sum(process.is_live for process in children.values())
+            min_foreign = counts[queue] - len(children)  # if all that are draining still count
+            # Keeps the earlier estimate of foreign consumers, as far as this count allows it.
+            self._foreign[queue] = max(
+                min_foreign, min(self._foreign.get(queue, max_foreign), max_foreign)
+            )
         return self._program.ready == "consuming" or any(counts.values())
 
     async def wait(self, new: list[Process]) -> None:
@@ -106,12 +109,12 @@ class ConsumerCountCheck:
     def _subscribed(self, queue: str, count: int, rises: int, new: Collection[Process]) -> int:
         """Returns a lower bound on how many of the new processes have subscribed."""
         others = self._children(queue, except_for=new)
-        unexplained = count - self._foreign[queue] - len(others)
+        proved_by_count = count - self._foreign[queue] - len(others)
         draining = sum(not process.is_live for process in others.values())
         started_since = len(others.keys() - self._children_before[queue])
         # Rises alone would also count old consumers that had only reconnected.
-        seen = min(rises - started_since, unexplained + draining)
-        return min(max(seen, unexplained), count)
+        proved_by_rises = min(rises - started_since, proved_by_count + draining)
+        return min(max(proved_by_rises, proved_by_count), count)
 
     def _children(self, queue: str, except_for: Collection[Process] = ()) -> dict[Child, Process]:
         found = (p for p in self._table.processes if queue in p.queues)
@@ -146,7 +149,9 @@ class SharedQueueCheck(ConsumerCountCheck):
             return False
         # The new processes must show whichever signs the present ones show.
         members = list(self._pool.members.values())
-        await _until(lambda: any(map(_is_listed, members)) or not any(map(self._is_due, members)))
+        await _until(
+            lambda: any(map(_is_listed, members)) or not any(map(self._may_yet_be_listed, members))
+        )
         self.is_conclusive = bool(self._monitor.management.latest) and any(map(_is_listed, members))
         self._were_connected = bool(connected_pids(self._config, members))
         # Consumers that are missing already must not fail the restart that would bring them back.
@@ -180,7 +185,7 @@ class SharedQueueCheck(ConsumerCountCheck):
             for queue in {queue for process in new for queue in process.queues}
         )
 
-    def _is_due(self, process: Process) -> bool:
+    def _may_yet_be_listed(self, process: Process) -> bool:
         """Returns whether the management API may still come to list the process."""
         child, is_on_rabbitmq = process.child, process.program.broker == "amqp"
         return bool(is_on_rabbitmq and child and self._monitor.management.is_behind(child))

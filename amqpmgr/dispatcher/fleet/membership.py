@@ -12,7 +12,7 @@ from amqpmgr.dispatcher.fleet.routing import Router
 from amqpmgr.dispatcher.fleet.state import FleetState
 from amqpmgr.dispatcher.service import Service
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.fleet.member import Member
+from amqpmgr.fleet.local_node import LocalNode
 from amqpmgr.util.errors import UsageError
 from amqpmgr.util.problems import Problem
 
@@ -24,7 +24,9 @@ class Membership(Service):
         config = context.config
         self._context = context
         self._execute_here = execute_here
-        self._member = Member(config.fleet, config.amqp, config.common.node, self._execute_for_peer)
+        self._member = LocalNode(
+            config.fleet, config.amqp, config.common.node, self._execute_for_peer
+        )
         self.nodes = Nodes(context, table, self._member)
         self.fleet = FleetState(self._member)
         self._router = Router(context, self._member, self.nodes, execute_here)

@@ -14,7 +14,7 @@ from amqpmgr.control.status_text import moment, span
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.supervisor.process import health
 from amqpmgr.dispatcher.supervisor.table import Table
-from amqpmgr.fleet.member import Member
+from amqpmgr.fleet.local_node import LocalNode
 from amqpmgr.fleet.roster import Peer
 from amqpmgr.util import procfs
 from amqpmgr.util.errors import Error, suggest
@@ -25,7 +25,7 @@ _MAX_CLOCK_SKEW = 10.0
 
 
 class Nodes:
-    def __init__(self, context: Context, table: Table, member: Member) -> None:
+    def __init__(self, context: Context, table: Table, member: LocalNode) -> None:
         self._context = context
         self._table = table
         self._member = member

@@ -11,7 +11,7 @@ from amqpmgr.control.protocol import Json, Request
 from amqpmgr.control.server import Caller, Execute
 from amqpmgr.dispatcher.context import Context
 from amqpmgr.dispatcher.fleet.nodes import Nodes, absence
-from amqpmgr.fleet.member import Member
+from amqpmgr.fleet.local_node import LocalNode
 from amqpmgr.fleet.roster import Peer
 from amqpmgr.util.errors import Error, FleetError, UsageError
 
@@ -20,7 +20,7 @@ _QUERY_TIMEOUT = 3.0
 
 class Router:
     def __init__(
-        self, context: Context, member: Member, nodes: Nodes, execute_here: Execute
+        self, context: Context, member: LocalNode, nodes: Nodes, execute_here: Execute
     ) -> None:
         self._context = context
         self._member = member

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 
 from amqpmgr.control.protocol import Json
-from amqpmgr.fleet.member import Member
+from amqpmgr.fleet.local_node import LocalNode
 
 
 class FleetState:
-    def __init__(self, member: Member | None = None) -> None:
+    def __init__(self, member: LocalNode | None = None) -> None:
         self._member = member
         self._sources: dict[str, Callable[[], Json]] = {}
 

@@ -113,7 +113,7 @@ class QueueState:
     def is_served(self) -> bool:
         """Whether anything consumes the queue, be it on another node or by polling."""
         members = (member for pool in self.pools for member in pool.members.values())
-        is_running = any(member.is_live and member.is_proven for member in members)
+        is_running = any(member.is_live and member.has_min_uptime for member in members)
         return is_running or bool(self.depth and self.depth.consumers) or self.flow.drain > 0
 
     def set_shared(self, is_shared: bool) -> None:

@@ -18,7 +18,7 @@ class Liveness:
     was_listed: bool = False  # as a consumer, by the management API
     lost_since: dict[str, float] = field(default_factory=dict)  # by queue: its subscription
     reported_at: float = field(default_factory=time.monotonic)
-    is_holding: bool = False  # unacknowledged messages
+    has_unacked: bool = False  # unacknowledged messages
     progress: object = None  # anything that changes when it finishes a message
     progressed_at: float = field(default_factory=time.monotonic)
     finding: Finding | None = None
@@ -39,14 +39,14 @@ class Liveness:
         else:
             self.lost_since.pop(queue, None)
 
-    def note_work(self, is_holding: bool, progress: object, now: float) -> None:
-        if progress != self.progress or not (is_holding and self.is_holding):
+    def note_work(self, has_unacked: bool, progress: object, now: float) -> None:
+        if progress != self.progress or not (has_unacked and self.has_unacked):
             self.progressed_at = now
-        self.is_holding, self.progress = is_holding, progress
+        self.has_unacked, self.progress = has_unacked, progress
 
     def busy_for(self, now: float) -> float:
         """Returns how long the child has held messages without finishing one."""
-        return now - self.progressed_at if self.is_holding else 0.0
+        return now - self.progressed_at if self.has_unacked else 0.0
 
     def restart_clocks(self, now: float) -> None:
         self.lost_since, self.finding = {}, None

@@ -66,7 +66,7 @@ class Process:
         self.failures = FailureCount()
         self.exit_info: ExitInfo | None = None  # of its last child, if that ended by itself
         self.last_exit: tuple[int, int | None] | None = None  # time and status, for any exit
-        self.is_proven = False  # its child has lived for `min_uptime`
+        self.has_min_uptime = False  # its child has lived for `min_uptime`
         self.report: Report | None = None  # its child's last event, with the last stats
         self.liveness = Liveness()
         self._host = host
@@ -130,7 +130,7 @@ class Process:
             left = self.child.ask_to_stop()
             name = signal_name(self.child.record.stop_signal)
             self._enter(State.STOPPING, f"stopping pid {self.pid} with {name}")
-            self._set_timer(left, self.on_overdue)
+            self._set_timer(left, self.kill_overdue)
 
     def shorten_backoff(self, delay: float) -> None:
         """Cuts this back-off and the next one short, since their cause has gone."""
@@ -194,7 +194,7 @@ class Process:
             self.restarts += 1
             self._queue_start()
 
-    def on_overdue(self) -> None:
+    def kill_overdue(self) -> None:
         """Kills a child that has not stopped in time."""
         assert self.child
         late = f"pid {self.pid}"
@@ -237,10 +237,10 @@ class Process:
         needs_report = self.program.ready == "report" and not self.child.is_adopted
         if self.state == State.STARTING and not needs_report:
             self._enter(State.RUNNING, "running")
-        self._set_timer(self.program.min_uptime - self.child.uptime, self._on_proven)
+        self._set_timer(self.program.min_uptime - self.child.uptime, self._on_min_uptime)
 
-    def _on_proven(self) -> None:
-        self.is_proven = True
+    def _on_min_uptime(self) -> None:
+        self.has_min_uptime = True
         if self.failures.quick:  # it could not start, and now it can; later crashes count afresh
             self.failures = FailureCount()
         self._changed()
@@ -275,7 +275,7 @@ class Process:
         self._host.queue_start(self)
 
     def _attach(self, child: Child, text: str) -> None:
-        self.child, self.is_proven = child, False
+        self.child, self.has_min_uptime = child, False
         child.watch(self._on_exit)
         self._host.report_router.expect(child.record.secret, self.name, self._on_report)
         self._enter(State.STARTING, text, kind="started")

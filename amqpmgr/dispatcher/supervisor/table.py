@@ -304,7 +304,7 @@ class Supervision(Service):
 
 def keeping_order(process: Process) -> tuple[bool, bool, int]:
     """A sort key that puts first the processes that a shrinking pool should keep."""
-    return not process.is_live, not process.liveness.is_holding, process.index
+    return not process.is_live, not process.liveness.has_unacked, process.index
 
 
 def has_stopped(process: Process) -> bool | None:

@@ -60,7 +60,7 @@ class JobStore(ABC):
         """Deletes up to `limit` jobs that last changed before that time, and returns how many."""
 
     @abstractmethod
-    def hold(self, name: str, token: str, seconds: float, limit: int) -> int:
+    def acquire_lease(self, name: str, token: str, seconds: float, limit: int) -> int:
         """Takes or renews a lease. Returns how many leases that name has, or 0 if it is full."""
 
     @abstractmethod

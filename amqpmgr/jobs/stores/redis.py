@@ -82,7 +82,7 @@ class RedisStore(JobStore):
     def delete(self, group: JobGroup, before: float, limit: int) -> int:
         return int(self._run("delete", _label(group), before, limit))
 
-    def hold(self, name: str, token: str, seconds: float, limit: int) -> int:
+    def acquire_lease(self, name: str, token: str, seconds: float, limit: int) -> int:
         return int(self._run("hold", name, token, seconds, limit))
 
     def holders(self, name: str) -> set[str]:

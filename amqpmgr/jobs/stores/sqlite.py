@@ -123,7 +123,7 @@ class SqliteStore(JobStore):
         with self._using(write=True) as database:
             return database.execute(query, (*group, before, limit)).rowcount
 
-    def hold(self, name: str, token: str, seconds: float, limit: int) -> int:
+    def acquire_lease(self, name: str, token: str, seconds: float, limit: int) -> int:
         with self._using(write=True) as database:
             now = time.monotonic()
             database.execute("DELETE FROM leases WHERE name = ? AND ends < ?", (name, now))

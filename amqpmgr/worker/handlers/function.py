@@ -58,9 +58,9 @@ class FunctionHandler(Handler):
     def encode_reply(self, result: object, request_type: str | None) -> Reply:
         """Encodes the result in the format of its request."""
         name = format_of(request_type) if request_type else self._serializer
-        is_plain = name == "text" or (name == "json" and isinstance(result, bytes))
+        ack_can_wait = name == "text" or (name == "json" and isinstance(result, bytes))
         try:
-            return encode(result, None if is_plain else name)
+            return encode(result, None if ack_can_wait else name)
         except Exception as error:
             raise Reject(f"the result cannot be sent as a reply: {cause(error)}") from error
 

@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from amqpmgr.brokers.base import AnyDelivery
 from amqpmgr.jobs.enqueuer import new_id
@@ -16,11 +17,14 @@ from amqpmgr.worker.jobs.leases import JobRun
 _POLL = 0.2
 
 
-class JobClaim:
-    """`task` is the name and id from a task's headers."""
+class TaskRef(NamedTuple):
+    name: str
+    id: str
 
+
+class JobClaim:
     def __init__(
-        self, repository: JobRepository, delivery: AnyDelivery, task: tuple[str, str] | None
+        self, repository: JobRepository, delivery: AnyDelivery, task: TaskRef | None
     ) -> None:
         self._repository = repository
         self._delivery = delivery
@@ -29,7 +33,7 @@ class JobClaim:
         self._task = task
         self._alias: str | None = None
         self._is_new = False  # the job most likely has no record yet
-        self.job_id = delivery.job_id or (task[1] if task else self._find_job_id())
+        self.job_id = delivery.job_id or (task.id if task else self._find_job_id())
 
     def drop_reason(self) -> str | None:
         """Returns why the job will never run, so that it need not wait under a limit first."""
@@ -37,26 +41,32 @@ class JobClaim:
         return self._drop_reason(job) if job else None
 
     def postpone(self, delay: float) -> None:
-        self._repository.postpone(self.job_id, delay, self._record)
+        self._repository.postpone(self.job_id, delay, self._fields_from_message)
 
     def expire(self) -> None:
-        self._repository.expire(self.job_id, self._record)
+        self._repository.expire(self.job_id, self._fields_from_message)
 
     def start(
         self, run: JobRun, where: tuple[str, str], wait: Callable[[float], None]
     ) -> str | None:
-        """Marks the job as started on that node and process, or returns why it must not run."""
+        """Marks the job as started on that node and process, or returns why it must not run.
+
+        It loops because each conditional write can lose a race with another worker or an operator.
+        """
         repository, delivery = self._repository, self._delivery
         start = Start(run.token, delivery.job_copy, run.attempt.number, delivery.is_acked, *where)
         while True:
-            run.job_id, run.record = self.job_id, partial(self._record_of, start, time.time())
+            run.job_id, run.fallback_fields = (
+                self.job_id,
+                partial(self._started_fields, start, time.time()),
+            )
             if delivery.job_id:
                 if repository.start(self.job_id, start):
                     return None
-            elif repository.start_new(self.job_id, start, self._record()):
+            elif repository.start_new(self.job_id, start, self._fields_from_message()):
                 return None
             if not (job := repository.get(self.job_id)):
-                if repository.start_new(self.job_id, start, self._record()):
+                if repository.start_new(self.job_id, start, self._fields_from_message()):
                     return None
             elif job.state == STARTED and job.owner == run.token:
                 return None
@@ -67,7 +77,7 @@ class JobClaim:
                 self.job_id = new_id()
             elif job.state == STARTED:  # its worker has lost the broker, or may have died
                 wait(_POLL)
-            elif repository.restart(job, start):
+            elif repository.start_from_any_state(job, start):
                 return None
 
     def _drop_reason(self, job: Job) -> str | None:
@@ -77,9 +87,13 @@ class JobClaim:
         if job.copy and delivery.job_copy and job.copy != delivery.job_copy:
             return "another copy of its message has run it"
         # Celery's callers may use an id again, and a fanout gives it to several queues.
-        is_same = delivery.job_id or (self._task and delivery.message.redelivered)
-        is_here = delivery.job_copy or job.queue == delivery.message.queue
-        return "it has already succeeded" if job.state == SUCCESS and is_same and is_here else None
+        is_same_call = delivery.job_id or (self._task and delivery.message.redelivered)
+        is_for_this_queue = delivery.job_copy or job.queue == delivery.message.queue
+        return (
+            "it has already succeeded"
+            if job.state == SUCCESS and is_same_call and is_for_this_queue
+            else None
+        )
 
     def _find_job_id(self) -> str:
         """Returns the id for a message that has none. A match by alias never drops a message."""
@@ -92,10 +106,10 @@ class JobClaim:
         self._is_new = True
         return new_id()
 
-    def _record_of(self, start: Start, began: float) -> Fields:
-        return self._record() | start._asdict() | {"started": began}
+    def _started_fields(self, start: Start, began: float) -> Fields:
+        return self._fields_from_message() | start._asdict() | {"started": began}
 
-    def _record(self) -> Fields:
+    def _fields_from_message(self) -> Fields:
         """Describes the job from its message, for a store that does not know it."""
         message, task = self._message, self._task
         options: Fields = {"priority": message.priority}
@@ -109,7 +123,7 @@ class JobClaim:
             if message.content_encoding not in (None, "utf-8"):
                 options["content_encoding"] = message.content_encoding
         return fields | {
-            "name": task[0] if task else message.queue,
+            "name": task.name if task else message.queue,
             "arguments": arguments_text(message.body) if task else preview(message.body),
             "parcel": StoredMessage(message.queue, message.body, options).packed(),
         }

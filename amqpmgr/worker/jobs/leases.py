@@ -27,7 +27,7 @@ class JobRun:
         self.attempt = attempt
         self.token = token
         self.job_id: str | None = None  # set first, as the store's answer may be lost
-        self.record: Callable[[], Fields] | None = None  # in case the store loses the first one
+        self.fallback_fields: Callable[[], Fields] | None = None  # if the record is lost
         self.slots: dict[str, int] = {}  # the leases that it has asked for, each with its limit
         self.renewed_at = 0.0
         self.began: float | None = None
@@ -63,7 +63,7 @@ class JobRun:
     def _write(self) -> None:
         if self.job_id and not self._is_recorded:
             outcome = self._outcome or given_back()
-            record = self.record if self._outcome else None
+            record = self.fallback_fields if self._outcome else None
             self._outcome = self._repository.finish(self.job_id, self.token, outcome, record)
             self._is_recorded = True
 
@@ -90,7 +90,7 @@ class LeaseManager:
 
     def renew_process_lease(self) -> None:
         if (now := time.monotonic()) - self._process_renewed_at > self._seconds * _RENEW_AT:
-            self._repository.store.hold(PROCESSES, self._name, self._seconds, _UNLIMITED)
+            self._repository.store.acquire_lease(PROCESSES, self._name, self._seconds, _UNLIMITED)
             self._process_renewed_at = now
 
     def take_slot(self, run: JobRun, name: str, limit: int) -> int:
@@ -98,7 +98,9 @@ class LeaseManager:
         with self._lock:
             now, was_first = time.monotonic(), run.slots.keys() <= {name}
             run.slots[name] = limit
-            if not (taken := self._repository.store.hold(name, run.token, self._seconds, limit)):
+            if not (
+                taken := self._repository.store.acquire_lease(name, run.token, self._seconds, limit)
+            ):
                 del run.slots[name]
             elif was_first:
                 run.renewed_at = now
@@ -146,7 +148,9 @@ class LeaseManager:
             if not run.slots or not is_due or run.attempt not in self._runs:
                 return
             slots = run.slots.items()
-            if all(store.hold(name, run.token, self._seconds, limit) for name, limit in slots):
+            if all(
+                store.acquire_lease(name, run.token, self._seconds, limit) for name, limit in slots
+            ):
                 run.renewed_at = now
             elif run.is_running:
                 run.attempt.request_interruption(LeaseLost())

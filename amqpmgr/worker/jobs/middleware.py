@@ -13,14 +13,14 @@ from amqpmgr.jobs.stores.base import open_store
 from amqpmgr.jobs.task_message import header_time
 from amqpmgr.message import headers
 from amqpmgr.worker.holder import Holder, raise_if_requeued
-from amqpmgr.worker.jobs.claims import JobClaim
+from amqpmgr.worker.jobs.claims import JobClaim, TaskRef
 from amqpmgr.worker.jobs.leases import JobRun, LeaseManager
 from amqpmgr.worker.jobs.limits import Limit, Limiter
 from amqpmgr.worker.pipeline import Ack, Attempt, Next, Outcome, PutBack
 from amqpmgr.worker.runtime import log
 from amqpmgr.worker.settings import WorkerSettings, read_store
 
-_POLICY = ("retries", "retry_delay", "timeout")
+_TASK_OVERRIDES = ("retries", "retry_delay", "timeout")
 _MAX_NAME = 255
 
 
@@ -53,8 +53,8 @@ class JobMiddleware:
         """Waits under the limits and starts the job. Returns an outcome if it must not run now."""
         attempt, task_limit = run.attempt, None
         delivery, wait = attempt.delivery, partial(self._holder.wait_under_limit, attempt)
-        if task := self._task_of(attempt):
-            attempt.policy, task_limit = self._task_settings(task[0])
+        if task := self._read_task(attempt):
+            attempt.policy, task_limit = self._task_settings(task.name)
         claim = None
         if task or delivery.job_id or self._program.record:
             claim = JobClaim(self._repository, delivery, task)
@@ -76,7 +76,7 @@ class JobMiddleware:
             attempt.consumer.set_job_id(delivery, claim.job_id)
         return None
 
-    def _task_of(self, attempt: Attempt) -> tuple[str, str] | None:
+    def _read_task(self, attempt: Attempt) -> TaskRef | None:
         """Returns a task's name and id, and adapts the attempt to Celery's protocol."""
         if not self._app:
             return None
@@ -86,7 +86,7 @@ class JobMiddleware:
             attempt.number = message.attempt = headers.count(message.headers.get("retries")) + 1
         name, job_id = message.headers.get("task"), message.headers.get("id")
         if isinstance(name, str) and isinstance(job_id, str) and job_id:
-            return name[:_MAX_NAME], job_id[:_MAX_NAME]
+            return TaskRef(name[:_MAX_NAME], job_id[:_MAX_NAME])
         return None
 
     def _task_settings(self, name: str) -> tuple[Program, Limit | None]:
@@ -94,11 +94,11 @@ class JobMiddleware:
             return self._program, None
         if name not in self._settings_by_task:
             options = task.options
-            policy = {key: value for key, value in options.items() if key in _POLICY}
-            limiter = options.get("max_concurrent", 0), options.get("rate_limit")
+            policy = {key: value for key, value in options.items() if key in _TASK_OVERRIDES}
+            max_concurrent, rate_limit = options.get("max_concurrent", 0), options.get("rate_limit")
             self._settings_by_task[name] = (
                 replace(self._program, **policy),  # type: ignore[arg-type]
-                Limit.of(f"task {name}", *limiter),
+                Limit.of(f"task {name}", max_concurrent, rate_limit),
             )
         return self._settings_by_task[name]
 

@@ -23,7 +23,7 @@ _MAX_ABSENT_SENT = 100
 _LEAVE_TIMEOUT = 0.5
 
 
-class Member:
+class LocalNode:
     def __init__(self, fleet: Fleet, amqp: Amqp, node: str, execute: Execute) -> None:
         self._run = random_hex(8)
         self._signer = Signer(fleet, node, self._run)
