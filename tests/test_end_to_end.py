@@ -157,7 +157,7 @@ def test_the_built_wheel_is_complete(mgr):
     (wheel,) = mgr.folder.glob("*.whl")
     shutil.unpack_archive(wheel, mgr.folder / "site", "zip")
     assert {path.name.partition("-")[0] for path in (mgr.folder / "site").iterdir()} == {"amqpmgr"}
-    for kind in ("web/templates/page.html", "web/static/main.js", "jobs/redis_store.lua"):
+    for kind in ("web/templates/page.html", "web/static/main.js", "jobs/stores/redis.lua"):
         assert (mgr.folder / "site/amqpmgr" / kind).exists()
     init = [sys.executable, "-m", "amqpmgr", "init", mgr.folder / "new"]
     assert mgr.run(init, cwd=mgr.folder / "site").stdout.count("wrote") == 3

@@ -17,6 +17,7 @@ from amqpmgr.config.servers import Amqp
 from amqpmgr.util.errors import Error, ServerError
 
 HOST = "127.0.0.1"
+_NO_SPINNING = "+sbwt none +sbwtdcpu none +sbwtdio none"
 _START_TIMEOUT = 120
 # The rabbitmq-server on Debian's PATH is a wrapper that becomes the rabbitmq user.
 _DEBIAN_RABBITMQ = "/usr/lib/rabbitmq/bin"
@@ -171,7 +172,8 @@ class RabbitMQ(PrivateServer):
             "RABBITMQ_NODENAME": f"amqpmgr{self.port}@localhost",
             "RABBITMQ_DIST_PORT": str(self._distribution_port),
             # Idle Erlang schedulers spin, which would starve a small machine.
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": _NO_SPINNING,
+            "RABBITMQ_CTL_ERL_ARGS": _NO_SPINNING,
         }
 
     def _try_connecting(self) -> None:

@@ -97,7 +97,7 @@ def test_a_worker_never_runs_a_message_early(mgr, client, broker, queue, start_w
     (line,) = wait_for(lambda: ran(mgr))
     at, routing_key, attempt = line.split()
     assert (float(at) >= sent + 5.12, routing_key, attempt) == (True, queue, "1")
-    assert "a policy with message-ttl" in said(mgr, "warnings")
+    wait_for(lambda: "a policy with message-ttl" in said(mgr, "warnings"))
 
 
 def test_a_clock_that_is_far_ahead_costs_one_more_delay(mgr, broker, queue, start_worker):

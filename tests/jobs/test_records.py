@@ -110,7 +110,11 @@ def test_twenty_processes_racing_on_one_key_make_one_job(
     (first,) = {ids.get(timeout=60) for _ in racers}
     for racer in racers:
         racer.join()
-    assert (broker.ready(queue), len(jobs(mgr))) == (1, 1)
+    assert len(jobs(mgr)) == 1
+    with Client.from_config(mgr.config) as client:
+        job = client._enqueuer.repository.get(first)
+    # A publisher that is starved for 5 s is taken for dead, and the next one sends a copy.
+    assert broker.ready(queue) == 1 or job.sent - job.created >= 5
     assert (
         f"job {first} has that key" in mgr.cli("publish", queue, "0", "--unique", "order-7").stdout
     )

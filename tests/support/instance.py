@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from amqpmgr.control import client
+from amqpmgr.util import procfs
 from tests.support.waiting import wait_for
 
 AMQPMGR = str(Path(sys.executable).with_name("amqpmgr"))
@@ -129,10 +130,10 @@ class Instance:
     def marked(self):
         """Every live process that this instance has started, however indirectly."""
         found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get("TEST_INSTANCE") == str(self.folder):
-                    found.append(process)
+        for pid in procfs.all_pids():  # psutil would parse the whole environment of each
+            if procfs.variable(pid, "TEST_INSTANCE") == str(self.folder):
+                with suppress(psutil.Error):
+                    found.append(psutil.Process(pid))
         return found
 
     def real_pids(self):
