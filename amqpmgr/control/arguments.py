@@ -49,9 +49,7 @@ class Text(Argument):
 
     def _checked(self, command: str, name: str, value: Any) -> str:
         if type(value) not in (str, int):
-            raise UsageError(
-                f"{command} needs a {name}" if value is None else f"{name} must be text"
-            )
+            raise UsageError(f"{command} needs a {name}")
         return str(value)
 
 
