@@ -1,8 +1,13 @@
 """A quorum queue drops a message that comes back too often, however innocently."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 
 from amqpmgr import Client, Queue
+from amqpmgr.brokers.base import MessageFilter
+from amqpmgr.brokers.rabbitmq.browser import QueueInspector
+from amqpmgr.config.destinations import Destinations
 from tests.hosted.conftest import QUORUM, ran, said
 from tests.support.waiting import wait_for
 
@@ -248,3 +253,22 @@ def test_a_look_at_a_queue_that_is_far_over_its_length_loses_nothing(mgr, broker
         errors += mgr.cli("queues", "peek", queue, code=None).stderr
         wait_for(lambda: broker.ready(queue) + (broker.ready("amqpmgr.undelivered") or 0) == 60, 10)
     assert "now in amqpmgr.undelivered" in errors
+
+
+@pytest.mark.parametrize("arguments", [{}, QUORUM], ids=["classic", "quorum"])
+def test_a_look_waits_for_the_messages_that_another_look_holds(broker, queue, arguments):
+    """The daemon's own look, which renews a lease, may come at the same time as an operator's."""
+    broker.declare(queue, **arguments)
+    broker.publish(queue, "abc")
+
+    def look():
+        with QueueInspector(Destinations.at(broker.url, None)) as inspector:
+            yield from inspector.browser(queue, is_dead=False).look(MessageFilter(None, 9))
+
+    first = look()
+    assert next(first).body == b"a"
+    with ThreadPoolExecutor() as threads:
+        second = threads.submit(lambda: [message.body for message in look()])
+        assert not wait([second], timeout=0.5).done
+        list(first)
+        assert second.result() == [b"a", b"b", b"c"]

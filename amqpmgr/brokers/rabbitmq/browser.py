@@ -7,11 +7,13 @@ A quorum queue counts each look as a delivery, and drops a message at its delive
 policy may set as low as 1. So a message that has gone back once is replaced by a copy instead.
 """
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from pika import BasicProperties
 
@@ -42,6 +44,7 @@ from amqpmgr.util.errors import Error, ServerError
 
 _TIMEOUT = 10.0
 _RETURN_TIMEOUT = 1.0
+_LONGEST_LOCK_WAIT = 5.0
 _MOST_HELD_BYTES = 4 * 1024 * 1024
 _MOST_KEPT_IN_ORDER = 1000  # a queue up to this long is copied whole, to keep its order
 _OF_A_FAILURE = (
@@ -53,6 +56,26 @@ _OF_A_FAILURE = (
     headers.FAILED_AT,
     headers.PROCESS,
 )
+
+_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+_locks_guard = threading.Lock()
+
+
+@contextmanager
+def _lock_queue(name: str) -> Iterator[None]:
+    """Keeps the threads of a process from browsing one queue at the same time.
+
+    Each would miss the messages that the other holds, and the two would change their order. The
+    wait is limited, so that a long move does not hold up everybody else.
+    """
+    with _locks_guard:
+        lock = _locks.setdefault(name, threading.Lock())
+    is_held = lock.acquire(timeout=_LONGEST_LOCK_WAIT)
+    try:
+        yield
+    finally:
+        if is_held:
+            lock.release()
 
 
 class QueueInspector(Inspector):
@@ -122,7 +145,8 @@ class RabbitQueueBrowser(QueueBrowser):
         self._likely_arguments = likely_arguments
 
     def count(self) -> int | None:
-        depth = self._queues.depth(self._name)
+        with _lock_queue(self._name):
+            depth = self._queues.depth(self._name)
         return depth.ready if depth else None
 
     def look(self, wanted: MessageFilter) -> Iterator[BrowsedMessage]:
@@ -149,8 +173,8 @@ class RabbitQueueBrowser(QueueBrowser):
 
     def look_at_head(self) -> None:
         """Looks at the first message. Only that, or a consumer, renews a quorum queue's lease."""
-        depth = self._queues.depth(self._name) or Depth(0, 0)
         with self._scan() as scan:
+            depth = self._queues.depth(self._name) or Depth(0, 0)
             for fetched in scan.matches(
                 MessageFilter(None, 1), depth._replace(ready=depth.ready or 1)
             ):
@@ -178,7 +202,8 @@ class RabbitQueueBrowser(QueueBrowser):
         if not self.count():
             return 0
         if wanted.is_everything and not on_job:
-            return int(self._queues.request("queue_purge", self._name).message_count)
+            with _lock_queue(self._name):
+                return int(self._queues.request("queue_purge", self._name).message_count)
         with self._scan() as scan:
             taken_before = wanted.taken
             for fetched in scan.matches(wanted, self._depth_to_scan(wanted, wanted.is_by_id)):
@@ -205,14 +230,15 @@ class RabbitQueueBrowser(QueueBrowser):
     def _scan(self) -> Iterator["_Scan"]:
         # A copy restarts a message's TTL, so a queue that has one is never copied whole.
         keeps_order = "x-message-ttl" not in self._likely_arguments
-        scan = _Scan(self._queues, self._name, self._session, keeps_order)
-        try:
-            yield scan
-        except BaseException:
-            with suppress(ServerError):  # the first error says how far it got
-                scan.close()
-            raise
-        scan.close()
+        with _lock_queue(self._name):
+            scan = _Scan(self._queues, self._name, self._session, keeps_order)
+            try:
+                yield scan
+            except BaseException:
+                with suppress(ServerError):  # the first error says how far it got
+                    scan.close()
+                raise
+            scan.close()
 
 
 class _Scan:
@@ -230,10 +256,12 @@ class _Scan:
         self._publisher: Publisher | None = None
         self._copies: list[Envelope] = []  # not yet sent; each token is the original
         self._may_copy_all, self._copies_all = keeps_order, False
+        self._has_consumers = False  # before the scan: a quorum queue counts each get as one
 
     def matches(self, wanted: MessageFilter, depth: Depth) -> Iterator[_Fetched]:
         """Yields the wanted messages among the first `depth`, as a retry may come back at once."""
-        self._may_copy_all &= depth.ready <= _MOST_KEPT_IN_ORDER and not depth.consumers
+        self._has_consumers = bool(depth.consumers)
+        self._may_copy_all &= depth.ready <= _MOST_KEPT_IN_ORDER and not self._has_consumers
         for _ in range(depth.ready):
             if (wanted.is_met and not self._copies_all) or not (fetched := self._get()):
                 return
@@ -290,7 +318,7 @@ class _Scan:
             with closing(self._channel):
                 self._keep_what_is_left()
                 depth = self._queues.depth(self._name) if self._held else None
-            if depth and not depth.consumers:
+            if depth and not self._has_consumers:
                 self._await_depth(depth.ready + self._held)
         if self._publisher:
             self._publisher.channel.close()
