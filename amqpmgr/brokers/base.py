@@ -75,8 +75,8 @@ class Consumer(ABC, Generic[R]):
     # For the thread that holds the worker's lock:
 
     @abstractmethod
-    def fetch(self) -> None:
-        """Sends the pending acks, then waits for a delivery or for `wake`."""
+    def fetch(self, timeout: float | None = None) -> None:
+        """Sends the pending acks, then waits for a delivery, for `wake` or until the timeout."""
 
     @abstractmethod
     def keep_alive(self) -> None:

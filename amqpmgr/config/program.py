@@ -83,7 +83,7 @@ class Program(Settings):
     retries: int = key(kinds.integer(0, 10**6), 3, "Retries before a message is dead-lettered.")
     retry_delay: float = key(kinds.delay, 1.0, "The wait before the first retry; it doubles.")
     timeout: float = key(kinds.duration, 0.0, "How long one attempt may take; 0 for no limit.")
-    threads: int = key(kinds.integer(1, 1000), 1, "Messages that a worker handles at once.")
+    threads: int = key(kinds.integer(1, 10_000), 1, "Messages that a worker handles at once.")
     preload: bool = key(kinds.boolean, False, "Import `function` once, and fork workers from that.")
     no_ack: bool = key(kinds.boolean, False, "Ack before handling: delivery is at most once.")
     serializer: str | None = key(

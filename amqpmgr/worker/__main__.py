@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from amqpmgr.brokers.base import AnyConsumer, ConsumerSpec
@@ -23,7 +23,13 @@ from amqpmgr.worker.handlers.base import Handler
 from amqpmgr.worker.handlers.exec import ExecHandler
 from amqpmgr.worker.handlers.function import FunctionHandler
 from amqpmgr.worker.holder import Holder
-from amqpmgr.worker.loading import load_function, load_hooks, print_tasks, set_default_logging
+from amqpmgr.worker.loading import (
+    load_function,
+    load_hooks,
+    print_tasks,
+    set_default_logging,
+    threads_needed,
+)
 from amqpmgr.worker.pause import pause_conditions
 from amqpmgr.worker.pipeline import Attempt, Middleware, Next, Outcome
 from amqpmgr.worker.processor import Processor
@@ -50,7 +56,7 @@ def main() -> None:
         app = None
         if not program.exec:
             function, app = load_function(options.function, program.retries)
-            handler = FunctionHandler(function, program)
+            handler = FunctionHandler(function, program, threads_needed(function, app))
         elif shutil.which(program.exec[0]):
             handler = ExecHandler(program.exec)
         else:
@@ -72,7 +78,8 @@ def _run_worker(
     handler: Handler, hooks: tuple[Hooks, ...], app: "App | None", stop_signal: signal.Signals
 ) -> None:
     settings, stop_flag = read_settings(), StopFlag()  # read again, as a fork has its own
-    program, holder = settings.program, Holder(stop_flag.sleep)
+    program = settings.program
+    holder = Holder(lambda seconds: handler.wait(partial(stop_flag.sleep, seconds)))
     set_default_logging()
     remove_old_notes(settings.crash_folder)
     spec = ConsumerSpec(

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from amqpmgr.client.app import App
 
 TASKS_PREFIX = "amqpmgr tasks: "
+_THREADS_FOR_TASKS = 3
 
 
 def load_function(reference: str, retries: int) -> tuple[Callable[[Message], object], "App | None"]:
@@ -35,6 +36,19 @@ def load_function(reference: str, retries: int) -> tuple[Callable[[Message], obj
     if inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):
         raise Error(f"{reference} is a generator, so calling it would not run it")
     return found, None
+
+
+def threads_needed(function: Callable[..., object], app: "App | None") -> int | None:
+    """Returns how many threads can serve a function that is sure to give coroutines, or None."""
+    functions = [task.function for task in app.__tasks__.values()] if app else [function]
+    if not functions or not all(map(_is_async, functions)):
+        return None
+    # One is quickest, but a task that waits under its own limit must not hold up the others.
+    return _THREADS_FOR_TASKS if app else 1
+
+
+def _is_async(function: Callable[..., object]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
 def print_tasks(app: "App") -> None:

@@ -47,7 +47,13 @@ class PutBack:
     failure: Failure | None = None  # None if the handler has not run
 
 
-Outcome = Ack | RetryLater | DeadLetter | PutBack
+class Deferred:
+    """The handler goes on without this thread, and the real outcome is applied when it ends."""
+
+
+DEFERRED = Deferred()
+
+Outcome = Ack | RetryLater | DeadLetter | PutBack | Deferred
 
 
 class Recorder(Protocol):
@@ -64,11 +70,15 @@ class Attempt:
     consumer: AnyConsumer
     delivery: AnyDelivery
     number: int
-    thread: int
+    thread: int  # the one that runs the handler
     policy: Program  # gives the retries and the timeout; a task may have its own
     began: float | None = None  # on the monotonic clock, and only while the handler runs
     seconds: float = 0.0  # how long the handler ran
     result: object = None
+    error: BaseException | None = None  # what a coroutine raised
+    # As the message came, since the handler may change it.
+    wants_reply: bool = False
+    request_type: str | None = None
     note: CrashNote | None = None
     interruption: Interruption | None = None  # set when the handler must end early
     interrupted_at: float = 0.0

@@ -32,9 +32,11 @@ from amqpmgr.worker.crash_notes import CrashNote
 from amqpmgr.worker.handlers.base import Handler
 from amqpmgr.worker.holder import Holder, LeftInQueue
 from amqpmgr.worker.pipeline import (
+    DEFERRED,
     Ack,
     Attempt,
     DeadLetter,
+    Deferred,
     Middleware,
     Outcome,
     PutBack,
@@ -73,23 +75,53 @@ class Processor:
         self.seconds = 0.0
         self.last_early: tuple[float, float] | None = None  # when a message came, and how early
         self._chain = chain(middleware, self._run_handler)
-        self._hooks = hooks
+        self.hooks = hooks
         self._settings = settings
         self._decoding = Decoding(program.serializer, program.accept_pickle)
         self._finish_lock = threading.Lock()
 
-    def process(self, attempt: Attempt) -> bool:
-        """Returns whether the ack can wait to be sent with others, as after a plain success."""
-        delivery, pause = attempt.delivery, 0.0
+    def process(self, attempt: Attempt) -> bool | None:
+        """Returns whether the ack can wait to be sent with others, as after a plain success.
+
+        It returns None for a deferred attempt, which `end` and `finish` deal with later.
+        """
+        delivery, pause, outcome = attempt.delivery, 0.0, None
         try:
             while True:
                 try:
                     too_early = self._await_due(delivery.due) if delivery.due else None
                     outcome = too_early or self._chain(attempt)
-                    self._apply(attempt, outcome)
-                    return isinstance(outcome, Ack) and outcome.has_run and not delivery.is_suspect
+                    return None if outcome is DEFERRED else self._apply(attempt, outcome)
                 except ServerError as error:  # the handler has not run
                     pause = self.holder.back_off(attempt, error, pause)
+        except LeftInQueue:
+            return False
+        finally:
+            self.holder.clear()
+            if attempt.on_done and outcome is not DEFERRED:
+                attempt.on_done()
+
+    def end(self, attempt: Attempt) -> bool:
+        """Notes that the handler has ended. Returns False if the attempt was abandoned before."""
+        if not self.take_right_to_finish(attempt):
+            return False
+        if attempt.on_return:
+            attempt.on_return()
+        return True
+
+    def needs_only_ack(self, attempt: Attempt) -> bool:
+        """Returns whether `finish` is sure not to wait for a server, a disk or a process."""
+        has_more_to_do = attempt.wants_reply or attempt.on_done or attempt.note
+        return attempt.error is None and not (has_more_to_do or attempt.interruption)
+
+    def finish(self, attempt: Attempt) -> bool:
+        """Applies the outcome of a deferred attempt that has ended. Returns what `process` does."""
+        try:
+            if attempt.interruption:
+                self.handler.clean_up(attempt)
+            error = attempt.error
+            outcome = self._succeed(attempt) if error is None else self._fail(attempt, error)
+            return self._apply(attempt, outcome)
         except LeftInQueue:
             return False
         finally:
@@ -130,23 +162,35 @@ class Processor:
         self.holder.clear()
         if attempt.delivery.is_suspect and (earlier_error := self._check_crash_note(attempt)):
             return self._fail(attempt, earlier_error)
-        wants_reply, content_type = message.reply_to, message.content_type
+        if message.reply_to:
+            attempt.wants_reply, attempt.request_type = True, message.content_type
         if attempt.policy.timeout or self.watchdog.armed_for:
             self.watchdog.cover(attempt.policy.timeout)
         attempt.began = time.monotonic()
         try:
-            for hook in self._hooks:
+            for hook in self.hooks:
                 hook.before_handle(message)
-            attempt.result = result = self.handler.handle(message, attempt)
-            reply = self.handler.encode_reply(result, content_type) if wants_reply else None
+            result = self.handler.handle(message, attempt)
         except BaseException as error:  # even sys.exit, or that message would return for ever
-            self._finish_or_block(attempt)
+            self._end_or_block(attempt)
             return self._fail(attempt, error)
-        self._finish_or_block(attempt)
+        if result is DEFERRED:
+            return DEFERRED
+        attempt.result = result
+        self._end_or_block(attempt)
+        return self._succeed(attempt)
+
+    def _succeed(self, attempt: Attempt) -> Outcome:
+        outcome = _PLAIN_ACK
+        if attempt.wants_reply:
+            try:
+                outcome = Ack(self.handler.encode_reply(attempt.result, attempt.request_type))
+            except BaseException as error:
+                return self._fail(attempt, error)
         self.handled += 1
-        if self._hooks:
-            notify(self._hooks, "after_handle", message, result)
-        return Ack(reply) if reply else _PLAIN_ACK
+        if self.hooks:
+            notify(self.hooks, "after_handle", attempt.delivery.message, attempt.result)
+        return outcome
 
     def _check_crash_note(self, attempt: Attempt) -> Exception | None:
         """Writes a suspect's crash note. Returns the error of an earlier run that left one."""
@@ -159,13 +203,9 @@ class Processor:
             attempt.number += 1  # for the first crash, which left no note
         return Crashed()
 
-    def _finish_or_block(self, attempt: Attempt) -> None:
-        if not self.take_right_to_finish(
-            attempt
-        ):  # it was abandoned, so the process is about to end
+    def _end_or_block(self, attempt: Attempt) -> None:
+        if not self.end(attempt):  # it was abandoned, so the process is about to end
             threading.Event().wait()
-        if attempt.on_return:
-            attempt.on_return()
 
     def _fail(self, attempt: Attempt, error: BaseException) -> Outcome:
         message = attempt.delivery.message
@@ -174,19 +214,18 @@ class Processor:
         is_expected = isinstance(error, Reject | Retry | Crashed | ConsumerTimeout | Revoked)
         if not is_expected and not self.handler.logs_own_errors:
             print("".join(traceback.format_exception(error)), end="", file=sys.stderr)
-        notify(self._hooks, "on_failure", message, error)
+        notify(self.hooks, "on_failure", message, error)
         if isinstance(error, LeaseLost):
             return PutBack(_DELAY_AFTER_LOST_LEASE, failure)
-        has_waiting_caller = (message.reply_to or "").startswith(
-            "amq."
-        )  # a queue that dies with a caller
+        # A queue with such a name ends with its caller.
+        has_waiting_caller = (message.reply_to or "").startswith("amq.")
         delay = retry_delay(failure, attempt.policy, has_waiting_caller, _rng)
         return DeadLetter(failure) if delay is None else RetryLater(delay, failure)
 
     # Applying the outcome
 
-    def _apply(self, attempt: Attempt, outcome: Outcome) -> None:
-        """Makes the outcome safe and then acks, or raises LeftInQueue."""
+    def _apply(self, attempt: Attempt, outcome: Outcome) -> bool:
+        """Makes the outcome safe and acks, or raises LeftInQueue. Returns what `process` does."""
         consumer, delivery, is_safe = attempt.consumer, attempt.delivery, False
         try:
             if isinstance(outcome, Ack):
@@ -195,6 +234,8 @@ class Processor:
                     self.holder.retry_until_safe(attempt, record)
                 if outcome.reply:
                     self.holder.retry_until_safe(attempt, partial(_reply, attempt, outcome.reply))
+            elif isinstance(outcome, Deferred):
+                raise AssertionError("its handler is still running")
             elif outcome.failure:
                 self._apply_failure(attempt, outcome, outcome.failure)
             elif isinstance(outcome, PutBack):
@@ -204,6 +245,7 @@ class Processor:
             is_safe = True
             if not delivery.is_acked:
                 consumer.ack(delivery)
+            return isinstance(outcome, Ack) and outcome.has_run and not delivery.is_suspect
         finally:
             if attempt.note or consumer.consumer_timeout:
                 self._close_crash_note(attempt, is_safe)

@@ -5,15 +5,20 @@ A stop lets the running messages finish, and sends every pending ack.
 A handler runs on the thread that took its message from the connection, since passing it to another
 thread halves the rate. Only the holder of `_lock` may use the connection. A thread releases the
 lock while its handler runs, and an idle thread or the heartbeat thread takes it meanwhile.
+
+With `threads` above 1, a coroutine is deferred: it goes on as a task, and its thread takes the next
+message. So `threads` counts slots, and a thread needs a free one before it takes a message.
 """
 
 import os
+import queue
 import random
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from types import TracebackType
 
 from amqpmgr import __version__
@@ -25,6 +30,7 @@ from amqpmgr.config.program import Program
 from amqpmgr.message.failure import Interruption
 from amqpmgr.util.errors import ServerError
 from amqpmgr.worker import EXIT_HUNG
+from amqpmgr.worker.finisher import Finisher
 from amqpmgr.worker.handlers.descendants import kill_rest_of_session
 from amqpmgr.worker.pause import PauseCondition
 from amqpmgr.worker.pipeline import Attempt
@@ -35,6 +41,7 @@ _HEARTBEAT_INTERVAL = 0.25
 _REPORT_INTERVAL = 2.0
 _MAX_RECONNECT_DELAY = 5.0
 _EARLY_SHOWN_FOR = 600.0
+_SHORT_WAIT = 0.002
 _STEADY_AFTER = 10.0  # a connection that lasted this long resets the reconnect delay
 
 
@@ -56,6 +63,8 @@ class Worker:
         self._reporter = Reporter()
         self._lock = threading.Lock()
         self._consumer: AnyConsumer | None = None
+        self._free_slots: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._must_flush = self._is_woken = False
         self._running = processor.watchdog.running
         self._last_suspect: Attempt | None = None
         self._error: str | None = None
@@ -69,9 +78,7 @@ class Worker:
         if self._program.threads == 1:
             self._work()
         else:
-            for thread in [start_thread(self._work) for _ in range(self._program.threads)]:
-                while thread.is_alive():  # a signal that another thread takes would not wake us
-                    thread.join(_HEARTBEAT_INTERVAL)
+            self._work_in_threads()
         self._finish()
 
     def stop(self) -> None:
@@ -80,49 +87,102 @@ class Worker:
         if consumer := self._consumer:
             consumer.wake(is_stopping=True)
 
-    def _work(self) -> None:
-        lock, ack_can_wait = self._lock, True
-        lock.acquire()
-        while attempt := self._next(must_flush=not ack_can_wait):
-            lock.release()
-            ack_can_wait = self._processor.process(attempt)
-            self._running.discard(attempt)
-            if not lock.acquire(False):  # without blocking; the keyword would be slower
-                if consumer := self._consumer:
-                    consumer.wake()
-                lock.acquire()
-        lock.release()
+    def _work_in_threads(self) -> None:
+        handler, count = self._processor.handler, self._program.threads
+        # Hooks are called on one thread before and after the handler, so that thread must wait.
+        if not self._processor.hooks:
+            handler.on_end = Finisher(self._processor, self._on_finished).on_end
+            count = min(count, handler.threads_needed or count)
+        for _ in range(self._program.threads - count):  # each thread begins with one
+            self._free_slots.put(None)
+        for thread in [start_thread(self._work) for _ in range(count)]:
+            while thread.is_alive():  # a signal that another thread takes would not wake us
+                thread.join(_HEARTBEAT_INTERVAL)
+        self._await_running()
 
-    def _next(self, must_flush: bool) -> Attempt | None:
+    def _work(self) -> None:
+        handler, thread = self._processor.handler, threading.get_ident()
+        while True:
+            if handler.has_background_work:
+                attempt = self._next_soon(thread) or handler.wait(partial(self._next, thread))
+            else:
+                attempt = self._next(thread)
+            if not attempt:
+                return
+            if (ack_can_wait := self._processor.process(attempt)) is None:
+                self._free_slots.get()
+                continue
+            if not ack_can_wait:
+                self._must_flush = True
+            self._running.discard(attempt)
+
+    def _on_finished(self, attempt: Attempt, ack_can_wait: bool) -> None:
+        """Frees the slot of a deferred attempt, and has its ack sent."""
+        if not ack_can_wait:
+            self._must_flush = True
+        self._running.discard(attempt)
+        self._free_slots.put(None)
+        if not self._is_woken and (consumer := self._consumer):
+            self._is_woken = True
+            consumer.wake()
+
+    def _next(self, thread: int) -> Attempt | None:
         """Waits for the next message that may run. Returns None once the worker is to stop."""
-        while not self._stop_flag.is_set:
+        if not self._lock.acquire(False):  # without blocking; the keyword would be slower
+            if consumer := self._consumer:
+                consumer.wake()  # so that the lock's holder sends our ack
+            self._lock.acquire()
+        try:
+            while not self._stop_flag.is_set:
+                try:
+                    if attempt := self._take(thread):
+                        return attempt
+                except ServerError as error:
+                    self._recover(error)
+            return None
+        finally:
+            self._lock.release()
+
+    def _next_soon(self, thread: int) -> Attempt | None:
+        """Like `_next`, but gives up after a moment. That spares a busy worker `Handler.wait`."""
+        if self._stop_flag.is_set or not self._consumer or self._reason_to_pause():
+            return None
+        with self._lock:
             try:
-                if self._pause_conditions and self._wait_if_paused():
-                    continue
-                consumer = self._consumer or self._subscribe()
-                consumer.raise_if_ended()
-                if must_flush:  # or a crash could give one message two retries
-                    consumer.flush()
-                    must_flush = False
-                if not consumer.waiting or (self._running and self._must_run_alone(consumer)):
-                    consumer.fetch()
-                    continue
-                delivery = consumer.take()
-                if self._program.no_ack:
-                    consumer.ack(delivery)
-                    delivery.is_acked, delivery.is_suspect = True, False
-                    consumer.keep_alive()
-                elif delivery.is_suspect:
-                    consumer.flush()
+                return self._take(thread, _SHORT_WAIT) or self._take(thread, 0)
             except ServerError as error:
                 self._recover(error)
-                continue
-            number = delivery.message.attempt
-            attempt = Attempt(consumer, delivery, number, threading.get_ident(), self._program)
-            self._running.add(attempt)
-            self._last_suspect = attempt if delivery.is_suspect else None
-            return attempt
-        return None
+                return None
+
+    def _take(self, thread: int, timeout: float | None = None) -> Attempt | None:
+        """Returns a message that may run now, or does the next step towards one."""
+        self._is_woken = False
+        if self._pause_conditions and self._wait_if_paused():
+            return None
+        consumer = self._consumer or self._subscribe()
+        consumer.raise_if_ended()
+        if self._must_flush:  # or a crash could give one message two retries
+            self._must_flush = False
+            consumer.flush()
+            return None
+        if not consumer.waiting or (self._running and self._must_run_alone(consumer)):
+            consumer.fetch(timeout)
+            return None
+        delivery = consumer.take()
+        if self._program.no_ack:
+            consumer.ack(delivery)
+            delivery.is_acked, delivery.is_suspect = True, False
+            consumer.keep_alive()
+        elif delivery.is_suspect:
+            consumer.flush()
+        attempt = Attempt(consumer, delivery, delivery.message.attempt, thread, self._program)
+        self._running.add(attempt)
+        self._last_suspect = attempt if delivery.is_suspect else None
+        return attempt
+
+    def _await_running(self) -> None:
+        while self._running:
+            time.sleep(0.01)
 
     def _reason_to_pause(self) -> str | None:
         return next(filter(None, (condition.reason for condition in self._pause_conditions)), None)
@@ -236,8 +296,7 @@ class Worker:
         for attempt, interruption in stuck.items():
             self._processor.abandon(attempt, interruption.with_traceback(_stack_of(attempt.thread)))
             self._running.discard(attempt)
-        while self._running:
-            time.sleep(0.05)
+        self._await_running()
         self._finish()
 
     def _report(self) -> Report:

@@ -83,7 +83,7 @@ class FakeConsumer(Consumer):
         self.steps.take("dead_letter", delivery, failure)
         return "q.dead"
 
-    def fetch(self):
+    def fetch(self, timeout):
         self.on_idle()
 
     def take(self):

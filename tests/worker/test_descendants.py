@@ -69,7 +69,7 @@ def test_they_end_with_a_function_that_times_out(mgr, broker, queue, start, func
     assert mgr.processes()["w:0"]["restarts"] == 0
 
 
-def test_those_of_another_coroutine_are_spared(mgr, broker, queue, start):
+def test_those_of_another_coroutine_are_spared(mgr, broker, queue, start, event_loop_kind):
     start("function = app:awaiting\ntimeout = 3\nthreads = 2")
     broker.publish(queue, ["slow"])
     slow = pids_in(mgr, "slow")

@@ -121,6 +121,7 @@ def test_a_message_that_kills_its_process_takes_no_other_along(
         ("async def handle(m): await asyncio.sleep(600)", "threads = 2", True),
         ("def handle(m): time.sleep(600)", "threads = 2", False),
         ("async def handle(m): time.sleep(600)", "", False),
+        ("async def handle(m): time.sleep(600)", "threads = 2", False),
     ],
 )
 def test_timeout_ends_a_handler_that_hangs(

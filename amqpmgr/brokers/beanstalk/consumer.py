@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import greenstalk
 
@@ -62,18 +63,18 @@ class TubeConsumer(Consumer[Reserved]):
             self._tubes.close()
             raise
 
-    def fetch(self) -> None:
+    def fetch(self, timeout: float | None = None) -> None:
         self.keep_alive()
         if not self._wakeups.empty():
             self._wakeups.get()
             return
         if not self.waiting:
-            self._send(self._reserve)
+            self._send(partial(self._reserve, may_wait=timeout is None))
             if self.waiting:
                 return
         if self._held:
             with suppress(queue.Empty):
-                self._wakeups.get(timeout=_BUSY_WAIT)
+                self._wakeups.get(timeout=_BUSY_WAIT if timeout is None else timeout)
 
     def keep_alive(self) -> None:
         while self._pending_acks:
@@ -158,9 +159,9 @@ class TubeConsumer(Consumer[Reserved]):
             self._failure = str(error)
             raise
 
-    def _reserve(self, client: "greenstalk.Client[bytes]") -> None:
+    def _reserve(self, client: "greenstalk.Client[bytes]", may_wait: bool) -> None:
         # A wait in the server cannot be woken, and would hold up the jobs that are running.
-        self._is_in_long_wait = not self._held
+        self._is_in_long_wait = may_wait and not self._held
         may_wait = self._is_in_long_wait and not self._is_stopping
         try:
             job = client.reserve(_IDLE_WAIT if may_wait else 0)

@@ -113,13 +113,13 @@ class QueueConsumer(Consumer[Received]):
             self._counts.pop(delivery := self.waiting.popleft(), None)
             self._channel.raw.basic_reject(delivery.receipt.tag)
 
-    def fetch(self) -> None:
+    def fetch(self, timeout: float | None = None) -> None:
         self._send_acks()
         if self._is_isolating:
             self.resume()
             if not self._is_isolating:  # messages may have come with the answer
                 return
-        self._connection.poll()
+        self._connection.poll(timeout)
         self._republish_waiting()
 
     def keep_alive(self) -> None:

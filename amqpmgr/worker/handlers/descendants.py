@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterable
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from amqpmgr.util import procfs
@@ -69,7 +69,7 @@ def _without_pools(roots: Iterable[Stat]) -> list[Stat]:
     return [root for root in roots if pooled.isdisjoint(procfs.process_tree(root.pid))]
 
 
-def track_subprocesses() -> None:
+def track_subprocesses(loop: Any) -> None:
     """Fills `started_here`. The kernel knows only the thread, which all coroutines share."""
     import subprocess
 
@@ -78,10 +78,21 @@ def track_subprocesses() -> None:
     @wraps(start)
     def start_and_track(process: Any, *arguments: Any, **options: Any) -> None:
         start(process, *arguments, **options)
-        if (started := started_here.get()) is not None:
-            started.extend(procfs.stats([process.pid]))
+        _track(process.pid)
+
+    async def spawn_and_track(spawn: Any, *arguments: Any, **options: Any) -> Any:
+        transport, protocol = await spawn(*arguments, **options)
+        _track(transport.get_pid())
+        return transport, protocol
 
     subprocess.Popen.__init__ = start_and_track  # type: ignore[method-assign,assignment]
+    for name in ("subprocess_exec", "subprocess_shell"):  # uvloop's do not go through Popen
+        setattr(loop, name, partial(spawn_and_track, getattr(loop, name)))
+
+
+def _track(pid: int) -> None:
+    if (started := started_here.get()) is not None:
+        started.extend(procfs.stats([pid]))
 
 
 def kill_rest_of_session() -> None:

@@ -3,32 +3,38 @@
 import inspect
 import signal
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 from amqpmgr.config.program import Program
 from amqpmgr.message.exceptions import Reject
 from amqpmgr.message.message import Message
 from amqpmgr.message.serializers import encode, format_of
 from amqpmgr.util.errors import cause
-from amqpmgr.util.procfs import Stat
 from amqpmgr.worker.handlers.base import Handler
-from amqpmgr.worker.handlers.descendants import Descendants, started_here, track_subprocesses
-from amqpmgr.worker.pipeline import Attempt, Reply
+from amqpmgr.worker.handlers.descendants import Descendants
+from amqpmgr.worker.pipeline import DEFERRED, Attempt, Reply
+
+if TYPE_CHECKING:
+    from amqpmgr.worker.handlers.event_loop import MainThreadLoop, SharedLoop
 
 _INTERRUPT = signal.SIGRTMIN + 1  # SIGALRM stays the application's
 
-_Result = tuple[object, BaseException | None]
+T = TypeVar("T")
 
 
 class FunctionHandler(Handler):
-    def __init__(self, function: Callable[[Message], object], program: Program) -> None:
+    def __init__(
+        self, function: Callable[[Message], object], program: Program, threads_needed: int | None
+    ) -> None:
+        self.threads_needed = threads_needed
         self._function = function
         self._is_threaded = program.threads > 1
         self._serializer = program.serializer
         self._sync_attempt: Attempt | None = None  # the running one; meaningless with threads
-        self._run_async: Callable[[Coroutine[Any, Any, _Result]], _Result] | None = None
+        # At most one of these is made, when the first coroutine needs it.
+        self._main_loop: MainThreadLoop | None = None
+        self._shared_loop: SharedLoop | None = None
         self._loop_lock = threading.Lock()
 
     def start(self) -> None:
@@ -45,15 +51,26 @@ class FunctionHandler(Handler):
                 self._sync_attempt = None
             if result is None or not inspect.isawaitable(result):
                 return result
-            with self._loop_lock:
-                self._run_async = self._run_async or _event_loop(is_shared=self._is_threaded)
-            result, error = self._run_async(_awaited(result, attempt, self._descendants))
-            if error:
-                raise error
-            return result
+            if not (self._main_loop or self._shared_loop):
+                self._make_loop()
+            if self.on_end and self._shared_loop:
+                self._shared_loop.start(result, attempt, self.on_end)
+                return DEFERRED
+            loop = self._main_loop or self._shared_loop
+            assert loop
+            loop.run(result, attempt)
+            if attempt.error is not None:
+                raise attempt.error
+            return attempt.result
         finally:
-            if attempt.interruption:  # or its processes would run on beside the retry
-                self._descendants.kill(attempt)
+            if attempt.interruption:
+                self.clean_up(attempt)
+
+    def clean_up(self, attempt: Attempt) -> None:
+        self._descendants.kill(attempt)  # or its processes would run on beside the retry
+
+    def wait(self, action: Callable[[], T]) -> T:
+        return self._main_loop.run_during(action) if self._main_loop else action()
 
     def encode_reply(self, result: object, request_type: str | None) -> Reply:
         """Encodes the result in the format of its request."""
@@ -71,46 +88,17 @@ class FunctionHandler(Handler):
         elif not self._is_threaded and self._sync_attempt is attempt:
             signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
 
+    def _make_loop(self) -> None:
+        from amqpmgr.worker.handlers.event_loop import MainThreadLoop, SharedLoop
+
+        if not self._is_threaded:
+            self._main_loop, self.has_background_work = MainThreadLoop(self._descendants), True
+            return
+        with self._loop_lock:
+            self._shared_loop = self._shared_loop or SharedLoop(self._descendants)
+
     def _raise_interruption(self, *_: object) -> None:
         if (attempt := self._sync_attempt) and attempt.interruption:
             self._sync_attempt = None  # once, so that it can clean up
             self._descendants.remember(attempt)
             raise attempt.interruption
-
-
-async def _awaited(
-    result: Awaitable[object], attempt: Attempt, descendants: Descendants
-) -> _Result:
-    """Returns the result or the error, because SystemExit in a task would end the whole loop."""
-    import asyncio
-
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
-    assert task
-    started: list[Stat] = []
-    started_here.set(started)
-
-    def cancel() -> None:
-        if not task.done():
-            descendants.remember(attempt, started)
-            task.cancel()
-
-    attempt.cancel = partial(loop.call_soon_threadsafe, cancel)
-    try:
-        return await result, None
-    except BaseException as error:
-        if attempt.interruption:
-            return None, attempt.interruption.with_traceback(error.__traceback__)
-        return None, error
-
-
-def _event_loop(is_shared: bool) -> Callable[[Coroutine[Any, Any, _Result]], _Result]:
-    """Returns a runner of coroutines. All share a loop, so that they can share connections."""
-    import asyncio
-
-    loop = asyncio.new_event_loop()
-    if not is_shared:
-        asyncio.set_event_loop(loop)
-        return loop.run_until_complete
-    track_subprocesses()
-    threading.Thread(target=loop.run_forever, name="event loop", daemon=True).start()
-    return lambda work: asyncio.run_coroutine_threadsafe(work, loop).result()
