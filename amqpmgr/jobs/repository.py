@@ -13,7 +13,7 @@ workers and operators need no lock. A failed or revoked job becomes PENDING when
 
 import heapq
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from amqpmgr.config.kinds import MAX_DELAY
@@ -116,14 +116,20 @@ class JobRepository:
         """Adds a PENDING job. Returns False if its id, or its unique key, is in use."""
         return self.store.put(job_id, _entering(PENDING) | record, _NEW)
 
+    def create_many(self, records: Mapping[str, Fields]) -> None:
+        """Adds PENDING jobs, by their ids, which must be new. None may have a unique key."""
+        pending = _entering(PENDING)
+        self.store.put_many([(job_id, pending | each, _NEW) for job_id, each in records.items()])
+
     def recreate(self, job: Job, record: Fields) -> bool:
         """Like `create`, in the place of a job whose publish was abandoned."""
         return self._replace(job, _entering(PENDING, error=None) | record)
 
-    def abandon(self, job_id: str, sent: float) -> None:
-        """Revokes a job whose publish failed, so that it does not run if it arrives after all."""
+    def abandon(self, job_ids: Iterable[str], sent: float) -> None:
+        """Revokes jobs whose publish failed, so that they do not run if they arrive after all."""
         fields = _entering(REVOKED, error=_NOT_PUBLISHED)
-        self.store.put(job_id, fields, {"state": [PENDING], "sent": [sent]})
+        untouched: Expected = {"state": [PENDING], "sent": [sent]}
+        self.store.put_many([(job_id, fields, untouched) for job_id in job_ids])
 
     def begin_resend(self, job: Job, is_retry: bool) -> Resend | None:
         """Records that the job gets a new message. Returns None if the job has changed."""

@@ -51,14 +51,16 @@ def refuse_cluster(server: Redis, client: redis.Redis) -> None:
 
 
 class RedisConnection:
-    """One connection, for a hot path. A call takes 45 µs of CPU, and 60 through redis-py's pool."""
+    """One connection, for a hot path, where redis-py's pool and its encoder take too much CPU."""
 
     def __init__(self, client: redis.Redis) -> None:
         pool = client.connection_pool
         self._connection: Any = pool.connection_class(**pool.connection_kwargs)
 
-    def ask(self, *words: object) -> Any:
-        self._connection.send_command(*words)
+    def ask(self, *words: str | float) -> Any:
+        encoded = [str(word).encode() for word in words]
+        request = b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in encoded])
+        self._connection.send_packed_command([b"*%d\r\n%b" % (len(words), request)])
         return self._connection.read_response()
 
     def check(self, idle_seconds: float) -> None:

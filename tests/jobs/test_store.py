@@ -51,6 +51,21 @@ def test_a_job_changes_only_if_it_is_as_expected(store):
     assert (found.name, found.node, found.error, found.is_queued) == ("n", "y", odd, False)
 
 
+def test_several_writes_are_made_in_order_and_each_has_its_own_result(store):
+    writes = [
+        ("é", job(key="k"), NEW),
+        ("b", job(key="k"), NEW),
+        ("é", {"state": "SUCCESS", "seconds": 2.5}, {"state": ["PENDING"]}),
+        ("é", {"state": "STARTED"}, {"state": ["PENDING"]}),
+        ("c", job(key="k"), NEW),
+    ]
+    assert store.put_many(writes) == [True, False, True, False, True]
+    assert store.totals() == {("n", "SUCCESS"): (1, 2.5), ("n", "PENDING"): (1, 0)}
+    assert [each.id for each in store.get(["é", "b", "c"])] == ["é", "c"]
+    assert store.put_many([]) == []
+    assert store.put_many([(str(n), job(), NEW) for n in range(9000)]) == [True] * 9000
+
+
 def test_a_key_is_held_while_its_job_is_active(store):
     assert store.put("a", job(key="k"), NEW)
     assert not store.put("b", job(key="k"), NEW)

@@ -21,7 +21,7 @@ def test_only_the_repository_writes_a_job():
     writers = {
         name
         for name, node in nodes(ast.Attribute)
-        if node.attr == "put" and ast.unparse(node.value).endswith("store")
+        if node.attr in ("put", "put_many") and ast.unparse(node.value).endswith("store")
     }
     assert writers == {"jobs/repository.py"}
 

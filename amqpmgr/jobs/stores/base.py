@@ -11,6 +11,7 @@ from amqpmgr.util.errors import ServerError
 FORMAT = 1
 
 Expected = Mapping[str, Collection[object]]  # the values that each field may have; None if unset
+Write = tuple[str, Mapping[str, Any], Expected]  # the arguments of `put`
 
 
 class JobGroup(NamedTuple):
@@ -26,11 +27,18 @@ class Total(NamedTuple):
 class JobStore(ABC):
     """Safe across threads and forks. Leases and reservations go by the store's own clock."""
 
-    @abstractmethod
     def put(self, job_id: str, fields: Mapping[str, Any], expected: Expected) -> bool:
         """Sets those fields, unless the job is not as expected or another active one has `key`.
 
         A new job has the state None, and needs `name`, `state` and `updated`.
+        """
+        return self.put_many([(job_id, fields, expected)])[0]
+
+    @abstractmethod
+    def put_many(self, writes: Sequence[Write]) -> list[bool]:
+        """Does each `put` in order, in one round trip or transaction, and returns their results.
+
+        A write whose job is not as expected does not stop the others.
         """
 
     @abstractmethod

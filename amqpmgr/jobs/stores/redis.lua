@@ -10,49 +10,57 @@ local function now()
   return time[1] + time[2] / 1e6
 end
 
-local function place(job)
-  local found = call('HMGET', job, 'name', 'state', 'updated', 'seconds')
-  return found[1] and found[2] .. found[1], found[3], tonumber(found[4]) or 0
-end
-
 local function unlist(id, group, seconds)
-  call('ZREM', prefix .. 'group:' .. group, id)
-  if call('EXISTS', prefix .. 'group:' .. group) == 0 then
+  local ids = prefix .. 'group:' .. group
+  call('ZREM', ids, id)
+  if call('EXISTS', ids) == 0 then
     call('HDEL', prefix .. 'seconds', group)
-  elseif seconds ~= 0 then
+  elseif tonumber(seconds) then
     call('HINCRBYFLOAT', prefix .. 'seconds', group, -seconds)
   end
 end
 
-function operations.put(id, fields, expected)
-  local job, flat = prefix .. 'job:' .. id, {}
-  fields = cjson.decode(fields)
-  for name, allowed in pairs(cjson.decode(expected)) do
-    if not allowed[call('HGET', job, name) or 'null'] then return 0 end
+-- `fields` has names and values in turn. `expected` gives the allowed values of each name.
+local function put(id, fields, expected)
+  local job, new = prefix .. 'job:' .. id, {}
+  local names = { 'name', 'state', 'updated', 'seconds', 'alias' }
+  for name in pairs(expected) do names[#names + 1] = name end
+  local old = call('HMGET', job, unpack(names))
+  for i = 6, #names do
+    if not expected[names[i]][old[i] or 'null'] then return '0' end
   end
-  local holder = fields.key and call('HGET', prefix .. 'keys', fields.key)
+  for i = 1, #fields, 2 do new[fields[i]] = fields[i + 1] end
+  local holder = new.key and call('HGET', prefix .. 'keys', new.key)
   if holder and holder ~= id and ACTIVE[call('HGET', prefix .. 'job:' .. holder, 'state')] then
-    return 0
+    return '0'
   end
-  for name, value in pairs(fields) do
-    flat[#flat + 1], flat[#flat + 2] = name, value
-  end
-  local former_alias = fields.alias and call('HGET', job, 'alias')
-  local old_group, _, old_seconds = place(job)
+  local name, state, updated, seconds, alias = unpack(old)
   -- A full Redis lets a script go on once it has deleted something. So a running job can always end.
-  if call('HGET', job, 'state') == '"STARTED"' then call('ZREM', prefix .. 'group:' .. old_group, id) end
-  call('HSET', job, unpack(flat))
-  if old_group then unlist(id, old_group, old_seconds) end
-  local group, updated, seconds = place(job)
-  call('ZADD', prefix .. 'group:' .. group, updated, id)
-  call('HINCRBYFLOAT', prefix .. 'seconds', group, seconds)
-  if former_alias and call('HGET', prefix .. 'keys', former_alias) == id then
-    call('HDEL', prefix .. 'keys', former_alias)
+  local is_running = state == '"STARTED"'
+  if is_running then unlist(id, state .. name, seconds) end
+  call('HSET', job, unpack(fields))
+  if name and not is_running then unlist(id, state .. name, seconds) end
+  local group = (new.state or state) .. (new.name or name)
+  call('ZADD', prefix .. 'group:' .. group, new.updated or updated, id)
+  seconds = new.seconds or seconds
+  if tonumber(seconds) then
+    call('HINCRBYFLOAT', prefix .. 'seconds', group, seconds)
+  else -- this hash is also the list of the groups
+    call('HSETNX', prefix .. 'seconds', group, '0')
   end
-  for _, key in pairs({ fields.key, fields.alias }) do
-    if key ~= 'null' then call('HSET', prefix .. 'keys', key, id) end
+  if new.alias and alias and call('HGET', prefix .. 'keys', alias) == id then
+    call('HDEL', prefix .. 'keys', alias)
   end
-  return 1
+  if new.key and new.key ~= 'null' then call('HSET', prefix .. 'keys', new.key, id) end
+  if new.alias and new.alias ~= 'null' then call('HSET', prefix .. 'keys', new.alias, id) end
+  return '1'
+end
+
+-- Takes the fields and the expectations of each job, and then the ids. Returns a digit for each.
+function operations.put(writes)
+  local results = {}
+  for i, write in ipairs(cjson.decode(writes)) do results[i] = put(ARGV[3 + i], write[1], write[2]) end
+  return table.concat(results)
 end
 
 function operations.delete(group, before, limit)
@@ -62,7 +70,7 @@ function operations.delete(group, before, limit)
     for _, key in ipairs(call('HMGET', job, 'key', 'alias')) do
       if key and call('HGET', prefix .. 'keys', key) == id then call('HDEL', prefix .. 'keys', key) end
     end
-    unlist(id, group, select(3, place(job)))
+    unlist(id, group, call('HGET', job, 'seconds'))
     call('DEL', job)
   end
   return #ids
@@ -107,4 +115,4 @@ function operations.reserve(name, interval, longest)
   return tostring(wait)
 end
 
-return operations[ARGV[2]](unpack(ARGV, 3))
+return operations[ARGV[2]](unpack(ARGV, 3, 6))

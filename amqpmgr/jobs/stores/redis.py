@@ -2,8 +2,9 @@
 
 import json
 import pkgutil
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 import redis
@@ -11,15 +12,24 @@ import redis
 from amqpmgr.brokers.pool import ConnectionPool
 from amqpmgr.config.servers import Redis
 from amqpmgr.jobs.model import SUMMARY_FIELDS, Job
-from amqpmgr.jobs.stores.base import FORMAT, Expected, JobGroup, JobStore, Total, refuse_newer
+from amqpmgr.jobs.stores.base import (
+    FORMAT,
+    Expected,
+    JobGroup,
+    JobStore,
+    Total,
+    Write,
+    refuse_newer,
+)
 from amqpmgr.transports.redis_client import RedisConnection, explained, redis_client, refuse_cluster
 
 _TIMEOUT = 3.0
 _GROUPS_AT_ONCE = 20
+_WRITTEN = ord("1")
 # Unlike importlib.resources, pkgutil can read from a worker's snapshot of the package.
 _SCRIPT = pkgutil.get_data(__package__, "redis.lua") or b""
 
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class RedisStore(JobStore):
@@ -28,12 +38,12 @@ class RedisStore(JobStore):
         self._prefix = f"{prefix}:"
         self._client = redis_client(server, _TIMEOUT)
         self._connections = ConnectionPool(lambda: RedisConnection(self._client), reconnect_for=0)
-        self._script: bytes | None = None  # its hash, once the server is known to be usable
+        self._script: str | None = None  # its hash, once the server is known to be usable
 
-    def put(self, job_id: str, fields: Mapping[str, Any], expected: Expected) -> bool:
-        values = {name: _encode(value) for name, value in fields.items()}
-        allowed = {name: dict.fromkeys(map(_encode, some), 1) for name, some in expected.items()}
-        return bool(self._run("put", job_id, _to_json(values), _to_json(allowed)))
+    def put_many(self, writes: Sequence[Write]) -> list[bool]:
+        changes = [(_flat(fields), _allowed(expected)) for _, fields, expected in writes]
+        digits = self._run("put", _to_json(changes), *[write[0] for write in writes])
+        return [digit == _WRITTEN for digit in digits]
 
     def get(self, job_ids: Sequence[str]) -> list[Job]:
         found = self._ask_all(("HGETALL", f"{self._prefix}job:{job_id}") for job_id in job_ids)
@@ -142,11 +152,30 @@ class RedisStore(JobStore):
         return self._script
 
 
+# The general encoder takes several times as long for one plain value.
+_ENCODERS: dict[type, Callable[[Any], str]] = {
+    str: encode_basestring_ascii,
+    int: repr,
+    float: repr,
+    bool: {True: "true", False: "false"}.__getitem__,
+    type(None): {None: "null"}.__getitem__,
+}
+
+
 def _encode(value: object) -> str:
-    """Encodes a value as JSON, with short cuts for numbers and None, where the encoder is slow."""
-    if type(value) in (int, float):
-        return repr(value)
-    return "null" if value is None else _to_json(value)
+    return _ENCODERS.get(type(value), _to_json)(value)
+
+
+def _flat(fields: Mapping[str, Any]) -> list[str]:
+    """Returns the names and encoded values in turn, as HSET takes them."""
+    flat: list[str] = []
+    for name, value in fields.items():
+        flat += name, _ENCODERS.get(type(value), _to_json)(value)
+    return flat
+
+
+def _allowed(expected: Expected) -> dict[str, dict[str, bool]]:
+    return {name: dict.fromkeys(map(_encode, some), True) for name, some in expected.items()}
 
 
 def _label(group: JobGroup) -> str:

@@ -13,7 +13,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from amqpmgr.jobs.model import ACTIVE, SUMMARY_FIELDS, Job
-from amqpmgr.jobs.stores.base import FORMAT, Expected, JobGroup, JobStore, Total, refuse_newer
+from amqpmgr.jobs.stores.base import (
+    FORMAT,
+    Expected,
+    JobGroup,
+    JobStore,
+    Total,
+    Write,
+    refuse_newer,
+)
 from amqpmgr.util import files, procfs
 from amqpmgr.util.errors import ServerError, cause
 
@@ -70,25 +78,9 @@ class SqliteStore(JobStore):
         with _lock:
             _stores.add(self)
 
-    def put(self, job_id: str, fields: Mapping[str, Any], expected: Expected) -> bool:
+    def put_many(self, writes: Sequence[Write]) -> list[bool]:
         with self._using(write=True) as database:
-            row = database.execute("SELECT fields FROM jobs WHERE id = ?", [job_id]).fetchone()
-            job = json.loads(row[0]) if row else {}
-            if any(job.get(name) not in allowed for name, allowed in expected.items()):
-                return False
-            if key := fields.get("key"):
-                holder = "SELECT state FROM keys JOIN jobs USING (id) WHERE key = ? AND id != ?"
-                if any(state in ACTIVE for (state,) in database.execute(holder, (key, job_id))):
-                    return False
-            if "alias" in fields:
-                former = job.get("alias"), job_id
-                database.execute("DELETE FROM keys WHERE key = ? AND id = ?", former)
-            job.update(fields)
-            columns = job["name"], job["state"], job["updated"], job.get("seconds") or 0
-            database.execute(_PUT, (job_id, *columns, json.dumps(job)))
-            for name in filter(None, (key, fields.get("alias"))):
-                database.execute("REPLACE INTO keys VALUES (?, ?)", (name, job_id))
-        return True
+            return [_put(database, *write) for write in writes]
 
     def get(self, job_ids: Sequence[str]) -> list[Job]:
         return [Job.of(job_id, fields) for job_id, fields in self._records(job_ids)]
@@ -201,6 +193,27 @@ class SqliteStore(JobStore):
             self._inode = _inode_of(self._path)
             on_failure.pop_all()
         return database
+
+
+def _put(
+    database: sqlite3.Connection, job_id: str, fields: Mapping[str, Any], expected: Expected
+) -> bool:
+    row = database.execute("SELECT fields FROM jobs WHERE id = ?", [job_id]).fetchone()
+    job = json.loads(row[0]) if row else {}
+    if any(job.get(name) not in allowed for name, allowed in expected.items()):
+        return False
+    if key := fields.get("key"):
+        holder = "SELECT state FROM keys JOIN jobs USING (id) WHERE key = ? AND id != ?"
+        if any(state in ACTIVE for (state,) in database.execute(holder, (key, job_id))):
+            return False
+    if "alias" in fields:
+        database.execute("DELETE FROM keys WHERE key = ? AND id = ?", (job.get("alias"), job_id))
+    job.update(fields)
+    columns = job["name"], job["state"], job["updated"], job.get("seconds") or 0
+    database.execute(_PUT, (job_id, *columns, json.dumps(job)))
+    for name in filter(None, (key, fields.get("alias"))):
+        database.execute("REPLACE INTO keys VALUES (?, ?)", (name, job_id))
+    return True
 
 
 def _inode_of(path: str) -> int | None:
