@@ -1,4 +1,4 @@
-"""How fast one worker runs tasks whose results go to Redis, beside Celery."""
+"""How fast tasks whose results go to Redis are published and run, beside Celery."""
 
 import os
 import statistics
@@ -14,7 +14,7 @@ from amqpmgr.demo.servers import HOST, RedisServer
 from benchmarks.broker import Broker, private_broker
 from benchmarks.managers import WORKERS, Manager, running
 
-ROUNDS, TASKS = 3, 8000
+ROUNDS, TASKS, MANY = 3, 8000, 40_000
 _MODULE = "benchmarks.consumers.tasks"
 _CELERY = (
     f"celery -A {_MODULE}:celery worker --without-gossip --without-mingle --without-heartbeat "
@@ -39,6 +39,22 @@ print({TASKS} / (time.monotonic() - began), flush=True)
 input()
 assert jobs[-1].get(timeout=60) == {TASKS - 1} * 2
 """
+_BULK_PRODUCER = f"""
+import time
+from {_MODULE} import ours
+began = time.monotonic()
+jobs = ours.__tasks__["double"].task.delay_many((n,) for n in range({MANY}))
+print(len(jobs) / (time.monotonic() - began))
+"""
+
+
+def measure_delay_many(broker: Broker) -> float:
+    """Tasks a second, recorded and confirmed."""
+    queue = broker.new_queue()
+    redis.Redis.from_url(os.environ["BENCH_REDIS"]).flushall()
+    rate = float(subprocess.check_output([sys.executable, "-c", _BULK_PRODUCER]))
+    assert broker.queues.depth(queue).ready == MANY
+    return rate
 
 
 def measure(broker: Broker, library: str, manager: Manager) -> tuple[float, float]:
@@ -69,13 +85,18 @@ def main() -> None:
     ):
         os.environ.update(BENCH_REDIS=f"redis://{HOST}:{store.port}", BENCH_PREFETCH="100")
         rounds = [[measure(broker, *case) for case in CASES.values()] for _ in range(ROUNDS)]
-    rates = {}
+        in_bulk = statistics.median(measure_delay_many(broker) for _ in range(ROUNDS))
+    published, rates = {}, {}
     for name, *figures in zip(CASES, *rounds, strict=True):
-        published, rates[name] = map(statistics.median, zip(*figures, strict=True))
-        print(f"{name:20} publishes {published:5.0f}/s, runs {rates[name]:5.0f}/s")
-    best = max(rate for name, rate in rates.items() if name.startswith("Celery"))
+        published[name], rates[name] = map(statistics.median, zip(*figures, strict=True))
+        print(f"{name:20} publishes {published[name]:5.0f}/s, runs {rates[name]:5.0f}/s")
+    celery = [name for name in CASES if name.startswith("Celery")]
+    best = max(rates[name] for name in celery)
     for name in (name for name in rates if name.startswith("amqpmgr")):
         print(f"{name}: {rates[name] / best:.2f} times the best rate of Celery")
+    print(f"amqpmgr: {rates['amqpmgr'] / rates['Celery, solo']:.2f} times Celery's solo pool")
+    loop = max(published[name] for name in celery)
+    print(f"delay_many publishes {in_bulk:.0f}/s: {in_bulk / loop:.1f} times a loop of Celery's")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -14,7 +14,9 @@ from uuid import UUID
 from amqpmgr.client.handle import JobHandle
 from amqpmgr.config import kinds
 from amqpmgr.config.cron import DEFAULT_QUEUE
-from amqpmgr.jobs.enqueuer import Enqueuer
+from amqpmgr.jobs.bulk import BulkEnqueuer
+from amqpmgr.jobs.enqueuer import Enqueuer, NewJob
+from amqpmgr.message.batch import PublishError
 from amqpmgr.message.exceptions import Retry, checked_delay
 from amqpmgr.util.errors import suggest
 
@@ -102,6 +104,41 @@ class Task(Generic[P, R]):
         """Publishes a call, and returns its `JobHandle`."""
         return self.apply_async(args, kwargs)
 
+    @overload
+    def delay_many(
+        self: "Task[P, Awaitable[T]]", calls: Iterable[Sequence[object]]
+    ) -> list[JobHandle[T]]: ...
+    @overload
+    def delay_many(self, calls: Iterable[Sequence[object]]) -> list[JobHandle[R]]: ...
+    def delay_many(self, calls: Iterable[Sequence[object]]) -> list[JobHandle[Any]]:
+        """Publishes a call for each tuple of arguments, and returns their handles in that order.
+
+        A `PublishError` says which calls failed. Its `jobs` has the others' handles, by position.
+        """
+        enqueuer, template = self._enqueuer(), self._new_job(((), {}))
+        checked_lengths = set()
+
+        def describe(args: Sequence[object]) -> NewJob:
+            if not isinstance(args, tuple | list):
+                kind = type(args).__name__
+                raise TypeError(f"{self.name}: each call must be a tuple of arguments, not {kind}")
+            if len(args) not in checked_lengths:
+                self._check_arguments(args, {})
+                checked_lengths.add(len(args))
+            return template.with_arguments(args)
+
+        bulk = BulkEnqueuer(enqueuer)
+
+        def handles() -> dict[int, JobHandle[Any]]:
+            return {at: JobHandle(bulk.published[at], enqueuer) for at in sorted(bulk.published)}
+
+        try:
+            bulk.enqueue(calls, describe)
+        except PublishError as error:
+            vars(error)["jobs"] = handles()
+            raise
+        return list(handles().values())
+
     def apply_async(
         self,
         args: Sequence[object] | None = None,
@@ -119,19 +156,32 @@ class Task(Generic[P, R]):
         """
         if isinstance(args, str | bytes | Mapping):
             raise TypeError("args must be a list or a tuple")
-        call, defaults = (args or (), kwargs or {}), self._definition.options
+        call = args or (), kwargs or {}
+        self._check_arguments(*call)
+        job = self._new_job(call, queue, _delay(countdown, eta), priority, unique)
+        enqueuer = self._enqueuer()
+        return JobHandle(enqueuer.enqueue(job).id, enqueuer)
+
+    def _check_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         bound_self = [None] if self._definition.is_bound else []
         try:
-            self._signature.bind(*bound_self, *call[0], **call[1])
+            self._signature.bind(*bound_self, *args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{self.name}: {error}") from None
-        options = {
-            "delay": _delay(countdown, eta),
-            "priority": defaults.get("priority") if priority is None else priority,
-        }
-        queue, enqueuer = queue or defaults.get("queue", DEFAULT_QUEUE), self._enqueuer()
-        job = enqueuer.task_job(self.name, call, queue, options, unique)
-        return JobHandle(enqueuer.enqueue(job).id, enqueuer)
+
+    def _new_job(
+        self,
+        call: tuple[Sequence[object], Mapping[str, object]],
+        queue: str | None = None,
+        delay: float | None = None,
+        priority: int | None = None,
+        unique: object = None,
+    ) -> NewJob:
+        defaults = self._definition.options
+        priority = defaults.get("priority") if priority is None else priority
+        queue = queue or defaults.get("queue", DEFAULT_QUEUE)
+        options = {"delay": delay, "priority": priority}
+        return self._enqueuer().task_job(self.name, call, queue, options, unique)
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,26 @@ class NewJob(NamedTuple):
     delay: float
     unique: object
 
+    def record(self, now: float) -> Fields:
+        packed = self.message.packed()
+        record: Fields = {"name": self.name, "queue": self.message.queue, "parcel": packed}
+        record |= {
+            "arguments": self.arguments,
+            "created": now,
+            "sent": now,
+            "due": now + self.delay,
+        }
+        if self.unique is not None:
+            record |= _unique_fields(self.name, self.unique, packed)
+        return record
+
+    def with_arguments(self, args: Sequence[object]) -> "NewJob":
+        """Describes another call of the same task, whose options need no second check."""
+        job_id = new_id()
+        body, labels = task_message(self.name, job_id, args, {})
+        message = StoredMessage(self.message.queue, body, {**self.message.options, **labels})
+        return NewJob(job_id, self.name, arguments_text(body), message, self.delay, None)
+
 
 class Enqueued(NamedTuple):
     id: str
@@ -182,11 +202,7 @@ class Enqueuer:
 
     def _record(self, job: NewJob, now: float) -> Job | None:
         """Writes the record, or returns the earlier job that has its id or its unique key."""
-        repository, packed = self.repository, job.message.packed()
-        record: Fields = {"name": job.name, "queue": job.message.queue, "arguments": job.arguments}
-        record |= {"created": now, "sent": now, "due": now + job.delay, "parcel": packed}
-        if job.unique is not None:
-            record |= _unique_fields(job.name, job.unique, packed)
+        repository, record = self.repository, job.record(now)
         while True:
             try:
                 if repository.create(job.id, record):

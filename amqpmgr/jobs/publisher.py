@@ -1,5 +1,6 @@
 """Publishes the message of a job, in such a way that a worker can find the job's record."""
 
+import os
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -11,12 +12,17 @@ from amqpmgr.jobs.repository import JobRepository
 from amqpmgr.message import headers
 from amqpmgr.message.batch import PublishBatch, PublishError
 from amqpmgr.message.message import alias_of
-from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import ServerError
 
 _DELAY_UNTIL_RECORDED = 10  # seconds of delay, which a kick ends
 _BURY_TIMEOUT = 2.0  # a worker records a failure first, and then buries the job
 _POLL = 0.02
+
+
+def job_headers(job_id: str, message: StoredMessage) -> dict[str, Any]:
+    """Returns the headers for a new copy of a job's message."""
+    given = message.options.get("headers") or {}
+    return {**given, headers.JOB: job_id, headers.JOB_COPY: os.urandom(4).hex()}
 
 
 class JobPublisher(ABC):
@@ -51,9 +57,8 @@ class QueueJobPublisher(JobPublisher):
     """On RabbitMQ, a message carries the id of its job in a header."""
 
     def send(self, job_id: str, message: StoredMessage, delay: float) -> None:
-        labels = {headers.JOB: job_id, headers.JOB_COPY: random_hex(4)}
         options: dict[str, Any] = {"message_id": job_id, **message.options, "delay": delay}
-        options["headers"] = {**(options.get("headers") or {}), **labels}
+        options["headers"] = job_headers(job_id, message)
         try:
             self._publish(message, options)
         except PublishError as error:
