@@ -68,7 +68,13 @@ class Ledger:
                     first, last = bisect(times, fault.began), bisect(times, fault.ended)
                     after = PREFETCH if first else 0  # one that began later held nothing
                     found.update(runs[max(first - PREFETCH, 0) : last + after])
+                    if queue == "async":  # others overtake one that waits for its retry's confirm
+                        recent = runs[bisect(times, fault.began - 2) : first]
+                        found.update(run for run in recent if self._has_failed(run))
         return found
+
+    def _has_failed(self, run):
+        return not run.is_done or self.sent[run.number].fate == "reject"
 
     def _between_two_queues_at_a_restart(self):
         """Each step of the delay ladder is itself a delivery that waits for an ack."""

@@ -1,4 +1,4 @@
-"""What the faults are aimed at: private servers, a small log disk, and a daemon with five programs."""
+"""What the faults are aimed at: private servers, a small log disk, and a daemon with six programs."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from tests.chaos.ledger import PREFETCH, Ledger, Run
 from tests.support.hostile import IS_HOSTILE, chosen_rabbitmq
 from tests.support.proxy import Proxy
 
-ON_RABBITMQ = ("php", "function", "exec", "recorded")
+ON_RABBITMQ = ("php", "function", "exec", "recorded", "async")
 QUEUES = (*ON_RABBITMQ, "tube")
 
 _CONFIG = """
@@ -35,6 +35,7 @@ _CONFIG = """
     maxprocs = 4\ntarget_wait = 2\nscale_down_after = 5\nno_ack = {acks_early}
     [consumer:exec]\nqueueName = exec\nexec = sh consumer.sh
     [consumer:recorded]\nqueueName = recorded\nfunction = consumer:handle\nrecord = yes
+    [consumer:async]\nqueueName = async\nfunction = consumer:handle_async\nthreads = {prefetch}
     [consumer:tube]\nqueueName = tube\nfunction = consumer:handle\nbroker = beanstalk
 """
 

@@ -1,3 +1,4 @@
+import asyncio
 import os
 import time
 
@@ -11,6 +12,15 @@ def handle(message):
             file.write(str(os.getpid()))
         time.sleep(600)
     time.sleep(0.002)
+    finish(message, number, fate)
+
+
+async def handle_async(message):
+    await asyncio.sleep(0.002)
+    finish(message, *message.body.decode().split())
+
+
+def finish(message, number, fate):
     outcome = "failed" if fate == "retry" and message.attempt == 1 else "done"
     with open("runs", "a") as runs:
         runs.write(f"{number} {outcome} {os.getpid()} {time.time()}\n")
