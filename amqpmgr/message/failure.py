@@ -1,5 +1,6 @@
 """Describes a failed attempt, and decides what follows it."""
 
+import math
 import random
 import traceback
 from datetime import UTC, datetime
@@ -10,7 +11,8 @@ from amqpmgr.message import headers
 from amqpmgr.message.exceptions import Reject, Retry
 
 MAX_RETRY_DELAY = 3600.0
-_JITTER = 1.25
+_JITTER = 0.25
+_MOST_ROUNDING = _JITTER / 4  # so that about a quarter of the retries, at most, share one wait
 # All headers must fit in one frame, of 128 KiB by default.
 _MAX_ERROR = 1000
 _MAX_TRACEBACK = 8000
@@ -88,7 +90,23 @@ def retry_delay(
         return None
     grown = program.retry_delay * 2.0 ** min(failure.attempt - 1, 50)
     longest = max(MAX_RETRY_DELAY, program.retry_delay)
-    return min(grown, longest) * rng.uniform(1, _JITTER)
+    return _with_jitter(min(grown, longest), rng)
+
+
+def _with_jitter(wait: float, rng: random.Random) -> float:
+    """Adds a random part to a wait, and rounds that down to a delay which is cheap to carry out.
+
+    On RabbitMQ, a message passes through one queue for each bit that is set in its delay.
+    """
+    drawn = wait * rng.uniform(1, 1 + _JITTER)
+    per_second = 1000 / headers.DELAY_UNIT_MS
+    least = math.ceil(round(max(wait, drawn - wait * _MOST_ROUNDING) * per_second, 6))
+    units = math.floor(drawn * per_second)
+    if not 0 < least <= units:
+        return drawn
+    while (without_lowest_bit := units & (units - 1)) >= least:
+        units = without_lowest_bit
+    return max(units / per_second, wait)
 
 
 def _truncate(text: str, size: int) -> str:

@@ -19,6 +19,7 @@ DUE = "amqpmgr-delay-due"  # in milliseconds since 1970, by the publisher's cloc
 REDELIVERED = "amqpmgr-redelivered"  # the broker's flag, on a copy that replaces the message
 DELIVERY_COUNT = "x-delivery-count"  # a quorum queue's own
 
+DELAY_UNIT_MS = 10  # a delay is written in binary, in these units, with a header for each bit
 DEATHS = ("x-death", "x-first-death-", "x-last-death-")  # prefixes of RabbitMQ's own record
 
 

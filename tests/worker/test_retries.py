@@ -1,10 +1,13 @@
 import random
+from collections import Counter
+from statistics import mean
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from amqpmgr import Queue
+from amqpmgr.brokers.rabbitmq import ladder
 from amqpmgr.config.program import Program
 from amqpmgr.message.failure import Failure, retry_delay
 from tests.support.scripts import PRINTER
@@ -27,6 +30,15 @@ def test_the_delay_doubles_up_to_an_hour_with_jitter(attempt, first, seed):
     delay = retry_delay(Failure(OSError(), attempt, ""), program, False, random.Random(seed))
     plain = min(first * 2 ** min(attempt - 1, 40), 3600)
     assert plain <= delay <= plain * 1.25
+
+
+@pytest.mark.parametrize("first", [1, 2, 5, 8, 30, 60, 300, 3600])
+def test_waits_are_spread_out_and_need_few_steps_of_the_ladder(first):
+    program, chance = Program(retries=1, retry_delay=first), random.Random(1)
+    waits = [retry_delay(Failure(OSError(), 1, ""), program, False, chance) for _ in range(2000)]
+    assert mean(ladder.units(wait).bit_count() for wait in waits) < 4
+    assert max(Counter(waits).values()) < len(waits) * 0.31
+    assert max(waits) - min(waits) > first * 0.15
 
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])

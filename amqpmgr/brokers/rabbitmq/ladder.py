@@ -33,7 +33,7 @@ LANES = (_PREFIX, _URGENT)  # one ladder for normal priorities, and one for high
 SINK = f"{_PREFIX}.sink"  # discards a spare copy, so that the last step always has a route
 MONITORS = f"{_PREFIX}.monitors"  # a fanout exchange to the daemons that watch the ladder
 
-_UNIT_MS = 10
+_UNIT_MS = headers.DELAY_UNIT_MS
 # A RabbitMQ 4 quorum queue lets a priority above this overtake, and expires only its head.
 _HIGHEST_NORMAL_PRIORITY = 4
 _RECHECK_AFTER = 1.0
