@@ -1,5 +1,6 @@
 """The message that a consumer function or a hook is given."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -42,6 +43,31 @@ class Message:
                 self.body, self.content_type, self.content_encoding
             )
         return self._data
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle gets the headers themselves, even if nobody has read them yet."""
+        state = {"headers": self.headers, **vars(self)}
+        state.pop("__encoded_headers__", None)
+        return state
+
+
+class _DeferredHeaders:
+    """Python asks this only while a message has no `headers` of its own."""
+
+    def __get__(self, message: Any, owner: type) -> Any:
+        if message is None:
+            raise AttributeError("headers")  # as for any field that has a default factory
+        decode, encoded = message.__encoded_headers__
+        # If two threads read the headers at once, both must get the same dict.
+        return vars(message).setdefault("headers", decode(encoded))
+
+
+Message.headers = _DeferredHeaders()  # type: ignore[assignment]
+
+
+def defer_headers(message: Any, decode: Callable[[bytes], dict[str, Any]], encoded: bytes) -> None:
+    """Gives headers to a message that was made without any. They are decoded when first read."""
+    message.__encoded_headers__ = decode, encoded
 
 
 def alias_of(message_id: str | None, queue: str, body: bytes) -> str:

@@ -358,13 +358,13 @@ class _Scan:
 
     def _ack(self, tag: int) -> None:
         self._channel.raise_if_closed()
-        self._channel.ack([tag], multiple=False)
+        self._channel.ack([tag])
         self._held -= 1
 
     def _get(self) -> _Fetched | None:
         if not (found := self._channel.get(self._name)):
             return None
         self._held += 1
-        method, properties, body = found
-        route, count = (method.exchange, method.routing_key), delivery_count(*found[:2])
-        return _Fetched(method.delivery_tag, *route, properties, body, count)
+        count = delivery_count(found.redelivered, found.properties.headers)
+        route = found.exchange, found.routing_key
+        return _Fetched(found.tag, *route, found.properties, found.body, count)

@@ -4,14 +4,15 @@ It wraps pika's `SelectConnection`, the fastest adapter and the only one that ne
 It is not thread-safe.
 """
 
+import itertools
 import os
 import socket
 import ssl
 import sys
 import time
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, NamedTuple
 
 import pika
 from pika import exceptions, spec
@@ -19,7 +20,9 @@ from pika.adapters.select_connection import IOLoop
 from pika.frame import Method
 from pika.spec import Basic
 
-from amqpmgr.brokers.rabbitmq import pika_private
+from amqpmgr.brokers.rabbitmq import frames, pika_private
+from amqpmgr.brokers.rabbitmq.frames import Receiver
+from amqpmgr.brokers.rabbitmq.properties import ReceivedProperties
 from amqpmgr.config.servers import Amqp
 from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import ServerError, ServerTimeoutError, cause
@@ -27,6 +30,7 @@ from amqpmgr.util.errors import ServerError, ServerTimeoutError, cause
 TIMEOUT = 5.0
 _CLOSE_TIMEOUT = 0.5
 _POLL_AT_LEAST_EVERY = 0.01
+_MOST_JOINED_BYTES = 64 * 1024  # a larger body is not worth copying to save a write
 _WRONG_LOGIN = "it refused the user or password"
 _WRONG_VHOST = "the vhost does not exist, or the user may not use it"
 _WRONG_CERTIFICATE = "it has no user for the name in the client certificate"
@@ -43,6 +47,17 @@ class RefusedError(ServerError):
     def __init__(self, message: str, code: int) -> None:
         super().__init__(message)
         self.code = code
+
+
+class Content(NamedTuple):
+    """A message that a get has taken, or that the broker has returned."""
+
+    tag: int
+    redelivered: bool
+    exchange: str
+    routing_key: str
+    properties: ReceivedProperties
+    body: bytes
 
 
 class _Loop(IOLoop):
@@ -64,9 +79,15 @@ class _Loop(IOLoop):
         super().remove_handler(fd)
 
     def shut_down_socket(self) -> None:
+        self._with_socket(lambda same: same.shutdown(socket.SHUT_RDWR))
+
+    def set_no_delay(self, is_on: bool) -> None:
+        self._with_socket(lambda s: s.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, is_on))
+
+    def _with_socket(self, use: Callable[[socket.socket], None]) -> None:
         if self._descriptor is not None:
             with suppress(OSError), socket.socket(fileno=os.dup(self._descriptor)) as same:
-                same.shutdown(socket.SHUT_RDWR)
+                use(same)
 
 
 class Connection(AbstractContextManager["Connection"]):
@@ -82,6 +103,8 @@ class Connection(AbstractContextManager["Connection"]):
         self.timeout = timeout
         self._failure: BaseException | None = None
         self._polled_at = 0.0
+        self._is_woken = False
+        self._channels: dict[int, Channel] = {}
         self.is_blocked = False
         candidates = _parameters(settings, name, timeout)
         self.direct: pika_private.DirectWriter | None = None
@@ -112,9 +135,13 @@ class Connection(AbstractContextManager["Connection"]):
         return sys.maxsize if self._loop.is_writing else 0
 
     @property
+    def frame_max(self) -> int:
+        return int(self._raw.params.frame_max)
+
+    @property
     def max_header_size(self) -> int:
         """The room for a message's properties. The broker closes a connection that sends more."""
-        return int(self._raw.params.frame_max) - 100
+        return self.frame_max - 100
 
     @property
     def has_default_delivery_limit(self) -> bool:
@@ -125,7 +152,7 @@ class Connection(AbstractContextManager["Connection"]):
     def channel(self) -> "Channel":
         self.raise_if_lost()
         raw = self._raw.channel()
-        channel = Channel(self, raw)
+        channel = self._channels[raw.channel_number] = Channel(self, raw)
         channel.wait(lambda: raw.is_open)
         return channel
 
@@ -135,6 +162,19 @@ class Connection(AbstractContextManager["Connection"]):
             self.direct.flush()
         else:
             self.poll(0)
+
+    @contextmanager
+    def coalescing(self) -> Iterator[None]:
+        """Lets the kernel join small writes into one packet, by Nagle's algorithm.
+
+        A packet for each message would halve the rate. The kernel sends what it holds as soon
+        as the last packet is acknowledged, so nothing waits for this process to write again.
+        """
+        self._loop.set_no_delay(False)
+        try:
+            yield
+        finally:
+            self._loop.set_no_delay(True)
 
     def poll(self, timeout: float | None = None) -> None:
         """Sends and receives once, waiting for up to `timeout` if there is nothing to do."""
@@ -153,7 +193,9 @@ class Connection(AbstractContextManager["Connection"]):
 
     def wake(self) -> None:
         """Ends a `poll`. Safe from any thread, and from a signal handler."""
-        self._loop.add_callback_threadsafe(_nothing)
+        if not self._is_woken:  # thousands of handlers may finish during one poll
+            self._is_woken = True
+            self._loop.add_callback_threadsafe(_nothing)
 
     def raise_if_lost(self) -> None:
         if self._failure:
@@ -201,6 +243,7 @@ class Connection(AbstractContextManager["Connection"]):
             return False
         if pika_private.is_supported(self._raw):
             self.direct = pika_private.DirectWriter(self._raw, self._settings.uses_tls)
+            pika_private.read_messages(self._raw, self._find_receiver)
         self._raw.add_on_connection_blocked_callback(lambda *_: self._note_blocked(True))
         self._raw.add_on_connection_unblocked_callback(lambda *_: self._note_blocked(False))
         return True
@@ -221,10 +264,15 @@ class Connection(AbstractContextManager["Connection"]):
     def _turn(self, timeout: float | None) -> None:
         timer = None if timeout is None else self._loop.call_later(timeout, _nothing)
         self._loop.poll()
+        self._is_woken = False
         if timer:
             self._loop.remove_timeout(timer)
         self._loop.process_timeouts()
         self._polled_at = time.monotonic()
+
+    def _find_receiver(self, number: int, method: int, consumer_tag: bytes) -> Receiver | None:
+        channel = self._channels.get(number)
+        return channel.receiver_for(method, consumer_tag) if channel else None
 
     def _note_failure(self, _connection: object, error: BaseException) -> None:
         self._failure = error
@@ -241,8 +289,14 @@ class Channel:
         self.raw = raw
         self._closed_by: Exception | None = None
         self._prefetch = 0
-        # The replies to `get`.
-        self._answers: list[tuple[Any, pika.BasicProperties, bytes] | None] = []
+        self._number = raw.channel_number
+        self._answers: list[Content | None] = []  # the replies to `get`
+        self._receivers = {frames.GET_OK: _decoding(self._answers.append)}  # by method
+        # A consumer tag starts with the number of its queue. So a message that comes after a
+        # cancel finds its receiver, and no old tag has to be remembered.
+        self._queue_numbers: dict[str, int] = {}
+        self._subscribers: dict[bytes, Receiver] = {}
+        self._subscriptions = itertools.count(1)
         raw.add_callback(lambda _: self._answers.append(None), [Basic.GetEmpty], one_shot=False)
         raw.add_on_close_callback(self._note_close)
 
@@ -254,13 +308,57 @@ class Channel:
         self.wait(lambda: replies)
         return replies[0].method
 
+    def publish(
+        self,
+        exchange: str,
+        key: str,
+        body: bytes,
+        properties: pika.BasicProperties,
+        mandatory: bool,
+        at_once: bool,
+    ) -> None:
+        """Publishes at the next poll, or else `at_once` if the socket takes the message."""
+        connection, number = self.connection, self._number
+        if not (direct := connection.direct):
+            self.raw.basic_publish(exchange, key, body, properties, mandatory)
+            return
+        method = frames.publish_frame(number, exchange, key, mandatory)
+        encoded = b"".join(properties.encode())
+        content = frames.content_frames(number, encoded, body, connection.frame_max)
+        if len(body) > _MOST_JOINED_BYTES:
+            direct.buffer([method, *content])
+        elif at_once:
+            direct.send(method + b"".join(content))
+        else:
+            direct.buffer([method + b"".join(content)])
+
+    def on_return(self, note: Callable[[Content], None]) -> None:
+        self._receivers[frames.RETURN] = receive = _decoding(note)
+        self.raw.add_on_return_callback(_pika_callback(receive))
+
+    def consume(self, queue: str, receive: Receiver, **options: Any) -> str:
+        """Subscribes to a queue, and returns the consumer tag."""
+        prefix = f"amqpmgr{self._queue_numbers.setdefault(queue, len(self._queue_numbers))}"
+        self._subscribers[prefix.encode()] = receive
+        tag = f"{prefix}.{next(self._subscriptions)}"
+        self.request("basic_consume", queue, _pika_callback(receive), consumer_tag=tag, **options)
+        return tag
+
+    def receiver_for(self, method: int, consumer_tag: bytes) -> Receiver | None:
+        if not self.raw.is_open:
+            return None
+        if method == frames.DELIVER:
+            return self._subscribers.get(consumer_tag.partition(b".")[0])
+        return self._receivers.get(method)
+
     def publish_unconfirmed(self, exchange: str, key: str, body: bytes) -> None:
         """Publishes a message that may be lost. It is sent at the next poll."""
         self.raw.basic_publish(exchange, key, body)
 
     def listen(self, queue: str, on_message: Callable[[pika.BasicProperties, bytes], None]) -> None:
         """Consumes a queue without acknowledgements, so a message may be lost."""
-        self.request("basic_consume", queue, lambda *got: on_message(*got[2:]), auto_ack=True)
+        receive = _decoding(lambda content: on_message(content.properties, content.body))
+        self.consume(queue, receive, auto_ack=True)
 
     def listen_to_exchange(
         self,
@@ -289,18 +387,29 @@ class Channel:
         if not done():
             self.raise_if_closed()
 
-    def ack(self, tags: Iterable[int], multiple: bool) -> None:
-        """Acknowledges at once. pika waits for a poll, which delays the next message."""
-        if direct := self.connection.direct:
-            direct.send(self._frames(Basic.Ack(tag, multiple) for tag in tags))
-        else:
-            for tag in tags:
-                self.raw.basic_ack(tag, multiple)
+    def ack(self, tags: Iterable[int], up_to: int = 0) -> None:
+        """Acknowledges these messages, and also all as far as the tag `up_to`.
 
-    def get(self, queue: str) -> tuple[Any, pika.BasicProperties, bytes] | None:
-        """Takes the first message of a queue, and returns its method, properties and body."""
+        It writes at once. pika waits for a poll, which delays the next message.
+        """
+        if direct := self.connection.direct:
+            acks = frames.ack_frame(self._number, up_to, True) if up_to else b""
+            if tags:
+                acks += b"".join([frames.ack_frame(self._number, tag, False) for tag in tags])
+            direct.send(acks)
+            return
+        if up_to:
+            self.raw.basic_ack(up_to, multiple=True)
+        for tag in tags:
+            self.raw.basic_ack(tag)
+
+    def get(self, queue: str) -> Content | None:
+        """Takes the first message of a queue."""
         self.raise_if_closed()
-        self.raw.basic_get(queue, lambda _channel, *message: self._answers.append(message))
+        if direct := self.connection.direct:  # pika would wait for a reply that it never sees
+            direct.send(self._frames([Basic.Get(queue=queue)]))
+        else:
+            self.raw.basic_get(queue, _pika_callback(self._receivers[frames.GET_OK]))
         self.wait(lambda: self._answers)
         return self._answers.pop()
 
@@ -342,11 +451,31 @@ class Channel:
         raise ServerError(f"{self.connection} is closing the connection")
 
     def _frames(self, methods: Iterable[Any]) -> bytes:
-        number = self.raw.channel_number
-        return b"".join(Method(number, method).marshal() for method in methods)
+        return b"".join(Method(self._number, method).marshal() for method in methods)
 
     def _note_close(self, _channel: object, reason: Exception) -> None:
         self._closed_by = reason
+
+
+def _decoding(note: Callable[[Content], None]) -> Receiver:
+    def receive(
+        tag: int, redelivered: bool, exchange: str, key: str, properties: bytes, body: bytes
+    ) -> None:
+        decoded = ReceivedProperties.from_bytes(properties)
+        note(Content(tag, redelivered, exchange, key, decoded, body))
+
+    return receive
+
+
+def _pika_callback(receive: Receiver) -> Callable[..., None]:
+    """Adapts a receiver to a message that pika has parsed."""
+
+    def on_message(_channel: object, method: Any, properties: Any, body: bytes) -> None:
+        tag, redelivered = getattr(method, "delivery_tag", 0), getattr(method, "redelivered", False)
+        encoded = b"".join(ReceivedProperties.from_pika(properties).encode())
+        receive(tag, redelivered, method.exchange, method.routing_key, encoded, body)
+
+    return on_message
 
 
 def _nothing() -> None:
@@ -374,8 +503,7 @@ def _parameters(settings: Amqp, name: str, timeout: float) -> list[pika.Connecti
             socket_timeout=timeout,
             stack_timeout=timeout * 2,
             client_properties={"connection_name": name},
-            # With a limit below the broker's, one large message would end every connection.
-            max_inbound_message_body_size=512 * 1024 * 1024,
+            max_inbound_message_body_size=frames.MAX_BODY_SIZE,
         )
         for host, port in settings.addresses
     ]

@@ -11,24 +11,28 @@ So the consumer unsubscribes while a suspect from a quorum queue is running.
 import atexit
 import re
 import time
-from collections import deque
+from bisect import bisect
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from amqpmgr.brokers.base import Consumer, ConsumerSpec, Delivery
 from amqpmgr.brokers.rabbitmq import ladder
 from amqpmgr.brokers.rabbitmq.connection import ACKS_AT_ONCE, Connection, RefusedError
+from amqpmgr.brokers.rabbitmq.deliveries import Received, read_properties
 from amqpmgr.brokers.rabbitmq.properties import delivery_count
 from amqpmgr.brokers.rabbitmq.queues import Queues, stream_refusal
-from amqpmgr.brokers.rabbitmq.republisher import Received, Republisher
+from amqpmgr.brokers.rabbitmq.republisher import Republisher
+from amqpmgr.brokers.rabbitmq.tables import decode_table
 from amqpmgr.brokers.rabbitmq.topology import Topology
 from amqpmgr.config.servers import Amqp
 from amqpmgr.message import headers
 from amqpmgr.message.failure import Failure
 from amqpmgr.message.headers import text
-from amqpmgr.message.message import Message
+from amqpmgr.message.message import Message, defer_headers
 from amqpmgr.util.errors import ServerError
 
 _RECENT = 5.0  # a close waits for the broker to take acks that are newer than this
@@ -36,6 +40,7 @@ _LAST_ACKS_TIMEOUT = 10.0
 _REPUBLISH_PAUSE = 2.0  # after the broker has not taken a copy
 # This is the default. A stream refuses it, which is the one way to tell a stream by consuming.
 _CONSUMER_ARGUMENTS = {"x-priority": 0}
+_OUR_PREFIX = headers.PREFIX.encode()
 _STREAM_REFUSAL = re.compile(r"rabbit_stream_queue|for stream queue")
 _TIMED_OUT = re.compile(r"acknowledgement on channel \d+ timed out\. Timeout value used: (\d+) ms")
 
@@ -66,7 +71,6 @@ class QueueConsumer(Consumer[Received]):
         self._connection = connection
         self._republisher = republisher
         self._queues = spec.queues
-        # Serial messages finish in order, so one ack covers all before it.
         self._is_serial = spec.program.threads == 1
         # The only consumer of a queue keeps its order, which a copy at the end would break.
         definitions = map(spec.destinations.definition, spec.queues)
@@ -75,6 +79,8 @@ class QueueConsumer(Consumer[Received]):
         prefetch = max(spec.qos, spec.program.threads) if spec.qos else 0
         self._acks_at_once = max(prefetch // 2, 1)  # the broker refills while the rest runs
         self._pending_acks: deque[int] = deque()
+        # The tags for which the broker has been sent no ack or reject, the oldest first.
+        self._unsettled: OrderedDict[int, None] = OrderedDict()
         self._last_ack_time = self._republish_after = float("-inf")
         self._is_cancelled = False
         self._counts: dict[Delivery[Received], int] = {}  # of unacked messages that came back
@@ -94,24 +100,23 @@ class QueueConsumer(Consumer[Received]):
         for queue in self._queues[len(self._tags) :]:
             receive = partial(self._on_delivery, queue)
             try:
-                reply = channel.request(
-                    "basic_consume", queue, receive, arguments=_CONSUMER_ARGUMENTS
-                )
+                tag = channel.consume(queue, receive, arguments=_CONSUMER_ARGUMENTS)
             except RefusedError as refusal:
                 if _STREAM_REFUSAL.search(str(refusal)):
                     raise RefusedError(stream_refusal(queue), refusal.code) from None
                 raise
-            self._tags.append(reply.consumer_tag)
+            self._tags.append(tag)
         self._republish_waiting()
 
     def pause(self) -> None:
         self._channel.raise_if_closed()
-        while self._tags:  # pika rejects what is still on its way to a cancelled consumer
+        while self._tags:  # what is still on its way will wait for the next call
             self._channel.raw.basic_cancel(self._tags.pop())
         self._republish([delivery for delivery in self.waiting if delivery in self._counts])
         while self.waiting:
             self._counts.pop(delivery := self.waiting.popleft(), None)
             self._channel.raw.basic_reject(delivery.receipt.tag)
+            del self._unsettled[delivery.receipt.tag]
 
     def fetch(self, timeout: float | None = None) -> None:
         self._send_acks()
@@ -184,8 +189,7 @@ class QueueConsumer(Consumer[Received]):
         self._republisher.postpone(_receipt(delivery), delay)
 
     def set_job_id(self, delivery: Delivery[Received], job_id: str) -> None:
-        properties = delivery.receipt.properties
-        properties.headers = {**(properties.headers or {}), headers.JOB: job_id}
+        delivery.receipt.job_id = job_id
 
     def dead_letter(self, delivery: Delivery[Received], failure: Failure) -> str:
         return self._republisher.dead_letter(
@@ -195,8 +199,15 @@ class QueueConsumer(Consumer[Received]):
     def _send_acks(self) -> None:
         if not self._pending_acks or not self._channel.raw.is_open:
             return
-        tags = [self._pending_acks.popleft() for _ in range(len(self._pending_acks))]
-        self._channel.ack(tags[-1:] if self._is_serial else tags, multiple=self._is_serial)
+        self._ack_now([self._pending_acks.popleft() for _ in range(len(self._pending_acks))])
+
+    def _ack_now(self, tags: list[int]) -> None:
+        """Acknowledges messages. One frame covers those that no unsettled message precedes."""
+        unsettled = self._unsettled
+        # The broker closes the channel for a tag that it has already been sent.
+        tags = sorted([tag for tag in tags if unsettled.pop(tag, False) is None])
+        covered = bisect(tags, next(iter(unsettled))) if unsettled else len(tags)
+        self._channel.ack(tags[covered:], up_to=tags[covered - 1] if covered else 0)
         self._last_ack_time = time.monotonic()
 
     def _isolate(self) -> None:
@@ -244,8 +255,7 @@ class QueueConsumer(Consumer[Received]):
                 if not (tags := [tag for tag, result in outcomes.items() if result == "confirmed"]):
                     break
                 replaced.update(by_tag[tag] for tag in tags)
-                self._channel.ack(tags, multiple=False)
-                self._last_ack_time = time.monotonic()
+                self._ack_now(tags)
                 self._connection.poll(0)  # for heartbeats, as there may be thousands
         finally:
             kept = [delivery for delivery in self.waiting if delivery not in replaced]
@@ -256,55 +266,59 @@ class QueueConsumer(Consumer[Received]):
         return len(replaced) == len(deliveries)
 
     def _on_delivery(
-        self, queue: str, _channel: object, method: Any, properties: Any, body: bytes
+        self,
+        queue: str,
+        tag: int,
+        redelivered: bool,
+        exchange: str,
+        key: str,
+        properties: bytes,
+        body: bytes,
     ) -> None:
-        message = Message(
-            body,
-            content_type=text(properties.content_type),
-            content_encoding=text(properties.content_encoding),
-            queue=queue,
-            redelivered=method.redelivered,
-            message_id=text(properties.message_id),
-            correlation_id=text(properties.correlation_id),
-            reply_to=text(properties.reply_to),
-            priority=properties.priority,
-            exchange=method.exchange,
-            routing_key=method.routing_key,
-        )
-        table = properties.headers
-        if table:
-            message.headers = headers.users_headers(table)
-            message.exchange = table.get(headers.EXCHANGE, message.exchange)
-            message.routing_key = table.get(headers.ROUTING_KEY, message.routing_key)
-            message.attempt = headers.count(table.get(headers.ATTEMPT)) or 1
-            message.redelivered |= headers.REDELIVERED in table
-        route = message.exchange, message.routing_key
-        received = Received(
-            queue, method.delivery_tag, *route, properties, body, self.raise_if_ended
-        )
-        self.waiting.append(delivery := Delivery(message, received, message.redelivered))
-        if table:
-            if count := delivery_count(method, properties):
-                self._counts[delivery] = count
-            if (due := headers.due(table)) and due > (now := time.time()):
-                # The publisher's clock may be far ahead, but the delay itself is known.
-                delivery.due = min(due, now + ladder.delay_of(table))
-            delivery.has_crashed = headers.CRASHED in table
-            delivery.is_suspect |= delivery.has_crashed
-            delivery.job_id = text(table.get(headers.JOB))
-            delivery.job_copy = text(table.get(headers.JOB_COPY))
+        self._unsettled[tag] = None
+        message = Message.__new__(Message)  # its constructor would cost as much as all the parsing
+        message.body, message.queue, message.redelivered = body, queue, redelivered
+        message.attempt, message.exchange, message.routing_key = 1, exchange, key
+        table = read_properties(message, properties)
+        received = Received(queue, tag, exchange, key, properties, body, self.raise_if_ended)
+        delivery = Delivery(message, received, redelivered)
+        if not table:
+            message.headers = {}
+        elif redelivered or table.find(_OUR_PREFIX) >= 0:
+            self._read_headers(delivery, decode_table(table))
+        else:
+            defer_headers(message, decode_table, table)
+        self.waiting.append(delivery)
+
+    def _read_headers(self, delivery: Delivery[Received], table: dict[str, Any]) -> None:
+        message, received = delivery.message, delivery.receipt
+        if count := delivery_count(message.redelivered, table):
+            self._counts[delivery] = count
+        message.headers = headers.users_headers(table)
+        message.exchange = received.exchange = table.get(headers.EXCHANGE, message.exchange)
+        key = table.get(headers.ROUTING_KEY, message.routing_key)
+        message.routing_key = received.routing_key = key
+        message.attempt = headers.count(table.get(headers.ATTEMPT)) or 1
+        message.redelivered |= headers.REDELIVERED in table
+        if (due := headers.due(table)) and due > (now := time.time()):
+            # The publisher's clock may be far ahead, but the delay itself is known.
+            delivery.due = min(due, now + ladder.delay_of(table))
+        delivery.has_crashed = headers.CRASHED in table
+        delivery.is_suspect = message.redelivered or delivery.has_crashed
+        delivery.job_id = text(table.get(headers.JOB))
+        delivery.job_copy = text(table.get(headers.JOB_COPY))
 
     def _on_cancel(self, _frame: object) -> None:
         self._is_cancelled = True
 
 
 def _is_from_quorum_queue(delivery: Delivery[Received]) -> bool:
-    table = delivery.receipt.properties.headers or {}
+    table = delivery.receipt.decode_properties().headers or {}
     return headers.REDELIVERED in table or headers.DELIVERY_COUNT in table
 
 
 def _receipt(delivery: Delivery[Received]) -> Received:
     """Returns the receipt. Under `no_ack` the message is acked, so it cannot be requeued."""
     if delivery.is_acked:
-        return delivery.receipt._replace(raise_if_requeued=lambda: None)
+        return replace(delivery.receipt, raise_if_requeued=lambda: None)
     return delivery.receipt

@@ -137,19 +137,19 @@ class LeaseRenewer:
         with closing(self._queues.connection.channel()) as channel:
             if not (head := channel.get(step.name)):
                 return
-            method, properties, body = head
+            properties = head.properties
             most_returns = 1
             if headers.due(properties.headers or {}) is None:
                 most_returns = _MOST_RETURNS_IF_UNDATED
                 self._undated_until[step] = time.monotonic() + step.seconds
-            if delivery_count(method, properties) < most_returns:
+            if delivery_count(head.redelivered, properties.headers) < most_returns:
                 return
             with suppress(ServerError), self._sessions.borrow() as session:
                 if not session.obstacle():
-                    waiting = Envelope(step.name, method.routing_key, body, properties)
+                    waiting = Envelope(step.name, head.routing_key, head.body, properties)
                     session.publisher.publish(ladder.for_rest_of_wait(waiting, step))
                     session.publisher.confirm_all()
-                    channel.ack([method.delivery_tag], multiple=False)
+                    channel.ack([head.tag])
 
 
 def _shortest_lease(policies: Policies | None) -> float:

@@ -1,7 +1,8 @@
 """The only module that uses pika's private names.
 
-Writing to the socket directly saves a poll for each acknowledgement, and lets many requests share
-one write. If a version of pika lacks one of these names, `Connection` uses its public calls.
+Reading the socket's bytes before pika does lets `frames.py` parse the messages. Writing to the
+socket directly saves a poll for each acknowledgement, and lets many requests share one write.
+If a version of pika lacks one of these names, `Connection` uses its public calls.
 """
 
 from contextlib import suppress
@@ -9,15 +10,39 @@ from typing import Any
 
 from pika import exceptions
 
-_OF_THE_CONNECTION = ("_transport", "_output_marshaled_frames", "_terminate_stream", "callbacks")
+from amqpmgr.brokers.rabbitmq.frames import FindReceiver, FrameReader
+
+_OF_THE_CONNECTION = (
+    "_transport",
+    "_output_marshaled_frames",
+    "_terminate_stream",
+    "_on_data_available",
+    "_frame_buffer",
+    "bytes_received",
+    "callbacks",
+)
 _OF_THE_TRANSPORT = ("_sock", "_on_socket_writable", "get_write_buffer_size")
 
 
 def is_supported(connection: Any) -> bool:
-    """Returns whether this open connection has every name that `DirectWriter` needs."""
+    """Returns whether this open connection has every name that this module needs."""
     return all(hasattr(connection, name) for name in _OF_THE_CONNECTION) and all(
         hasattr(connection._transport, name) for name in _OF_THE_TRANSPORT
     )
+
+
+def read_messages(connection: Any, find_receiver: FindReceiver) -> None:
+    """Takes the messages that have a receiver out of the stream. pika gets every other frame."""
+    reader = FrameReader(find_receiver, connection._on_data_available)
+
+    def on_data(data: bytes) -> None:
+        connection.bytes_received += len(data)  # by this count, pika knows that the broker lives
+        reader.feed(data)
+
+    started = bytes(connection._frame_buffer)
+    connection._frame_buffer.clear()
+    connection._on_data_available = on_data
+    reader.feed(started)
 
 
 class DirectWriter:
@@ -38,6 +63,10 @@ class DirectWriter:
                 frames = frames[connection._transport._sock.send(frames) :]
         if frames:
             connection._output_marshaled_frames([frames])
+
+    def buffer(self, frames: list[bytes]) -> None:
+        """Writes the frames at the next poll."""
+        self._connection._output_marshaled_frames(frames)
 
     def flush(self) -> None:
         """Writes as much of pika's buffer as the socket takes."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -131,7 +131,8 @@ def _send(
     """`finish` may add to the properties of each message."""
     try:
         try:
-            _publish_each(batch, session, persistent, finish)
+            with session.connection.coalescing() if batch.may_stall else nullcontext():
+                _publish_each(batch, session, persistent, finish)
         except ServerError:
             raise
         except Exception:  # a bad body or iterable; what is in flight still gets its outcome
@@ -180,7 +181,7 @@ def _publish_each(
             except NoDestinationError as error:
                 batch.note_failed_send(outgoing, "unroutable", str(error))
                 continue
-        publisher.publish(envelope)
+        publisher.publish(envelope, at_once=batch.may_stall)
         batch.note_sent(outgoing)
         if batch.may_stall:  # nothing is sent while we wait for the next item
             session.connection.write_now()

@@ -1,12 +1,13 @@
-"""The AMQP properties of a message: how they are checked, measured and copied."""
+"""The AMQP properties of a message: how they are checked, measured, kept and copied."""
 
 import copy
 import struct
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
-from pika import BasicProperties, exceptions
+from pika import BasicProperties, data, exceptions
 
+from amqpmgr.brokers.rabbitmq import tables
 from amqpmgr.message import headers
 from amqpmgr.message.options import check_name
 
@@ -16,6 +17,62 @@ MAX_HEADERS_SIZE = 100 * 1024  # they share one frame of 128 KiB with those of a
 _OF_THE_LAST_DELIVERY = ("CC", "BCC", headers.DELIVERY_COUNT)
 _OF_THE_LAST_PUBLISH = (*_OF_THE_LAST_DELIVERY, headers.REDELIVERED)
 _PREFIXES_OF_THE_LAST_PUBLISH = (*headers.DEATHS, "amqpmgr-delay-")
+
+
+class ReceivedProperties(BasicProperties):
+    """Properties that encode each unchanged header to the very bytes that it came in.
+
+    pika would turn a 32-bit float into a double, and cannot encode some values at all.
+    """
+
+    _originals: Mapping[Any, tuple[Any, bytes]] = {}  # the value and the entry of each header
+
+    @classmethod
+    def from_bytes(cls, encoded: bytes) -> Self:
+        properties, flags = cls(), int.from_bytes(encoded[:2])
+        if not flags & cls.FLAG_HEADERS:
+            properties.decode(encoded)
+            return properties
+        at = _offset_of_headers(encoded)
+        end = at + 4 + int.from_bytes(encoded[at : at + 4])
+        properties.decode(encoded[:at] + tables.with_length(b"") + encoded[end:])
+        originals: dict[Any, tuple[Any, bytes]] = {}
+        for name, value, entry in tables.entries(encoded[at + 4 : end]):
+            # A name may come twice. The last value counts, and both entries are kept.
+            originals[name] = value, (originals[name][1] + entry if name in originals else entry)
+        properties.headers = {name: value for name, (value, _) in originals.items()}
+        properties._originals = originals
+        return properties
+
+    @classmethod
+    def from_pika(cls, decoded: BasicProperties) -> Self:
+        """Takes properties that pika has decoded, and whose bytes are therefore gone."""
+        return cls(**vars(decoded))
+
+    def encode(self) -> list[bytes]:
+        if self.headers is None:
+            return super().encode()
+        changed, kept = [], []
+        for name, value in self.headers.items():
+            original = self._originals.get(name)
+            if original and original[0] is value:
+                kept.append(original[1])
+            else:
+                changed.append(tables.encode_entry(name, value))
+        without_headers = copy.copy(self)
+        without_headers.headers = {}
+        rest = b"".join(BasicProperties.encode(without_headers))
+        at = _offset_of_headers(rest)
+        # Ours go first, since nothing can be read after a value of an unknown type.
+        return [rest[:at], tables.with_length(b"".join(changed + kept)), rest[at + 4 :]]
+
+
+def _offset_of_headers(encoded: bytes) -> int:
+    flags, at = int.from_bytes(encoded[:2]), 2
+    for flag in (BasicProperties.FLAG_CONTENT_TYPE, BasicProperties.FLAG_CONTENT_ENCODING):
+        if flags & flag:
+            at += 1 + encoded[at]
+    return at
 
 
 def for_republishing(original: BasicProperties, added: dict[str, Any]) -> BasicProperties:
@@ -47,13 +104,9 @@ def for_same_queue(original: BasicProperties, exchange: str, routing_key: str) -
     return properties
 
 
-def delivery_count(method: Any, properties: BasicProperties) -> int:
+def delivery_count(redelivered: bool, table: Mapping[str, Any] | None) -> int:
     """Returns how often a quorum queue has got the message back. For other queues it is 0."""
-    return (
-        headers.count((properties.headers or {}).get(headers.DELIVERY_COUNT))
-        if method.redelivered
-        else 0
-    )
+    return headers.count(table.get(headers.DELIVERY_COUNT)) if redelivered and table else 0
 
 
 def size_of(properties: BasicProperties) -> int:
@@ -70,7 +123,7 @@ def check_headers(table: Mapping[str, Any]) -> None:
         if name in ("CC", "BCC") and not isinstance(value, list):
             raise ValueError(f"RabbitMQ routes by the header {name}, which must be a list of keys")
         try:
-            size += size_of(BasicProperties(headers={name: value}))
+            size += data.encode_table([], {name: value})
         except (exceptions.AMQPError, struct.error, ValueError, TypeError, RecursionError):
             raise ValueError(f"AMQP cannot carry the value of header {name}") from None
     if size > MAX_HEADERS_SIZE:

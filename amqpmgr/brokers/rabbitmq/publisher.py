@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pika import BasicProperties, spec
 
-from amqpmgr.brokers.rabbitmq.connection import Connection
+from amqpmgr.brokers.rabbitmq.connection import Connection, Content
 from amqpmgr.message.batch import PublishOutcome
 from amqpmgr.util.errors import ServerError
 
@@ -46,10 +46,10 @@ class Publisher:
         self._last_tag = 0
         self._returned: set[int] = set()
         if confirm:
-            channel.raw.add_on_return_callback(self._note_return)
+            channel.on_return(self._note_return)
             channel.request("confirm_delivery", self._note_confirm)
 
-    def publish(self, envelope: Envelope, mandatory: bool = True) -> None:
+    def publish(self, envelope: Envelope, mandatory: bool = True, at_once: bool = False) -> None:
         """Starts to publish a message. If this raises, the message was not sent."""
         channel = self.channel
         if len(self.unconfirmed) >= _MOST_IN_FLIGHT:
@@ -57,14 +57,17 @@ class Publisher:
         if channel.connection.unsent_bytes > _MOST_UNSENT_BYTES:
             self.push()
         channel.raise_if_closed()
-        channel.raw.basic_publish(*envelope[:4], mandatory=mandatory and self.confirms)
+        exchange, key, body, properties, _ = envelope
+        channel.publish(exchange, key, body, properties, mandatory and self.confirms, at_once)
         if self.confirms:
             self._last_tag += 1
             self.unconfirmed[self._last_tag] = envelope
 
     def push(self) -> None:
         """Hands all that is buffered to the network."""
-        self.channel.wait(lambda: not self.channel.connection.unsent_bytes, self._timeout)
+        connection = self.channel.connection
+        if connection.unsent_bytes:
+            self.channel.wait(lambda: not connection.unsent_bytes, self._timeout)
 
     def flush(self) -> None:
         """Waits for every outcome. The timeout starts again with each that comes."""
@@ -98,12 +101,13 @@ class Publisher:
                 self.outcomes.append((envelope, "unroutable" if tag in self._returned else outcome))
                 self._returned.discard(tag)
 
-    def _note_return(self, _channel: object, method: Any, properties: Any, body: bytes) -> None:
+    def _note_return(self, content: Content) -> None:
         """Matches a returned message by its content, as a return has no tag.
 
         Its confirm follows.
         """
-        returned = (method.exchange, method.routing_key, body, properties.message_id or None)
+        message_id = content.properties.message_id or None
+        returned = (content.exchange, content.routing_key, content.body, message_id)
         for tag, sent in self.unconfirmed.items():
             is_same = (*sent[:3], sent.properties.message_id or None) == returned
             if is_same and tag not in self._returned:

@@ -7,12 +7,13 @@ that publishes, and the acks that would end the alarm must still get through.
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from pika import BasicProperties, DeliveryMode
 
 from amqpmgr.brokers.pool import ConnectionPool
 from amqpmgr.brokers.rabbitmq import ladder
+from amqpmgr.brokers.rabbitmq.deliveries import Received
 from amqpmgr.brokers.rabbitmq.properties import for_republishing, for_same_queue, size_of
 from amqpmgr.brokers.rabbitmq.publisher import Envelope
 from amqpmgr.brokers.rabbitmq.session import PublishSession
@@ -32,18 +33,6 @@ _LONGEST_CONFIRM = 300.0  # outside an alarm; then the connection is taken for d
 
 class TooLargeError(ServerError):
     """The message's own headers leave no room for those of a retry."""
-
-
-class Received(NamedTuple):
-    """A message as the broker delivered it."""
-
-    queue: str
-    tag: int
-    exchange: str
-    routing_key: str
-    properties: BasicProperties
-    body: bytes
-    raise_if_requeued: Callable[[], None]  # raises ServerError once the broker has taken it back
 
 
 class Republisher:
@@ -103,7 +92,7 @@ class Republisher:
         content_type: str | None,
         table: dict[str, Any] | None = None,
     ) -> None:
-        request = received.properties
+        request = received.decode_properties()
         properties = BasicProperties(
             content_type=content_type,
             correlation_id=request.correlation_id,
@@ -122,10 +111,13 @@ class Republisher:
         with suppress(ServerError), self._unblocked_session() as session:
             publisher = session.publisher
             try:
-                for queue, tag, exchange, key, properties, body, _ in messages:
-                    properties = for_same_queue(properties, exchange, key)
+                for message in messages:
+                    route, tag = (message.exchange, message.routing_key), message.tag
+                    properties = for_same_queue(message.decode_properties(), *route)
                     if size_of(properties) <= session.connection.max_header_size:
-                        publisher.publish(Envelope("", queue, body, properties, tag))
+                        publisher.publish(
+                            Envelope("", message.queue, message.body, properties, tag)
+                        )
                         found[tag] = "unknown"
                 publisher.flush()
             finally:
@@ -175,7 +167,7 @@ class Republisher:
 
 def _properties_with(received: Received, added: dict[str, Any]) -> BasicProperties:
     origin = {headers.EXCHANGE: received.exchange, headers.ROUTING_KEY: received.routing_key}
-    return for_republishing(received.properties, origin | added)
+    return for_republishing(received.decode_properties(), origin | added)
 
 
 def _make_fit(properties: BasicProperties, room: int) -> None:
