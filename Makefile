@@ -52,7 +52,7 @@ demo: .venv/product
 	@scripts/install-packages rabbitmq-server
 	@$(BIN)/amqpmgr demo $(ARGS)
 
-bench: bytecode
+bench: bytecode $(BIN)/bench-rabbitmq-c
 	@scripts/install-packages curl rabbitmq-server redis-server
 	$(BIN)/python -m benchmarks.respawn
 	$(BIN)/python -m benchmarks.thousand
@@ -75,6 +75,10 @@ docs: .venv/product
 # Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile it all anew.
 bytecode: .venv/dev
 	@$(BIN)/python -m compileall -q amqpmgr
+
+$(BIN)/bench-rabbitmq-c: benchmarks/consumers/native.c | $(BIN)/pip
+	@scripts/install-packages gcc libc6-dev librabbitmq-dev
+	$(CC) -O2 -Wall -o $@ $< -lrabbitmq
 
 .rabbitmq4:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge 'rabbitmq-server>=4'

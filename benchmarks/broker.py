@@ -17,6 +17,7 @@ from amqpmgr.demo.servers import HOST, RabbitMQ
 
 BODY = b'{"id":1}'
 PERSISTENT = pika.BasicProperties(delivery_mode=2)
+TEN_HEADERS = {f"header-{n}": f"value-{n}" if n % 2 else n for n in range(10)}
 _IN_FLIGHT = 1000
 
 _numbers = count()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pika
 
-from benchmarks.broker import BODY, PERSISTENT, Broker, private_broker
+from benchmarks.broker import BODY, PERSISTENT, TEN_HEADERS, Broker, private_broker
 from benchmarks.managers import WORKERS, Manager, cpu_seconds, running, workers_of
 
 ROUNDS = 5
@@ -19,6 +19,8 @@ _CELERY = (
     "--without-heartbeat --pool {} --concurrency {} --prefetch-multiplier {}"
 )
 _DRAMATIQ = "dramatiq benchmarks.consumers.on_dramatiq --processes 1 --threads {}"
+_NATIVE = "bench-rabbitmq-c"  # `make bench` compiles it from consumers/native.c
+_WITH_HEADERS = pika.BasicProperties(delivery_mode=2, headers=TEN_HEADERS)
 _BARE = "python -m benchmarks.consumers.bare"
 
 
@@ -28,10 +30,14 @@ class Case(NamedTuple):
     messages: int
     command: str | None = None
     producer: str | None = None  # the module that publishes one message in its format
+    properties: pika.BasicProperties = PERSISTENT
 
 
 CASES = (
-    Case("amqpmgr", 100, 80_000),
+    Case("amqpmgr", 100, 200_000),
+    Case("rabbitmq-c", 100, 200_000, _NATIVE),
+    Case("amqpmgr, 10 headers", 100, 200_000, properties=_WITH_HEADERS),
+    Case("rabbitmq-c, 10 headers", 100, 200_000, _NATIVE, properties=_WITH_HEADERS),
     Case("bare pika", 100, 80_000, _BARE),
     Case("Dramatiq, 1 thread", 100, 30_000, _DRAMATIQ.format(1), "on_dramatiq"),
     Case("Dramatiq, 8 threads", 100, 30_000, _DRAMATIQ.format(8), "on_dramatiq"),
@@ -45,7 +51,7 @@ CASES = (
 
 def fill(broker: Broker, case: Case) -> str:
     queue = broker.new_queue(is_declared=not case.producer)
-    body, properties = BODY, PERSISTENT
+    body, properties = BODY, case.properties
     if case.producer:
         subprocess.run([sys.executable, "-m", f"benchmarks.consumers.{case.producer}"], check=True)
         with pika.Connection(pika.URLParameters(broker.url)) as connection:
@@ -83,10 +89,13 @@ def main() -> None:
     for case, *figures in zip(CASES, *rounds, strict=True):
         key = case.name, case.prefetch
         rate[key], cpu[key] = map(statistics.median, zip(*figures, strict=True))
-        print(f"{case.name:20} prefetch {case.prefetch:3} {rate[key]:7.0f}/s {cpu[key]:5.0f} µs")
+        print(f"{case.name:22} prefetch {case.prefetch:3} {rate[key]:7.0f}/s {cpu[key]:6.1f} µs")
+    ours = rate["amqpmgr", 100]
+    print(f"{ours / rate['rabbitmq-c', 100]:.0%} of the rate of rabbitmq-c")
+    print(f"{rate['amqpmgr, 10 headers', 100] / ours:.0%} of that rate with ten unread headers")
     for peer in ("Dramatiq", "Celery"):
         best = max(figure for (name, _), figure in rate.items() if name.startswith(peer))
-        print(f"{rate['amqpmgr', 100] / best:.1f} times the best rate of {peer}")
+        print(f"{ours / best:.1f} times the best rate of {peer}")
     print(f"{cpu['amqpmgr', 100] / cpu['bare pika', 100]:.2f} times the CPU of bare pika")
     print(f"{rate['amqpmgr', 1] / rate['bare pika', 1]:.0%} of bare pika's rate at prefetch 1")
 
