@@ -31,7 +31,7 @@ from amqpmgr.jobs.model import (
     WAITING,
     Job,
 )
-from amqpmgr.jobs.stores.base import Expected, JobStore
+from amqpmgr.jobs.stores.base import Expected, JobStore, Write
 from amqpmgr.message.failure import Failure
 from amqpmgr.util.digests import digest
 from amqpmgr.util.errors import cause
@@ -46,6 +46,7 @@ _FOREVER = 1e15
 _NOT_PUBLISHED = "it could not be published"
 _NEW: Expected = {"state": [None]}
 _WAITS: Expected = {"state": WAITING}
+_UNREVOKED: Expected = {"revoked": [None], "state": set(STATES) - {REVOKED}}
 
 
 class Start(NamedTuple):
@@ -57,6 +58,14 @@ class Start(NamedTuple):
     is_acked: bool
     node: str
     process: str
+
+
+class Success(NamedTuple):
+    """An attempt whose handler has succeeded, and the outcome that is yet to be written."""
+
+    job_id: str
+    owner: str
+    outcome: Fields
 
 
 class Resend(NamedTuple):
@@ -170,10 +179,22 @@ class JobRepository:
 
     def start(self, job_id: str, start: Start) -> bool:
         """Starts a waiting job. Returns False if another copy of its message has run it."""
-        return self.store.put(job_id, _started(start), {**_WAITS, "copy": (None, start.copy)})
+        return self.store.put(*_start_write(job_id, start, None))
 
     def start_new(self, job_id: str, start: Start, record: Fields) -> bool:
-        return self.store.put(job_id, record | _started(start), _NEW)
+        return self.store.put(*_start_write(job_id, start, record))
+
+    def start_after(
+        self, job_id: str, start: Start, record: Fields | None, last: Success
+    ) -> tuple[bool, bool]:
+        """Starts a job, and records the success of the last, in one write. Says which it did.
+
+        It is like `start_new` if there is a `record`, and like `start` if there is none.
+        """
+        finish = last.job_id, last.outcome, {"owner": [last.owner]}
+        # The start is first, so that a full Redis refuses it. After a finish it would take it.
+        is_started, is_finished = self.store.put_many([_start_write(job_id, start, record), finish])
+        return is_started, is_finished
 
     def start_from_any_state(self, job: Job, start: Start) -> bool:
         """Starts a job in any state, as for a dead letter that was replayed."""
@@ -188,8 +209,8 @@ class JobRepository:
     ) -> Fields:
         """Writes the outcome of an attempt, and returns it. A revoked job gets no retry."""
         ours: Expected = {"owner": [owner]}
-        unrevoked: Expected = {"revoked": [None], "state": set(STATES) - {REVOKED}, **ours}
-        if self.store.put(job_id, outcome, unrevoked if outcome["state"] == RETRY else ours):
+        is_retry = outcome["state"] == RETRY
+        if self.store.put(job_id, outcome, {**_UNREVOKED, **ours} if is_retry else ours):
             return outcome
         if self.store.put(job_id, revoked := outcome | _entering(REVOKED), ours):
             return revoked
@@ -250,9 +271,16 @@ class JobRepository:
         return self.store.put(job.id, fields, {name: [getattr(job, name)] for name in guarded})
 
 
+def _start_write(job_id: str, start: Start, record: Fields | None) -> Write:
+    if record:
+        return job_id, record | _started(start), _NEW
+    return job_id, _started(start), {"state": WAITING, "copy": (None, start.copy)}
+
+
 def _started(start: Start) -> Fields:
-    fields = _entering(STARTED, seconds=None, **start._asdict())
-    return fields | {"started": fields["updated"]}
+    fields = _entering(STARTED, seconds=None)
+    fields.update(zip(Start._fields, start, strict=True), started=fields["updated"])
+    return fields
 
 
 def succeeded(result: object, seconds: float | None) -> Fields:

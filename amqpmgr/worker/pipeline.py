@@ -72,6 +72,9 @@ class Attempt:
     number: int
     thread: int  # the one that runs the handler
     policy: Program  # gives the retries and the timeout; a task may have its own
+    # With one thread, a recorder may call this once, to take the next message if that is waiting.
+    # The worker processes it as soon as this one is acked, and otherwise only calls its `on_done`.
+    take_next: "Callable[[], Attempt | None] | None" = None
     began: float | None = None  # on the monotonic clock, and only while the handler runs
     seconds: float = 0.0  # how long the handler ran
     result: object = None

@@ -67,6 +67,8 @@ class Worker:
         self._must_flush = self._is_woken = False
         self._running = processor.watchdog.running
         self._last_suspect: Attempt | None = None
+        self._ahead: Attempt | ServerError | None = None  # what `_take_ahead` came to
+        self._take_next = self._take_ahead if program.threads == 1 and not program.no_ack else None
         self._error: str | None = None
         self._consumer_timeout: float | None = None  # the broker's, once it has ended a consumer
         self._is_refused = self._has_hung = False
@@ -103,7 +105,10 @@ class Worker:
     def _work(self) -> None:
         handler, thread = self._processor.handler, threading.get_ident()
         while True:
-            if handler.has_background_work:
+            if self._ahead:
+                if not (attempt := self._next_from_ahead(self._ahead)):
+                    continue
+            elif handler.has_background_work:
                 attempt = self._next_soon(thread) or handler.wait(partial(self._next, thread))
             else:
                 attempt = self._next(thread)
@@ -175,10 +180,48 @@ class Worker:
             consumer.keep_alive()
         elif delivery.is_suspect:
             consumer.flush()
-        attempt = Attempt(consumer, delivery, delivery.message.attempt, thread, self._program)
+        number = delivery.message.attempt
+        attempt = Attempt(consumer, delivery, number, thread, self._program, self._take_next)
         self._running.add(attempt)
         self._last_suspect = attempt if delivery.is_suspect else None
         return attempt
+
+    def _take_ahead(self) -> Attempt | None:
+        """Takes the next message before the last one is acked, if that needs no wait."""
+        if self._stop_flag.is_set or not self._lock.acquire(False):
+            return None
+        try:
+            consumer = self._consumer
+            if not consumer or not consumer.waiting or self._must_run_alone(consumer):
+                return None
+            if self._pause_conditions and self._reason_to_pause():
+                return None
+            consumer.raise_if_ended()
+            delivery, thread = consumer.take(), threading.get_ident()
+            number = delivery.message.attempt
+            attempt = Attempt(consumer, delivery, number, thread, self._program, self._take_next)
+            self._running.add(attempt)
+            self._ahead = attempt
+            return attempt
+        except ServerError as error:
+            self._ahead = error  # recovery takes time, and the last result is not recorded yet
+            return None
+        finally:
+            self._lock.release()
+
+    def _next_from_ahead(self, ahead: Attempt | ServerError) -> Attempt | None:
+        self._ahead = None
+        if isinstance(ahead, ServerError):
+            with self._lock:
+                self._recover(ahead)
+            return None
+        if not self._must_flush:
+            return ahead
+        # The message before it was left in its queue, since the worker stops or is disconnected.
+        if ahead.on_done:
+            ahead.on_done()
+        self._running.discard(ahead)
+        return None
 
     def _await_running(self) -> None:
         while self._running:

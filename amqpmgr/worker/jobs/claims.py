@@ -1,6 +1,5 @@
 """Finds the record of a delivered message, and marks it as started unless it must not run."""
 
-import copy
 import time
 from collections.abc import Callable
 from functools import partial
@@ -9,9 +8,9 @@ from typing import NamedTuple
 from amqpmgr.brokers.base import AnyDelivery
 from amqpmgr.jobs.enqueuer import new_id
 from amqpmgr.jobs.model import REVOKED, STARTED, SUCCESS, Job, StoredMessage, preview
-from amqpmgr.jobs.repository import Fields, JobRepository, Start
+from amqpmgr.jobs.repository import Fields, JobRepository, Start, Success
 from amqpmgr.jobs.task_message import arguments_text
-from amqpmgr.message.message import alias_of
+from amqpmgr.message.message import Message, alias_of
 from amqpmgr.worker.jobs.leases import JobRun
 
 _POLL = 0.2
@@ -28,8 +27,7 @@ class JobClaim:
     ) -> None:
         self._repository = repository
         self._delivery = delivery
-        self._message = copy.copy(delivery.message)  # as it came: the handler may change it
-        self._message.headers = dict(delivery.message.headers)
+        self._message = _as_it_came(delivery.message)
         self._task = task
         self._alias: str | None = None
         self._is_new = False  # the job most likely has no record yet
@@ -54,12 +52,10 @@ class JobClaim:
         It loops because each conditional write can lose a race with another worker or an operator.
         """
         repository, delivery = self._repository, self._delivery
-        start = Start(run.token, delivery.job_copy, run.attempt.number, delivery.is_acked, *where)
+        # An earlier try may have written a record under a random id, and lost the answer.
+        self.job_id = run.job_id or self.job_id
         while True:
-            run.job_id, run.fallback_fields = (
-                self.job_id,
-                partial(self._started_fields, start, time.time()),
-            )
+            start = self._assign(run, where)
             if delivery.job_id:
                 if repository.start(self.job_id, start):
                     return None
@@ -79,6 +75,25 @@ class JobClaim:
                 wait(_POLL)
             elif repository.start_from_any_state(job, start):
                 return None
+
+    def start_after(self, run: JobRun, where: tuple[str, str], last: Success) -> bool:
+        """Tries once to start the job, with the write for `last`. Returns whether that was made.
+
+        If either write is refused, `start` still has to find out why.
+        """
+        record = None if self._delivery.job_id else self._fields_from_message()
+        start = self._assign(run, where)
+        is_started, is_finished = self._repository.start_after(self.job_id, start, record, last)
+        run.is_admitted = is_started and is_finished
+        return is_finished
+
+    def _assign(self, run: JobRun, where: tuple[str, str]) -> Start:
+        """Makes the run answer for the record, and returns what to write for its start."""
+        delivery = self._delivery
+        start = Start(run.token, delivery.job_copy, run.attempt.number, delivery.is_acked, *where)
+        run.job_id = self.job_id
+        run.fallback_fields = partial(self._started_fields, start, time.time())
+        return start
 
     def _drop_reason(self, job: Job) -> str | None:
         delivery = self._delivery
@@ -127,3 +142,17 @@ class JobClaim:
             "arguments": arguments_text(message.body) if task else preview(message.body),
             "parcel": StoredMessage(message.queue, message.body, options).packed(),
         }
+
+
+def _as_it_came(message: Message) -> Message:
+    """Copies what a record needs, since the handler may change the message."""
+    return Message(
+        message.body,
+        headers=dict(message.headers),
+        content_type=message.content_type,
+        content_encoding=message.content_encoding,
+        queue=message.queue,
+        redelivered=message.redelivered,
+        message_id=message.message_id,
+        priority=message.priority,
+    )

@@ -8,7 +8,15 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from amqpmgr.jobs.model import RETRY, REVOKED
-from amqpmgr.jobs.repository import PROCESSES, Fields, JobRepository, failed, given_back, succeeded
+from amqpmgr.jobs.repository import (
+    PROCESSES,
+    Fields,
+    JobRepository,
+    Success,
+    failed,
+    given_back,
+    succeeded,
+)
 from amqpmgr.message.failure import Failure, LeaseLost, Revoked
 from amqpmgr.util.errors import ServerError
 from amqpmgr.worker.pipeline import Attempt
@@ -31,7 +39,10 @@ class JobRun:
         self.slots: dict[str, int] = {}  # the leases that it has asked for, each with its limit
         self.renewed_at = 0.0
         self.began: float | None = None
+        self.is_admitted = False  # its job was started in the write that ended the last one
         self.is_running = False
+        # Writes a success together with the next job's start, and returns whether it has.
+        self.write_with_next: Callable[[Attempt, Success], bool] | None = None
         self._repository = repository
         self._outcome: Fields | None = None  # kept, so that a repeated write stores the same
         self._is_recorded = False
@@ -39,6 +50,9 @@ class JobRun:
     def record_success(self, result: object) -> None:
         if not self._outcome:
             self._outcome = succeeded(result if self.job_id else None, self._seconds())
+            if self.write_with_next and self.job_id:
+                success = Success(self.job_id, self.token, self._outcome)
+                self._is_recorded = self.write_with_next(self.attempt, success)
         self._write()
 
     def record_failure(self, failure: Failure, delay: float | None) -> bool:
@@ -119,6 +133,8 @@ class LeaseManager:
 
     def close(self, run: JobRun) -> None:
         del self._runs[run.attempt]
+        # These refer back to the attempt, which only the garbage collector could then free.
+        run.attempt.recorder = run.attempt.on_return = run.attempt.on_done = None
         try:
             if run.slots:
                 with self._lock:

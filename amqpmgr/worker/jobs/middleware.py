@@ -8,7 +8,7 @@ from functools import partial
 from amqpmgr.client.app import App
 from amqpmgr.config.kinds import MAX_DELAY
 from amqpmgr.config.program import Program
-from amqpmgr.jobs.repository import JobRepository, lease_of
+from amqpmgr.jobs.repository import JobRepository, Success, lease_of
 from amqpmgr.jobs.stores.base import open_store
 from amqpmgr.jobs.task_message import header_time
 from amqpmgr.message import headers
@@ -40,14 +40,38 @@ class JobMiddleware:
 
     def __call__(self, attempt: Attempt, call_next: Next) -> Outcome:
         raise_if_requeued(attempt)
-        run = self._leases.open(attempt)
-        attempt.on_done = partial(self._leases.close, run)
-        if outcome := self._admit(run):
+        run = self._open(attempt)
+        if not run.is_admitted and (outcome := self._admit(run)):
             return outcome
+        # A reply or the release of a slot can take long, and the next job would not be running.
+        if not attempt.delivery.message.reply_to and not run.slots:
+            run.write_with_next = self._write_with_next
         attempt.recorder = run
         attempt.on_return = partial(self._leases.end, run)
         self._leases.begin(run)
         return call_next(attempt)
+
+    def _open(self, attempt: Attempt) -> JobRun:
+        run = self._leases.open(attempt)
+        attempt.on_done = partial(self._leases.close, run)
+        return run
+
+    def _write_with_next(self, last: Attempt, success: Success) -> bool:
+        """Records a success in the write that starts the next job, if that can run at once."""
+        if self._limit or not (attempt := last.take_next and last.take_next()):
+            return False
+        delivery, task = attempt.delivery, self._read_task(attempt)
+        if delivery.due or not (task or delivery.job_id):
+            return False
+        if task:
+            attempt.policy, task_limit = self._task_settings(task.name)
+            labels = delivery.message.headers
+            if task_limit or labels.get("eta") or labels.get("expires"):
+                return False
+        self._leases.renew_process_lease()
+        claim = JobClaim(self._repository, delivery, task)
+        attempt.consumer.set_job_id(delivery, claim.job_id)
+        return claim.start_after(self._open(attempt), self._where, success)
 
     def _admit(self, run: JobRun) -> Outcome | None:
         """Waits under the limits and starts the job. Returns an outcome if it must not run now."""
