@@ -127,13 +127,13 @@ class Task(Generic[P, R]):
                 checked_lengths.add(len(args))
             return template.with_arguments(args)
 
-        bulk = BulkEnqueuer(enqueuer)
+        bulk = BulkEnqueuer(enqueuer, calls, describe)
 
         def handles() -> dict[int, JobHandle[Any]]:
             return {at: JobHandle(bulk.published[at], enqueuer) for at in sorted(bulk.published)}
 
         try:
-            bulk.enqueue(calls, describe)
+            bulk.run()
         except PublishError as error:
             vars(error)["jobs"] = handles()
             raise

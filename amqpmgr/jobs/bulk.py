@@ -1,4 +1,7 @@
-"""Records and publishes many calls of one task, with one store write for each chunk of them."""
+"""Records and publishes many calls of one task.
+
+The calls are read and recorded a chunk at a time, while the broker confirms the earlier ones.
+"""
 
 import itertools
 import logging
@@ -13,7 +16,7 @@ from amqpmgr.message.batch import Outgoing, PublishBatch, PublishError, PublishO
 from amqpmgr.util.errors import ServerError
 
 # Redis serves nobody else while it writes a chunk, and SQLite lets nobody else write.
-_CHUNK_JOBS, _CHUNK_BYTES = 1000, 1024 * 1024
+_CHUNK_JOBS, _CHUNK_BYTES = 250, 1024 * 1024
 
 log = logging.getLogger("amqpmgr")
 
@@ -22,111 +25,134 @@ class _Entry(NamedTuple):
     position: int
     call: Any  # as the caller gave it
     job: NewJob
+    recorded_at: float
 
 
 class BulkEnqueuer:
-    """Serves one call of `enqueue`. Its jobs must differ only in their ids and arguments."""
+    """Publishes one iterable of calls, whose jobs must differ only in their ids and arguments."""
 
-    def __init__(self, enqueuer: Enqueuer) -> None:
+    def __init__(
+        self, enqueuer: Enqueuer, calls: Iterable[Any], describe: Callable[[Any], NewJob]
+    ) -> None:
         self.published: dict[int, str] = {}  # the id of each job that the broker has, by position
         self._producer = enqueuer.producer
         self._repository = enqueuer.repository
+        self._calls = iter(calls)
+        self._describe = describe
+        self._unconfirmed: dict[int, _Entry] = {}  # those that were read and are not published
+        self._mistake: Exception | None = None  # from a bad call, or from the iterable
+        self._bad_call: list[Any] = []
+        self._has_warned = False
 
-    def enqueue(self, calls: Iterable[Any], describe: Callable[[Any], NewJob]) -> None:
-        """Stops after the first chunk with a failure. The calls before a bad one are published."""
-        rest = iter(calls)
-        while True:
-            chunk, size, taken, mistake = list[_Entry](), 0, [], None
-            try:
-                for position, call in enumerate(rest, len(self.published)):
-                    taken = [call]
-                    chunk.append(_Entry(position, call, job := describe(call)))
-                    taken, size = [], size + len(job.message.body)
-                    if len(chunk) == _CHUNK_JOBS or size >= _CHUNK_BYTES:
-                        break
-            except Exception as error:
-                mistake = error
-            try:
-                if chunk:
-                    self._enqueue_chunk(chunk)
-            except PublishError as error:
-                error.unsent = itertools.chain(error.unsent, taken, rest)
-                if mistake:
-                    raise error from mistake
-                raise
-            if mistake:
-                mistake.add_note(f"the {len(self.published)} calls before this were published")
-                raise mistake
-            if not chunk:
-                return
-
-    def _enqueue_chunk(self, chunk: list[_Entry]) -> None:
-        now = time.time()
+    def run(self) -> None:
+        """Stops at the first failure that it learns of. Calls before a bad one are published."""
         try:
-            self._repository.create_many({each.job.id: each.job.record(now) for each in chunk})
-        except ServerError as error:
-            log.warning("%d jobs have no record until they start: %s", len(chunk), error)
-        try:
-            try:
-                self._publish(chunk)
-            except PublishError as error:
-                if error.unroutable.keys() != {each.position for each in self._left(chunk)}:
-                    raise
-                try:  # a task's queue is created on first use
-                    self._producer.rabbitmq.create_if_missing(chunk[0].job.message.queue)
-                except ServerError as refusal:
-                    raise error from refusal
-                self._publish(self._left(chunk))
-        except BaseException:
+            if first := self._read_chunk():
+                self._publish_creating_queue(first[0].job)
+        except BaseException as error:
+            left = self._unconfirmed.values()
             with suppress(ServerError):
-                self._repository.abandon([each.job.id for each in self._left(chunk)], now)
+                self._repository.abandon({each.job.id: each.recorded_at for each in left})
+            if isinstance(error, PublishError):
+                failed = error.refused | error.unroutable | error.unknown
+                unsent = [each.call for each in left if each.position not in failed]
+                error.unsent = itertools.chain(unsent, self._bad_call, self._calls)
+                if self._mistake:
+                    error.add_note(f"reading the calls also failed: {self._mistake!r}")
             raise
+        if self._mistake:
+            self._mistake.add_note(f"the {len(self.published)} calls before this were published")
+            raise self._mistake
 
-    def _left(self, chunk: list[_Entry]) -> list[_Entry]:
-        return [each for each in chunk if each.position not in self.published]
-
-    def _publish(self, entries: list[_Entry]) -> None:
-        first, bodies = entries[0].job.message, [each.job.message.body for each in entries]
-        plain = self._producer.batch(first.queue, bodies, first.options)
-        batch = _JobBatch(plain, entries, self.published)
+    def _read_chunk(self) -> list[_Entry]:
+        """Returns the next calls, once they are recorded. There are none after a mistake."""
+        if self._mistake:
+            return []
+        described, size = [], 0
         try:
-            self._producer.send(batch)
+            for call in itertools.islice(self._calls, _CHUNK_JOBS):
+                self._bad_call = [call]
+                described.append((call, job := self._describe(call)))
+                self._bad_call = []
+                if (size := size + len(job.message.body)) >= _CHUNK_BYTES:
+                    break
+        except Exception as error:
+            self._mistake = error
+        now, positions = time.time(), itertools.count(len(self.published) + len(self._unconfirmed))
+        chunk = [_Entry(next(positions), call, job, now) for call, job in described]
+        self._unconfirmed.update((each.position, each) for each in chunk)
+        try:
+            if chunk:
+                self._repository.create_many({job.id: job.record(now) for _, job in described})
+        except ServerError as error:
+            if not self._has_warned:
+                log.warning("jobs of %s have no record until they start: %s", job.name, error)
+            self._has_warned = True
+        return chunk
+
+    def _publish_creating_queue(self, like: NewJob) -> None:
+        """A task's queue is created on first use."""
+        try:
+            self._publish(like)
         except PublishError as error:
-            unsent = len(list(error.unsent))
-            error.unsent = (each.call for each in entries[len(entries) - unsent :])
-            raise
-        finally:  # a client that asks for no confirms knows only what it has sent
-            sent = entries[: batch.unconfirmed]
-            self.published.update((each.position, each.job.id) for each in sent)
+            if not error.unroutable or error.refused or error.unknown:
+                raise
+            try:
+                self._producer.rabbitmq.create_if_missing(like.message.queue)
+            except ServerError as refusal:
+                raise error from refusal
+            self._publish(like)
+
+    def _publish(self, like: NewJob) -> None:
+        later = itertools.chain.from_iterable(iter(self._read_chunk, []))
+        entries = itertools.chain(list(self._unconfirmed.values()), later)
+        plain = self._producer.batch(like.message.queue, entries, like.message.options)
+        batch = _JobBatch(plain, entries, self._note_published)
+        batch.confirmed = len(self.published)
+        self._producer.send(batch)
+
+    def _note_published(self, position: int) -> None:
+        self.published[position] = self._unconfirmed.pop(position).job.id
 
 
 class _JobBatch(PublishBatch):
     """Gives each message the id and headers of its job, and its position among all the calls."""
 
     def __init__(
-        self, plain: PublishBatch, entries: list[_Entry], published: dict[int, str]
+        self, plain: PublishBatch, entries: Iterator[_Entry], on_published: Callable[[int], None]
     ) -> None:
         vars(self).update(vars(plain))
         self.options.serializer = None  # the bodies have already been serialized
-        self.confirmed = len(published)
-        self._entries = entries
-        self._published = published
+        self._items = self._bodies(entries)
+        self._on_published = on_published
+        self._has_failed = False
 
     def messages(self, ids: Iterator[str | None]) -> Iterator[Outgoing]:
-        for outgoing in super().messages(each.job.id for each in self._entries):
+        for outgoing in super().messages(ids):
             if not outgoing.message:
                 self._label(outgoing)
             yield outgoing
+            if self.unconfirmed:  # a client that asks for no confirms knows only what it has sent
+                self._on_published(outgoing.position)
+            if self._has_failed:
+                return
 
     def record_outcome(self, outgoing: Outgoing, outcome: PublishOutcome, reason: str = "") -> None:
         if outcome == "confirmed":
-            self._published[outgoing.position] = str(outgoing.id)
+            self._on_published(outgoing.position)
+        else:
+            self._has_failed = True
         super().record_outcome(outgoing, outcome, reason)
+
+    def _bodies(self, entries: Iterator[_Entry]) -> Iterator[bytes]:
+        for entry in entries:
+            self._entry = entry
+            yield entry.job.message.body
 
     def _run_hooks(self, outgoing: Outgoing) -> None:
         self._label(outgoing)
         super()._run_hooks(outgoing)
 
     def _label(self, outgoing: Outgoing) -> None:
-        outgoing.position, outgoing.item, job = self._entries[outgoing.position]
-        outgoing.headers = job_headers(job.id, job.message)
+        outgoing.position, outgoing.item, job, _ = self._entry
+        outgoing.id, outgoing.headers = job.id, job_headers(job.id, job.message)

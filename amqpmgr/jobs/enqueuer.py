@@ -231,7 +231,7 @@ class Enqueuer:
             self._publisher(job.message.queue).send(job.id, job.message, job.delay)
         except BaseException:
             with suppress(ServerError):
-                self.repository.abandon([job.id], recorded_at)
+                self.repository.abandon({job.id: recorded_at})
             raise
         if job.unique is not None:
             self._note_queued(job.id)

@@ -13,7 +13,7 @@ workers and operators need no lock. A failed or revoked job becomes PENDING when
 
 import heapq
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from amqpmgr.config.kinds import MAX_DELAY
@@ -134,11 +134,15 @@ class JobRepository:
         """Like `create`, in the place of a job whose publish was abandoned."""
         return self._replace(job, _entering(PENDING, error=None) | record)
 
-    def abandon(self, job_ids: Iterable[str], sent: float) -> None:
-        """Revokes jobs whose publish failed, so that they do not run if they arrive after all."""
+    def abandon(self, sent: Mapping[str, float]) -> None:
+        """Revokes jobs whose publish failed, so that they do not run if they arrive after all.
+
+        `sent` gives that field for each id. A job that has been sent again since is left alone.
+        """
         fields = _entering(REVOKED, error=_NOT_PUBLISHED)
-        untouched: Expected = {"state": [PENDING], "sent": [sent]}
-        self.store.put_many([(job_id, fields, untouched) for job_id in job_ids])
+        self.store.put_many(
+            [(job_id, fields, {"state": [PENDING], "sent": [at]}) for job_id, at in sent.items()]
+        )
 
     def begin_resend(self, job: Job, is_retry: bool) -> Resend | None:
         """Records that the job gets a new message. Returns None if the job has changed."""

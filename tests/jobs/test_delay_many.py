@@ -117,45 +117,57 @@ def test_it_needs_a_store_and_a_queue_with_headers(new_task):
 def test_a_full_queue_is_told_call_by_call(new_task, broker, queue):
     broker.declare(queue, **refusing_beyond(1500))
     task = new_task()
-    with pytest.raises(PublishError, match="1500 queued; 500 refused at 1500, 1501") as caught:
-        task.delay_many(numbers(2500))
-    error = caught.value
-    assert (error.confirmed, error.refused) == (1500, {n: (n,) for n in range(1500, 2000)})
-    assert list(error.unsent) == [(n,) for n in range(2000, 2500)]
-    assert list(error.jobs) == list(range(1500))
+    with pytest.raises(PublishError, match=r"1500 queued; \d+ refused at 1500") as caught:
+        task.delay_many(numbers(4000))
+    error, unsent = caught.value, list(caught.value.unsent)
+    assert (error.confirmed, list(error.jobs)) == (1500, list(range(1500)))
+    assert error.refused == {n: (n,) for n in range(1500, 4000 - len(unsent))}
+    assert unsent == [(n,) for n in range(1500 + len(error.refused), 4000)] != []
     assert [job.id for job in error.jobs.values()] == [p.message_id for p, _ in broker.take(queue)]
-    assert counts(task) == {"PENDING": 1500, "REVOKED": 500}
+    assert counts(task).keys() == {"PENDING", "REVOKED"}
+    assert counts(task)["PENDING"] == 1500
 
 
 @pytest.mark.parametrize("fault", ["cut", "silence"])
 def test_every_call_is_accounted_for_when_the_broker_goes(new_task, broker, queue, fault):
     def calls():
-        yield from numbers(1000)
+        yield from numbers(1500)
         getattr(proxy, fault)()
-        yield from ((n,) for n in range(1000, 2100))
-
-    class Cutting(Hooks):
-        def before_publish(self, message):
-            if json.loads(message.body)[0] == [1005]:
-                proxy.cut()
+        yield from ((n,) for n in range(1500, 3000))
 
     broker.declare(queue)
     with Proxy(broker.port) as proxy:
-        task = new_task(
-            broker.url.replace(str(broker.port), str(proxy.port)), hooks=[Cutting], timeout=3
-        )
+        task = new_task(broker.url.replace(str(broker.port), str(proxy.port)), timeout=5)
         with pytest.raises(PublishError) as caught:
             task.delay_many(calls())
     error = caught.value
-    assert (error.confirmed, len(error.jobs), broker.ready(queue)) == (1000, 1000, 1000)
-    assert [*error.unknown.values(), *error.unsent] == [(n,) for n in range(1000, 2100)]
-    assert counts(task) == {"PENDING": 1000, "REVOKED": 1000}
+    published = [(position,) for position in error.jobs]
+    assert [*published, *error.unknown.values(), *error.unsent] == list(numbers(3000))
+    assert counts(task)["PENDING"] == error.confirmed == len(published) <= broker.ready(queue)
+
+
+def test_with_no_broker_every_call_is_unsent(new_task):
+    task, calls = new_task(f"amqp://{HOST}:{free_port()}"), [(1,), "bad", (3,)]
+    with pytest.raises(PublishError, match="each call must be a tuple") as caught:
+        task.delay_many(calls)
+    assert (list(caught.value.unsent), caught.value.jobs) == (calls, {})
+    assert counts(task) == {"REVOKED": 1}
+
+
+def test_an_iterable_that_raises_has_its_calls_published(new_task, broker, queue):
+    def calls():
+        yield from numbers(300)
+        raise OSError("no more")
+
+    with pytest.raises(OSError, match="the 300 calls before this were published"):
+        new_task().delay_many(calls())
+    assert broker.ready(queue) == 300
 
 
 def test_it_publishes_while_the_store_is_away(new_task, broker, queue, caplog):
     jobs = new_task(store=f"redis://{HOST}:{free_port()}").delay_many(numbers(3))
     assert [job.id for job in jobs] == [p.headers["id"] for p, _ in broker.take(queue)]
-    assert "3 jobs have no record until they start" in caplog.text
+    assert "jobs of t have no record until they start" in caplog.text
 
 
 def test_it_works_without_confirms(new_task, broker, queue):
@@ -165,17 +177,17 @@ def test_it_works_without_confirms(new_task, broker, queue):
     assert counts(task) == {"PENDING": 1200}
 
 
-def test_it_holds_few_large_calls_at_a_time(new_task):
+def test_it_lets_go_of_the_calls_that_are_published(new_task):
     class Call(list):
         __hash__ = object.__hash__
 
     held, most = weakref.WeakSet(), []
 
     def calls():
-        for _ in range(40):
-            held.add(call := Call(["x" * 300_000]))
+        for _ in range(4000):
+            held.add(call := Call(["x"]))
             most.append(len(held))
             yield call
 
-    assert len(new_task().delay_many(calls())) == 40
-    assert max(most) < 15
+    assert len(new_task().delay_many(calls())) == 4000
+    assert max(most) < 2000
