@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pika
 
 from benchmarks.broker import BODY, PERSISTENT, TEN_HEADERS, Broker, private_broker
-from benchmarks.managers import WORKERS, Manager, cpu_seconds, running, workers_of
+from benchmarks.managers import Manager, cpu_seconds, running, workers_of, workers_with
 
 ROUNDS = 5
 LONGEST = 6.0  # seconds of measuring
@@ -31,6 +31,8 @@ class Case(NamedTuple):
     command: str | None = None
     producer: str | None = None  # the module that publishes one message in its format
     properties: pika.BasicProperties = PERSISTENT
+    function: str = "benchmarks.consumers:nothing"  # with the next, for amqpmgr's worker
+    threads: int = 1
 
 
 CASES = (
@@ -64,8 +66,8 @@ def measure(broker: Broker, case: Case) -> tuple[float, float]:
     """Messages a second, and microseconds of CPU for each, once a twentieth has gone."""
     queue = fill(broker, case)
     os.environ["BENCH_PREFETCH"] = os.environ["dramatiq_queue_prefetch"] = str(case.prefetch)  # noqa: SIM112
-    manager = Manager(case.name, "", case.command, "") if case.command else WORKERS
-    with running(manager, "benchmarks.consumers:nothing", 1) as run:
+    peer = case.command and Manager(case.name, "", case.command, "")
+    with running(peer or workers_with(case.threads), case.function, 1) as run:
 
         def sample(when_left: float, deadline: float) -> tuple[int, float, float]:
             while (left := broker.queues.depth(queue).ready) > when_left:

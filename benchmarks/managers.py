@@ -111,6 +111,7 @@ class Running(NamedTuple):
     daemon: psutil.Popen
     launched_at: float
     status_argv: list[str]
+    folder: Path
 
 
 @contextmanager
@@ -126,13 +127,17 @@ def running(manager: Manager, command: str, count: int) -> Iterator[Running]:
         launched_at = time.monotonic()
         daemon = psutil.Popen(argv(manager.daemon), cwd=folder, **quiet)
         try:
-            yield Running(daemon, launched_at, argv(manager.status))
+            yield Running(daemon, launched_at, argv(manager.status), Path(folder))
         finally:
             daemon.suspend()  # so that it starts no more while they are listed
             for process in (*daemon.children(recursive=True), daemon):
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             daemon.wait()
+
+
+def workers_with(threads: int) -> Manager:
+    return WORKERS._replace(config=f"{WORKERS.config}threads = {threads}\n")
 
 
 def workers_of(run: Running) -> list[psutil.Process]:

@@ -1,9 +1,13 @@
 """`async def` consumers: amqpmgr's handlers, and as a script, aio-pika or FastStream on uvloop."""
 
 import asyncio
+import itertools
 import sys
+from pathlib import Path
 
 from benchmarks.consumers import PREFETCH, QUEUE, URL
+
+_waiting = itertools.count(1)
 
 
 async def nothing(message: object) -> None:
@@ -11,6 +15,8 @@ async def nothing(message: object) -> None:
 
 
 async def wait(message: object) -> None:
+    if next(_waiting) == PREFETCH:
+        Path("all-waiting").touch()
     await asyncio.sleep(3600)
 
 
