@@ -137,6 +137,17 @@ def test_small_messages_arrive_while_their_iterator_waits(client, broker, queue)
     assert client.publish_many(queue, bodies()) == 204
 
 
+def test_each_message_of_a_batch_has_its_own_id_and_content_type(client, broker, queue):
+    broker.declare(queue)
+    bodies, kinds = ["a", "b", "c", b"d", "e"], [*["text/plain"] * 3, None, "text/plain"]
+    client.publish_many(queue, iter(bodies), headers={"n": 1}, priority=3)
+    taken = [properties for properties, _ in broker.take(queue)]
+    assert [(p.content_type, p.headers, p.priority, p.delivery_mode) for p in taken] == [
+        (kind, {"n": 1}, 3, 2) for kind in kinds
+    ]
+    assert len({properties.message_id for properties in taken}) == 5
+
+
 def test_bodies_from_empty_to_100_mb_with_and_without_tls(queue, tmp_path):
     key, certificate, port = tmp_path / "key.pem", tmp_path / "cert.pem", free_port()
     request = "openssl req -x509 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"

@@ -12,7 +12,7 @@ from amqpmgr.brokers.base import Producer
 from amqpmgr.brokers.pool import ConnectionPool
 from amqpmgr.brokers.rabbitmq.connection import TIMEOUT, RefusedError
 from amqpmgr.brokers.rabbitmq.ladder import NoDestinationError
-from amqpmgr.brokers.rabbitmq.properties import check_headers
+from amqpmgr.brokers.rabbitmq.properties import IdTemplate, check_headers
 from amqpmgr.brokers.rabbitmq.publisher import Envelope
 from amqpmgr.brokers.rabbitmq.rpc import Calls
 from amqpmgr.brokers.rabbitmq.session import PublishSession
@@ -161,17 +161,28 @@ def _publish_each(
     options, publisher = batch.options, session.publisher
     if options.delay:
         session.ladder.recheck()
+    template, may_share = None, not (finish or options.delay)
     for outgoing in batch.messages(session.ids):
         if outgoing.message:  # a hook may have changed them
             check_headers(outgoing.headers or {})
-        properties = BasicProperties(
-            content_type=outgoing.content_type,
-            content_encoding=options.content_encoding,
-            headers=outgoing.headers,
-            delivery_mode=2 if persistent else 1,
-            priority=options.priority,
-            message_id=outgoing.id,
-        )
+        if (
+            template
+            and outgoing.id
+            and outgoing.headers is template.shared.headers
+            and outgoing.content_type == template.shared.content_type
+        ):
+            properties = template.with_id(outgoing.id)
+        else:
+            properties = BasicProperties(
+                content_type=outgoing.content_type,
+                content_encoding=options.content_encoding,
+                headers=outgoing.headers,
+                delivery_mode=2 if persistent else 1,
+                priority=options.priority,
+                message_id=outgoing.id,
+            )
+            if may_share and outgoing.position == 1:  # a single message would gain nothing
+                template = IdTemplate(properties)
         if finish:
             finish(properties)
         envelope = Envelope(options.exchange, outgoing.key, outgoing.body, properties, outgoing)

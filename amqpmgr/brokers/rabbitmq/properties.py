@@ -67,6 +67,32 @@ class ReceivedProperties(BasicProperties):
         return [rest[:at], tables.with_length(b"".join(changed + kept)), rest[at + 4 :]]
 
 
+class IdTemplate:
+    """Makes properties that differ only in their message id, and encodes the rest just once."""
+
+    def __init__(self, shared: BasicProperties) -> None:
+        """`shared` must have no field that is encoded after the id, such as a timestamp."""
+        self.shared = shared
+        without_id = copy.copy(shared)
+        without_id.message_id = ""
+        self._before_id = b"".join(without_id.encode())[:-1]
+
+    def with_id(self, message_id: str) -> BasicProperties:
+        return _PropertiesWithId(self._before_id, message_id)
+
+
+class _PropertiesWithId(BasicProperties):
+    """They are only for publishing as they are, since they hold no other field than the id."""
+
+    def __init__(self, before_id: bytes, message_id: str) -> None:
+        self._before_id, self.message_id = before_id, message_id
+
+    def encode(self) -> list[bytes]:
+        pieces = [self._before_id]
+        data.encode_short_string(pieces, self.message_id or "")
+        return pieces
+
+
 def _offset_of_headers(encoded: bytes) -> int:
     flags, at = int.from_bytes(encoded[:2]), 2
     for flag in (BasicProperties.FLAG_CONTENT_TYPE, BasicProperties.FLAG_CONTENT_ENCODING):
