@@ -1,5 +1,8 @@
 """Connects to Redis with a deadline on every call, and explains its errors."""
 
+import os
+import time
+from collections import deque
 from typing import Any
 
 import redis
@@ -10,6 +13,7 @@ from amqpmgr.config.servers import Redis
 from amqpmgr.util.errors import ServerError, cause
 
 _TRUSTED_FOR = 0.01
+_MOST_IDLE = 32
 _IS_A_CLUSTER = "Redis Cluster is not supported; use a Redis without cluster mode"
 _CLUSTER_ERRORS = (
     redis.exceptions.AskError,  # and MovedError
@@ -50,25 +54,48 @@ def refuse_cluster(server: Redis, client: redis.Redis) -> None:
         raise ServerError(f"cannot use {server}: {_IS_A_CLUSTER}")
 
 
-class RedisConnection:
-    """One connection, for a hot path, where redis-py's pool and its encoder take too much CPU."""
+class RedisPool:
+    """Connections for a hot path, where redis-py's pool and its encoder take too much CPU.
+
+    It takes no lock, so it is usable from any thread, and after a fork at any moment.
+    """
 
     def __init__(self, client: redis.Redis) -> None:
-        pool = client.connection_pool
-        self._connection: Any = pool.connection_class(**pool.connection_kwargs)
+        self._pool = client.connection_pool
+        self._idle: deque[tuple[Any, float]] = deque()  # each with the time of its last use
 
     def ask(self, *words: str | float) -> Any:
         encoded = [str(word).encode() for word in words]
         request = b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in encoded])
-        self._connection.send_packed_command([b"*%d\r\n%b" % (len(words), request)])
-        return self._connection.read_response()
-
-    def check(self, idle_seconds: float) -> None:
+        connection = self._reused() or self._pool.connection_class(**self._pool.connection_kwargs)
         try:
-            if idle_seconds > _TRUSTED_FOR:
-                self._connection.can_read()
-        except (redis.RedisError, OSError) as error:
-            raise ServerError(cause(error)) from None
+            connection.send_packed_command([b"*%d\r\n%b" % (len(words), request)], False)
+            answer = connection.read_response()
+        except BaseException:  # the answer may still come, and the next caller would read it
+            connection.disconnect()
+            raise
+        if len(self._idle) < _MOST_IDLE:
+            self._idle.append((connection, time.monotonic()))
+        else:
+            connection.disconnect()
+        return answer
 
     def close(self) -> None:
-        self._connection.disconnect()
+        while connection := self._reused():
+            connection.disconnect()
+
+    def _reused(self) -> Any:
+        """Returns an idle connection of this process that the server has not closed, or None."""
+        while True:
+            try:
+                connection, since = self._idle.pop()
+            except IndexError:
+                return None
+            if connection.pid != os.getpid():
+                continue
+            try:
+                if time.monotonic() - since > _TRUSTED_FOR:
+                    connection.can_read()
+                return connection
+            except (redis.RedisError, OSError):
+                connection.disconnect()

@@ -1,5 +1,6 @@
 """A Redis that is full, is flushed, has had a wrong clock, or is a cluster."""
 
+import multiprocessing
 import time
 from contextlib import ExitStack, closing
 
@@ -130,3 +131,29 @@ def test_a_cluster_of_one_shard_works(start_cluster):
     with Address(server, "q").connect() as transport:
         transport.send([b"x"])
         assert transport.receive(wait=False) == [b"x"]
+
+
+def test_a_connection_that_the_server_has_closed_is_not_used(own_redis, store):
+    store.holders("n")
+    own_redis.stop()
+    own_redis.start()
+    assert store.holders("n") == set()
+
+
+def test_a_fork_leaves_the_connections_of_its_parent_alone(raw, store):
+    def scripts_connections():
+        return {each["id"] for each in raw.client_list() if each["cmd"] == "evalsha"}
+
+    def in_fork():
+        store.holders("n")
+        assert len(scripts_connections()) == 2
+        store.close()
+
+    store.holders("n")
+    before = scripts_connections()
+    fork = multiprocessing.get_context("fork").Process(target=in_fork)
+    fork.start()
+    fork.join()
+    store.holders("n")
+    assert fork.exitcode == 0
+    wait_for(lambda: scripts_connections() == before)

@@ -41,12 +41,15 @@ def job(name="n", state="PENDING", updated=1.0, **fields):
 
 
 def test_a_job_changes_only_if_it_is_as_expected(store):
-    odd = "é\0\"'\ud800\n/"
+    odd = "é\0\"'\ud800\n\t/"
     assert store.put("a", job(updated=1798261200.123456, error=odd, is_queued=False), NEW)
     assert not store.put("a", job("other"), NEW)
     assert not store.put("a", {"node": "x"}, {"state": ["PENDING"], "owner": ["somebody"]})
     assert store.put("a", {"node": "y"}, {"updated": [1798261200.123456], "owner": [None]})
     assert not store.put("absent", {"node": "y"}, {"state": STATES})
+    assert store.put("a", {"node": "y"}, {"error": ["", odd]})
+    assert not store.put("a", {"node": "x"}, {"error": [odd[:-1], odd + odd]})
+    assert not store.put("a", {"node": "x"}, {"error": []})
     (found,) = store.get(["absent", "a"])
     assert (found.name, found.node, found.error, found.is_queued) == ("n", "y", odd, False)
 

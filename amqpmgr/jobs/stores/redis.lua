@@ -3,7 +3,7 @@
 local prefix = ARGV[1]
 local ACTIVE = { ['"PENDING"'] = true, ['"STARTED"'] = true, ['"RETRY"'] = true }
 local FAR_AHEAD = 3600 -- a lease that outlasts a new one by this much was taken under a wrong clock
-local call, operations = redis.call, {}
+local call, find, sub, operations = redis.call, string.find, string.sub, {}
 
 local function now()
   local time = call('TIME')
@@ -20,16 +20,25 @@ local function unlist(id, group, seconds)
   end
 end
 
--- `fields` has names and values in turn. `expected` gives the allowed values of each name.
-local function put(id, fields, expected)
-  local job, new = prefix .. 'job:' .. id, {}
+-- The lines from `first` have names, each followed by its allowed values between tabs.
+-- Those from `middle` to `last` have names, each followed by its new value.
+local function put(id, lines, first, middle, last)
+  local job = prefix .. 'job:' .. id
   local names = { 'name', 'state', 'updated', 'seconds', 'alias' }
-  for name in pairs(expected) do names[#names + 1] = name end
-  local old = call('HMGET', job, unpack(names))
-  for i = 6, #names do
-    if not expected[names[i]][old[i] or 'null'] then return '0' end
+  local count = 5
+  for i = first, middle - 1, 2 do
+    count = count + 1
+    names[count] = lines[i]
   end
-  for i = 1, #fields, 2 do new[fields[i]] = fields[i + 1] end
+  local old = call('HMGET', job, unpack(names, 1, count))
+  for i = 6, count do
+    local allowed = lines[first + 2 * (i - 6) + 1]
+    if not find(allowed, '\t' .. (old[i] or 'null') .. '\t', 1, true) then return '0' end
+  end
+  local new = { name = false, state = false, updated = false, seconds = false, key = false, alias = false }
+  for i = middle, last, 2 do
+    if new[lines[i]] == false then new[lines[i]] = lines[i + 1] end
+  end
   local holder = new.key and call('HGET', prefix .. 'keys', new.key)
   if holder and holder ~= id and ACTIVE[call('HGET', prefix .. 'job:' .. holder, 'state')] then
     return '0'
@@ -38,7 +47,7 @@ local function put(id, fields, expected)
   -- A full Redis lets a script go on once it has deleted something. So a running job can always end.
   local is_running = state == '"STARTED"'
   if is_running then unlist(id, state .. name, seconds) end
-  call('HSET', job, unpack(fields))
+  call('HSET', job, unpack(lines, middle, last))
   if name and not is_running then unlist(id, state .. name, seconds) end
   local group = (new.state or state) .. (new.name or name)
   call('ZADD', prefix .. 'group:' .. group, new.updated or updated, id)
@@ -56,10 +65,21 @@ local function put(id, fields, expected)
   return '1'
 end
 
--- Takes the fields and the expectations of each job, and then the ids. Returns a digit for each.
-function operations.put(writes)
-  local results = {}
-  for i, write in ipairs(cjson.decode(writes)) do results[i] = put(ARGV[3 + i], write[1], write[2]) end
+-- Takes the lines of all writes as one text, and then their ids. Returns a digit for each.
+-- A write begins with the number of its expectations, and that of its fields.
+function operations.put(text)
+  local lines, count, from, size = {}, 0, 1, #text
+  while from <= size do
+    local to = find(text, '\n', from, true)
+    count = count + 1
+    lines[count], from = sub(text, from, to - 1), to + 1
+  end
+  local results, at = {}, 1
+  for i = 4, #ARGV do
+    local middle = at + 2 + 2 * lines[at]
+    local last = middle + 2 * lines[at + 1] - 1
+    results[i - 3], at = put(ARGV[i], lines, at + 2, middle, last), last + 1
+  end
   return table.concat(results)
 end
 

@@ -2,26 +2,24 @@
 
 import json
 import pkgutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from json.encoder import encode_basestring_ascii
 from typing import Any
 
 import redis
 
-from amqpmgr.brokers.pool import ConnectionPool
 from amqpmgr.config.servers import Redis
 from amqpmgr.jobs.model import SUMMARY_FIELDS, Job
 from amqpmgr.jobs.stores.base import (
     FORMAT,
-    Expected,
     JobGroup,
     JobStore,
     Total,
     Write,
     refuse_newer,
 )
-from amqpmgr.transports.redis_client import RedisConnection, explained, redis_client, refuse_cluster
+from amqpmgr.transports.redis_client import RedisPool, explained, redis_client, refuse_cluster
 
 _TIMEOUT = 3.0
 _GROUPS_AT_ONCE = 20
@@ -29,7 +27,7 @@ _WRITTEN = ord("1")
 # Unlike importlib.resources, pkgutil can read from a worker's snapshot of the package.
 _SCRIPT = pkgutil.get_data(__package__, "redis.lua") or b""
 
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class RedisStore(JobStore):
@@ -37,12 +35,11 @@ class RedisStore(JobStore):
         self._server = server
         self._prefix = f"{prefix}:"
         self._client = redis_client(server, _TIMEOUT)
-        self._connections = ConnectionPool(lambda: RedisConnection(self._client), reconnect_for=0)
+        self._connections = RedisPool(self._client)
         self._script: str | None = None  # its hash, once the server is known to be usable
 
     def put_many(self, writes: Sequence[Write]) -> list[bool]:
-        changes = [(_flat(fields), _allowed(expected)) for _, fields, expected in writes]
-        digits = self._run("put", _to_json(changes), *[write[0] for write in writes])
+        digits = self._run("put", _lines(writes), *[write[0] for write in writes])
         return [digit == _WRITTEN for digit in digits]
 
     def get(self, job_ids: Sequence[str]) -> list[Job]:
@@ -112,19 +109,15 @@ class RedisStore(JobStore):
         self._client.connection_pool.disconnect(inuse_connections=False)
 
     def _run(self, *arguments: str | float) -> Any:
+        ask = self._connections.ask
         try:
             try:
-                return self._evaluate(arguments)
+                return ask("EVALSHA", self._script or self._ready(), 0, self._prefix, *arguments)
             except redis.exceptions.NoScriptError:  # the server has restarted
                 self._script = None
-                return self._evaluate(arguments)
+                return ask("EVALSHA", self._ready(), 0, self._prefix, *arguments)
         except redis.RedisError as error:
             raise explained(self._server, error) from None
-
-    def _evaluate(self, arguments: tuple[str | float, ...]) -> Any:
-        script = self._ready()
-        with self._connections.borrow() as connection:
-            return connection.ask("EVALSHA", script, 0, self._prefix, *arguments)
 
     def _ask_all(self, requests: Iterable[tuple[str, ...]]) -> list[Any]:
         commands: Any = self._client.pipeline(transaction=False)
@@ -166,16 +159,16 @@ def _encode(value: object) -> str:
     return _ENCODERS.get(type(value), _to_json)(value)
 
 
-def _flat(fields: Mapping[str, Any]) -> list[str]:
-    """Returns the names and encoded values in turn, as HSET takes them."""
-    flat: list[str] = []
-    for name, value in fields.items():
-        flat += name, _ENCODERS.get(type(value), _to_json)(value)
-    return flat
-
-
-def _allowed(expected: Expected) -> dict[str, dict[str, bool]]:
-    return {name: dict.fromkeys(map(_encode, some), True) for name, some in expected.items()}
+def _lines(writes: Sequence[Write]) -> str:
+    """Encodes writes for the script. JSON has no bare newline or tab, so those are separators."""
+    lines: list[str] = []
+    for _, fields, expected in writes:
+        lines += str(len(expected)), str(len(fields))
+        for name, allowed in expected.items():
+            lines += name, "\t" + "\t".join(map(_encode, allowed)) + "\t"
+        for name, value in fields.items():
+            lines += name, "null" if value is None else _ENCODERS.get(type(value), _to_json)(value)
+    return "\n".join([*lines, ""])
 
 
 def _label(group: JobGroup) -> str:
