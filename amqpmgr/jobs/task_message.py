@@ -33,11 +33,11 @@ def read_call(message: Message) -> tuple[str, list[Any], dict[str, Any]]:
         args, kwargs, workflows = typed_json.loads(message.body.decode())
         if not isinstance(args, list) or not isinstance(kwargs, dict):
             raise TypeError("expected a list of arguments, and an object")
-        used = [kind for kind in _WORKFLOWS if (workflows or {}).get(kind)]
+        used = next(filter((workflows or {}).get, _WORKFLOWS), None)
     except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         raise Reject(f"the body is not that of a task: {cause(error)}") from None
     if used:  # running only its first step would lose the rest
-        raise Reject(f"Celery's {used[0]} is not supported")
+        raise Reject(f"Celery's {used} is not supported")
     return name, args, kwargs
 
 

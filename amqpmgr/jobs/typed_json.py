@@ -42,5 +42,11 @@ def _untagged(found: dict[str, Any]) -> object:
     return found
 
 
-dumps: Callable[[object], str] = json.JSONEncoder(default=_tagged, separators=(",", ":")).encode
+_encode = json.JSONEncoder(default=_tagged, separators=(",", ":")).encode
 loads: Callable[[str], Any] = json.JSONDecoder(object_hook=_untagged).decode
+
+
+def dumps(value: object) -> str:
+    if value is None:  # these are common results, and the encoder is slow to set up
+        return "null"
+    return repr(value) if type(value) is int else _encode(value)
