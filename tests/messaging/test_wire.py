@@ -126,6 +126,18 @@ def test_acks_in_any_order_cover_no_other_message(broker, queue, monkeypatch, is
     assert sorted([int(body) for _, body in broker.take(queue)] + acked) == list(range(50))
 
 
+def test_deliveries_show_pika_that_the_broker_lives(broker, queue):
+    """A broker that is busy delivering sends no heartbeats, so pika goes by this count."""
+    broker.declare(queue)
+    with Connection(Amqp(port=broker.port), "test") as connection:
+        channel, arrived = connection.channel(), []
+        channel.listen(queue, lambda _, body: arrived.append(body))
+        before = channel.raw.connection.bytes_received
+        broker.publish(queue, [bytes(1000)])
+        channel.wait(lambda: arrived)
+        assert channel.raw.connection.bytes_received > before + 1000
+
+
 def test_small_messages_arrive_while_their_iterator_waits(client, broker, queue):
     def bodies():
         for count in (1, 200, 3):
