@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from amqpmgr.jobs.enqueuer import Enqueuer, NewJob
 from amqpmgr.jobs.publisher import job_headers
-from amqpmgr.message.batch import Outgoing, PublishBatch, PublishError, PublishOutcome
+from amqpmgr.message.batch import Outgoing, PublishError
 from amqpmgr.util.errors import ServerError
 
 # Redis serves nobody else while it writes a chunk, and SQLite lets nobody else write.
@@ -106,53 +106,23 @@ class BulkEnqueuer:
     def _publish(self, like: NewJob) -> None:
         later = itertools.chain.from_iterable(iter(self._read_chunk, []))
         entries = itertools.chain(list(self._unconfirmed.values()), later)
-        plain = self._producer.batch(like.message.queue, entries, like.message.options)
-        batch = _JobBatch(plain, entries, self._note_published)
-        batch.confirmed = len(self.published)
+        batch = self._producer.batch(
+            like.message.queue, self._bodies(entries), like.message.options
+        )
+        batch.options.serializer = None  # the bodies have already been serialized
+        batch.confirmed, batch.most_failures = len(self.published), 1
+        batch.label, batch.on_published = self._label, self._note_published
         self._producer.send(batch)
-
-    def _note_published(self, position: int) -> None:
-        self.published[position] = self._unconfirmed.pop(position).job.id
-
-
-class _JobBatch(PublishBatch):
-    """Gives each message the id and headers of its job, and its position among all the calls."""
-
-    def __init__(
-        self, plain: PublishBatch, entries: Iterator[_Entry], on_published: Callable[[int], None]
-    ) -> None:
-        vars(self).update(vars(plain))
-        self.options.serializer = None  # the bodies have already been serialized
-        self._items = self._bodies(entries)
-        self._on_published = on_published
-        self._has_failed = False
-
-    def messages(self, ids: Iterator[str | None]) -> Iterator[Outgoing]:
-        for outgoing in super().messages(ids):
-            if not outgoing.message:
-                self._label(outgoing)
-            yield outgoing
-            if self.unconfirmed:  # a client that asks for no confirms knows only what it has sent
-                self._on_published(outgoing.position)
-            if self._has_failed:
-                return
-
-    def record_outcome(self, outgoing: Outgoing, outcome: PublishOutcome, reason: str = "") -> None:
-        if outcome == "confirmed":
-            self._on_published(outgoing.position)
-        else:
-            self._has_failed = True
-        super().record_outcome(outgoing, outcome, reason)
 
     def _bodies(self, entries: Iterator[_Entry]) -> Iterator[bytes]:
         for entry in entries:
-            self._entry = entry
+            self._current = entry
             yield entry.job.message.body
 
-    def _run_hooks(self, outgoing: Outgoing) -> None:
-        self._label(outgoing)
-        super()._run_hooks(outgoing)
-
     def _label(self, outgoing: Outgoing) -> None:
-        outgoing.position, outgoing.item, job, _ = self._entry
+        """Gives a message the id and headers of its job, and its position among all the calls."""
+        outgoing.position, outgoing.item, job, _ = self._current
         outgoing.id, outgoing.headers = job.id, job_headers(job.id, job.message)
+
+    def _note_published(self, position: int) -> None:
+        self.published[position] = self._unconfirmed.pop(position).job.id

@@ -3,7 +3,7 @@
 import itertools
 import random
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -93,6 +93,11 @@ class PublishBatch:
         self.confirmed = 0
         self.unconfirmed = 0  # sent by a client that asks for no confirms
         self.last_id = self.last_key = ""
+        self.most_failures = _MOST_FAILURES
+        # For a caller whose messages differ in more than their bodies. `label` may change a message
+        # before the hooks see it, and `on_published` receives the position of each that is safe.
+        self.label: Callable[[Outgoing], None] | None = None
+        self.on_published: Callable[[int], None] | None = None
         self._items = iter(items)
         self._spread = spread
         self._hooks = hooks
@@ -115,10 +120,14 @@ class PublishBatch:
                 headers,
                 options.message_id or next(ids),
             )
+            if self.label:
+                self.label(outgoing)
             if self._hooks:
                 self._run_hooks(outgoing)
             yield outgoing
-            if len(self._reasons) >= _MOST_FAILURES:
+            if self.unconfirmed and self.on_published:  # it can know only what it has sent
+                self.on_published(outgoing.position)
+            if len(self._reasons) >= self.most_failures:
                 return
 
     def note_sent(self, outgoing: Outgoing) -> None:
@@ -135,6 +144,8 @@ class PublishBatch:
     def record_outcome(self, outgoing: Outgoing, outcome: PublishOutcome, reason: str = "") -> None:
         if outcome == "confirmed":
             self.confirmed += 1
+            if self.on_published:
+                self.on_published(outgoing.position)
             if outgoing.message:
                 notify(self._hooks, "on_confirm", outgoing.message)
             return

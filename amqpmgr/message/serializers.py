@@ -94,7 +94,7 @@ def checked_serializer(name: str | None) -> str | None:
 def encode(value: object, serializer: str | None) -> tuple[bytes, str | None]:
     """Returns the body and its content type."""
     if serializer is None:
-        if isinstance(value, bytes | bytearray | memoryview):
+        if isinstance(value, (bytes, bytearray, memoryview)):
             return bytes(value), None
         if isinstance(value, str):
             return value.encode(), TEXT

@@ -22,7 +22,7 @@ from functools import partial
 from types import TracebackType
 
 from amqpmgr import __version__
-from amqpmgr.brokers.base import AnyConsumer
+from amqpmgr.brokers.base import AnyConsumer, AnyDelivery
 from amqpmgr.brokers.rabbitmq.connection import RefusedError
 from amqpmgr.comm.report import Report, WorkerStats
 from amqpmgr.comm.reporter import Reporter
@@ -180,6 +180,9 @@ class Worker:
             consumer.keep_alive()
         elif delivery.is_suspect:
             consumer.flush()
+        return self._begin(consumer, delivery, thread)
+
+    def _begin(self, consumer: AnyConsumer, delivery: AnyDelivery, thread: int) -> Attempt:
         number = delivery.message.attempt
         attempt = Attempt(consumer, delivery, number, thread, self._program, self._take_next)
         self._running.add(attempt)
@@ -197,12 +200,8 @@ class Worker:
             if self._pause_conditions and self._reason_to_pause():
                 return None
             consumer.raise_if_ended()
-            delivery, thread = consumer.take(), threading.get_ident()
-            number = delivery.message.attempt
-            attempt = Attempt(consumer, delivery, number, thread, self._program, self._take_next)
-            self._running.add(attempt)
-            self._ahead = attempt
-            return attempt
+            self._ahead = self._begin(consumer, consumer.take(), threading.get_ident())
+            return self._ahead
         except ServerError as error:
             self._ahead = error  # recovery takes time, and the last result is not recorded yet
             return None
@@ -215,7 +214,7 @@ class Worker:
             with self._lock:
                 self._recover(ahead)
             return None
-        if not self._must_flush:
+        if not self._must_flush or not (self._stop_flag.is_set or ahead.consumer.error):
             return ahead
         # The message before it was left in its queue, since the worker stops or is disconnected.
         if ahead.on_done:
