@@ -145,13 +145,6 @@ def start_worker(mgr, broker, queue):
     return start
 
 
-@pytest.fixture(params=["asyncio", "uvloop"])
-def event_loop_kind(request, mgr):
-    if request.param == "asyncio":  # a worker imports from its folder first
-        mgr.write("uvloop.py", "raise ImportError")
-    return request.param
-
-
 @pytest.fixture
 def client(broker):
     with Client(broker.url) as client:

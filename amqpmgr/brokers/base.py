@@ -98,6 +98,9 @@ class Consumer(ABC, Generic[R]):
     def pause(self) -> None:
         """Unsubscribes, and requeues the waiting deliveries."""
 
+    def drain(self) -> None:
+        """Asks for no more messages, as the worker will close once the running ones have ended."""
+
     @abstractmethod
     def resume(self) -> None: ...
 

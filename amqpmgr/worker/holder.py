@@ -21,6 +21,7 @@ class Holder:
         """`sleep` returns False if the worker is to stop."""
         self.reasons: dict[int, str] = {}  # by thread, why its outcome is not safe yet
         self.limited: set[int] = set()  # the threads that wait under a limit
+        self.on_hold: Callable[[], None] | None = None
         self._sleep = sleep
 
     def retry_until_safe(self, attempt: Attempt, action: Callable[[], T]) -> T:
@@ -46,6 +47,8 @@ class Holder:
         if self.reasons.get(threading.get_ident()) != reason:
             log(f"holding on to a message until its outcome is safe: {reason}")
         self.reasons[threading.get_ident()] = reason
+        if self.on_hold:
+            self.on_hold()
         return self._sleep(seconds)
 
     def wait_under_limit(self, attempt: Attempt, seconds: float) -> None:

@@ -109,6 +109,10 @@ class Processor:
             attempt.on_return()
         return True
 
+    def end_or_block(self, attempt: Attempt) -> None:
+        if not self.end(attempt):  # it was abandoned, so the process is about to end
+            threading.Event().wait()
+
     def needs_only_ack(self, attempt: Attempt) -> bool:
         """Returns whether `finish` is sure not to wait for a server, a disk or a process."""
         has_more_to_do = attempt.wants_reply or attempt.on_done or attempt.note
@@ -172,12 +176,12 @@ class Processor:
                 hook.before_handle(message)
             result = self.handler.handle(message, attempt)
         except BaseException as error:  # even sys.exit, or that message would return for ever
-            self._end_or_block(attempt)
+            self.end_or_block(attempt)
             return self._fail(attempt, error)
         if result is DEFERRED:
             return DEFERRED
         attempt.result = result
-        self._end_or_block(attempt)
+        self.end_or_block(attempt)
         return self._succeed(attempt)
 
     def _succeed(self, attempt: Attempt) -> Outcome:
@@ -202,10 +206,6 @@ class Processor:
         if not attempt.delivery.has_crashed:
             attempt.number += 1  # for the first crash, which left no note
         return Crashed()
-
-    def _end_or_block(self, attempt: Attempt) -> None:
-        if not self.end(attempt):  # it was abandoned, so the process is about to end
-            threading.Event().wait()
 
     def _fail(self, attempt: Attempt, error: BaseException) -> Outcome:
         message = attempt.delivery.message

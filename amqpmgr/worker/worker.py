@@ -18,7 +18,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from types import TracebackType
 
 from amqpmgr import __version__
@@ -109,7 +108,7 @@ class Worker:
                 if not (attempt := self._next_from_ahead(self._ahead)):
                     continue
             elif handler.has_background_work:
-                attempt = self._next_soon(thread) or handler.wait(partial(self._next, thread))
+                attempt = self._next_soon(thread) or self._next_beside_handler(thread)
             else:
                 attempt = self._next(thread)
             if not attempt:
@@ -144,6 +143,9 @@ class Worker:
                         return attempt
                 except ServerError as error:
                     self._recover(error)
+            if self._running and (consumer := self._consumer):
+                with suppress(ServerError):  # `_finish` closes it
+                    consumer.drain()
             return None
         finally:
             self._lock.release()
@@ -158,6 +160,18 @@ class Worker:
             except ServerError as error:
                 self._recover(error)
                 return None
+
+    def _next_beside_handler(self, thread: int) -> Attempt | None:
+        """Like `_next`, while the handler does its background work on this thread."""
+
+        def take() -> Attempt | None:
+            if attempt := self._next(thread):
+                attempt.began = time.monotonic()  # `timeout` applies, as that work may never yield
+            return attempt
+
+        if attempt := self._processor.handler.wait(take):
+            self._processor.end_or_block(attempt)
+        return attempt
 
     def _take(self, thread: int, timeout: float | None = None) -> Attempt | None:
         """Returns a message that may run now, or does the next step towards one."""
@@ -304,6 +318,8 @@ class Worker:
                 try:
                     with suppress(ServerError):  # a working thread finds it when its handler ends
                         if consumer := self._consumer:
+                            if self._stop_flag.is_set and self._program.threads > 1:
+                                consumer.drain()
                             if reason:
                                 consumer.pause()
                             consumer.keep_alive()

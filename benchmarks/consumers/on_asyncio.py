@@ -5,6 +5,8 @@ import itertools
 import sys
 from pathlib import Path
 
+import uvloop
+
 from benchmarks.consumers import PREFETCH, QUEUE, URL
 
 _waiting = itertools.count(1)
@@ -46,6 +48,4 @@ async def on_faststream() -> None:
 
 
 if __name__ == "__main__":
-    import uvloop
-
     uvloop.run({"aio-pika": on_aio_pika, "faststream": on_faststream}[sys.argv[1]]())

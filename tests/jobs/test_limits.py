@@ -147,3 +147,16 @@ def test_a_raised_rate_holds_at_once(mgr, start_worker, broker, queue):
 def test_a_guarded_worker_still_declares_its_queue(start_worker, broker, queue):
     start_worker(NAPPER, "min_free_memory = 99999G")
     wait_for(lambda: broker.consumers(queue) == 0)
+
+
+def test_many_async_jobs_keep_their_slots_for_longer_than_a_lease(mgr, start_tasks, either_store):
+    source = """
+        @task
+        async def long():
+            await asyncio.sleep(12)
+    """
+    keys, sections = "threads = 1000\nmax_concurrent = 1000", f"{either_store}lease = 10\n"
+    jobs = start_tasks(source, keys, sections).long.delay_many([()] * 1000)
+    jobs[-1].get(timeout=90)
+    wait_for(lambda: mgr.processes()["w:0"]["stats"]["handled"] == 1000)
+    assert (mgr.processes()["w:0"]["stats"]["failed"], mgr.processes()["w:0"]["restarts"]) == (0, 0)

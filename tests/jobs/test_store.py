@@ -158,3 +158,9 @@ def test_closing_it_breaks_no_call_of_another_thread(store):
         while not calls.done():
             store.close()
         assert calls.result() == [{}] * 300
+
+
+def test_leases_are_renewed_together_as_far_as_the_limit_allows(store):
+    store.acquire_lease("n", "p.1", 60, 2)
+    assert store.renew_leases("n", ["p.2", "p.3", "p.1"], 60, 2) == [True, False, True]
+    assert store.holders("n") == {"p.1", "p.2"}

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.waiting import wait_for
 
+EITHER_LOOP = pytest.mark.parametrize("library", ["asyncio", "uvloop"])
 GATED = """
     import asyncio, os
 
@@ -46,9 +47,9 @@ def stats(mgr):
     return mgr.processes()["w:0"]["stats"]
 
 
-@pytest.mark.usefixtures("event_loop_kind")
-def test_thousands_of_handlers_wait_on_a_few_threads(mgr, broker, queue, start_worker):
-    start_worker(GATED, "threads = 5000")
+@EITHER_LOOP
+def test_thousands_of_handlers_wait_on_a_few_threads(mgr, broker, queue, start_worker, library):
+    start_worker(f"{GATED}\n    import {library}", "threads = 5000")
     broker.publish(queue, map(str, range(5000)))
     wait_for(lambda: mgr.read("running") == "5000")
     worker = psutil.Process(mgr.pids()["w:0"])
@@ -128,10 +129,10 @@ def test_a_blocked_loop_keeps_the_connection(mgr, broker, queue, start_worker, t
     assert (mgr.log("w:0").split(), broker.ready(queue)) == (["False"], 0)
 
 
-@pytest.mark.usefixtures("event_loop_kind")
-def test_each_kind_of_failure_is_retried_and_then_dead(mgr, broker, queue, start_worker):
-    source = """
-        import asyncio, sys
+@EITHER_LOOP
+def test_each_kind_of_failure_is_retried_and_then_dead(mgr, broker, queue, start_worker, library):
+    source = f"""
+        import asyncio, sys, {library}
 
         class Empty(Exception):
             def __len__(self): return 0
@@ -168,12 +169,89 @@ def test_a_hook_and_its_coroutine_share_a_context(mgr, client, queue, start_work
     wait_for(lambda: "reset" in mgr.log("w:0"))
 
 
-def test_the_shared_loop_is_uvloop_if_it_is_there(client, queue, start_worker, event_loop_kind):
-    source = (
-        "import asyncio\nasync def handle(m): return type(asyncio.get_running_loop()).__module__"
-    )
+@EITHER_LOOP
+def test_the_shared_loop_is_uvloop_only_if_that_is_imported(client, queue, start_worker, library):
+    source = f"""
+        import asyncio, {library}
+        async def handle(message): return type(asyncio.get_running_loop()).__module__
+    """
     start_worker(source, "threads = 2")
-    assert client.call(queue, 0).startswith(event_loop_kind)
+    assert client.call(queue, 0).startswith(library)
+
+
+def test_timeout_covers_a_background_task_that_blocks_the_loop(mgr, broker, queue, start_worker):
+    source = """
+        import asyncio, time
+
+        def block():
+            open("blocked", "w").write("yes")
+            time.sleep(600)
+
+        async def handle(message):
+            asyncio.get_running_loop().call_later(0.1, block)
+    """
+    start_worker(source, "timeout = 0.5\nretries = 0")
+    broker.publish(queue, "a")
+    wait_for(lambda: mgr.read("blocked"))
+    broker.publish(queue, "b")
+    wait_for(lambda: broker.ready(f"{queue}.dead"))
+    ((properties, body),) = broker.take(f"{queue}.dead")
+    assert body == b"b"
+    assert "in block" in properties.headers["amqpmgr-traceback"]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_loop_that_is_stopped_runs_again(mgr, client, queue, start_worker, threads):
+    source = """
+        import asyncio
+
+        def stop():
+            asyncio.get_running_loop().stop()
+            open("stopped", "w").write("yes")
+
+        async def handle(message):
+            if message.data: asyncio.get_running_loop().call_later(0.1, stop)
+            return 7
+    """
+    start_worker(source, f"threads = {threads}")
+    client.call(queue, 1)
+    wait_for(lambda: mgr.read("stopped"))
+    assert (client.call(queue, 0), mgr.processes()["w:0"]["restarts"]) == (7, 0)
+
+
+def test_held_failures_do_not_hold_up_other_outcomes(broker, client, queue, start_worker):
+    broker.declare(f"{queue}.dead", **{"x-max-length": 0, "x-overflow": "reject-publish"})
+    start_worker("async def handle(m): return 10 // int(m.body)", "threads = 30\nretries = 0")
+    broker.publish(queue, "0" * 20)
+    assert client.call(queue, 2, timeout=30) == 5
+
+
+@pytest.mark.rabbitmq4
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+def test_a_stop_takes_no_more_messages_while_it_waits(mgr, broker, queue, start_worker, kind):
+    source = """
+        import asyncio, os, signal
+
+        # Python handles this after a SIGTERM that came before it.
+        signal.signal(signal.SIGWINCH, lambda *_: open("release", "w").close())
+
+        async def handle(message):
+            os.write(1, b"began\\n")
+            while not os.path.exists("last" if message.body == b"0" else "release"):
+                await asyncio.sleep(0.05)
+    """
+    broker.declare(queue, **{"x-queue-type": kind})
+    broker.publish(queue, map(str, range(500)))
+    start_worker(source, "threads = 200\nautorestart = no")
+    wait_for(lambda: mgr.log("w:0").count("began") == 200)
+    mgr.cli("signal", "TERM", "w")
+    mgr.cli("signal", "WINCH", "w")
+    wait_for(lambda: stats(mgr)["handled"] == 199)
+    assert broker.ready(queue) == 300
+    mgr.write("last", "")
+    mgr.cli("shutdown")
+    wait_for(lambda: broker.ready(queue) >= 300)
+    assert sorted(int(body) for _, body in broker.take(queue)) == list(range(200, 500))
 
 
 def test_async_tasks_run_at_once_and_are_recorded(mgr, broker, queue):

@@ -44,8 +44,8 @@ APP = """
 
 @pytest.fixture
 def start(mgr, broker, queue):
-    def start(keys):
-        mgr.write("app.py", APP)
+    def start(keys, library="asyncio"):
+        mgr.write("app.py", f"{APP}\n    import {library}")
         mgr.start(f"{broker.section}[consumer:w]\nqueueName = {queue}\nretries = 0\n{keys}")
 
     return start
@@ -69,8 +69,9 @@ def test_they_end_with_a_function_that_times_out(mgr, broker, queue, start, func
     assert mgr.processes()["w:0"]["restarts"] == 0
 
 
-def test_those_of_another_coroutine_are_spared(mgr, broker, queue, start, event_loop_kind):
-    start("function = app:awaiting\ntimeout = 3\nthreads = 2")
+@pytest.mark.parametrize("library", ["asyncio", "uvloop"])
+def test_those_of_another_coroutine_are_spared(mgr, broker, queue, start, library):
+    start("function = app:awaiting\ntimeout = 3\nthreads = 2", library)
     broker.publish(queue, ["slow"])
     slow = pids_in(mgr, "slow")
     broker.publish(queue, ["innocent"])

@@ -82,6 +82,7 @@ class QueueConsumer(Consumer[Received]):
         # The tags for which the broker has been sent no ack or reject, the oldest first.
         self._unsettled: OrderedDict[int, None] = OrderedDict()
         self._last_ack_time = self._republish_after = float("-inf")
+        self._ack_frames = 0  # since the last cancel
         self._is_cancelled = False
         self._counts: dict[Delivery[Received], int] = {}  # of unacked messages that came back
         self._is_isolating = False  # unsubscribed while a suspect runs
@@ -96,16 +97,7 @@ class QueueConsumer(Consumer[Received]):
         if self._is_isolating and (self._suspect or self.waiting):
             return
         self._is_isolating = False
-        channel = self._channel
-        for queue in self._queues[len(self._tags) :]:
-            receive = partial(self._on_delivery, queue)
-            try:
-                tag = channel.consume(queue, receive, arguments=_CONSUMER_ARGUMENTS)
-            except RefusedError as refusal:
-                if _STREAM_REFUSAL.search(str(refusal)):
-                    raise RefusedError(stream_refusal(queue), refusal.code) from None
-                raise
-            self._tags.append(tag)
+        self._subscribe()
         self._republish_waiting()
 
     def pause(self) -> None:
@@ -117,6 +109,11 @@ class QueueConsumer(Consumer[Received]):
             self._counts.pop(delivery := self.waiting.popleft(), None)
             self._channel.raw.basic_reject(delivery.receipt.tag)
             del self._unsettled[delivery.receipt.tag]
+
+    def drain(self) -> None:
+        # Otherwise each ack brings a message that is handed back, and runs alone as a suspect.
+        self.raise_if_ended()
+        self._cancel()
 
     def fetch(self, timeout: float | None = None) -> None:
         self._send_acks()
@@ -208,21 +205,42 @@ class QueueConsumer(Consumer[Received]):
         tags = sorted([tag for tag in tags if unsettled.pop(tag, False) is None])
         covered = bisect(tags, next(iter(unsettled))) if unsettled else len(tags)
         self._channel.ack(tags[covered:], up_to=tags[covered - 1] if covered else 0)
+        self._ack_frames += len(tags) - covered + min(covered, 1)
         self._last_ack_time = time.monotonic()
+
+    def _subscribe(self) -> None:
+        channel = self._channel
+        for queue in self._queues[len(self._tags) :]:
+            receive = partial(self._on_delivery, queue)
+            try:
+                tag = channel.consume(queue, receive, arguments=_CONSUMER_ARGUMENTS)
+            except RefusedError as refusal:
+                if _STREAM_REFUSAL.search(str(refusal)):
+                    raise RefusedError(stream_refusal(queue), refusal.code) from None
+                raise
+            self._tags.append(tag)
 
     def _isolate(self) -> None:
         self._is_isolating = True
+        self._cancel()
+
+    def _cancel(self) -> None:
         if self._tags:
             self._channel.cancel(self._tags)
             self._channel.round_trip()
             while self._tags:  # nothing more is on its way, so pika may forget the tags
                 self._channel.raw.basic_cancel(self._tags.pop())
+            self._ack_frames = 0
 
     def _unsubscribe(self) -> None:
         self.raise_if_ended()
         if not self._is_serial:
             # There may be many, and a cancel waits until the queue has committed them.
             self._send_acks()
+            is_recent = time.monotonic() - self._last_ack_time < _RECENT
+            if not self._tags and self._ack_frames > ACKS_AT_ONCE and is_recent:
+                self._channel.set_prefetch(1)
+                self._subscribe()  # only to have something to cancel
         self._channel.cancel(self._tags)
         # After the cancel, or an ack would bring a message only to have it handed back.
         self._send_acks()

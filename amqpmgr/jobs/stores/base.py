@@ -72,6 +72,12 @@ class JobStore(ABC):
         """Takes or renews a lease. Returns how many leases that name has, or 0 if it is full."""
 
     @abstractmethod
+    def renew_leases(
+        self, name: str, tokens: Sequence[str], seconds: float, limit: int
+    ) -> list[bool]:
+        """Like `acquire_lease` for each token, in one step. Returns which of them have a lease."""
+
+    @abstractmethod
     def holders(self, name: str) -> set[str]: ...
 
     @abstractmethod

@@ -112,6 +112,14 @@ function operations.hold(name, token, seconds, limit)
   return call('ZCARD', leases)
 end
 
+function operations.hold_each(name, tokens, seconds, limit)
+  local counts = {}
+  for index, token in ipairs(cjson.decode(tokens)) do
+    counts[index] = operations.hold(name, token, seconds, limit)
+  end
+  return counts
+end
+
 function operations.release_all(start)
   for _, name in ipairs(call('SMEMBERS', prefix .. 'leases')) do
     local leases = prefix .. 'leases:' .. name

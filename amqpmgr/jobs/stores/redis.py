@@ -92,6 +92,12 @@ class RedisStore(JobStore):
     def acquire_lease(self, name: str, token: str, seconds: float, limit: int) -> int:
         return int(self._run("hold", name, token, seconds, limit))
 
+    def renew_leases(
+        self, name: str, tokens: Sequence[str], seconds: float, limit: int
+    ) -> list[bool]:
+        counts = self._run("hold_each", name, _to_json(tokens), seconds, limit)
+        return [count > 0 for count in counts]
+
     def holders(self, name: str) -> set[str]:
         return {token.decode() for token in self._run("holders", name)}
 

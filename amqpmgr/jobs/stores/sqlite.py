@@ -125,6 +125,18 @@ class SqliteStore(JobStore):
             database.execute("REPLACE INTO leases VALUES (?, ?, ?)", (name, token, now + seconds))
             return len(holders | {token})
 
+    def renew_leases(
+        self, name: str, tokens: Sequence[str], seconds: float, limit: int
+    ) -> list[bool]:
+        with self._using(write=True) as database:
+            now, holders = time.monotonic(), self.holders(name)
+            for token in tokens:
+                if len(holders) < limit:
+                    holders.add(token)
+            rows = [(name, token, now + seconds) for token in tokens if token in holders]
+            database.executemany("REPLACE INTO leases VALUES (?, ?, ?)", rows)
+            return [token in holders for token in tokens]
+
     def holders(self, name: str) -> set[str]:
         query = "SELECT token FROM leases WHERE name = ? AND ends >= ?"
         return set(self._column(query, name, time.monotonic()))

@@ -12,7 +12,6 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -33,7 +32,7 @@ class MainThreadLoop:
         # Each message enters and leaves the loop, which takes uvloop four times as long.
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
-        self._actions: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._actions: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         start_thread(self._wait_beside_loop)
 
     def run(self, work: Awaitable[object], attempt: Attempt) -> None:
@@ -45,13 +44,16 @@ class MainThreadLoop:
         loop = self._loop
         if threading.current_thread() is not threading.main_thread():
             return action()
-        done: asyncio.Future[T] = loop.create_future()
+        results: list[T] = []
 
-        def act() -> None:
-            loop.call_soon_threadsafe(done.set_result, action())
+        def end(result: T) -> None:
+            results.append(result)
+            loop.stop()
 
-        self._actions.put(act)
-        return loop.run_until_complete(done)
+        self._actions.put(lambda: loop.call_soon_threadsafe(end, action()))
+        while not results:  # the application may stop it too
+            loop.run_forever()
+        return results[0]
 
     def _wait_beside_loop(self) -> None:
         while True:
@@ -129,10 +131,6 @@ async def _await(work: Awaitable[object], attempt: Attempt, descendants: Descend
 
 
 def _fastest_loop() -> asyncio.AbstractEventLoop:
-    # nest_asyncio works by patching asyncio's own loop, and refuses any other.
-    if "nest_asyncio" not in sys.modules:
-        with suppress(ImportError):
-            import uvloop
-
-            return uvloop.new_event_loop()
-    return asyncio.new_event_loop()
+    # uvloop lacks a few of asyncio's calls, so it is not enough that some library installed it.
+    loop: asyncio.AbstractEventLoop = (sys.modules.get("uvloop") or asyncio).new_event_loop()
+    return loop

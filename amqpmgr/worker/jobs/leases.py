@@ -2,8 +2,10 @@
 
 import faulthandler
 import itertools
+import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -26,6 +28,8 @@ from amqpmgr.worker.runtime import start_thread
 _RENEW_AT, _INTERRUPT_AT, _EXIT_AT = 0.15, 0.6, 0.9
 _INTERVAL = 0.4
 _UNLIMITED = 10**9
+_RENEWED_AT_ONCE = 500
+_CPU_FOR_CHECKS = 0.1  # of one core, however many jobs are running
 
 
 class JobRun:
@@ -93,6 +97,9 @@ class LeaseManager:
         self._process_renewed_at = float("-inf")
         self._lock = threading.Lock()  # so that no renewal follows a release
         self._exit_timer_lock = threading.Lock()
+        self._limited: set[JobRun] = set()  # the running ones that hold slots
+        self._exit_at = math.inf
+        self._next_check = 0.0
         start_thread(self._maintain)
 
     def open(self, attempt: Attempt) -> JobRun:
@@ -123,13 +130,18 @@ class LeaseManager:
     def begin(self, run: JobRun) -> None:
         run.began, run.is_running = time.monotonic(), True
         if run.slots:
-            self._set_exit_timer()
+            with self._exit_timer_lock:
+                self._limited.add(run)
+                self._set_exit_timer(min(self._exit_at, self._set_deadline(run)))
 
     def end(self, run: JobRun) -> None:
-        """Stops the exit timer for a run whose handler has ended."""
+        """Stops the exit timer if no other run needs it. Otherwise the next renewal moves it."""
         run.is_running = False
         if run.slots:
-            self._set_exit_timer()
+            with self._exit_timer_lock:
+                self._limited.discard(run)
+                if not self._limited:
+                    self._set_exit_timer(math.inf)
 
     def close(self, run: JobRun) -> None:
         del self._runs[run.attempt]
@@ -148,29 +160,47 @@ class LeaseManager:
         while True:
             time.sleep(_INTERVAL)
             with suppress(ServerError):
-                for run in list(self._runs.values()):
-                    self._renew(run)
+                self._renew_slots()
                 while self._unreleased:
                     self._unreleased[0].release()
                     del self._unreleased[0]
                 if self._runs:
                     self.renew_process_lease()
-                    self._check_records()
+                    self._check_records_if_due()
 
-    def _renew(self, run: JobRun) -> None:
+    def _renew_slots(self) -> None:
+        due_by = time.monotonic() - self._seconds * _RENEW_AT
+        due = [run for run in list(self._runs.values()) if run.slots and run.renewed_at <= due_by]
+        try:
+            for start in range(0, len(due), _RENEWED_AT_ONCE):
+                self._renew(due[start : start + _RENEWED_AT_ONCE])
+        finally:
+            with self._exit_timer_lock:
+                self._set_exit_timer(min(map(self._set_deadline, self._limited), default=math.inf))
+
+    def _renew(self, runs: list[JobRun]) -> None:
         with self._lock:
             now, store = time.monotonic(), self._repository.store
-            is_due = now - run.renewed_at >= self._seconds * _RENEW_AT
-            if not run.slots or not is_due or run.attempt not in self._runs:
-                return
-            slots = run.slots.items()
-            if all(
-                store.acquire_lease(name, run.token, self._seconds, limit) for name, limit in slots
-            ):
-                run.renewed_at = now
-            elif run.is_running:
-                run.attempt.request_interruption(LeaseLost())
-        self._set_exit_timer()
+            runs = [run for run in runs if run.attempt in self._runs]
+            tokens_by_slot = defaultdict(list)
+            for run in runs:
+                for slot in run.slots.items():
+                    tokens_by_slot[slot].append(run.token)
+            lost: set[str] = set()
+            for (name, limit), tokens in tokens_by_slot.items():
+                renewed = store.renew_leases(name, tokens, self._seconds, limit)
+                lost.update(set(tokens) - set(itertools.compress(tokens, renewed)))
+            for run in runs:
+                if run.token not in lost:
+                    run.renewed_at = now
+                elif run.is_running:
+                    run.attempt.request_interruption(LeaseLost())
+
+    def _check_records_if_due(self) -> None:
+        if time.monotonic() >= self._next_check:
+            began = time.thread_time()
+            self._check_records()
+            self._next_check = time.monotonic() + (time.thread_time() - began) / _CPU_FOR_CHECKS
 
     def _check_records(self) -> None:
         """Interrupts terminated jobs, and reclaims those that were wrongly taken for orphans."""
@@ -184,16 +214,18 @@ class LeaseManager:
             elif job.state == RETRY and job.owner == run.token and run.is_running:
                 self._repository.reclaim(job)
 
-    def _set_exit_timer(self) -> None:
+    def _set_deadline(self, run: JobRun) -> float:
+        """Sets when the run is interrupted. Returns when the process must end if that fails."""
+        run.attempt.lease_deadline = run.renewed_at + self._seconds * _INTERRUPT_AT
+        return run.renewed_at + self._seconds * _EXIT_AT
+
+    def _set_exit_timer(self, exit_at: float) -> None:
         """Ends the process before a slot expires. faulthandler's timer does not need the GIL."""
-        with self._exit_timer_lock:
-            limited = [run for run in list(self._runs.values()) if run.is_running and run.slots]
-            for run in limited:
-                run.attempt.lease_deadline = run.renewed_at + self._seconds * _INTERRUPT_AT
-            if not limited:
-                faulthandler.cancel_dump_traceback_later()
-                return
-            exit_at = min(run.renewed_at for run in limited) + self._seconds * _EXIT_AT
-            faulthandler.dump_traceback_later(
-                max(exit_at - time.monotonic(), 0.001), file=2, exit=True
-            )
+        if exit_at == self._exit_at:
+            return
+        self._exit_at = exit_at
+        if exit_at == math.inf:
+            faulthandler.cancel_dump_traceback_later()
+        else:
+            left = max(exit_at - time.monotonic(), 0.001)
+            faulthandler.dump_traceback_later(left, file=2, exit=True)
