@@ -2,7 +2,6 @@
 
 import random
 import struct
-import subprocess
 from dataclasses import replace
 
 import pytest
@@ -15,10 +14,11 @@ from amqpmgr.brokers.rabbitmq.publisher import Envelope, NotTakenError, Publishe
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.program import Program
 from amqpmgr.config.servers import Amqp
-from amqpmgr.demo.servers import RabbitMQ, free_port
+from amqpmgr.demo.servers import RabbitMQ
 from tests.support.broker import CLASSIC, QUORUM
 from tests.support.fields import RawHeaders, entry, nested, sized
 from tests.support.hostile import PROGRAMS
+from tests.support.tls import tls_listener
 from tests.support.waiting import wait_for
 
 # Each type that RabbitMQ takes.
@@ -161,13 +161,8 @@ def test_each_message_of_a_batch_has_its_own_id_and_content_type(client, broker,
 
 
 def test_bodies_from_empty_to_100_mb_with_and_without_tls(queue, tmp_path):
-    key, certificate, port = tmp_path / "key.pem", tmp_path / "cert.pem", free_port()
-    request = "openssl req -x509 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        [*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
-    )
-    config = f"listeners.ssl.1 = 127.0.0.1:{port}\nmax_message_size = {128 << 20}\n"
-    config += f"ssl_options.certfile = {certificate}\nssl_options.keyfile = {key}\n"
+    certificate, port, config = tls_listener(tmp_path)
+    config += f"max_message_size = {128 << 20}\n"
     room, chance = 131072 - 8, random.Random(1)
     sizes = [0, 1, 65536, 65537, room - 1, room, room + 1, 0, 100_000_000, *range(500)]
     bodies = [chance.randbytes(size) for size in sizes]

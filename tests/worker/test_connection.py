@@ -1,10 +1,10 @@
 import signal
-import subprocess
 
 import pytest
 
 from amqpmgr.demo.servers import RabbitMQ, free_port
 from tests.support.scripts import PRINTER
+from tests.support.tls import tls_listener
 from tests.support.waiting import freeze, wait_for
 
 GATED = """
@@ -135,13 +135,7 @@ def test_it_goes_on_to_the_next_host(mgr, broker, queue, start_worker):
 
 
 def test_tls_verifies_the_server(mgr, queue, tmp_path):
-    key, certificate, port = tmp_path / "key.pem", tmp_path / "cert.pem", free_port()
-    request = "openssl req -x509 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        [*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
-    )
-    listener = f"listeners.ssl.1 = 127.0.0.1:{port}\n"
-    listener += f"ssl_options.certfile = {certificate}\nssl_options.keyfile = {key}\n"
+    certificate, port, listener = tls_listener(tmp_path)
     consumer = f"[consumer:w]\nqueueName = {queue}\nfunction = app:handle"
     mgr.write("app.py", PRINTER)
     with RabbitMQ(tmp_path / "rabbitmq", listener):

@@ -82,7 +82,6 @@ class QueueConsumer(Consumer[Received]):
         # The tags for which the broker has been sent no ack or reject, the oldest first.
         self._unsettled: OrderedDict[int, None] = OrderedDict()
         self._last_ack_time = self._republish_after = float("-inf")
-        self._ack_frames = 0  # since the last cancel
         self._is_cancelled = False
         self._counts: dict[Delivery[Received], int] = {}  # of unacked messages that came back
         self._is_isolating = False  # unsubscribed while a suspect runs
@@ -151,7 +150,7 @@ class QueueConsumer(Consumer[Received]):
                 self._unsubscribe()
         self._send_acks()
         close = self._connection.close if cancels else self._connection.close_without_cancel
-        if time.monotonic() - self._last_ack_time < _RECENT:
+        if self._has_recent_acks:
             close(_LAST_ACKS_TIMEOUT)  # leaving early could repeat those messages
         else:
             close()
@@ -193,6 +192,10 @@ class QueueConsumer(Consumer[Received]):
             _receipt(delivery), failure, bool(delivery.message.reply_to)
         )
 
+    @property
+    def _has_recent_acks(self) -> bool:
+        return time.monotonic() - self._last_ack_time < _RECENT
+
     def _send_acks(self) -> None:
         if not self._pending_acks or not self._channel.raw.is_open:
             return
@@ -205,7 +208,6 @@ class QueueConsumer(Consumer[Received]):
         tags = sorted([tag for tag in tags if unsettled.pop(tag, False) is None])
         covered = bisect(tags, next(iter(unsettled))) if unsettled else len(tags)
         self._channel.ack(tags[covered:], up_to=tags[covered - 1] if covered else 0)
-        self._ack_frames += len(tags) - covered + min(covered, 1)
         self._last_ack_time = time.monotonic()
 
     def _subscribe(self) -> None:
@@ -230,15 +232,13 @@ class QueueConsumer(Consumer[Received]):
             self._channel.round_trip()
             while self._tags:  # nothing more is on its way, so pika may forget the tags
                 self._channel.raw.basic_cancel(self._tags.pop())
-            self._ack_frames = 0
 
     def _unsubscribe(self) -> None:
         self.raise_if_ended()
         if not self._is_serial:
             # There may be many, and a cancel waits until the queue has committed them.
             self._send_acks()
-            is_recent = time.monotonic() - self._last_ack_time < _RECENT
-            if not self._tags and self._ack_frames > ACKS_AT_ONCE and is_recent:
+            if not self._tags and self._has_recent_acks:
                 self._channel.set_prefetch(1)
                 self._subscribe()  # only to have something to cancel
         self._channel.cancel(self._tags)
@@ -246,7 +246,7 @@ class QueueConsumer(Consumer[Received]):
         self._send_acks()
         self._connection.poll(0)
         self._republish(list(self._counts.copy()))
-        if not self._is_serial and time.monotonic() - self._last_ack_time < _RECENT:
+        if not self._is_serial and self._has_recent_acks:
             self._channel.round_trip(_LAST_ACKS_TIMEOUT)
 
     def _republish_waiting(self) -> None:
