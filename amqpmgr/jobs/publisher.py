@@ -1,6 +1,5 @@
 """Publishes the message of a job, in such a way that a worker can find the job's record."""
 
-import os
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -12,6 +11,7 @@ from amqpmgr.jobs.repository import JobRepository
 from amqpmgr.message import headers
 from amqpmgr.message.batch import PublishBatch, PublishError
 from amqpmgr.message.message import alias_of
+from amqpmgr.util.digests import random_hex
 from amqpmgr.util.errors import ServerError
 
 _DELAY_UNTIL_RECORDED = 10  # seconds of delay, which a kick ends
@@ -22,7 +22,7 @@ _POLL = 0.02
 def job_headers(job_id: str, message: StoredMessage) -> dict[str, Any]:
     """Returns the headers for a new copy of a job's message."""
     given = message.options.get("headers") or {}
-    return {**given, headers.JOB: job_id, headers.JOB_COPY: os.urandom(4).hex()}
+    return {**given, headers.JOB: job_id, headers.JOB_COPY: random_hex(4)}
 
 
 class JobPublisher(ABC):

@@ -63,7 +63,7 @@ class Worker:
         self._lock = threading.Lock()
         self._consumer: AnyConsumer | None = None
         self._free_slots: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._must_flush = self._is_woken = False
+        self._must_flush = False
         self._running = processor.watchdog.running
         self._last_suspect: Attempt | None = None
         self._ahead: Attempt | ServerError | None = None  # what `_take_ahead` came to
@@ -126,8 +126,7 @@ class Worker:
             self._must_flush = True
         self._running.discard(attempt)
         self._free_slots.put(None)
-        if not self._is_woken and (consumer := self._consumer):
-            self._is_woken = True
+        if consumer := self._consumer:
             consumer.wake()
 
     def _next(self, thread: int) -> Attempt | None:
@@ -175,7 +174,6 @@ class Worker:
 
     def _take(self, thread: int, timeout: float | None = None) -> Attempt | None:
         """Returns a message that may run now, or does the next step towards one."""
-        self._is_woken = False
         if self._pause_conditions and self._wait_if_paused():
             return None
         consumer = self._consumer or self._subscribe()

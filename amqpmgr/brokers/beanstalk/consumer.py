@@ -105,7 +105,8 @@ class TubeConsumer(Consumer[Reserved]):
             raise ServerError(self._failure)
 
     def wake(self, is_stopping: bool = False) -> None:
-        self._wakeups.put(None)
+        if self._wakeups.empty():  # thousands of handlers may finish during one wait
+            self._wakeups.put(None)
         self._is_stopping |= is_stopping
         if is_stopping and self._is_in_long_wait:
             self._tubes.break_off()

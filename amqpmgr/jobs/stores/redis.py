@@ -173,7 +173,7 @@ def _lines(writes: Sequence[Write]) -> str:
         for name, allowed in expected.items():
             lines += name, "\t" + "\t".join(map(_encode, allowed)) + "\t"
         for name, value in fields.items():
-            lines += name, "null" if value is None else _ENCODERS.get(type(value), _to_json)(value)
+            lines += name, _encode(value)
     return "\n".join([*lines, ""])
 
 

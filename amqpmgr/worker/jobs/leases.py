@@ -76,7 +76,7 @@ class JobRun:
             del self.slots[name]
 
     def _seconds(self) -> float | None:
-        return self.began and round((time.monotonic() - self.began) * 1e6) / 1e6
+        return self.began and round(time.monotonic() - self.began, 6)
 
     def _write(self) -> None:
         if self.job_id and not self._is_recorded:
