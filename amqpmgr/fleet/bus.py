@@ -13,7 +13,8 @@ from amqpmgr.util.connection_thread import ConnectionThread
 from amqpmgr.util.errors import ServerError
 
 if TYPE_CHECKING:
-    from amqpmgr.brokers.rabbitmq.connection import Channel, Connection
+    from amqpmgr.brokers.rabbitmq.channel import Channel
+    from amqpmgr.brokers.rabbitmq.connection import Connection
 
 EVERYONE = "all"
 

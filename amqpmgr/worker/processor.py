@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from amqpmgr.brokers.rabbitmq.connection import RefusedError
+from amqpmgr.brokers.rabbitmq.channel import RefusedError
 from amqpmgr.brokers.rabbitmq.publisher import NotTakenError
 from amqpmgr.brokers.rabbitmq.republisher import TooLargeError
 from amqpmgr.message.exceptions import Reject, Retry

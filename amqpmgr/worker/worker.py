@@ -22,7 +22,7 @@ from types import TracebackType
 
 from amqpmgr import __version__
 from amqpmgr.brokers.base import AnyConsumer, AnyDelivery
-from amqpmgr.brokers.rabbitmq.connection import RefusedError
+from amqpmgr.brokers.rabbitmq.channel import RefusedError
 from amqpmgr.comm.report import Report, WorkerStats
 from amqpmgr.comm.reporter import Reporter
 from amqpmgr.config.program import Program

@@ -25,7 +25,8 @@ from amqpmgr.brokers.base import (
     OnJob,
     QueueBrowser,
 )
-from amqpmgr.brokers.rabbitmq.connection import ACKS_AT_ONCE, Connection
+from amqpmgr.brokers.rabbitmq.channel import ACKS_AT_ONCE
+from amqpmgr.brokers.rabbitmq.connection import Connection
 from amqpmgr.brokers.rabbitmq.properties import delivery_count, for_republishing, for_same_queue
 from amqpmgr.brokers.rabbitmq.publisher import Envelope, NotTakenError, Publisher
 from amqpmgr.brokers.rabbitmq.queues import Arguments, Queues

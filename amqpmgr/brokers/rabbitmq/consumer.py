@@ -21,7 +21,8 @@ from typing import Any
 
 from amqpmgr.brokers.base import Consumer, ConsumerSpec, Delivery
 from amqpmgr.brokers.rabbitmq import ladder
-from amqpmgr.brokers.rabbitmq.connection import ACKS_AT_ONCE, Connection, RefusedError
+from amqpmgr.brokers.rabbitmq.channel import ACKS_AT_ONCE, RefusedError
+from amqpmgr.brokers.rabbitmq.connection import Connection
 from amqpmgr.brokers.rabbitmq.deliveries import Received, read_properties
 from amqpmgr.brokers.rabbitmq.properties import delivery_count
 from amqpmgr.brokers.rabbitmq.queues import Queues, stream_refusal

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from amqpmgr.brokers.pool import ConnectionPool
 from amqpmgr.brokers.rabbitmq import ladder
-from amqpmgr.brokers.rabbitmq.connection import RefusedError
+from amqpmgr.brokers.rabbitmq.channel import RefusedError
 from amqpmgr.brokers.rabbitmq.ladder import Ladder, Step
 from amqpmgr.brokers.rabbitmq.policies import Policies
 from amqpmgr.brokers.rabbitmq.queues import QueueDepthReader, Queues

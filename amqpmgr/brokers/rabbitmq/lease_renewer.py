@@ -18,7 +18,7 @@ from pathlib import Path
 from amqpmgr.brokers.pool import ConnectionPool
 from amqpmgr.brokers.rabbitmq import ladder
 from amqpmgr.brokers.rabbitmq.browser import RabbitQueueBrowser
-from amqpmgr.brokers.rabbitmq.connection import RefusedError
+from amqpmgr.brokers.rabbitmq.channel import RefusedError
 from amqpmgr.brokers.rabbitmq.ladder import Step
 from amqpmgr.brokers.rabbitmq.policies import Policies
 from amqpmgr.brokers.rabbitmq.properties import delivery_count

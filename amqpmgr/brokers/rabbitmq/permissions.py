@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from amqpmgr.brokers.rabbitmq.connection import FORBIDDEN, RefusedError
+from amqpmgr.brokers.rabbitmq.channel import FORBIDDEN, RefusedError
 from amqpmgr.brokers.rabbitmq.queues import Queues
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import Queue, alternate, copies, dead_queue, has_alternate

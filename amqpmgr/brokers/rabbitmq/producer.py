@@ -10,7 +10,8 @@ from pika import BasicProperties
 
 from amqpmgr.brokers.base import Producer
 from amqpmgr.brokers.pool import ConnectionPool
-from amqpmgr.brokers.rabbitmq.connection import TIMEOUT, RefusedError
+from amqpmgr.brokers.rabbitmq.channel import RefusedError
+from amqpmgr.brokers.rabbitmq.connection import TIMEOUT
 from amqpmgr.brokers.rabbitmq.ladder import NoDestinationError
 from amqpmgr.brokers.rabbitmq.properties import IdTemplate, check_headers
 from amqpmgr.brokers.rabbitmq.publisher import Envelope

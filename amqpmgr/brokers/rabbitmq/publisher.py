@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from pika import BasicProperties, spec
 
-from amqpmgr.brokers.rabbitmq.connection import Connection, Content
+from amqpmgr.brokers.rabbitmq.channel import Content
+from amqpmgr.brokers.rabbitmq.connection import Connection
 from amqpmgr.message.batch import PublishOutcome
 from amqpmgr.util.errors import ServerError
 

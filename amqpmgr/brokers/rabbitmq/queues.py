@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from pika import frame, spec
 
 from amqpmgr.brokers.base import Depth, DepthReader
-from amqpmgr.brokers.rabbitmq.connection import Channel, Connection, RefusedError
+from amqpmgr.brokers.rabbitmq.channel import Channel, RefusedError
+from amqpmgr.brokers.rabbitmq.connection import Connection
 from amqpmgr.util.digests import digest
 
 _NOT_FOUND = 404

@@ -6,13 +6,8 @@ from dataclasses import replace
 
 from pika import BasicProperties
 
-from amqpmgr.brokers.rabbitmq.connection import (
-    FORBIDDEN,
-    TIMEOUT,
-    Channel,
-    Connection,
-    RefusedError,
-)
+from amqpmgr.brokers.rabbitmq.channel import FORBIDDEN, Channel, RefusedError
+from amqpmgr.brokers.rabbitmq.connection import TIMEOUT, Connection
 from amqpmgr.brokers.rabbitmq.ladder import Ladder
 from amqpmgr.brokers.rabbitmq.publisher import Publisher
 from amqpmgr.brokers.rabbitmq.queues import Queues

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from amqpmgr.brokers.rabbitmq import permissions
-from amqpmgr.brokers.rabbitmq.connection import FORBIDDEN, RefusedError
+from amqpmgr.brokers.rabbitmq.channel import FORBIDDEN, RefusedError
 from amqpmgr.brokers.rabbitmq.queues import Arguments, Difference, Queues
 from amqpmgr.config.destinations import Destinations
 from amqpmgr.config.queue import (

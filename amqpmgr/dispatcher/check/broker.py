@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from amqpmgr.brokers.rabbitmq import ladder, permissions
-from amqpmgr.brokers.rabbitmq.connection import Connection, RefusedError
+from amqpmgr.brokers.rabbitmq.channel import RefusedError
+from amqpmgr.brokers.rabbitmq.connection import Connection
 from amqpmgr.brokers.rabbitmq.management import Management
 from amqpmgr.brokers.rabbitmq.permissions import Permission
 from amqpmgr.brokers.rabbitmq.policies import Policies

@@ -10,7 +10,7 @@ from amqpmgr.util.connection_thread import ConnectionThread
 from amqpmgr.util.digests import random_hex
 
 if TYPE_CHECKING:
-    from amqpmgr.brokers.rabbitmq.connection import Channel
+    from amqpmgr.brokers.rabbitmq.channel import Channel
 
 _INTERVAL = 2.0
 _RETRY_DELAY = 5.0

@@ -169,7 +169,7 @@ class QueueWatcher(Watcher["Queues"]):
             self._depths.pop(name, None)
 
     def _declare(self, queues: "Queues", destinations: Destinations) -> None:
-        from amqpmgr.brokers.rabbitmq.connection import RefusedError
+        from amqpmgr.brokers.rabbitmq.channel import RefusedError
         from amqpmgr.brokers.rabbitmq.topology import Topology
 
         def is_left_to_worker(queue: Queue) -> bool:
